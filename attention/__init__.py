@@ -1,0 +1,1 @@
+"""Quantized attention. Installed as `mxfp.attention`; it exports nothing yet."""

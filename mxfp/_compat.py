@@ -1,0 +1,30 @@
+"""Everything that depends on JAX's version or on its private modules."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax._src import config as _config
+
+HAS_KERNELS = jax.__version_info__ >= (0, 11)
+HAS_CPU_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
+
+
+def interpreting_kernels() -> bool:
+    """Whether `plgpu.force_gpu_interpret_mode` is on."""
+    return _config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def vary_like(tree: Any, others: Any) -> Any:
+    """Under `shard_map`, marks `tree` as varying over every mesh axis that `others` varies over."""
+
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(others)))
+
+    def mark(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)

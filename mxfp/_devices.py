@@ -1,0 +1,110 @@
+"""What the dispatcher knows about the device that a program will run on."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend.backend import get_default_device
+
+DeviceLike: TypeAlias = Any  # A jax.Device, or a kind such as "NVIDIA H100".
+
+_GENERATIONS = {
+    r"A100|A800": 80,
+    r"L4|L40S?": 89,
+    r"H100|H200|H800|H20|GH200|SM90": 90,
+    r"G?B[123]00|SM100": 100,
+}
+_PLATFORMS = {"cpu": r"CPU", "tpu": r"TPU\w*", "rocm": r"AMD|ROCM", "cuda": r"NVIDIA|TESLA|CUDA|GPU"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A kind of device. `sm` is a CUDA compute capability times ten, where it is known."""
+
+    platform: str
+    kind: str
+    sm: int | None = None
+    # An H100's. It sizes persistent grids, so another count changes only the speed.
+    multiprocessors: int = 132
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in ("cuda", "rocm")
+
+
+def _parse_kind(kind: str) -> Target | None:
+    def mentions(pattern: str) -> bool:
+        return re.search(rf"\b({pattern})\b", kind.upper()) is not None
+
+    for pattern, sm in _GENERATIONS.items():
+        if mentions(pattern):
+            return Target("cuda", kind, sm)
+    return next((Target(name, kind) for name, words in _PLATFORMS.items() if mentions(words)), None)
+
+
+def _from_device(device: Any) -> Target:
+    if device.platform != "gpu":
+        return Target(device.platform, device.device_kind)
+    capability = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
+    if capability is None:
+        return _parse_kind(device.device_kind) or Target("gpu", device.device_kind)
+    return Target("cuda", device.device_kind, int("".join(capability.groups())), device.core_count)
+
+
+def _meshes(arrays: Sequence[Any]) -> list[jax.sharding.AbstractMesh]:
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return [mesh for mesh in meshes if not mesh.empty]
+
+
+def resolve_target(device: DeviceLike | None, arrays: Sequence[Any]) -> Target:
+    """The target that `device` names, else the mesh's, else the default device's."""
+    if isinstance(device, jax.Device):
+        return _from_device(device)
+    if device is not None:
+        target = _parse_kind(device) if isinstance(device, str) else None
+        if target is None:
+            raise ValueError(
+                f"Unknown device {device!r}. Pass a jax.Device, or a kind such as "
+                "'NVIDIA H100', 'NVIDIA B200', 'TPU v6e' or 'cpu'."
+            )
+        return target
+    default = get_default_device()
+    for mesh in _meshes(arrays):
+        if mesh.abstract_device and mesh.abstract_device.device_kind != default.device_kind:
+            kind = mesh.abstract_device.device_kind
+            return _parse_kind(kind) or Target(mesh.abstract_device.platform, kind)
+    return _from_device(default)
+
+
+def is_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> bool:
+    """Whether XLA may split the program over devices, which it cannot do to a kernel."""
+    if meshes := _meshes(arrays):
+        return any(
+            size > 1 and name not in mesh.manual_axes
+            for mesh in meshes
+            for name, size in mesh.shape.items()
+        )
+    # With several devices, `jit(in_shardings=...)` can shard operands without a visible mesh.
+    may_be_sharded_later = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    return device is None and may_be_sharded_later and jax.device_count() > 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a call runs: its expected device, and whether the program may be sharded."""
+
+    target: Target
+    partitioned: bool
+
+    @classmethod
+    def of(cls, device: DeviceLike | None, operands: Any) -> "Placement":
+        arrays = jax.tree.leaves(operands)
+        return cls(resolve_target(device, arrays), is_partitioned(device, arrays))
+
+    def on(self, platform: str) -> "Placement":
+        """The placement if the program is lowered for `platform` after all."""
+        if platform == self.target.platform:
+            return self
+        return dataclasses.replace(self, target=Target(platform, platform))

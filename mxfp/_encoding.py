@@ -1,0 +1,60 @@
+"""Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
+
+import jax
+import jax.numpy as jnp
+
+from mxfp import _packing, _rounding
+from mxfp._arrays import map_blocks, split_blocks, within_block_axes
+from mxfp._formats import Format, Quantizer, element_of
+from mxfp._qtensor import QTensor, block_shape, multipliers
+
+
+def default_cross_axis(format: Format, axis: int) -> int | None:
+    """A square block spans `axis` and the last other axis."""
+    if not isinstance(format.block, tuple):
+        return None
+    return -2 if axis == -1 else -1
+
+
+def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
+    """The largest magnitude in each block, in float32. NaN counts as largest."""
+    bits = _rounding.magnitude_bits(split_blocks(x, block))
+    return _rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
+
+
+def finite_amax(x: jax.Array, axis: int) -> jax.Array:
+    """The largest finite magnitude in `x`, with a copy for each of its stacked matrices."""
+    bits = _rounding.magnitude_bits(x)
+    infinity = _rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
+    amax = _rounding.from_magnitude_bits(jnp.where(bits < infinity, bits, 0).max(initial=0), x.dtype)
+    shape = [size if i < x.ndim - 2 else 1 for i, size in enumerate(x.shape)]
+    shape[axis] = 1
+    return jnp.broadcast_to(amax, shape)
+
+
+def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None:
+    if format.scale != "e4m3":
+        return None
+    return _rounding.choose_tensor_scale(finite_amax(x, axis), format)
+
+
+def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None) -> QTensor:
+    """Quantizes `x` along `axis`, counted from the end. Stochastic rounding needs `key`."""
+    format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        x = x.astype(jnp.float32)
+    cross_axis = default_cross_axis(format, axis)
+    block = block_shape(format, x.shape, axis, cross_axis)
+    amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
+    tensor_scale = tensor_scale_of(x, format, axis)
+    scales = _rounding.choose_scale(amax, quantizer, tensor_scale)
+    pad = -x.shape[axis] % element.group
+    scaled = QTensor(x, scales, tensor_scale, format, axis, dtype, pad, cross_axis)
+
+    def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
+        noise = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
+        normalized = _rounding.normalize(blocks.astype(jnp.float32), scale, format)
+        return _packing.to_carrier(_rounding.round_to(normalized, element, noise), element)
+
+    values = _packing.pack(map_blocks(to_carriers, x, block, multipliers(scaled)), element, axis)
+    return QTensor(values, scales, tensor_scale, format, axis, dtype, pad, cross_axis)

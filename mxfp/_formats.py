@@ -1,0 +1,208 @@
+"""Number formats as data: an element type, a block and a scale type."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Collection
+from typing import Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2 = np.dtype(ml_dtypes.float8_e5m2)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+
+
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """A type of at most 8 bits.
+
+    Each element has a one-byte `carrier` that JAX can compute with on every platform:
+    its value is the carrier's times `unit`. For the 4- and 6-bit floats, `unit` lines
+    their subnormals up with e4m3's, so that a code is an e4m3 byte less some zero bits.
+    """
+
+    bits: int
+    mantissa_bits: int
+    min_exponent: int
+    max: float
+    carrier: np.dtype
+    unit: float = 1.0
+
+    @property
+    def is_float(self) -> bool:
+        return self.carrier != np.int8
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def min(self) -> float:
+        return -self.max if self.is_float else -128 * self.unit
+
+    @property
+    def max_exponent(self) -> int:
+        return math.floor(math.log2(self.max))
+
+    @property
+    def group(self) -> int:
+        """The fewest values that fill a whole number of bytes."""
+        return 8 // math.gcd(8, self.bits)
+
+    @property
+    def storage(self) -> np.dtype:
+        return self.carrier if self.bits == 8 else np.dtype(np.uint8)
+
+
+ELEMENTS = {
+    "e4m3": Element(8, 3, -6, 448.0, E4M3),
+    "e5m2": Element(8, 2, -14, 57344.0, E5M2),
+    "e2m3": Element(6, 3, 0, 7.5, E4M3, unit=2.0**6),
+    "e3m2": Element(6, 2, -2, 28.0, E4M3, unit=2.0**4),
+    "e2m1": Element(4, 1, 0, 6.0, E4M3, unit=2.0**6),
+    "int8": Element(8, 6, 0, 127 / 64, np.dtype(np.int8), unit=2.0**-6),
+}
+SCALE_DTYPES = {"e8m0": E8M0, "e4m3": E4M3, "f32": np.dtype(np.float32)}
+
+Block: TypeAlias = int | tuple[int, int] | Literal["row", "tensor"]
+
+
+def check_name(kind: str, name: object, known: Collection[str]) -> None:
+    """Raises a ValueError that lists the choices unless `name` is one of them."""
+    if isinstance(name, str) and name in known:
+        return
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"Unknown {kind} {name!r}.{guess} Choose one of: {', '.join(known)}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How a tensor is stored: small elements, and one scale for each block of them.
+
+    Wherever a `Format` is taken, a name from `mxfp.FORMATS` does as well.
+
+    Attributes:
+      element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1" or "int8" (which counts in 64ths).
+      block: the values that share a scale: a number of them along the quantized axis, a
+        square `(n, n)`, the whole axis ("row"), or the whole "tensor".
+      scale: "e8m0" (a power of two), "f32", or "e4m3" (times one f32 for the tensor).
+
+    >>> mxfp.Format("e2m1", 32, "e8m0").name
+    'mxfp4'
+    """
+
+    element: str
+    block: Block
+    scale: str
+
+    def __post_init__(self) -> None:
+        check_name("element type", self.element, ELEMENTS)
+        check_name("scale type", self.scale, SCALE_DTYPES)
+        match self.block:
+            case int(size) if size > 0:
+                pass
+            case tuple((int(size), int(other))) if size == other > 0:
+                pass
+            case "row":
+                pass
+            case "tensor":
+                if self.scale != "f32" or not ELEMENTS[self.element].is_fp8:
+                    raise ValueError(
+                        f"block='tensor' needs fp8 elements, which can hold a NaN, and an f32 "
+                        f"scale; got {self.element} and {self.scale}. Use block='row'."
+                    )
+            case _:
+                raise ValueError(
+                    f"block={self.block!r} is not a block. Pass a positive int, "
+                    "a square such as (128, 128), 'row' or 'tensor'."
+                )
+
+    @property
+    def name(self) -> str:
+        """The name in `mxfp.FORMATS`, or else a description."""
+        names = (name for name, format in FORMATS.items() if format == self)
+        return next(names, f"{self.element} with an {self.scale} scale per {self.block}")
+
+    @property
+    def bits_per_value(self) -> float:
+        """Bits of an element plus its share of a block's scale. Row and tensor scales count 0."""
+        size = math.inf if isinstance(self.block, str) else np.prod(self.block).item()
+        return element_of(self).bits + 8 * SCALE_DTYPES[self.scale].itemsize / size
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FormatLike: TypeAlias = Format | str
+
+FORMATS = {
+    "mxfp8": Format("e4m3", 32, "e8m0"),
+    "mxfp8_e5m2": Format("e5m2", 32, "e8m0"),
+    "mxfp6": Format("e2m3", 32, "e8m0"),
+    "mxfp6_e3m2": Format("e3m2", 32, "e8m0"),
+    "mxfp4": Format("e2m1", 32, "e8m0"),
+    "mxint8": Format("int8", 32, "e8m0"),
+    "nvfp4": Format("e2m1", 16, "e4m3"),
+    "fp8": Format("e4m3", "row", "f32"),
+    "fp8_e5m2": Format("e5m2", "row", "f32"),
+    "fp8_tensor": Format("e4m3", "tensor", "f32"),
+    "fp8_block": Format("e4m3", 128, "f32"),
+    "fp8_block2d": Format("e4m3", (128, 128), "f32"),
+}
+
+
+def as_format(format: FormatLike) -> Format:
+    if isinstance(format, Format):
+        return format
+    check_name("format", format, FORMATS)
+    return FORMATS[format]
+
+
+def element_of(format: Format) -> Element:
+    return ELEMENTS[format.element]
+
+
+def block_length(format: Format) -> int | None:
+    """A block's extent along the quantized axis; None if it spans the axis."""
+    if isinstance(format.block, str):
+        return None
+    return format.block if isinstance(format.block, int) else format.block[0]
+
+
+def is_mx_float(format: Format) -> bool:
+    """Whether `format` is MXFP8, MXFP6 or MXFP4."""
+    return format.scale == "e8m0" and format.block == 32 and element_of(format).is_float
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """A format with its rounding options, for an entry of a `Recipe`.
+
+    Attributes:
+      format: a `Format` or its name.
+      scale_rule: how a power-of-two scale is chosen: "up" never clips, and "floor" is
+        OCP MX v1.0's rule, which can clip a block's largest values.
+      stochastic: round elements up or down at random, without bias (unless "floor" clips).
+
+    >>> mxfp.Quantizer("mxfp4", stochastic=True).format.element
+    'e2m1'
+    """
+
+    format: Format
+    scale_rule: str
+    stochastic: bool
+
+    def __init__(self, format: FormatLike, scale_rule: str = "up", stochastic: bool = False):
+        format = as_format(format)
+        check_name("scale rule", scale_rule, ("up", "floor"))
+        if scale_rule == "floor" and format.scale != "e8m0":
+            raise ValueError(
+                f"scale_rule='floor' chooses power-of-two scales, but {format} has "
+                f"{format.scale} scales. Leave scale_rule out, or use an MX format."
+            )
+        object.__setattr__(self, "format", format)
+        object.__setattr__(self, "scale_rule", scale_rule)
+        object.__setattr__(self, "stochastic", stochastic)

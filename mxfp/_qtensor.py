@@ -1,0 +1,174 @@
+"""The quantized tensor."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from mxfp import _packing, _rounding
+from mxfp._arrays import map_blocks
+from mxfp._formats import Format, block_length, element_of
+
+
+def _static(**kwargs: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+def block_shape(
+    format: Format, shape: Sequence[int], axis: int, cross_axis: int | None
+) -> tuple[int, ...]:
+    """The extent, along each axis, of the values that share a scale."""
+    if format.block == "tensor":
+        return tuple(max(size, 1) for size in shape)
+    block = [1] * len(shape)
+    block[axis] = block_length(format) or max(shape[axis], 1)
+    if cross_axis is not None:
+        block[cross_axis] = block[axis]
+    return tuple(block)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """An immutable quantized array, made by `mxfp.quantize`. It is a pytree.
+
+    Every leaf has the tensor's rank and axis order, so `scan`, `vmap` and `tree.map` can
+    slice or stack leading axes. A QTensor takes no gradient: keep it out of `grad`'s
+    arguments and out of optimizers.
+
+    Attributes:
+      values: the elements. 8-bit ones have their own dtype. 4- and 6-bit ones are packed
+        along `axis` into uint8, the earliest in the lowest bits.
+      scales: one for each block, as float8_e8m0fnu, float8_e4m3fn or float32.
+      tensor_scale: NVFP4's float32 multiplier of `scales`; None in other formats.
+      format: the `Format`.
+      axis: the axis that blocks run along, counted from the end (so negative).
+      dtype: the dtype of the array that was quantized.
+      pad: how many zero codes were appended along `axis` to fill the last bytes.
+      cross_axis: the second axis of a square block, counted from the end; otherwise None.
+
+    >>> q = mxfp.quantize(jnp.ones((8, 64)), "mxfp4")
+    >>> q
+    QTensor(mxfp4, float32[8,64], axis=-1)
+    >>> q.values.shape, q.scales.shape, q.nbytes
+    ((8, 32), (8, 2), 272)
+    """
+
+    values: jax.Array
+    scales: jax.Array
+    tensor_scale: jax.Array | None
+    format: Format = _static()
+    axis: int = _static()
+    dtype: np.dtype = _static()
+    pad: int = _static(default=0)
+    cross_axis: int | None = _static(default=None)
+
+    __array_ufunc__ = None  # Makes `numpy_array @ q` defer to `__rmatmul__`.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.values.shape)
+        shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
+        return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the leaves occupy."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
+        """The values that this tensor stands for, saturated to `dtype` (default: `self.dtype`)."""
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"Cannot dequantize to {dtype}: pass a float dtype, and cast that.")
+        return _dequantize(self, dtype)
+
+    def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
+        """Permutes the axes (default: reverses them). Blocks move along; nothing is rounded."""
+        order = range(self.ndim)[::-1] if axes is None else axes
+        moved = map_leaves(lambda leaf: jnp.transpose(leaf, order), self)
+        positions = [axis % self.ndim - self.ndim for axis in order]
+
+        def follow(axis: int) -> int:
+            return positions.index(axis) - self.ndim
+
+        cross_axis = None if self.cross_axis is None else follow(self.cross_axis)
+        return dataclasses.replace(moved, axis=follow(self.axis), cross_axis=cross_axis)
+
+    @property
+    def T(self) -> "QTensor":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "QTensor":
+        if self.ndim < 2:
+            raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}. Use T.")
+        return self.transpose((*range(self.ndim - 2), -1, -2))
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        from mxfp._einsum import matmul  # The dot is built on this module.
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from mxfp._einsum import matmul
+
+        return matmul(other, self)
+
+    def __repr__(self) -> str:
+        # Transformations put placeholders without shapes in the leaves.
+        shape = ",".join(map(str, self.shape)) if hasattr(self.values, "shape") else "?"
+        return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
+
+
+def map_leaves(fn: Callable[[jax.Array], jax.Array], q: QTensor) -> QTensor:
+    return jax.tree.map(fn, q)
+
+
+def blocks_of(q: QTensor) -> tuple[int, ...]:
+    return block_shape(q.format, q.shape, q.axis, q.cross_axis)
+
+
+def carriers(q: QTensor) -> jax.Array:
+    """The elements of `q`, unpacked into one byte each."""
+    return _packing.unpack(q.values, element_of(q.format), q.axis, q.shape[q.axis])
+
+
+def multipliers(q: QTensor) -> jax.Array:
+    """Each block's whole scale in float32. The e8m0 scale 2^-127 gives zero."""
+    if q.format.scale == "e8m0":
+        return _rounding.scale_from_code(_rounding.scale_codes(q.scales))
+    scales = q.scales.astype(jnp.float32)
+    return scales if q.tensor_scale is None else scales * q.tensor_scale
+
+
+@jax.jit(static_argnums=1)
+def _dequantize(q: QTensor, dtype: np.dtype) -> jax.Array:
+    largest = float(min(jnp.finfo(dtype).max.astype(np.float64), np.finfo(np.float32).max))
+    factors = [multipliers(q)]
+    if q.format.scale == "e8m0":  # 2^-127 is subnormal, so it is applied in two steps.
+        is_smallest = _rounding.scale_codes(q.scales) == 0
+        scale = jnp.where(is_smallest, _rounding.SMALLEST_SCALE, factors[0])
+        factors = [jnp.where(is_smallest, jnp.float32(0.5), 1), scale]
+
+    def decode(carrier: jax.Array, *factors: jax.Array) -> jax.Array:
+        value = element = _packing.from_carrier(carrier, element_of(q.format))
+        for factor in factors:
+            value = value * factor
+        saturated = jnp.clip(value, -largest, largest)
+        return jnp.where(jnp.isinf(element), value, saturated).astype(dtype)
+
+    return map_blocks(decode, carriers(q), blocks_of(q), *factors)

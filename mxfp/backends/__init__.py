@@ -1,0 +1,1 @@
+"""The back ends. This package is internal: choose one with `backend=` and ask `explain`."""

@@ -1,0 +1,68 @@
+"""Folding: moving power-of-two block scales into fp8 exponents, to leave one scale a row.
+
+A folded tensor is an ordinary row-scaled fp8 QTensor, which one native fp8 dot multiplies.
+The row's scale puts the largest block at the top of fp8's range. Smaller blocks slide
+down, and lose whatever falls below fp8's smallest subnormal.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from mxfp import _packing, _rounding
+from mxfp._arrays import map_blocks
+from mxfp._formats import E5M2, FORMATS, Format, element_of
+from mxfp._qtensor import QTensor, blocks_of, carriers
+
+
+def can_fold(format: Format) -> bool:
+    return format.scale == "e8m0" and element_of(format).is_float
+
+
+def folded_format(format: Format) -> Format:
+    return FORMATS["fp8_e5m2" if element_of(format).carrier == E5M2 else "fp8"]
+
+
+def row_code(largest_code: jax.Array, format: Format) -> jax.Array:
+    """The e8m0 code of a folded row's scale, from the largest code of its blocks."""
+    element, fp8 = element_of(format), element_of(folded_format(format))
+    headroom = int(fp8.max // element.max).bit_length() - 1
+    return jnp.where(largest_code == 255, 255, jnp.maximum(largest_code - headroom, 1))
+
+
+def block_factor(code: jax.Array, row: jax.Array) -> jax.Array:
+    """What a block's elements are multiplied by: its scale over the row's, from their codes."""
+    return _rounding.power_of_two(code - row + 127)
+
+
+def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
+    """The folded elements, before they are rounded to fp8."""
+    if element_of(format).carrier == E5M2:  # An infinity must not saturate to a finite value.
+        elements = jnp.where(jnp.abs(elements) == jnp.inf, jnp.nan, elements)
+    return elements * factor
+
+
+def _unrounded(q: QTensor) -> tuple[jax.Array, jax.Array]:
+    codes = _rounding.scale_codes(q.scales)
+    row = row_code(codes.max(axis=-1, keepdims=True), q.format)
+
+    def slide_block(block: jax.Array, factor: jax.Array) -> jax.Array:
+        return slide(_packing.from_carrier(block, element_of(q.format)), factor, q.format)
+
+    return map_blocks(slide_block, carriers(q), blocks_of(q), block_factor(codes, row)), row
+
+
+def fold(q: QTensor) -> QTensor:
+    """Folds `q`, which has one-dimensional blocks along its last axis."""
+    format = folded_format(q.format)
+    elements, row = _unrounded(q)
+    values = _packing.to_carrier(_rounding.round_to(elements, element_of(format)), element_of(format))
+    return QTensor(values, _rounding.scale_from_code(row), None, format, -1, q.dtype)
+
+
+def folds_exactly(q: QTensor) -> jax.Array:
+    """Whether `fold(q)` has the very values of `q`."""
+    fp8 = element_of(folded_format(q.format))
+    elements, _ = _unrounded(q)
+    steps = elements * 2.0 ** (fp8.mantissa_bits - fp8.min_exponent)
+    vanished = (elements == 0) & (carriers(q).astype(jnp.float32) != 0)
+    return jnp.all((steps == jnp.floor(steps)) & ~vanished)

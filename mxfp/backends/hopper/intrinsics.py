@@ -1,0 +1,153 @@
+"""Operations that Pallas lacks, written with Mosaic's lower layer.
+
+The interpreter cannot run that layer, so each one also says the same thing in plain Pallas.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+from typing import Any, TypeAlias
+
+from mxfp import _compat
+from mxfp._formats import E4M3, E5M2
+from mxfp.backends.hopper.launch import Ref
+
+Layout: TypeAlias = Any
+
+SWIZZLE = plgpu.SwizzleTransform(128)
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
+# High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
+_DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
+
+
+def _wgmma_ptx(columns: int, types: str, accumulate: bool, fence=0, order=0) -> str:
+    """Operands: the result's registers, the same again if `accumulate`, then two addresses."""
+    count = columns // 2
+    result = ", ".join(f"${i}" for i in range(count))
+    first_address = count * (1 + accumulate)
+    lines = [".reg .b32 low; .reg .b64 a, b;"]
+    for name, operand in zip("ab", (first_address, first_address + 1), strict=True):
+        lines += [f"bfe.u32 low, ${operand}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+    if fence:
+        lines += [".reg .pred never; again: setp.eq.u32 never, low, 0x3fff; @never nanosleep.u32 0; @never bra.uni again;"]
+    if order:
+        lines += [f"bar.sync ${first_address+2}, 256;"]
+    lines += ["wgmma.fence.sync.aligned;"]
+    for k in range(0, 128, 32):
+        keep_sum = int(accumulate or k > 0)
+        lines += [
+            f"wgmma.mma_async.sync.aligned.m64n{columns}k32.f32.{types}"
+            f" {{{result}}}, a, b, {keep_sum}, 1, 1;",
+            "add.s64 a, a, 2; add.s64 b, b, 2;",  # 32 bytes on, in units of 16.
+        ]
+        if order == k // 32 + 1:
+            lines += [f"bar.arrive ${first_address+3}, 256;"]
+    lines += ["wgmma.commit_group.sync.aligned;" + " wgmma.wait_group.sync.aligned 0;"]
+    return "{\n" + "\n".join(lines) + "\n}"
+
+
+def tensor_core_product(a: Ref, b: Ref, start: jax.Array | None = None, fence=0, order=0, wgs=0) -> jax.Array:
+    """`start + a @ b.T` for swizzled fp8 tiles [64, 128] and [n, 128] in shared memory.
+
+    Without `start`, the first instruction overwrites the accumulator. `plgpu.wgmma` would
+    clear it with one move a register, and takes only tiles whose rows come in eights.
+    """
+    shape = (a.shape[0], b.shape[0])
+    if _compat.interpreting_kernels():
+
+        def multiply(accumulator: Ref) -> jax.Array:
+            plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+            return accumulator[...]
+
+        product = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
+        return product if start is None else start + product
+
+    starts = () if start is None else (start,)
+    ptx = _wgmma_ptx(shape[1], f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}", bool(starts), fence, order)
+
+    @plgpu.inline_mgpu(
+        arg_types=[plgpu.RefType((SWIZZLE,))] * 2 + [[plgpu.Layout.WG_SPLAT(())] * len(wgs)] + [plgpu.Layout.WGMMA] * len(starts),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, plgpu.Layout.WGMMA),
+    )
+    def emit(_: Any, a: Any, b: Any, ids, *starts: Any) -> Any:
+        f32, i32, count = ir.F32Type.get(), ir.IntegerType.get_signless(32), shape[1] // 2
+        tied = [value for start in starts for value in _scalars(start)]
+        addresses = [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref)) for ref in (a, b)]
+        if order:
+            from jaxlib.mlir.dialects import arith
+            addresses += [arith.addi(me, c(8)), arith.select(arith.cmpi(arith.CmpIPredicate.eq, me, c(wgs-1)), c(8), arith.addi(me, c(9)))] if 0 else [x.registers.item() for x in ids]
+        constraints = ["=f"] * count + [str(i) for i in range(len(tied))] + ["r"] * len(addresses) + ["~{memory}"]
+        results = llvm.inline_asm(
+            llvm.StructType.get_literal([f32] * count),
+            [*tied, *addresses],
+            ptx,
+            ",".join(constraints),
+            has_side_effects=True,
+        )
+        scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
+        return _from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
+
+    return emit(a, b, list(wgs), *starts)
+
+
+def _scalars(array: Any) -> list[Any]:
+    """A thread's values of a Mosaic array, in register order."""
+    lanes = range(array.layout.vector_length)
+    return [vector.extract(reg, [], [lane]) for reg in array.registers.flat for lane in lanes]
+
+
+def _from_scalars(scalars: list[Any], shape: tuple[int, ...], layout: Any, is_signed: bool | None = None) -> Any:
+    length = layout.vector_length
+    register_type = ir.VectorType.get((length,), scalars[0].type)
+    registers = np.empty(layout.registers_shape(shape), dtype=object)
+    for i, index in enumerate(np.ndindex(registers.shape)):
+        registers[index] = vector.from_elements(register_type, scalars[i * length :][:length])
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def _held_positions(layout: Any, shape: tuple[int, ...]) -> list[int]:
+    """Flat positions of the values that the first thread holds, in register order."""
+    tiled_shape = layout.tiling.tile_shape(shape)
+    strides = layout.tiling.tile_strides(tuple(mgpu.utils.get_contiguous_strides(shape)))
+    lanes = np.arange(layout.vector_length) * strides[layout.vector_dim]
+    assert len(tiled_shape) == len(strides)
+    registers = np.ndindex(layout.registers_shape(shape))
+    return [int(np.dot(index, strides) + lane) for index in registers for lane in lanes]
+
+
+def revectorize(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    """Changes which of a thread's values form vectors. No value leaves its thread."""
+    if _compat.interpreting_kernels() or old == new:
+        return x
+
+    @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, new))
+    def emit(_: Any, x: Any) -> Any:
+        held = dict(zip(_held_positions(x.layout, x.shape), _scalars(x), strict=True))
+        scalars = [held[position] for position in _held_positions(new.to_mgpu(), x.shape)]
+        return _from_scalars(scalars, x.shape, new.to_mgpu(), x.is_signed)
+
+    return emit(x)
+
+
+def reinterpret(x: jax.Array, dtype: Any, old: Layout, new: Layout) -> jax.Array:
+    """Views the bytes along the last axis, which both layouts have as their vectors, as unsigned `dtype`."""
+    if _compat.interpreting_kernels():
+        return x.view(dtype)
+    shape = list(x.shape)
+    shape[-1] = shape[-1] * x.dtype.itemsize // np.dtype(dtype).itemsize
+
+    @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(tuple(shape), dtype, new))
+    def emit(_: Any, x: Any) -> Any:
+        layout = new.to_mgpu()
+        register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
+        registers = np.empty(layout.registers_shape(tuple(shape)), dtype=object)
+        for index, register in zip(np.ndindex(registers.shape), x.registers.flat, strict=True):
+            registers[index] = vector.bitcast(register_type, register)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
+
+    return emit(x)

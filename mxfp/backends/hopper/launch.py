@@ -1,0 +1,27 @@
+"""What all the kernels share: how they are compiled and called."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp import _compat
+
+Ref: TypeAlias = Any  # Pallas has no public type for references.
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    **options: Any,
+) -> list[jax.Array]:
+    """Runs `body(*input_refs, *output_refs, **scratch)`. `options` go to `plgpu.kernel`."""
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        # Our kernels order their shared memory with explicit barriers.
+        unsafe_no_auto_barriers=True,
+    )
+    kernel = plgpu.kernel(body, out_type=tuple(outputs), compiler_params=params, **options)
+    return _compat.vary_like(list(kernel(*inputs)), inputs)

@@ -1,0 +1,102 @@
+"""The one problem that every back end solves, and what a back end consists of."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mxfp._devices import Target
+from mxfp._encoding import encode
+from mxfp._formats import Format, Quantizer
+from mxfp._qtensor import QTensor
+
+CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
+
+
+def _static(**kwargs: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A [batch, rows, K] operand.
+
+    Attributes:
+      data: a QTensor blocked along K, or floats.
+      quantizer: how to quantize floats along K. That is left to the back end, so that it
+        can fuse the pass with its own.
+      transposed: `data` is a view of a [batch, K, rows] array. Kernels read that instead.
+    """
+
+    data: jax.Array | QTensor
+    quantizer: Quantizer | None = _static(default=None)
+    transposed: bool = _static(default=False)
+
+    @property
+    def format(self) -> Format | None:
+        if isinstance(self.data, QTensor):
+            return self.data.format
+        return None if self.quantizer is None else self.quantizer.format
+
+    def quantized(self) -> QTensor:
+        """The operand in its format, by plain XLA."""
+        if isinstance(self.data, QTensor):
+            return self.data
+        assert self.quantizer is not None, "Back ends that call this decline float operands."
+        return encode(self.data, self.quantizer, axis=-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """[B, M, K] x [B, N, K] -> [B, M, N]. A back end never sees an empty one.
+
+    Attributes:
+      highest: the caller asked for `precision="highest"`, which forbids lossy folding.
+      fast_accumulate: fp8 tensor cores may keep the whole sum in their short accumulator.
+    """
+
+    lhs: Operand
+    rhs: Operand
+    out_dtype: np.dtype = _static()
+    highest: bool = _static(default=False)
+    fast_accumulate: bool = _static(default=False)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """B, M, N and K."""
+        batch, m, k = self.lhs.data.shape
+        return batch, m, self.rhs.data.shape[1], k
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """The formats of the operands that are quantized."""
+        return tuple(op.format for op in (self.lhs, self.rhs) if op.format is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """What a back end does with a problem, in words, and whether its folding can lose bits."""
+
+    description: str
+    folds: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A way to solve problems. `declines` gives the reason why it cannot, or None."""
+
+    name: str
+    declines: Callable[[Problem, Target], str | None]
+    run: Callable[[Problem, Target], jax.Array]
+    describe: Callable[[Problem, Target], Method]
+
+
+def declines_floats(problem: Problem) -> str | None:
+    for name, operand in (("lhs", problem.lhs), ("rhs", problem.rhs)):
+        if operand.format is None:
+            return f"{name} is not quantized along the contraction"
+    return None

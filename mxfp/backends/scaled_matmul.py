@@ -1,0 +1,83 @@
+"""`jax.nn.scaled_matmul`, which Blackwell runs on its block-scaled tensor cores."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp import _compat, _packing
+from mxfp._arrays import crop, pad_to_multiple
+from mxfp._devices import Target
+from mxfp._formats import E8M0, FORMATS, element_of, is_mx_float
+from mxfp._qtensor import QTensor, carriers
+from mxfp.backends.protocol import Backend, Method, Problem, declines_floats
+from mxfp.backends.reference import apply_row_scales
+
+_NVFP4 = FORMATS["nvfp4"]
+# cuDNN reads scales in tiles of 128 rows by 4 blocks.
+_ROW_MULTIPLE, _BLOCK_MULTIPLE = 128, 4
+
+
+def declines(problem: Problem, target: Target) -> str | None:
+    if reason := declines_floats(problem):
+        return reason
+    lhs, rhs = problem.formats
+    if not (is_mx_float(lhs) and is_mx_float(rhs)) and not lhs == rhs == _NVFP4:
+        return f"it takes two MX float operands or two nvfp4 ones, not {lhs} and {rhs}"
+    if target.platform == "cpu" and not _compat.HAS_CPU_SCALED_MATMUL:
+        return f"it runs on CPU from jax 0.11, and this is jax {jax.__version__}"
+    if target.platform == "tpu" and not _compat.HAS_CPU_SCALED_MATMUL:
+        return f"it runs on TPU from jax 0.11, and this is jax {jax.__version__}"
+    return None
+
+
+def describe(problem: Problem, target: Target) -> Method:
+    if target.is_gpu and (target.sm is None or target.sm >= 100):
+        return Method("jax.nn.scaled_matmul")
+    return Method("jax.nn.scaled_matmul, which this device expands to dequantize and a wide dot")
+
+
+def _fused_operand(q: QTensor) -> tuple[jax.Array, jax.Array]:
+    """Elements and scales in the types and sizes that the fused kernel takes."""
+    element = element_of(q.format)
+    assert isinstance(q.format.block, int)
+    values = pad_to_multiple(carriers(q), {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE * q.format.block})
+    scales = pad_to_multiple(q.scales, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE})
+    if not element.is_fp8:
+        dtype = element.carrier if scales.dtype == E8M0 else jnp.float4_e2m1fn
+        values = _packing.from_carrier(values, element).astype(dtype)
+    return values, scales
+
+
+def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Maps `fn` by growing its batch axis. JAX's own rule needs all operands mapped alike."""
+    wrapped = jax.custom_batching.custom_vmap(fn)
+
+    @wrapped.def_vmap
+    def rule(size: int, is_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+        stacked = (x if m else lax.broadcast(x, [size]) for x, m in zip(operands, is_mapped, strict=True))
+        merged: Any = wrapped(*(lax.collapse(x, 0, 2) for x in stacked))
+        return merged.reshape(size, -1, *merged.shape[1:]), True
+
+    return wrapped
+
+
+def run(problem: Problem, target: Target) -> jax.Array:
+    lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
+    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = map(_fused_operand, (lhs, rhs))
+    # An unfused call dequantizes to the result's type, and float16 cannot hold MX scales.
+    direct = problem.out_dtype == jnp.bfloat16 and lhs.tensor_scale is None
+    multiply = functools.partial(
+        jax.nn.scaled_matmul, preferred_element_type=jnp.bfloat16 if direct else jnp.float32
+    )
+    product = _batching_every_operand(multiply)(lhs_values, rhs_values, lhs_scales, rhs_scales)
+    product = _compat.vary_like(crop(product, problem.sizes[:3]), lhs)
+    if lhs.tensor_scale is not None and rhs.tensor_scale is not None:
+        product = apply_row_scales(product, lhs.tensor_scale, rhs.tensor_scale)
+    return product.astype(problem.out_dtype)
+
+
+BACKEND = Backend("scaled_matmul", declines, run, describe)

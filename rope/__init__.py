@@ -1,0 +1,1 @@
+"""Rotary position embeddings. Installed as `mxfp.rope`; it exports nothing yet."""
