@@ -1,0 +1,31 @@
+"""MX and fp8 quantization and matrix multiplication for JAX."""
+
+import pkgutil
+
+from mxfp._dot import quantized_dot
+from mxfp._einsum import quantized_einsum
+from mxfp._explain import Plan, explain
+from mxfp._formats import FORMATS, Format, Quantizer
+from mxfp._qtensor import QTensor
+from mxfp._quantize import quantize
+from mxfp._qwix import from_qwix, to_qwix
+from mxfp._recipes import RECIPES, Recipe
+
+# In a checkout, this directory shadows the installed package, which has rope and attention.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+__all__ = [
+    "FORMATS",
+    "RECIPES",
+    "Format",
+    "Plan",
+    "QTensor",
+    "Quantizer",
+    "Recipe",
+    "explain",
+    "from_qwix",
+    "quantize",
+    "quantized_dot",
+    "quantized_einsum",
+    "to_qwix",
+]

@@ -5,14 +5,23 @@ from typing import Any
 import jax
 from jax import lax
 from jax._src import config as _config
+from jax._src.lax.lax import canonicalize_precision
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11)
-HAS_CPU_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
+HAS_PORTABLE_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
 
 
 def interpreting_kernels() -> bool:
     """Whether `plgpu.force_gpu_interpret_mode` is on."""
     return _config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def asks_for_highest(precision: lax.PrecisionLike) -> bool:
+    """Whether `precision`, or else `jax.default_matmul_precision`, rules out shortcuts."""
+    resolved = canonicalize_precision(precision)
+    if isinstance(resolved, tuple):
+        return lax.Precision.HIGHEST in resolved
+    return resolved not in (None, lax.DotAlgorithmPreset.DEFAULT)
 
 
 def vary_like(tree: Any, others: Any) -> Any:

@@ -87,7 +87,7 @@ def is_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> bool:
             for name, size in mesh.shape.items()
         )
     # With several devices, `jit(in_shardings=...)` can shard operands without a visible mesh.
-    may_be_sharded_later = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    may_be_sharded_later = any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays)
     return device is None and may_be_sharded_later and jax.device_count() > 1
 
 

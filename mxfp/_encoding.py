@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks, split_blocks, within_block_axes
 from mxfp._formats import Format, Quantizer, element_of
-from mxfp._qtensor import QTensor, block_shape, multipliers
+from mxfp._qtensor import QTensor, block_shape
 
 
 def default_cross_axis(format: Format, axis: int) -> int | None:
@@ -38,23 +38,26 @@ def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None
     return _rounding.choose_tensor_scale(finite_amax(x, axis), format)
 
 
+def widen_for_rounding(x: jax.Array) -> jax.Array:
+    """`x` as one of the three float types that quantization reads."""
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
+
+
 def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None) -> QTensor:
     """Quantizes `x` along `axis`, counted from the end. Stochastic rounding needs `key`."""
     format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
-    if dtype not in (jnp.bfloat16, jnp.float16):
-        x = x.astype(jnp.float32)
+    x = widen_for_rounding(x)
     cross_axis = default_cross_axis(format, axis)
     block = block_shape(format, x.shape, axis, cross_axis)
     amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
     tensor_scale = tensor_scale_of(x, format, axis)
     scales = _rounding.choose_scale(amax, quantizer, tensor_scale)
-    pad = -x.shape[axis] % element.group
-    scaled = QTensor(x, scales, tensor_scale, format, axis, dtype, pad, cross_axis)
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
         noise = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
         normalized = _rounding.normalize(blocks.astype(jnp.float32), scale, format)
         return _packing.to_carrier(_rounding.round_to(normalized, element, noise), element)
 
-    values = _packing.pack(map_blocks(to_carriers, x, block, multipliers(scaled)), element, axis)
+    carriers = map_blocks(to_carriers, x, block, _rounding.multiplier(scales, tensor_scale))
+    values, pad = _packing.pack(carriers, element, axis), -x.shape[axis] % element.group
     return QTensor(values, scales, tensor_scale, format, axis, dtype, pad, cross_axis)

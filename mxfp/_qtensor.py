@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,18 +13,13 @@ from jax.typing import DTypeLike
 from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks
 from mxfp._formats import Format, block_length, element_of
-
-
-def _static(**kwargs: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **kwargs)
+from mxfp._pytrees import static
 
 
 def block_shape(
     format: Format, shape: Sequence[int], axis: int, cross_axis: int | None
 ) -> tuple[int, ...]:
-    """The extent, along each axis, of the values that share a scale."""
-    if format.block == "tensor":
-        return tuple(max(size, 1) for size in shape)
+    """The extent of a block along each axis. A tensor's one scale broadcasts over its rows."""
     block = [1] * len(shape)
     block[axis] = block_length(format) or max(shape[axis], 1)
     if cross_axis is not None:
@@ -62,11 +57,11 @@ class QTensor:
     values: jax.Array
     scales: jax.Array
     tensor_scale: jax.Array | None
-    format: Format = _static()
-    axis: int = _static()
-    dtype: np.dtype = _static()
-    pad: int = _static(default=0)
-    cross_axis: int | None = _static(default=None)
+    format: Format = static()
+    axis: int = static()
+    dtype: np.dtype = static()
+    pad: int = static(default=0)
+    cross_axis: int | None = static(default=None)
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` defer to `__rmatmul__`.
 
@@ -99,7 +94,7 @@ class QTensor:
     def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
         """Permutes the axes (default: reverses them). Blocks move along; nothing is rounded."""
         order = range(self.ndim)[::-1] if axes is None else axes
-        moved = map_leaves(lambda leaf: jnp.transpose(leaf, order), self)
+        moved = jax.tree.map(lambda leaf: jnp.transpose(leaf, order), self)
         positions = [axis % self.ndim - self.ndim for axis in order]
 
         def follow(axis: int) -> int:
@@ -134,10 +129,6 @@ class QTensor:
         return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
 
 
-def map_leaves(fn: Callable[[jax.Array], jax.Array], q: QTensor) -> QTensor:
-    return jax.tree.map(fn, q)
-
-
 def blocks_of(q: QTensor) -> tuple[int, ...]:
     return block_shape(q.format, q.shape, q.axis, q.cross_axis)
 
@@ -148,11 +139,7 @@ def carriers(q: QTensor) -> jax.Array:
 
 
 def multipliers(q: QTensor) -> jax.Array:
-    """Each block's whole scale in float32. The e8m0 scale 2^-127 gives zero."""
-    if q.format.scale == "e8m0":
-        return _rounding.scale_from_code(_rounding.scale_codes(q.scales))
-    scales = q.scales.astype(jnp.float32)
-    return scales if q.tensor_scale is None else scales * q.tensor_scale
+    return _rounding.multiplier(q.scales, q.tensor_scale)
 
 
 @jax.jit(static_argnums=1)

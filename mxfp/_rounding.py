@@ -104,6 +104,14 @@ def scale_from_code(code: jax.Array) -> jax.Array:
     return jnp.where(code == _NAN_CODE, jnp.nan, power_of_two(code))
 
 
+def multiplier(scales: jax.Array, tensor_scale: jax.Array | None = None) -> jax.Array:
+    """Each block's whole scale in float32. The e8m0 scale 2^-127 gives zero."""
+    if scales.dtype == E8M0:
+        return scale_from_code(scale_codes(scales))
+    scales = scales.astype(jnp.float32)
+    return scales if tensor_scale is None else scales * tensor_scale
+
+
 def choose_scale_code(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     """The e8m0 code, as int32, for blocks whose largest magnitude is `amax`."""
     element, bits = element_of(quantizer.format), _bits(amax)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,13 +9,10 @@ import numpy as np
 from mxfp._devices import Target
 from mxfp._encoding import encode
 from mxfp._formats import Format, Quantizer
+from mxfp._pytrees import static
 from mxfp._qtensor import QTensor
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
-
-
-def _static(**kwargs: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **kwargs)
 
 
 @jax.tree_util.register_dataclass
@@ -32,8 +28,8 @@ class Operand:
     """
 
     data: jax.Array | QTensor
-    quantizer: Quantizer | None = _static(default=None)
-    transposed: bool = _static(default=False)
+    quantizer: Quantizer | None = static(default=None)
+    transposed: bool = static(default=False)
 
     @property
     def format(self) -> Format | None:
@@ -61,9 +57,9 @@ class Problem:
 
     lhs: Operand
     rhs: Operand
-    out_dtype: np.dtype = _static()
-    highest: bool = _static(default=False)
-    fast_accumulate: bool = _static(default=False)
+    out_dtype: np.dtype = static()
+    highest: bool = static(default=False)
+    fast_accumulate: bool = static(default=False)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -27,10 +27,8 @@ def declines(problem: Problem, target: Target) -> str | None:
     lhs, rhs = problem.formats
     if not (is_mx_float(lhs) and is_mx_float(rhs)) and not lhs == rhs == _NVFP4:
         return f"it takes two MX float operands or two nvfp4 ones, not {lhs} and {rhs}"
-    if target.platform == "cpu" and not _compat.HAS_CPU_SCALED_MATMUL:
-        return f"it runs on CPU from jax 0.11, and this is jax {jax.__version__}"
-    if target.platform == "tpu" and not _compat.HAS_CPU_SCALED_MATMUL:
-        return f"it runs on TPU from jax 0.11, and this is jax {jax.__version__}"
+    if not target.is_gpu and not _compat.HAS_PORTABLE_SCALED_MATMUL:
+        return f"before jax 0.11 it runs only on GPUs, and this is jax {jax.__version__}"
     return None
 
 

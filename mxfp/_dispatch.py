@@ -1,0 +1,118 @@
+"""Which back end takes a problem, and why the others do not."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from mxfp import _compat
+from mxfp._devices import Placement, Target
+from mxfp._encoding import encode
+from mxfp._formats import Quantizer, check_name
+from mxfp._qtensor import QTensor
+from mxfp.backends import hopper, reference, scaled_matmul, tiled
+from mxfp.backends.protocol import Backend, Problem
+
+# In the order that `auto` tries them.
+BACKENDS = {module.BACKEND.name: module.BACKEND for module in (hopper, scaled_matmul, tiled, reference)}
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_MAY_BE_SHARDED = (
+    "the program may be sharded, and XLA would gather a kernel's operands "
+    "(call it inside shard_map, or pass device= if it runs on one device)"
+)
+
+
+def check_backend(backend: str) -> None:
+    check_name("back end", backend, ("auto", *BACKENDS))
+
+
+def _auto_declines(backend: Backend, problem: Problem, placement: Placement) -> str | None:
+    if reason := backend.declines(problem, placement.target):
+        return reason
+    if backend is hopper.BACKEND and placement.partitioned:
+        return _MAY_BE_SHARDED
+    return backend.slower(problem, placement.target)
+
+
+def choose(problem: Problem, placement: Placement, name: str) -> tuple[Backend, dict[str, str]]:
+    """The back end that runs `problem`, and the reason why each other one does not."""
+    if name == "auto":
+        reasons = {n: _auto_declines(b, problem, placement) for n, b in BACKENDS.items()}
+        name = next(n for n, reason in reasons.items() if reason is None)
+        otherwise = f"it could run, but {name} comes first"
+    else:
+        reasons = {n: b.declines(problem, placement.target) for n, b in BACKENDS.items()}
+        otherwise = f"it could run, but backend={name!r} was asked for"
+    if reasons[name]:
+        able = ", ".join(repr(n) for n, reason in reasons.items() if reason is None)
+        raise ValueError(
+            f"backend={name!r} cannot run this dot on {placement.target.kind}: {reasons[name]}. "
+            f"Pass backend='auto', or one that can: {able}."
+        )
+    return BACKENDS[name], {n: reason or otherwise for n, reason in reasons.items() if n != name}
+
+
+def _by_platform(
+    route: Callable[[Placement], Callable[..., Any]], placement: Placement, *args: Any
+) -> Any:
+    """Calls `route(placement)(*args)` for whichever platform the program is lowered for."""
+    expected = route(placement)
+    others = (p for p in _PLATFORMS if p != placement.target.platform)
+    branches = {platform: route(placement.on(platform)) for platform in others}
+    return lax.platform_dependent(*args, default=expected, **branches)
+
+
+def _is_pinned(placement: Placement, name: str) -> bool:
+    """Whether the target's route runs on any platform, as tests and comparisons need."""
+    return name == "hopper" or (name != "auto" and placement.named) or _compat.interpreting_kernels()
+
+
+@jax.jit(static_argnums=(1, 2))
+def solve(problem: Problem, placement: Placement, name: str) -> jax.Array:
+    """The [B, M, N] product, by the back end `name` or by "auto"."""
+    expected, _ = choose(problem, placement, name)
+    if _is_pinned(placement, name):
+        return expected.run(problem, placement.target)
+
+    def route(placement: Placement) -> Callable[[Problem], jax.Array]:
+        backend = choose(problem, placement, name)[0] if name == "auto" else expected
+        return functools.partial(backend.run, target=placement.target)
+
+    return _by_platform(route, placement, problem)
+
+
+def _quantize_declines(x: jax.Array, quantizer: Quantizer, axis: int, target: Target) -> str | None:
+    return hopper.declines_target(target) or hopper.declines_quantize(x, quantizer, axis)
+
+
+@jax.jit(static_argnames=("quantizer", "axis", "placement", "name", "transposed"))
+def quantize(
+    x: jax.Array,
+    key: jax.Array | None,
+    quantizer: Quantizer,
+    axis: int,
+    placement: Placement,
+    name: str = "auto",
+    transposed: bool = False,
+) -> QTensor:
+    """`encode`, by a kernel where one serves. `transposed` is as in `Operand`."""
+    reason = _quantize_declines(x, quantizer, axis, placement.target)
+    if name == "hopper" and reason:
+        raise ValueError(
+            f"backend='hopper' cannot quantize this on {placement.target.kind}: {reason}. "
+            "Pass backend='auto' or 'reference'."
+        )
+
+    def by_xla() -> QTensor:
+        return encode(x, quantizer, axis, key)
+
+    def by_kernel() -> QTensor:
+        return hopper.quantize(x, quantizer, axis, transposed)
+
+    if reason or name == "reference" or (name == "auto" and placement.partitioned):
+        return by_xla()
+    if _is_pinned(placement, name):
+        return by_kernel()
+    return lax.platform_dependent(cuda=by_kernel, default=by_xla)

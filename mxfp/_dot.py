@@ -1,0 +1,104 @@
+"""`quantized_dot`."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+
+from mxfp import _compat
+from mxfp._axes import parse_dimension_numbers
+from mxfp._devices import DeviceLike, Placement
+from mxfp._dispatch import check_backend
+from mxfp._gemms import Dot, Tensor, quantized_product
+from mxfp._inputs import as_key, as_operand, result_dtype
+from mxfp._qtensor import QTensor
+from mxfp._recipes import RecipeLike, as_recipe
+
+
+def describe_call(
+    lhs: Tensor,
+    rhs: Tensor,
+    dimension_numbers: lax.DotDimensionNumbers | None,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    recipe: RecipeLike,
+    backend: str,
+    device: DeviceLike | None,
+) -> Dot:
+    """Checks the arguments that `quantized_dot` and `explain` share."""
+    check_backend(backend)
+    return Dot(
+        axes=parse_dimension_numbers(dimension_numbers, lhs.shape, rhs.shape),
+        shapes=(lhs.shape, rhs.shape),
+        dtypes=(lhs.dtype, rhs.dtype),
+        out_dtype=result_dtype(lhs.dtype, rhs.dtype, preferred_element_type),
+        recipe=as_recipe(recipe),
+        highest=_compat.asks_for_highest(precision),
+        backend=backend,
+        placement=Placement.of(device, (lhs, rhs)),
+    )
+
+
+def _result_sharding(dot: Dot, lhs: Tensor, rhs: Tensor, out_sharding: Any) -> Any:
+    """The sharding that `lax.dot_general` gives its result on an Explicit mesh."""
+
+    def stand_in(x: Tensor) -> jax.ShapeDtypeStruct:
+        sharding = jax.typeof(x.values if isinstance(x, QTensor) else x).sharding
+        return jax.ShapeDtypeStruct(x.shape, "float32", sharding=None if sharding.mesh.empty else sharding)
+
+    left, right = dot.axes
+    numbers = (left.contracted, right.contracted), (left.batch, right.batch)
+    plain = functools.partial(lax.dot_general, dimension_numbers=numbers, out_sharding=out_sharding)
+    return jax.eval_shape(plain, stand_in(lhs), stand_in(rhs)).sharding
+
+
+def quantized_dot(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: lax.DotDimensionNumbers | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    recipe: RecipeLike = "mxfp8",
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """`lax.dot_general` on quantized operands: their dequantized product, summed in float32.
+
+    It works under `jit`, `vmap` and `grad` (reverse mode only), where the two gradient
+    GEMMs are quantized too. `mxfp.explain` says which back end runs, and why.
+
+    Args:
+      lhs, rhs: float arrays, which `recipe` quantizes along the contraction, or `QTensor`s
+        or `qwix.QArray`s, which are used as they are.
+      dimension_numbers: as for `lax.dot_general`. By default, lhs's last axis is contracted
+        with rhs's first.
+      precision: "highest" forbids lossy folding of MX scales. None follows
+        `jax.default_matmul_precision`.
+      preferred_element_type: the result's float dtype; by default, the operands'.
+      out_sharding: as for `lax.dot_general`.
+      recipe: a `Recipe`, a name from `mxfp.RECIPES`, or None to leave floats alone.
+      backend: "auto", or one that must run: "hopper", "scaled_matmul", "tiled", "reference".
+      device: the `jax.Device`, or the kind (such as "NVIDIA H100"), to choose a route for.
+        By default the mesh's, or else the default device.
+      key: seeds stochastic rounding. Without one, the noise is derived from the data.
+
+    >>> x, w = jnp.ones((2, 64)), jnp.full((64, 3), 0.5)
+    >>> mxfp.quantized_dot(x, w, recipe="mxfp4")
+    Array([[32., 32., 32.],
+           [32., 32., 32.]], dtype=float32)
+    """
+    lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
+    dot = describe_call(
+        lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
+    )
+    product = functools.partial(quantized_product, dot)
+    if out_sharding is not None or dot.placement.explicit_mesh is not None:
+        # Flattening and blocking have no sharding rules; XLA's partitioner works them out.
+        sharding = _result_sharding(dot, lhs, rhs, out_sharding)
+        product = jax.sharding.auto_axes(product, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+    return product(lhs, rhs, as_key(key))
