@@ -128,7 +128,10 @@ def _flatten_quantized(q: QTensor, axes: Axes) -> QTensor | None:
     if not stays_square:
         if q.cross_axis is not None:
             scales = repeat_to(scales, block_length(format) or 1, q.cross_axis, shape[q.cross_axis])
-        scales, format = for_each_row(scales, outer), dataclasses.replace(format, block=block or "row")
+        scales, format = (
+            for_each_row(scales, outer),
+            dataclasses.replace(format, block=block or "row"),
+        )
     if tensor_scale is not None:
         tensor_scale = axes.flatten(for_each_row(tensor_scale))
     values, scales = axes.flatten(q.values), axes.flatten(scales)

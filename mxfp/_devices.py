@@ -16,7 +16,12 @@ _GENERATIONS = {
     r"H100|H200|H800|H20|GH200|SM90": 90,
     r"G?B[123]00|SM100": 100,
 }
-_PLATFORMS = {"cpu": r"CPU", "tpu": r"TPU\w*", "rocm": r"AMD|ROCM", "cuda": r"NVIDIA|TESLA|CUDA|GPU"}
+_PLATFORMS = {
+    "cpu": r"CPU",
+    "tpu": r"TPU\w*",
+    "rocm": r"AMD|ROCM",
+    "cuda": r"NVIDIA|TESLA|CUDA|GPU",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,21 +92,34 @@ def is_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> bool:
             for name, size in mesh.shape.items()
         )
     # With several devices, `jit(in_shardings=...)` can shard operands without a visible mesh.
-    may_be_sharded_later = any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays)
+    may_be_sharded_later = any(
+        isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays
+    )
     return device is None and may_be_sharded_later and jax.device_count() > 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a call runs: its expected device, and whether the program may be sharded."""
+    """Where a call runs.
+
+    Attributes:
+      target: the device that it is expected on.
+      named: the caller named that device.
+      partitioned: XLA may split the program over devices.
+      explicit: a mesh with Explicit axes is in force.
+    """
 
     target: Target
+    named: bool
     partitioned: bool
+    explicit: bool
 
     @classmethod
     def of(cls, device: DeviceLike | None, operands: Any) -> "Placement":
         arrays = jax.tree.leaves(operands)
-        return cls(resolve_target(device, arrays), is_partitioned(device, arrays))
+        explicit = any(mesh.explicit_axes for mesh in _meshes(arrays))
+        target, partitioned = resolve_target(device, arrays), is_partitioned(device, arrays)
+        return cls(target, device is not None, partitioned, explicit)
 
     def on(self, platform: str) -> "Placement":
         """The placement if the program is lowered for `platform` after all."""

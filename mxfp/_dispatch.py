@@ -16,7 +16,9 @@ from mxfp.backends import hopper, reference, scaled_matmul, tiled
 from mxfp.backends.protocol import Backend, Problem
 
 # In the order that `auto` tries them.
-BACKENDS = {module.BACKEND.name: module.BACKEND for module in (hopper, scaled_matmul, tiled, reference)}
+BACKENDS = {
+    module.BACKEND.name: module.BACKEND for module in (hopper, scaled_matmul, tiled, reference)
+}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _MAY_BE_SHARDED = (
     "the program may be sharded, and XLA would gather a kernel's operands "
@@ -66,7 +68,9 @@ def _by_platform(
 
 def _is_pinned(placement: Placement, name: str) -> bool:
     """Whether the target's route runs on any platform, as tests and comparisons need."""
-    return name == "hopper" or (name != "auto" and placement.named) or _compat.interpreting_kernels()
+    return (
+        name == "hopper" or (name != "auto" and placement.named) or _compat.interpreting_kernels()
+    )
 
 
 @jax.jit(static_argnums=(1, 2))

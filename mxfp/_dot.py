@@ -46,7 +46,9 @@ def _result_sharding(dot: Dot, lhs: Tensor, rhs: Tensor, out_sharding: Any) -> A
 
     def stand_in(x: Tensor) -> jax.ShapeDtypeStruct:
         sharding = jax.typeof(x.values if isinstance(x, QTensor) else x).sharding
-        return jax.ShapeDtypeStruct(x.shape, "float32", sharding=None if sharding.mesh.empty else sharding)
+        return jax.ShapeDtypeStruct(
+            x.shape, "float32", sharding=None if sharding.mesh.empty else sharding
+        )
 
     left, right = dot.axes
     numbers = (left.contracted, right.contracted), (left.batch, right.batch)
@@ -97,8 +99,10 @@ def quantized_dot(
         lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
     )
     product = functools.partial(quantized_product, dot)
-    if out_sharding is not None or dot.placement.explicit_mesh is not None:
+    if out_sharding is not None or dot.placement.explicit:
         # Flattening and blocking have no sharding rules; XLA's partitioner works them out.
         sharding = _result_sharding(dot, lhs, rhs, out_sharding)
-        product = jax.sharding.auto_axes(product, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        product = jax.sharding.auto_axes(
+            product, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )
     return product(lhs, rhs, as_key(key))

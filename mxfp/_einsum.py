@@ -20,13 +20,17 @@ def _parse(subscripts: str, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str
     """The labels of both operands and of the result, with unused letters in place of '...'."""
 
     def fail(problem: str) -> ValueError:
-        return ValueError(f"Bad subscripts {subscripts!r}: {problem}. Write them as in 'btd,dh->bth'.")
+        return ValueError(
+            f"Bad subscripts {subscripts!r}: {problem}. Write them as in 'btd,dh->bth'."
+        )
 
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != 2:
         raise fail(f"quantized_einsum takes two operands, not {len(terms)}")
-    if any(set(term.replace("...", "", 1)) - set(string.ascii_letters) for term in (*terms, output)):
+    if any(
+        set(term.replace("...", "", 1)) - set(string.ascii_letters) for term in (*terms, output)
+    ):
         raise fail("a term may hold only letters and one '...'")
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
     labels, hidden = [], 0

@@ -22,14 +22,19 @@ def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
     return _rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
 
 
+def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """The shape of a tensor's one scale. Each stacked matrix has a copy, so they can be sliced."""
+    return tuple(1 if i >= -2 or i == axis else shape[i] for i in range(-len(shape), 0))
+
+
 def finite_amax(x: jax.Array, axis: int) -> jax.Array:
-    """The largest finite magnitude in `x`, with a copy for each of its stacked matrices."""
+    """The largest finite magnitude in `x`, in `per_tensor_shape`."""
     bits = _rounding.magnitude_bits(x)
     infinity = _rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
-    amax = _rounding.from_magnitude_bits(jnp.where(bits < infinity, bits, 0).max(initial=0), x.dtype)
-    shape = [size if i < x.ndim - 2 else 1 for i, size in enumerate(x.shape)]
-    shape[axis] = 1
-    return jnp.broadcast_to(amax, shape)
+    amax = _rounding.from_magnitude_bits(
+        jnp.where(bits < infinity, bits, 0).max(initial=0), x.dtype
+    )
+    return jnp.broadcast_to(amax, per_tensor_shape(x.shape, axis))
 
 
 def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from mxfp import _compat, _dispatch
-from mxfp._axes import Axes, CANONICAL, to_operand
+from mxfp._axes import CANONICAL, Axes, to_operand
 from mxfp._devices import Placement
 from mxfp._formats import Quantizer
 from mxfp._noise import derive_key, hadamard_transform
@@ -52,7 +52,9 @@ class Dot:
         return first, second
 
 
-def _quantize_now(dot: Dot, operand: Operand, key: jax.Array | None, salt: int, *seeds: Any) -> Operand:
+def _quantize_now(
+    dot: Dot, operand: Operand, key: jax.Array | None, salt: int, *seeds: Any
+) -> Operand:
     """Quantizes ahead of the back end. Without `key`, noise is drawn from the data and `seeds`."""
     x, quantizer = operand.data, operand.quantizer
     if quantizer is None:
@@ -65,7 +67,11 @@ def _quantize_now(dot: Dot, operand: Operand, key: jax.Array | None, salt: int, 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _gemm(
-    dot: Dot, out_dtype: np.dtype, index: int, operands: tuple[Operand, Operand], key: jax.Array | None
+    dot: Dot,
+    out_dtype: np.dtype,
+    index: int,
+    operands: tuple[Operand, Operand],
+    key: jax.Array | None,
 ) -> jax.Array:
     """GEMM number `index`, where 0 is the forward one."""
     lhs, rhs = (

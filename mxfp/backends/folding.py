@@ -55,7 +55,9 @@ def fold(q: QTensor) -> QTensor:
     """Folds `q`, which has one-dimensional blocks along its last axis."""
     format = folded_format(q.format)
     elements, row = _unrounded(q)
-    values = _packing.to_carrier(_rounding.round_to(elements, element_of(format)), element_of(format))
+    values = _packing.to_carrier(
+        _rounding.round_to(elements, element_of(format)), element_of(format)
+    )
     return QTensor(values, _rounding.scale_from_code(row), None, format, -1, q.dtype)
 
 

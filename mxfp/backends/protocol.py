@@ -83,12 +83,18 @@ class Method:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A way to solve problems. `declines` gives the reason why it cannot, or None."""
+    """A way to solve problems.
+
+    Attributes:
+      declines: why it cannot take a problem, or None.
+      slower: why `auto` should pass it over although it could, or None.
+    """
 
     name: str
     declines: Callable[[Problem, Target], str | None]
     run: Callable[[Problem, Target], jax.Array]
     describe: Callable[[Problem, Target], Method]
+    slower: Callable[[Problem, Target], str | None] = lambda problem, target: None
 
 
 def declines_floats(problem: Problem) -> str | None:

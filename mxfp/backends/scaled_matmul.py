@@ -32,6 +32,14 @@ def declines(problem: Problem, target: Target) -> str | None:
     return None
 
 
+def slower(problem: Problem, target: Target) -> str | None:
+    if not target.is_gpu:
+        return f"on {target.kind} it expands to dequantize and a wide dot"
+    if target.sm == 90:
+        return "on sm90 it expands to dequantize and a wide dot, at 0.76x the speed of bf16"
+    return None
+
+
 def describe(problem: Problem, target: Target) -> Method:
     if target.is_gpu and (target.sm is None or target.sm >= 100):
         return Method("jax.nn.scaled_matmul")
@@ -56,7 +64,9 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
 
     @wrapped.def_vmap
     def rule(size: int, is_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
-        stacked = (x if m else lax.broadcast(x, [size]) for x, m in zip(operands, is_mapped, strict=True))
+        stacked = (
+            x if m else lax.broadcast(x, [size]) for x, m in zip(operands, is_mapped, strict=True)
+        )
         merged: Any = wrapped(*(lax.collapse(x, 0, 2) for x in stacked))
         return merged.reshape(size, -1, *merged.shape[1:]), True
 
@@ -78,4 +88,4 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return product.astype(problem.out_dtype)
 
 
-BACKEND = Backend("scaled_matmul", declines, run, describe)
+BACKEND = Backend("scaled_matmul", declines, run, describe, slower)

@@ -44,6 +44,15 @@ def _must_be_exact(problem: Problem, target: Target) -> bool:
     return problem.highest or target.platform == "cpu"
 
 
+def slower(problem: Problem, target: Target) -> str | None:
+    if target.is_gpu and target.sm is not None and target.sm < 89:
+        return f"{target.kind} has no fp8 tensor cores"
+    tile = tile_length(problem)
+    if tile is not None and tile < min(128, problem.sizes[3]):
+        return f"a dot for each {tile} of K is slower than dequantizing"
+    return None
+
+
 def describe(problem: Problem, target: Target) -> Method:
     tile = tile_length(problem)
     dots = f"an fp8 dot_general for each {tile} of K" if tile else "one fp8 dot_general"
@@ -108,4 +117,4 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return lax.cond(exact, fold_and_multiply, dequantize_and_multiply)
 
 
-BACKEND = Backend("tiled", declines, run, describe)
+BACKEND = Backend("tiled", declines, run, describe, slower)

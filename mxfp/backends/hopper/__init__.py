@@ -1,0 +1,39 @@
+"""Our Mosaic GPU kernels for Hopper's fp8 tensor cores.
+
+`support` says what they take, and `run` strings together the `passes` and the `gemm`. The
+kernels are imported on first use, as they need jax 0.11.
+"""
+
+import jax
+
+from mxfp._devices import Target
+from mxfp._formats import Quantizer, block_length, is_mx_float
+from mxfp._qtensor import QTensor
+from mxfp.backends.hopper.support import declines, declines_quantize, declines_target
+from mxfp.backends.protocol import Backend, Method, Problem
+
+__all__ = ["BACKEND", "declines_quantize", "declines_target", "quantize"]
+
+
+def _describe(problem: Problem, target: Target) -> Method:
+    folds = any(map(is_mx_float, problem.formats))
+    has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
+    kernel = f"the {'128-block' if has_blocks else 'row-scaled'} fp8 kernel"
+    if problem.fast_accumulate and not has_blocks:
+        kernel += " with the short accumulator"
+    return Method(f"fold, then {kernel}" if folds else kernel, folds)
+
+
+def _run(problem: Problem, target: Target) -> jax.Array:
+    from mxfp.backends.hopper import run
+
+    return run.run(problem, target)
+
+
+def quantize(x: jax.Array, quantizer: Quantizer, axis: int, transposed: bool) -> QTensor:
+    from mxfp.backends.hopper import run
+
+    return run.quantize(x, quantizer, axis, transposed)
+
+
+BACKEND = Backend("hopper", declines, _run, _describe)

@@ -8,62 +8,46 @@ neighbour's work and stores the same bytes, so no access needs a mask.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _packing
-from mxfp._arrays import ceil_div
+from mxfp._arrays import ceil_div, crop, pad_to, round_up
 from mxfp._formats import E4M3, Element
+from mxfp.backends.hopper.geometry import ROWS, WITHIN, Geometry
 from mxfp.backends.hopper.intrinsics import Layout, reinterpret, revectorize
 from mxfp.backends.hopper.launch import Ref, launch
-
-Extents: TypeAlias = tuple[int, int, int]  # Along rows, along blocks, and within a block.
-ROWS, BLOCKS, WITHIN = range(3)
-
-
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """How a chunk is split among 4 warps, 32 lanes, and the registers of a thread."""
-
-    warps: Extents
-    lanes: Extents
-    thread: Extents
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(math.prod, zip(self.warps, self.lanes, self.thread, strict=True)))
-
-    def layout(self, vector_axis: int = WITHIN, shrink: int = 1) -> Layout:
-        """The layout, with `shrink` times fewer entries in a block when they are packed."""
-        thread = (*self.thread[:2], self.thread[WITHIN] // shrink)
-        warp = tuple(a * b for a, b in zip(self.lanes, thread, strict=True))
-        whole = tuple(a * b for a, b in zip(self.warps, warp, strict=True))
-        layout = mgpu.TiledLayout(
-            plgpu.Tiling((whole, warp, thread)),
-            warp_dims=(-9, -8, -7),
-            lane_dims=(-6, -5, -4),
-            vector_dim=vector_axis - 3,
-            _check_canonical=False,
-        ).canonicalize()
-        return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """A kernel argument: [batch, rows], [batch, rows, blocks] or [batch, rows, blocks, block].
+    """An argument or result of a pass.
 
-    If `transposed`, memory holds it with the rows last.
+    Attributes:
+      data: an array, the dtype of a result, or a Ref inside the kernel.
+      width: its entries for each block. With 0, it has one entry for each row.
+      transposed: memory holds it with the rows last.
     """
 
-    data: Any  # An array, a ShapeDtypeStruct for a result, or a Ref inside the kernel.
+    data: Any
+    width: int
     transposed: bool = False
+
+    def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
+        """Its shape in memory. With `split`, a block's entries have an axis of their own."""
+        along_k = (blocks, self.width) if split else (blocks * self.width,)
+        along_k = along_k[: min(self.width, 2)]
+        return (batch, *along_k, rows) if self.transposed else (batch, rows, *along_k)
+
+    def turn(self, x: jax.Array) -> jax.Array:
+        """Goes between [batch, rows, K] and the order in memory."""
+        return x.mT if self.transposed and self.width else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +71,10 @@ class Chunk:
         if rank < 3:
             layout = geometry.layout().reduce(tuple(range(rank, 3)))
             return layout, layout
-        shrink = geometry.shape[WITHIN] // buffer.data.shape[-2 if buffer.transposed else -1]
-        return geometry.layout(ROWS if buffer.transposed else WITHIN, shrink), geometry.layout(WITHIN, shrink)
+        shrink = geometry.shape[WITHIN] // buffer.width
+        return geometry.layout(ROWS if buffer.transposed else WITHIN, shrink), geometry.layout(
+            WITHIN, shrink
+        )
 
     def load(self, buffer: Buffer) -> jax.Array:
         stored, computed = self._layouts(buffer)
@@ -102,10 +88,10 @@ class Chunk:
         else:
             self._window(buffer)[...] = revectorize(x, computed, stored)
 
-    def spread(self, x: jax.Array, rank: int = 3) -> jax.Array:
-        """Broadcasts per-row or per-block values to the chunk's first `rank` axes."""
+    def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
+        """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""
         layout = self.geometry.layout()
-        x = lax.broadcast_in_dim(x, self.geometry.shape[:rank], range(x.ndim))
+        x = lax.broadcast_in_dim(x, self.geometry.shape[:rank], range(first, first + x.ndim))
         return plgpu.layout_cast(x, layout if rank == 3 else layout.reduce(WITHIN))
 
     def pack(self, carriers: jax.Array, element: Element) -> jax.Array:
@@ -128,46 +114,65 @@ class Chunk:
         return lax.bitcast_convert_type(reinterpret(words, jnp.uint8, quarters, whole), E4M3)
 
 
-def _to_memory_order(x: jax.Array) -> jax.Array:
-    return jnp.moveaxis(x, 1, -1)
+def _block_chunks(
+    geometry: Geometry, size: tuple[int, int], grid: tuple[int, int], rows_fastest: bool
+) -> list[Chunk]:
+    """The chunks of the running thread block."""
+    index, place = lax.axis_index("block"), {}
+    for axis in (0, 1) if rows_fastest else (1, 0):  # Neighbours read neighbouring memory.
+        index, place[axis] = lax.div(index, grid[axis]), lax.rem(index, grid[axis])
+
+    def window(axis: int, count: int, i: int) -> Any:
+        extent = geometry.shape[axis]
+        start, overhangs = (place[axis] * count + i) * extent, size[axis] % (count * extent)
+        return pl.ds(jnp.minimum(start, size[axis] - extent) if overhangs else start, extent)
+
+    rows = window(0, 1, 0)
+    return [
+        Chunk(geometry, (index, rows, window(1, geometry.chunks, i)))
+        for i in range(geometry.chunks)
+    ]
 
 
 def run_pass(
     body: Callable[..., None],
     geometry: Geometry,
-    chunks_per_block: int,
     inputs: dict[str, Buffer],
     outputs: dict[str, Buffer],
+    row_multiple: int = 1,
 ) -> list[jax.Array]:
-    """Calls `body(chunks, **inputs, **outputs)` on runs of chunks along K that cover the operand."""
-    batch, rows, blocks = next(iter(inputs.values())).data.shape[:3]
+    """Calls `body(chunks, **inputs, **outputs)` on runs of chunks that cover the first input.
+
+    Results are [batch, rows] or [batch, rows, blocks * width], for whole blocks.
+    """
+    source, buffers = next(iter(inputs.values())), inputs | outputs
+    batch, rows, length = source.data.shape
+    blocks = ceil_div(length, source.width)
     chunk_rows, chunk_blocks, _ = geometry.shape
-    grid = (ceil_div(rows, chunk_rows), ceil_div(blocks, chunk_blocks * chunks_per_block))
-    buffers = inputs | outputs
-    rows_fastest = next(iter(inputs.values())).transposed
+    # Vectors along rows must stay aligned when the last chunk moves back.
+    aligned_rows = round_up(rows, max(row_multiple, geometry.thread[ROWS]))
+    size = max(aligned_rows, chunk_rows), max(blocks, chunk_blocks)
+    grid = ceil_div(size[0], chunk_rows), ceil_div(size[1], chunk_blocks * geometry.chunks)
 
     def kernel(*refs: Ref) -> None:
-        index, place = lax.axis_index("chunk"), [0, 0]
-        for axis in (0, 1) if rows_fastest else (1, 0):  # Neighbours read neighbouring memory.
-            index, place[axis] = lax.div(index, grid[axis]), lax.rem(index, grid[axis])
-
-        def window(position: Any, extent: int, size: int) -> Any:
-            start = position * extent
-            return pl.ds(jnp.minimum(start, size - extent) if size % extent else start, extent)
-
-        row_window = window(place[0], chunk_rows, rows)
-        positions = (place[1] * chunks_per_block + i for i in range(chunks_per_block))
-        chunks = [Chunk(geometry, (index, row_window, window(p, chunk_blocks, blocks))) for p in positions]
         named = zip(buffers.items(), refs, strict=True)
-        body(chunks, **{name: Buffer(ref, buffer.transposed) for (name, buffer), ref in named})
+        arguments = {name: dataclasses.replace(buffer, data=ref) for (name, buffer), ref in named}
+        body(_block_chunks(geometry, size, grid, source.transposed), **arguments)
 
-    assert ceil_div(blocks, chunk_blocks) % chunks_per_block == 0 or blocks % chunk_blocks
+    def to_kernel(buffer: Buffer) -> jax.Array:
+        padded = pad_to(buffer.turn(buffer.data), buffer.shape(batch, *size))
+        return padded.reshape(buffer.shape(batch, *size, split=True))
+
+    def from_kernel(buffer: Buffer, x: jax.Array) -> jax.Array:
+        padded = x.reshape(buffer.shape(batch, *size))
+        return buffer.turn(crop(padded, buffer.shape(batch, rows, blocks)))
+
     results = launch(
         kernel,
-        [_to_memory_order(b.data) if b.transposed else b.data for b in inputs.values()],
-        [jax.eval_shape(_to_memory_order, b.data) if b.transposed else b.data for b in outputs.values()],
+        [to_kernel(buffer) for buffer in inputs.values()],
+        [jax.ShapeDtypeStruct(b.shape(batch, *size, split=True), b.data) for b in outputs.values()],
         grid=(batch * math.prod(grid),),
-        grid_names=("chunk",),
-        kernel_name=f"mxfp{body.__name__}",
+        grid_names=("block",),
+        kernel_name=f"mxfp{getattr(body, 'func', body).__name__}",
     )
-    return [jnp.moveaxis(x, -1, 1) if b.transposed else x for x, b in zip(results, outputs.values(), strict=True)]
+    return list(map(from_kernel, outputs.values(), results))

@@ -1,8 +1,10 @@
 """The fp8 GEMM, with scales per row or per 128 values of K.
 
-A persistent block has one warpgroup that copies and several that multiply. Tensor cores
+A persistent block has one warpgroup that copies and up to three that multiply. Tensor cores
 truncate their running sum to about 14 bits, so each step of K starts a fresh sum and adds
 it into float32 registers. While one warpgroup adds, another has the tensor cores.
+
+The copy engine reads zeros past an edge and drops writes there, so any M and N work.
 """
 
 import dataclasses
@@ -17,216 +19,279 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp import _compat
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp.backends.hopper.intrinsics import SWIZZLE, tensor_core_product
+from mxfp.backends.hopper.intrinsics import SWIZZLE, Relay, tensor_core_product
 from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.tiling import COLUMNS, SLAB, STEP, Tiling
 
-STEP = 128  # Values of K in a stage: one swizzled row of shared memory.
-_SLAB = 64  # Rows of one wgmma.
-_SHARED_BYTES = 227 * 1024
+_SHARED_BYTES = 226 * 1024
+_MAX_STAGES = 8
+_SNAKE_WIDTH = 8  # Tiles in flight form a patch this wide, which stays in the L2 cache.
+_STORE_BYTES, _STORE_SLOTS = 128, 2  # A slab leaves through two swizzled buffers this wide.
+# Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
-    """A block's share of the result: `warpgroups` x `slabs` x 64 rows, by `columns`."""
+class Config:
+    """What the kernel is specialized on, besides shapes.
 
-    warpgroups: int
-    slabs: int
-    columns: int
-    pair: str | None = None  # Two blocks side by side along "m" or "n" share the other's loads.
-    snake: int = 8
-    steps_per_sum: int = 1
-    out_bytes: int = 128
-    out_slots: int = 1
-    max_stages: int = 8
-    regs: int = 232
-    fence: int = 1
-    order: int = 0
+    Attributes:
+      square_rhs: a tile's columns share each scale, which saves a multiply per element.
+      fast_accumulate: row-scaled sums stay in the tensor cores' short accumulator.
+    """
 
-    @property
-    def rows(self) -> int:
-        return self.warpgroups * self.slabs * _SLAB
+    tiling: Tiling
+    multiprocessors: int
+    square_rhs: bool = False
+    fast_accumulate: bool = False
 
 
 class _Side(NamedTuple):
-    """One operand's references."""
+    """One operand in global memory, and its ring of stages in shared memory."""
 
-    values: Ref  # [B, rows, K]
-    scales: Ref  # [B, steps or 1, rows]
-    staged: Ref  # [stages, rows of a tile, STEP], as the copy engine writes it
+    values: Ref  # [batch, rows, K]
+    scales: Ref  # [batch, steps or 1, rows]
+    staged: Ref  # [stages, rows of a tile, STEP]
     staged_scales: Ref  # [stages, rows of a tile]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Ring:
-    """Barriers over a ring of stages. `turn` counts the stages that have gone round."""
+class _Tile(NamedTuple):
+    batch: jax.Array
+    row: jax.Array
+    column: jax.Array
+    turn: jax.Array  # How many stages have gone round the ring before this tile's first.
 
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """A thread block's view of the problem. Row scales take a stage after a tile's last step."""
+
+    config: Config
+    lhs: _Side
+    rhs: _Side
     full: Ref
     empty: Ref
-    stages: int
 
-    def wait_empty(self, turn: jax.Array) -> jax.Array:
-        slot = lax.rem(turn, jnp.uint32(self.stages))
-        plgpu.barrier_wait(self.empty.at[slot])
-        return slot
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.lhs.values.shape[2], STEP)
 
-    def wait_full(self, turn: jax.Array) -> jax.Array:
-        slot = lax.rem(turn, jnp.uint32(self.stages))
-        plgpu.barrier_wait(self.full.at[slot])
+    @property
+    def stages(self) -> int:
+        return self.lhs.staged.shape[0]
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.lhs.scales.shape[1] > 1
+
+    def wait(self, barriers: Ref, tile: _Tile, step: jax.Array | int) -> jax.Array:
+        """Waits until the stage of `step` is full, or empty, and returns its slot."""
+        slot = lax.rem(tile.turn + jnp.asarray(step).astype(jnp.uint32), jnp.uint32(self.stages))
+        plgpu.barrier_wait(barriers.at[slot])
         return slot
 
     def release(self, slot: jax.Array | int) -> None:
         plgpu.barrier_arrive(self.empty.at[slot])
 
+    def for_each_tile(self, body: Callable[[_Tile], None]) -> None:
+        tiling, (batch, m, _) = self.config.tiling, self.lhs.values.shape
+        grid = tiling.grid(m, self.rhs.values.shape[1])
+        per_matrix, turns = grid[0] * grid[1], self.steps + (not self.block_scaled)
 
-def _wgmma_layout(x):
-    return plgpu.layout_cast(x, plgpu.Layout.WGMMA)
+        @plgpu.nd_loop((batch * per_matrix,), collective_axes="worker")
+        def _(loop: Any) -> None:
+            (index,) = loop.index
+            i, j = plgpu.planar_snake(lax.rem(index, per_matrix), grid, 1, _SNAKE_WIDTH)
+            if tiling.blocks > 1:
+                j = j * tiling.blocks + lax.axis_index("cluster")
+            turn = loop.local_index.astype(jnp.uint32) * turns
+            body(_Tile(lax.div(index, per_matrix), i * tiling.rows, j * COLUMNS, turn))
 
 
-def _spread(ref: Ref, axis: int, shape: tuple[int, int]) -> jax.Array:
-    vector = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-    return _wgmma_layout(lax.broadcast_in_dim(vector, shape, [axis]))
-
-
-def gemm(lhs, lhs_scales, rhs, rhs_scales, out_dtype, t, multiprocessors=132, uniform_rhs=False, fast=False):
-    batch, m, k = lhs.shape
-    n = rhs.shape[1]
-    steps = ceil_div(k, STEP)
-    per_step = lhs_scales.shape[1] > 1
-    out_dtype = np.dtype(out_dtype)
-    out_cols = t.out_bytes // out_dtype.itemsize
-    out_smem_bytes = t.warpgroups * t.out_slots * _SLAB * t.out_bytes
-    stage_bytes = (t.rows + t.columns) * STEP + 4 * (t.rows + t.columns)
-    stages = min(t.max_stages, (_SHARED_BYTES - out_smem_bytes - 1024) // stage_bytes)
-    pm, pn = 1 + (t.pair == "m"), 1 + (t.pair == "n")
-    grid = (ceil_div(m, t.rows * pm), ceil_div(n, t.columns * pn))
-    tiles = batch * grid[0] * grid[1]
-    workers = min(tiles, multiprocessors // (pm * pn))
-    turns_per_tile = steps + (not per_step)
-    slab_shape = (_SLAB, t.columns)
-
-    def kernel(a_ref, sa_ref, b_ref, sb_ref, out_ref, *, a_smem, b_smem, sa_smem, sb_smem, out_smem, full, empty):
-        a = _Side(a_ref, sa_ref, a_smem, sa_smem)
-        b = _Side(b_ref, sb_ref, b_smem, sb_smem)
-        ring = _Ring(full, empty, stages)
-        wg = lax.axis_index("wg")
-
-        def for_each_tile(fn):
-            @plgpu.nd_loop((tiles,), collective_axes="worker")
-            def _(info):
-                (index,) = info.index
-                per = grid[0] * grid[1]
-                i, j = plgpu.planar_snake(lax.rem(index, per), grid, 1, t.snake)
-                if t.pair == "m": i = 2 * i + lax.axis_index("pair")
-                if t.pair == "n": j = 2 * j + lax.axis_index("pair")
-                fn(lax.div(index, per), i * t.rows, j * t.columns, (info.local_index * turns_per_tile).astype(jnp.uint32))
-
-        @pl.when(wg == t.warpgroups)
-        def _():
-            if t.warpgroups > 1: plgpu.set_max_registers(504 - 2 * t.regs if t.warpgroups <= 2 else 32, action="decrease")
-
-            @for_each_tile
-            def _(bi, row, col, turn):
-                sides = ((a, pl.ds(row, t.rows), t.pair == "n"), (b, pl.ds(col, t.columns), t.pair == "m"))
-
-                def copy_scales(step, slot):
-                    for side, rows, _ in sides:
-                        plgpu.copy_gmem_to_smem(side.scales.at[bi, step, rows], side.staged_scales.at[slot], full.at[slot])
-
-                @pl.loop(0, steps)
-                def _(step):
-                    slot = ring.wait_empty(turn + step.astype(jnp.uint32))
-                    for side, rows, shared in sides:
-                        plgpu.copy_gmem_to_smem(side.values.at[bi, rows, pl.ds(step * STEP, STEP)], side.staged.at[slot], full.at[slot], collective_axes="pair" if shared else None)
-                    if per_step:
-                        copy_scales(step, slot)
-
-                if not per_step:
-                    copy_scales(0, ring.wait_empty(turn + steps))
-
-            for slot in range(stages):
-                plgpu.barrier_wait(empty.at[slot])
-
-        @pl.when(wg < t.warpgroups)
-        def _():
-            if t.warpgroups > 1: plgpu.set_max_registers(t.regs if t.warpgroups <= 2 else 160, action="increase")
-            for slot in range(stages):
-                ring.release(slot)
-            if t.order:
-                pl.when(wg == t.warpgroups - 1)(plgpu.inline_mgpu()(lambda _: __import__("jax").experimental.mosaic.gpu.utils.inline_ptx("bar.arrive 8, 256;")))
-            ids = (wg + 8, jnp.where(wg == t.warpgroups - 1, 8, wg + 9))
-            slab_rows = [pl.ds((wg * t.slabs + s) * _SLAB, _SLAB) for s in range(t.slabs)]
-
-            def scale(slot, rows):
-                if uniform_rhs:
-                    v = plgpu.load(sa_smem.at[slot, rows], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-                    return _wgmma_layout(lax.broadcast_in_dim(v * sb_smem[slot, 0], slab_shape, [0]))
-                return _spread(sa_smem.at[slot, rows], 0, slab_shape) * _spread(sb_smem.at[slot], 1, slab_shape)
-
-            def mma(acc, slot, rows):
-                plgpu.wgmma(acc, a.staged_tiled.at[slot, rows], b.staged_tiled.at[slot].transpose((1, 0)))
-
-            @for_each_tile
-            def _(bi, row, col, turn):
-                def add_step(step, totals):
-                    first = turn + step.astype(jnp.uint32) * t.steps_per_sum
-                    slots = [ring.wait_full(first)]
-                    new = []
-                    for s, rows in enumerate(slab_rows):
-                        if per_step and uniform_rhs:
-                            factor = scale(slots[0], rows)
-                        part = totals[s] if fast else None
-                        for u in range(t.steps_per_sum):
-                            if u and s == 0: slots.append(ring.wait_full(first + u))
-                            if u and s == t.slabs - 1: ring.release(slots[u - 1])
-                            part = tensor_core_product(a_smem.at[slots[u], rows], b_smem.at[slots[u]], part, fence=t.fence and s > 0, order=t.order, wgs=ids if t.order else ())
-                        if per_step and not uniform_rhs:
-                            factor = scale(slots[0], rows)
-                        late = per_step and not uniform_rhs
-                        if s == t.slabs - 1 and not late:
-                            ring.release(slots[-1])
-                        new.append(part if fast else totals[s] + (part * factor if per_step else part))
-                        if s == t.slabs - 1 and late:
-                            plgpu.commit_smem()
-                            ring.release(slots[-1])
-                    return new
-
-                zeros = [_wgmma_layout(jnp.zeros(slab_shape, jnp.float32))] * t.slabs
-                totals = lax.fori_loop(0, steps // t.steps_per_sum, add_step, zeros)
-                if not per_step:
-                    slot = ring.wait_full(turn + steps)
-                for i, (total, rows) in enumerate(zip(totals, slab_rows)):
-                    if not per_step:
-                        total = total * scale(slot, rows)
-                    total = total.astype(out_dtype)
-                    cols = list(range(0, t.columns, out_cols))
-                    for g0 in range(0, len(cols), t.out_slots):
-                        group = list(enumerate(cols[g0:g0 + t.out_slots]))
-                        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                        for j, c in group:
-                            out_smem[wg, j] = total[:, c : c + out_cols]
-                        plgpu.commit_smem()
-                        for j, c in group:
-                            plgpu.copy_smem_to_gmem(out_smem.at[wg, j], out_ref.at[bi, pl.ds(row + rows.start, _SLAB), pl.ds(col + c, out_cols)])
-                if not per_step:
-                    ring.release(slot)
-
-            plgpu.wait_smem_to_gmem(0)
-
-    def staged(rows, dtype):
-        return plgpu.SMEM((stages, rows, STEP), dtype, transforms=(SWIZZLE,))
-
-    paired = t.pair is not None
-    scratch = dict(
-        a_smem=staged(t.rows, lhs.dtype), b_smem=staged(t.columns, rhs.dtype),
-        sa_smem=plgpu.SMEM((stages, t.rows), jnp.float32), sb_smem=plgpu.SMEM((stages, t.columns), jnp.float32),
-        out_smem=plgpu.SMEM((t.warpgroups, t.out_slots, _SLAB, out_cols), out_dtype, transforms=(plgpu.SwizzleTransform(t.out_bytes),)),
-        full=plgpu.Barrier(num_arrivals=4 if per_step else 2, num_barriers=stages),
-        empty=plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=t.warpgroups, num_barriers=stages) if paired else plgpu.Barrier(num_arrivals=t.warpgroups, num_barriers=stages),
+def _copy_tile(block: _Block, tile: _Tile) -> None:
+    tiling = block.config.tiling
+    sides = (
+        (block.lhs, pl.ds(tile.row, tiling.rows), "cluster" if tiling.blocks > 1 else None),
+        (block.rhs, pl.ds(tile.column, COLUMNS), None),
     )
+
+    def copy_scales(step: jax.Array | int, slot: jax.Array) -> None:
+        for side, rows, _ in sides:
+            source = side.scales.at[tile.batch, step, rows]
+            plgpu.copy_gmem_to_smem(source, side.staged_scales.at[slot], block.full.at[slot])
+
+    @pl.loop(0, block.steps)
+    def _(step: jax.Array) -> None:
+        slot = block.wait(block.empty, tile, step)
+        for side, rows, sharers in sides:
+            source = side.values.at[tile.batch, rows, pl.ds(step * STEP, STEP)]
+            plgpu.copy_gmem_to_smem(
+                source, side.staged.at[slot], block.full.at[slot], collective_axes=sharers
+            )
+        if block.block_scaled:
+            copy_scales(step, slot)
+
+    if not block.block_scaled:
+        copy_scales(0, block.wait(block.empty, tile, block.steps))
+
+
+def _slab_scales(block: _Block, slot: jax.Array, rows: Any) -> jax.Array:
+    """The product of both operands' scales for each element of a slab."""
+
+    def load(ref: Ref, axis: int) -> jax.Array:
+        return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+    def spread(vector: jax.Array, axis: int) -> jax.Array:
+        matrix = lax.broadcast_in_dim(vector, (SLAB, COLUMNS), [axis])
+        return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
+
+    row_scales = load(block.lhs.staged_scales.at[slot, rows], 0)
+    if block.config.square_rhs:
+        return spread(row_scales * block.rhs.staged_scales[slot, 0], 0)
+    return spread(row_scales, 0) * spread(load(block.rhs.staged_scales.at[slot], 1), 1)
+
+
+def _add_step(
+    block: _Block,
+    tile: _Tile,
+    slabs: list[Any],
+    relay: Relay | None,
+    step: jax.Array,
+    totals: list[jax.Array],
+) -> list[jax.Array]:
+    """Adds one step of K to the float32 total of each of a warpgroup's slabs."""
+    slot, new_totals = block.wait(block.full, tile, step), []
+    # A square block's two scales a thread can wait in registers. A row of 32 cannot.
+    scales_late = block.block_scaled and not block.config.square_rhs
+    for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
+        a, b = block.lhs.staged.at[slot, rows], block.rhs.staged.at[slot]
+        multiply = functools.partial(tensor_core_product, a, b, relay=relay, after_adds=i > 0)
+        if not block.block_scaled:
+            total = multiply(total) if block.config.fast_accumulate else total + multiply()
+        elif scales_late:
+            total += multiply() * _slab_scales(block, slot, rows)
+        else:
+            total += _slab_scales(block, slot, rows) * multiply()
+        new_totals.append(total)
+    if scales_late:
+        plgpu.commit_smem()  # Every warp must have read its scales.
+    block.release(slot)
+    return new_totals
+
+
+def _store_slab(slab: jax.Array, buffers: Ref, out: Ref, tile: _Tile, row: jax.Array) -> None:
+    slots, _, width = buffers.shape
+    for first in range(0, COLUMNS, slots * width):
+        starts = list(enumerate(range(first, first + slots * width, width)))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for slot, start in starts:
+            buffers.at[slot][...] = slab[:, start : start + width]
+        plgpu.commit_smem()
+        for slot, start in starts:
+            window = out.at[tile.batch, pl.ds(row, SLAB), pl.ds(tile.column + start, width)]
+            plgpu.copy_smem_to_gmem(buffers.at[slot], window)
+
+
+def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, tile: _Tile) -> None:
+    count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
+    slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
+    zeros = plgpu.layout_cast(jnp.zeros((SLAB, COLUMNS), jnp.float32), plgpu.Layout.WGMMA)
+    add_step = functools.partial(_add_step, block, tile, slabs, relay)
+    totals = lax.fori_loop(0, block.steps, add_step, [zeros] * count)
+    slot = None if block.block_scaled else block.wait(block.full, tile, block.steps)
+    for rows, total in zip(slabs, totals, strict=True):
+        if slot is not None:
+            total *= _slab_scales(block, slot, rows)
+        _store_slab(
+            total.astype(out.dtype), buffers.at[warpgroup], out, tile, tile.row + rows.start
+        )
+    if slot is not None:
+        block.release(slot)
+
+
+def _kernel(
+    config: Config, *refs: Ref, lhs: Any, rhs: Any, buffers: Ref, full: Ref, empty: Ref
+) -> None:
+    block = _Block(config, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), full, empty)
+    multipliers, warpgroup = config.tiling.warpgroups, lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup == multipliers)
+    def _() -> None:
+        if multipliers in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[multipliers][0], action="decrease")
+        block.for_each_tile(functools.partial(_copy_tile, block))
+        for slot in range(block.stages):  # A block must outlive its neighbour's arrivals.
+            plgpu.barrier_wait(empty.at[slot])
+
+    @pl.when(warpgroup < multipliers)
+    def _() -> None:
+        if multipliers in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[multipliers][1], action="increase")
+        for slot in range(block.stages):
+            block.release(slot)
+        # Two warpgroups fall into alternation by themselves. Three do not.
+        relay = Relay.start(warpgroup, multipliers) if multipliers > 2 else None
+        block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[4]))
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict[str, Any]:
+    lhs_dtype, rhs_dtype, out_dtype = dtypes
+    store_bytes = tiling.warpgroups * _STORE_SLOTS * SLAB * _STORE_BYTES
+    stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4)
+    stages = min(_MAX_STAGES, (_SHARED_BYTES - store_bytes) // stage_bytes)
+
+    def ring(rows: int, dtype: np.dtype) -> tuple[Any, Any]:
+        values = plgpu.SMEM((stages, rows, STEP), dtype, transforms=(SWIZZLE,))
+        return values, plgpu.SMEM((stages, rows), jnp.float32)
+
+    buffers = (tiling.warpgroups, _STORE_SLOTS, SLAB, _STORE_BYTES // out_dtype.itemsize)
+    barrier: Any = plgpu.Barrier
+    if tiling.blocks > 1:
+        barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
+    return {
+        "lhs": ring(tiling.rows, lhs_dtype),
+        "rhs": ring(COLUMNS, rhs_dtype),
+        "buffers": plgpu.SMEM(buffers, out_dtype, transforms=(SWIZZLE,)),
+        "full": plgpu.Barrier(num_arrivals=4 if block_scaled else 2, num_barriers=stages),
+        "empty": barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
+    }
+
+
+def gemm(
+    lhs: jax.Array,
+    lhs_scales: jax.Array,
+    rhs: jax.Array,
+    rhs_scales: jax.Array,
+    out_dtype: np.dtype,
+    config: Config,
+) -> jax.Array:
+    """fp8 [B, M, K] x [B, N, K] -> [B, M, N] of a 2- or 4-byte float type.
+
+    The float32 scales are [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
+    """
+    tiling, (batch, m, _), n = config.tiling, lhs.shape, rhs.shape[1]
+    rows, columns = tiling.grid(m, n)
+    workers = min(batch * rows * columns, config.multiprocessors // tiling.blocks)
+    cluster = (
+        {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
+    )
+    # The copy engine needs rows to start every 16 bytes.
+    inputs = [
+        pad_to_multiple(x, {2: 16 // x.dtype.itemsize}) for x in (lhs, lhs_scales, rhs, rhs_scales)
+    ]
     out = jax.ShapeDtypeStruct((batch, m, round_up(n, 16 // out_dtype.itemsize)), out_dtype)
-    inputs = [pad_to_multiple(lhs, {2: 16}), pad_to_multiple(lhs_scales, {2: 4}), pad_to_multiple(rhs, {2: 16}), pad_to_multiple(rhs_scales, {2: 4})]
-    (result,) = launch(kernel, inputs, [out], scratch_types=scratch, grid=(workers,), grid_names=("worker",),
-        cluster=(2,) if paired else (), cluster_names=("pair",) if paired else (), num_threads=t.warpgroups + 1, thread_name="wg", kernel_name="mxfp_gemm")
+    (result,) = launch(
+        functools.partial(_kernel, config),
+        inputs,
+        [out],
+        scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, out_dtype], lhs_scales.shape[1] > 1),
+        grid=(workers,),
+        grid_names=("worker",),
+        num_threads=tiling.warpgroups + 1,
+        thread_name="warpgroup",
+        kernel_name="mxfp_gemm",
+        **cluster,
+    )
     return crop(result, (batch, m, n))

@@ -3,6 +3,8 @@
 The interpreter cannot run that layer, so each one also says the same thing in plain Pallas.
 """
 
+from typing import Any, NamedTuple, TypeAlias
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,6 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
-from typing import Any, TypeAlias
 
 from mxfp import _compat
 from mxfp._formats import E4M3, E5M2
@@ -23,20 +24,46 @@ SWIZZLE = plgpu.SwizzleTransform(128)
 _PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
+_FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
+# ptxas hoists a wgmma above the additions that free its registers, and then spills. It moves
+# nothing across a loop, even one that is never taken.
+_SCHEDULING_FENCE = (
+    ".reg .pred never; again: setp.eq.u32 never, low, 0x3fff;"
+    " @never nanosleep.u32 0; @never bra.uni again;"
+)
 
 
-def _wgmma_ptx(columns: int, types: str, accumulate: bool, fence=0, order=0) -> str:
-    """Operands: the result's registers, the same again if `accumulate`, then two addresses."""
+class Relay(NamedTuple):
+    """Hardware barriers with which warpgroups take the tensor cores in turn."""
+
+    own: jax.Array
+    next: jax.Array
+
+    @classmethod
+    def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
+        """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
+        is_last = warpgroup == warpgroups - 1
+        if not _compat.interpreting_kernels():
+
+            @plgpu.inline_mgpu()
+            def arrive(_: Any) -> None:
+                ptx = f"bar.arrive {_FIRST_FREE_BARRIER}, 256;"
+                llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "", has_side_effects=True)
+
+            pl.when(is_last)(arrive)
+        own = warpgroup + _FIRST_FREE_BARRIER
+        return cls(own, jnp.where(is_last, _FIRST_FREE_BARRIER, own + 1))
+
+
+def _wgmma_ptx(columns: int, types: str, accumulate: bool, relay: bool, fence: bool) -> str:
+    """Operands: the result's registers (twice if `accumulate`), two addresses, the relay."""
     count = columns // 2
     result = ", ".join(f"${i}" for i in range(count))
-    first_address = count * (1 + accumulate)
+    a, b, own, next = (f"${count * (1 + accumulate) + i}" for i in range(4))
     lines = [".reg .b32 low; .reg .b64 a, b;"]
-    for name, operand in zip("ab", (first_address, first_address + 1), strict=True):
-        lines += [f"bfe.u32 low, ${operand}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
-    if fence:
-        lines += [".reg .pred never; again: setp.eq.u32 never, low, 0x3fff; @never nanosleep.u32 0; @never bra.uni again;"]
-    if order:
-        lines += [f"bar.sync ${first_address+2}, 256;"]
+    for name, address in (("a", a), ("b", b)):
+        lines += [f"bfe.u32 low, {address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+    lines += [_SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;"] * relay
     lines += ["wgmma.fence.sync.aligned;"]
     for k in range(0, 128, 32):
         keep_sum = int(accumulate or k > 0)
@@ -45,17 +72,23 @@ def _wgmma_ptx(columns: int, types: str, accumulate: bool, fence=0, order=0) -> 
             f" {{{result}}}, a, b, {keep_sum}, 1, 1;",
             "add.s64 a, a, 2; add.s64 b, b, 2;",  # 32 bytes on, in units of 16.
         ]
-        if order == k // 32 + 1:
-            lines += [f"bar.arrive ${first_address+3}, 256;"]
-    lines += ["wgmma.commit_group.sync.aligned;" + " wgmma.wait_group.sync.aligned 0;"]
+    lines += [f"bar.arrive {next}, 256;"] * relay
+    lines += ["wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"]
     return "{\n" + "\n".join(lines) + "\n}"
 
 
-def tensor_core_product(a: Ref, b: Ref, start: jax.Array | None = None, fence=0, order=0, wgs=0) -> jax.Array:
+def tensor_core_product(
+    a: Ref,
+    b: Ref,
+    start: jax.Array | None = None,
+    *,
+    relay: Relay | None = None,
+    after_adds: bool = False,
+) -> jax.Array:
     """`start + a @ b.T` for swizzled fp8 tiles [64, 128] and [n, 128] in shared memory.
 
-    Without `start`, the first instruction overwrites the accumulator. `plgpu.wgmma` would
-    clear it with one move a register, and takes only tiles whose rows come in eights.
+    Without `start`, the first instruction overwrites the accumulator; `plgpu.wgmma` would
+    clear it with one move a register. `after_adds` keeps earlier arithmetic ahead of this.
     """
     shape = (a.shape[0], b.shape[0])
     if _compat.interpreting_kernels():
@@ -67,32 +100,36 @@ def tensor_core_product(a: Ref, b: Ref, start: jax.Array | None = None, fence=0,
         product = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
         return product if start is None else start + product
 
-    starts = () if start is None else (start,)
-    ptx = _wgmma_ptx(shape[1], f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}", bool(starts), fence, order)
+    starts, barriers = [] if start is None else [start], list(relay or ())
+    types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
+    ptx = _wgmma_ptx(shape[1], types, bool(starts), bool(barriers), after_adds)
+    tile, scalar, accumulator = (
+        plgpu.RefType((SWIZZLE,)),
+        plgpu.Layout.WG_SPLAT(()),
+        plgpu.Layout.WGMMA,
+    )
 
     @plgpu.inline_mgpu(
-        arg_types=[plgpu.RefType((SWIZZLE,))] * 2 + [[plgpu.Layout.WG_SPLAT(())] * len(wgs)] + [plgpu.Layout.WGMMA] * len(starts),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, plgpu.Layout.WGMMA),
+        arg_types=[tile, tile, [scalar] * len(barriers), [accumulator] * len(starts)],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
     )
-    def emit(_: Any, a: Any, b: Any, ids, *starts: Any) -> Any:
+    def emit(_: Any, a: Any, b: Any, barriers: list[Any], starts: list[Any]) -> Any:
         f32, i32, count = ir.F32Type.get(), ir.IntegerType.get_signless(32), shape[1] // 2
         tied = [value for start in starts for value in _scalars(start)]
-        addresses = [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref)) for ref in (a, b)]
-        if order:
-            from jaxlib.mlir.dialects import arith
-            addresses += [arith.addi(me, c(8)), arith.select(arith.cmpi(arith.CmpIPredicate.eq, me, c(wgs-1)), c(8), arith.addi(me, c(9)))] if 0 else [x.registers.item() for x in ids]
-        constraints = ["=f"] * count + [str(i) for i in range(len(tied))] + ["r"] * len(addresses) + ["~{memory}"]
+        integers = [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref)) for ref in (a, b)]
+        integers += [barrier.registers.item() for barrier in barriers]
+        constraints = [*["=f"] * count, *map(str, range(len(tied))), *["r"] * len(integers)]
         results = llvm.inline_asm(
             llvm.StructType.get_literal([f32] * count),
-            [*tied, *addresses],
+            [*tied, *integers],
             ptx,
-            ",".join(constraints),
+            ",".join([*constraints, "~{memory}"]),
             has_side_effects=True,
         )
         scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
         return _from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
 
-    return emit(a, b, list(wgs), *starts)
+    return emit(a, b, barriers, starts)
 
 
 def _scalars(array: Any) -> list[Any]:
@@ -101,7 +138,9 @@ def _scalars(array: Any) -> list[Any]:
     return [vector.extract(reg, [], [lane]) for reg in array.registers.flat for lane in lanes]
 
 
-def _from_scalars(scalars: list[Any], shape: tuple[int, ...], layout: Any, is_signed: bool | None = None) -> Any:
+def _from_scalars(
+    scalars: list[Any], shape: tuple[int, ...], layout: Any, is_signed: bool | None = None
+) -> Any:
     length = layout.vector_length
     register_type = ir.VectorType.get((length,), scalars[0].type)
     registers = np.empty(layout.registers_shape(shape), dtype=object)
@@ -112,10 +151,8 @@ def _from_scalars(scalars: list[Any], shape: tuple[int, ...], layout: Any, is_si
 
 def _held_positions(layout: Any, shape: tuple[int, ...]) -> list[int]:
     """Flat positions of the values that the first thread holds, in register order."""
-    tiled_shape = layout.tiling.tile_shape(shape)
     strides = layout.tiling.tile_strides(tuple(mgpu.utils.get_contiguous_strides(shape)))
     lanes = np.arange(layout.vector_length) * strides[layout.vector_dim]
-    assert len(tiled_shape) == len(strides)
     registers = np.ndindex(layout.registers_shape(shape))
     return [int(np.dot(index, strides) + lane) for index in registers for lane in lanes]
 
@@ -135,13 +172,15 @@ def revectorize(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
 
 
 def reinterpret(x: jax.Array, dtype: Any, old: Layout, new: Layout) -> jax.Array:
-    """Views the bytes along the last axis, which both layouts have as their vectors, as unsigned `dtype`."""
+    """Views the last axis, along which both layouts have their vectors, as unsigned `dtype`."""
     if _compat.interpreting_kernels():
         return x.view(dtype)
     shape = list(x.shape)
     shape[-1] = shape[-1] * x.dtype.itemsize // np.dtype(dtype).itemsize
 
-    @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(tuple(shape), dtype, new))
+    @plgpu.inline_mgpu(
+        arg_types=[old], return_type=plgpu.ShapeDtypeStruct(tuple(shape), dtype, new)
+    )
     def emit(_: Any, x: Any) -> Any:
         layout = new.to_mgpu()
         register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))

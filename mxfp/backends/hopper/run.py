@@ -1,0 +1,95 @@
+"""Strings the passes and the GEMM together."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from mxfp._arrays import ceil_div, repeat_to
+from mxfp._devices import Target
+from mxfp._encoding import default_cross_axis, per_tensor_shape
+from mxfp._formats import Quantizer, block_length
+from mxfp._qtensor import QTensor
+from mxfp.backends import folding
+from mxfp.backends.hopper import passes
+from mxfp.backends.hopper.gemm import Config, gemm
+from mxfp.backends.hopper.support import declines_format
+from mxfp.backends.hopper.tiling import STEP, choose_tiling
+from mxfp.backends.protocol import Operand, Problem
+
+
+def _to_fp8(operand: Operand) -> QTensor:
+    """The operand as fp8 with float32 scales, with K contiguous."""
+    x, quantizer, transposed = operand.data, operand.quantizer, operand.transposed
+    if not isinstance(x, QTensor):
+        assert quantizer is not None
+        if folding.can_fold(quantizer.format) or block_length(quantizer.format) is None:
+            return passes.quantize_to_rows(x, quantizer, transposed)
+        if not declines_format(quantizer.format):
+            return passes.quantize_to_blocks(x, quantizer, transposed)
+    q = operand.quantized()
+    if folding.can_fold(q.format):
+        return folding.fold(q) if declines_format(q.format) else passes.fold(q, transposed)
+    return dataclasses.replace(q, values=passes.make_contiguous(q.values)) if transposed else q
+
+
+def _step_scales(q: QTensor, steps: int) -> jax.Array:
+    """The scales as the GEMM reads them: [batch, steps, rows]."""
+    (batch, rows, _), block, scales = q.shape, block_length(q.format), q.scales.mT
+    if block is not None:
+        scales = repeat_to(scales, block // STEP, 1, steps)
+        scales = scales if q.cross_axis is None else repeat_to(scales, block, 2, rows)
+    return jnp.broadcast_to(scales, (batch, steps, rows))
+
+
+def run(problem: Problem, target: Target) -> jax.Array:
+    (batch, m, n, k), lhs, rhs = problem.sizes, _to_fp8(problem.lhs), _to_fp8(problem.rhs)
+    steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
+    config = Config(
+        choose_tiling(batch, m, n, target.multiprocessors, block_scaled=steps > 1),
+        target.multiprocessors,
+        square_rhs=rhs.cross_axis is not None,
+        fast_accumulate=problem.fast_accumulate,
+    )
+    dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else jnp.dtype(jnp.float32)
+    product = gemm(
+        lhs.values, _step_scales(lhs, steps), rhs.values, _step_scales(rhs, steps), dtype, config
+    )
+    return product.astype(problem.out_dtype)
+
+
+def quantize(x: jax.Array, quantizer: Quantizer, axis: int, transposed: bool) -> QTensor:
+    """`encode`. With `transposed`, `x` is a [batch, rows, K] view as in `Operand`."""
+    format, position = quantizer.format, axis + x.ndim
+    before, after = x.shape[:position], x.shape[position + 1 :]
+    in_place = math.prod(after) > 1 or (axis == -2 and isinstance(format.block, tuple))
+    if in_place:
+        view = x.reshape(math.prod(before), x.shape[axis], -1).mT
+    elif transposed or isinstance(format.block, tuple):
+        view = x.reshape(-1, *x.shape[-2:])
+    else:
+        view = x.reshape(1, -1, x.shape[axis])
+    run_pass = passes.quantize_to_blocks if block_length(format) else passes.quantize_to_rows
+    q = run_pass(view, quantizer, transposed or in_place, keep_order=in_place)
+
+    def restore(leaf: jax.Array, is_square: bool = False) -> jax.Array:
+        if in_place:
+            return leaf.mT.reshape(*before, leaf.shape[2], *([-1] if is_square else after))
+        rows = (*before[:-1], -1) if is_square else before
+        return leaf.reshape(*rows, leaf.shape[2], *after)
+
+    def one_for_all(scales: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(scales[0, 0, 0], per_tensor_shape(x.shape, axis))
+
+    is_square = q.cross_axis is not None
+    return QTensor(
+        restore(q.values),
+        one_for_all(q.scales) if format.block == "tensor" else restore(q.scales, is_square),
+        None if q.tensor_scale is None else one_for_all(q.tensor_scale),
+        format,
+        axis,
+        x.dtype,
+        q.pad,
+        default_cross_axis(format, axis),
+    )

@@ -1,0 +1,53 @@
+"""What the kernels can take. This imports no Mosaic, so it works on any jax."""
+
+import jax
+
+from mxfp import _compat
+from mxfp._devices import Target
+from mxfp._formats import Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp.backends.hopper.tiling import STEP
+from mxfp.backends.protocol import Problem, declines_floats
+
+
+def declines_target(target: Target) -> str | None:
+    if target.sm != 90:
+        return f"it needs an sm90 GPU such as an H100, not {target.kind}"
+    if not _compat.HAS_KERNELS:
+        return f"its kernels need jax 0.11, and this is jax {jax.__version__}"
+    return None
+
+
+def declines_format(format: Format) -> str | None:
+    """Why no pass reads or writes `format` as it is stored."""
+    if element_of(format).bits == 6:
+        return f"it does not pack the 6-bit values of {format}"
+    is_fp8_row = (
+        isinstance(format.block, str) and element_of(format).is_fp8 and format.scale == "f32"
+    )
+    if not is_fp8_row and format.block not in (16, 32, 64, 128, (128, 128)):
+        return f"it has no pass for {format}"
+    return None
+
+
+def declines_quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> str | None:
+    if quantizer.stochastic:
+        return "it does not round stochastically"
+    if x.size == 0:
+        return "the array is empty"
+    if isinstance(quantizer.format.block, tuple) and axis < -2:
+        return "square blocks must span the last two axes"
+    return declines_format(quantizer.format)
+
+
+def declines(problem: Problem, target: Target) -> str | None:
+    if reason := declines_target(target) or declines_floats(problem):
+        return reason
+    for format in problem.formats:
+        if is_mx_float(format):
+            if problem.highest:
+                return f"it folds {format} scales, which precision='highest' forbids"
+        elif not element_of(format).is_fp8 or format.scale != "f32":
+            return f"{format} does not fold into fp8"
+        elif (block_length(format) or STEP) % STEP:
+            return f"it applies scales every {STEP} values, more rarely than {format} needs"
+    return None
