@@ -92,7 +92,7 @@ def quantized_einsum(
     """
     if not isinstance(subscripts, str):
         raise TypeError(
-            f"subscripts is a {type(subscripts).__name__}, but must be a string such as 'ij,jk->ik'."
+            f"subscripts is a {type(subscripts).__name__}, not a string. Write it as 'ij,jk->ik'."
         )
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
     left, right, output = _parse(subscripts, lhs.ndim, rhs.ndim)

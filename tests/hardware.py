@@ -1,0 +1,29 @@
+"""What this machine can run, and stand-ins for what it cannot."""
+
+import contextlib
+
+import jax
+import pytest
+
+H100 = "NVIDIA H100"
+ON_GPU = jax.default_backend() == "gpu"
+ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
+
+needs_kernels = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="the kernels need jax 0.11"
+)
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="it needs an sm90 GPU")
+
+
+def kernels():
+    """A context in which kernels run: on the GPU if it is a Hopper, else in the interpreter."""
+    if ON_HOPPER:
+        return contextlib.nullcontext()
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.force_gpu_interpret_mode()
+
+
+def lowered(fn, platform, *args):
+    """The StableHLO text of `fn` for a platform that this machine need not have."""
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()

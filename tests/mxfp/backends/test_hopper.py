@@ -1,0 +1,131 @@
+"""The kernels' own corners: every tiling, and passes that must give XLA's very bits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mxfp
+from mxfp.backends import folding
+from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
+from tests import hardware, oracle
+
+pytestmark = hardware.needs_kernels
+
+PASS_FORMATS = [name for name in oracle.FORMATS if "mxfp6" not in name]
+# The interpreter takes about a second for every ten thread blocks.
+SHAPES = [(37, 200)] + hardware.ON_HOPPER * [(1000, 2880), (130, 20000)]
+
+
+@pytest.fixture(autouse=True)
+def kernels():
+    with hardware.kernels():
+        yield
+
+
+def awkward(rng, shape, dtype=jnp.bfloat16):
+    x = rng.normal(size=shape) * 2.0 ** rng.integers(-10, 10, shape)
+    x[1], x[2, :32], x[3, 5], x[4, 40] = 0, 0, np.nan, -np.inf
+    x[5] *= 1e-25
+    return x.astype(dtype)
+
+
+def assert_same(actual, expected):
+    """Equal leaves, but for the elements of non-finite blocks, which nothing reads."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+    np.testing.assert_array_equal(oracle.f64(actual.scales), oracle.f64(expected.scales))
+    np.testing.assert_array_equal(actual.dequantize(jnp.float32), expected.dequantize(jnp.float32))
+
+
+def assert_kernel_quantizes_as_xla(x, *args):
+    by_kernel = mxfp.quantize(x, *args, backend="hopper", device=hardware.H100)
+    assert_same(by_kernel, mxfp.quantize(x, *args, backend="reference"))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("format", PASS_FORMATS)
+def test_quantize(format, axis, shape, rng):
+    assert_kernel_quantizes_as_xla(awkward(rng, shape), format, axis)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "axis", "dtype", "rule"),
+    [
+        ("mxfp8", (6, 64, 32), -1, np.float32, "floor"),
+        ("nvfp4", (6, 41, 2, 3), 1, np.float16, "up"),
+        ("fp8_block2d", (6, 130, 1), 1, np.float32, "up"),
+        ("fp8_tensor", (6, 41, 1), 1, np.float32, "up"),
+    ],
+)
+def test_quantize_other_ranks_and_dtypes(format, shape, axis, dtype, rule, rng):
+    assert_kernel_quantizes_as_xla(awkward(rng, shape, dtype), format, axis, rule)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp4"])
+def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
+    from mxfp.backends.hopper import passes
+
+    x = jnp.asarray(awkward(rng, shape))[None]
+    q = mxfp.quantize(x, format, backend="reference")
+    expected = jax.jit(folding.fold)(q)
+    assert_same(jax.jit(passes.fold, static_argnums=1)(q, transposed), expected)
+    fused = jax.jit(passes.quantize_to_rows, static_argnums=(1, 2))
+    assert_same(fused(x, mxfp.Quantizer(format), transposed), expected)
+
+
+@pytest.mark.parametrize("scales", ["rows", "square", "blocks"])
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
+def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
+    from mxfp.backends.hopper.gemm import Config, gemm
+
+    m, n, k = (1501, 1203, 1300) if hardware.ON_HOPPER else (tiling.rows + 3, 131, 300)
+    a, b = (rng.uniform(size=(1, rows, k)).astype(jnp.float8_e4m3fn) for rows in (m, n))
+    steps = 1 if scales == "rows" else -(-k // 128)
+    a_scales, b_scales = (rng.uniform(1, 2, (1, steps, r)).astype(np.float32) for r in (m, n))
+    if scales == "square":
+        b_scales = np.repeat(b_scales[..., ::128], 128, axis=2)[..., :n]
+    config = Config(tiling, multiprocessors=tiling.blocks, square_rhs=scales == "square")
+    run = jax.jit(gemm, static_argnums=(4, 5))
+    product = run(a, a_scales, b, b_scales, np.dtype(np.float32), config)
+
+    def decode(values, scales):
+        return oracle.f64(values) * np.repeat(scales.mT, k if steps == 1 else 128, axis=2)[..., :k]
+
+    tolerance = 3e-3 if hardware.ON_HOPPER else 1e-5
+    oracle.assert_product(product, decode(a, a_scales), decode(b, b_scales).mT, tolerance)
+
+
+def test_small_problems_get_small_tiles():
+    assert choose_tiling(1, 16, 8192, 132, False).rows == 64
+    assert choose_tiling(1, 8192, 8192, 132, False).rows >= 192
+
+
+@hardware.needs_hopper
+def test_the_short_accumulator_is_an_option(rng):
+    x = rng.uniform(size=(256, 8192)).astype(np.float32)
+    expected = oracle.fake_quantize(x, "fp8") @ oracle.fake_quantize(x, "fp8").T
+    default, fast = (
+        mxfp.quantized_dot(x, x.T, recipe=mxfp.Recipe("fp8", fast_accumulate=f), backend="hopper")
+        for f in (False, True)
+    )
+    assert (
+        oracle.relative_error(default, expected)
+        < 3e-3
+        < oracle.relative_error(fast, expected)
+        < 0.2
+    )
+
+
+@hardware.needs_hopper
+@pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block"])
+def test_a_full_gpu_gives_the_same_bits_every_time(recipe):
+    x = jax.random.normal(jax.random.key(0), (5743, 4096))
+    runs = [mxfp.quantized_dot(x, x.T, recipe=recipe, backend="hopper") for _ in range(8)]
+    assert all(jnp.array_equal(runs[0], run) for run in runs)
+    expected = mxfp.quantized_dot(x, x.T, recipe=recipe, backend="reference")
+    assert (jnp.abs(runs[0] - expected) < 3e-3 * (jnp.abs(expected) + 64)).all()

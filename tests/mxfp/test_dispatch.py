@@ -1,0 +1,143 @@
+"""Routes, and the programs that they lower to on devices that this machine need not have."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mxfp
+from tests import hardware
+from tests.hardware import H100, lowered, needs_kernels
+
+X = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+FP8_DOT = r"dot_general.*f8E4M3FN>, tensor<\S*f8E4M3FN>"
+BLOCK_SCALED, KERNEL = "__op$block_scaled_dot", "mosaic_gpu"
+
+
+def training_step(x, w, **options):
+    product, pullback = jax.vjp(functools.partial(mxfp.quantized_dot, **options), x, w)
+    return product, pullback(product)
+
+
+@pytest.mark.parametrize(
+    ("device", "recipe", "backend"),
+    [
+        pytest.param(H100, "mxfp8", "hopper", marks=needs_kernels),
+        pytest.param("NVIDIA H200", "fp8_block", "hopper", marks=needs_kernels),
+        ("NVIDIA B200", "mxfp4", "scaled_matmul"),
+        ("NVIDIA B200", "nvfp4", "scaled_matmul"),
+        ("NVIDIA B200", "fp8", "tiled"),
+        ("NVIDIA A100", "mxfp8", "scaled_matmul"),
+        ("NVIDIA A100", "fp8", "reference"),
+        ("NVIDIA Z9000", "mxfp8", "scaled_matmul"),
+        ("TPU v6e", "mxfp8", "tiled"),
+        ("TPU v6e", "fp8_block", "tiled"),
+        ("cpu", "mxfp8", "tiled"),
+        ("cpu", "mxint8", "reference"),
+        (H100, None, "reference"),
+    ],
+)
+def test_routes(device, recipe, backend):
+    plan = mxfp.explain(X, X, recipe=recipe, device=device)
+    assert plan.backend == backend
+    assert {backend, *plan.declined} == {"hopper", "scaled_matmul", "tiled", "reference"}
+    assert all(f"not {name}: {reason}" in str(plan) for name, reason in plan.declined.items())
+
+
+@pytest.mark.parametrize("device", [H100, "TPU v6e"])
+def test_highest_precision_forbids_lossy_folding(device):
+    assert mxfp.explain(X, X, device=device).folds
+    assert not mxfp.explain(X, X, device=device, precision=jax.lax.Precision.HIGHEST).folds
+    with jax.default_matmul_precision("highest"):
+        assert not mxfp.explain(X, X, device=device).folds
+
+
+def test_explain_says_when_a_qtensor_is_dequantized():
+    q = jax.eval_shape(lambda x: mxfp.quantize(x, "mxfp4"), X)
+    assert mxfp.explain(q, q.T).operands == ("stored mxfp4", "stored mxfp4")
+    assert mxfp.explain(X, q).operands == ("mxfp8", "dequantized mxfp4")
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="this jax runs the kernels")
+def test_old_jax_declines_the_kernels_with_that_reason():
+    assert "need jax 0.11" in mxfp.explain(X, X, device=H100).declined["hopper"]
+
+
+@pytest.mark.parametrize(("recipe", "element"), [("mxfp4", "f8E4M3FN"), ("nvfp4", "f4E2M1FN")])
+def test_blackwell_gets_the_block_scaled_call_for_all_three_gemms(recipe, element):
+    x = jax.ShapeDtypeStruct((100, 100), jnp.bfloat16)
+    step = functools.partial(training_step, recipe=recipe, device="NVIDIA B200")
+    calls = [line for line in lowered(step, "cuda", x, x).splitlines() if BLOCK_SCALED in line]
+    assert calls
+    assert all(f"(tensor<1x128x128x{element}>, tensor<1x128x128x{element}>" in c for c in calls)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "fp8", "fp8_block"])
+def test_tpu_gets_an_fp8_dot(recipe):
+    step = jax.jit(functools.partial(training_step, recipe=recipe))
+    text = jax.export.export(step, platforms=["tpu"])(X, X).mlir_module()
+    assert re.search(FP8_DOT, text)
+    assert BLOCK_SCALED not in text
+    assert "scaled_matmul" not in text
+
+
+@needs_kernels
+@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "fp8", "fp8_tensor", "fp8_block"])
+def test_hopper_gets_kernels(recipe):
+    text = lowered(functools.partial(training_step, recipe=recipe, device=H100), "cuda", X, X)
+    assert "mxfp_gemm" in text
+    assert not re.search(FP8_DOT, text)
+
+
+@needs_kernels
+def test_one_trace_serves_every_platform():
+    traced = jax.jit(functools.partial(mxfp.quantized_dot, device=H100)).trace(X, X)
+    cuda, cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu"))
+    assert KERNEL in cuda
+    assert KERNEL not in cpu
+    assert re.search(FP8_DOT, cpu)
+
+
+def test_tiled_asks_gpus_for_a_float32_sum():
+    def precision(recipe):
+        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="tiled")
+        return re.search(r"dot_general.*precision = \[(\w+)", lowered(dot, "cuda", X, X))[1]
+
+    assert precision("fp8") == "HIGHEST"
+    assert precision(mxfp.Recipe("fp8", fast_accumulate=True)) == "DEFAULT"
+
+
+@needs_kernels
+def test_auto_keeps_kernels_out_of_programs_that_may_be_sharded():
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    mesh = jax.sharding.AbstractMesh(
+        (2,), ("x",), (jax.sharding.AxisType.Auto,), abstract_device=h100
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        plan = mxfp.explain(X, X)
+    assert plan.backend == "tiled"
+    assert "may be sharded" in plan.declined["hopper"]
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block", "nvfp4"])
+def test_tiled_needs_memory_linear_in_operands_and_result(recipe):
+    x = jax.ShapeDtypeStruct((2048, 2048), jnp.float32)
+    dot = jax.jit(functools.partial(mxfp.quantized_dot, recipe=recipe, backend="tiled"))
+    temporary = dot.lower(x, x).compile().memory_analysis().temp_size_in_bytes
+    assert temporary < 3 * (3 * x.size * 4)
+
+
+def test_the_error_of_folding_is_within_its_bound(rng):
+    x, w = (
+        rng.normal(size=(16, 256)) * 2.0 ** rng.integers(-20, 20, (16, 8)).repeat(32, 1)
+        for _ in "xw"
+    )
+    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": "TPU v6e"}
+    folded, exact = (mxfp.quantized_dot(x, w, backend=b, **options) for b in ("tiled", "reference"))
+    bound = 256 * 2**-16 * np.outer(np.abs(x).max(1), np.abs(w).max(1))
+    rounding = (3e-3 if hardware.ON_GPU else 1e-6) * (np.abs(x) @ np.abs(w).T)
+    assert (folded != exact).any()
+    np.testing.assert_array_less(np.abs(folded - exact), bound + rounding)

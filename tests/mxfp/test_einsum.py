@@ -1,0 +1,48 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mxfp
+from tests import oracle
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "lhs_shape", "rhs_shape"),
+    [
+        ("btd,dnh->btnh", (2, 3, 8), (8, 4, 5)),
+        ("bthd,bshd->bhts", (2, 3, 4, 8), (2, 5, 4, 8)),
+        ("kj, ij", (3, 8), (4, 8)),
+        ("...k,...kn->n...", (2, 1, 8), (3, 8, 4)),
+        ("ijx,jky->ki", (3, 8, 2), (8, 4, 5)),
+        ("iij,jk->ik", (3, 3, 8), (8, 4)),
+        ("ij,jk->ik", (3, 1), (8, 4)),
+        (",i->i", (), (4,)),
+    ],
+)
+def test_subscripts_mean_what_they_do_in_numpy(subscripts, lhs_shape, rhs_shape, rng):
+    x, w = (rng.integers(-1, 2, shape).astype(np.float32) for shape in (lhs_shape, rhs_shape))
+    product = mxfp.quantized_einsum(subscripts, x, w, backend="reference")
+    np.testing.assert_array_equal(product, np.einsum(subscripts, x, w), strict=True)
+
+
+def test_it_quantizes_along_the_contraction(rng):
+    x, w = rng.normal(size=(5, 2, 32)), rng.normal(size=(2, 32, 3, 2))
+    q = mxfp.quantize(w, "mxfp4", axis=1)
+    product = mxfp.quantized_einsum("tnh,nhdy->td", x, q, backend="reference")
+    lhs, rhs = oracle.fake_quantize(x.reshape(5, 64), "mxfp8"), oracle.fake_quantize(w, "mxfp4", 1)
+    oracle.assert_product(product, lhs, rhs.reshape(64, 3, 2).sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "message"),
+    [
+        ("ij,jk,kl->il", "two operands, not 3"),
+        ("ijk,jk->i", "'ijk' does not fit an operand with 2 axes"),
+        ("ij,jk->iz", "each label of the result"),
+        ("i1,1k->ik", "only letters"),
+        ("ij,kj->ik", "size 8 in lhs .* but 2 in rhs"),
+    ],
+)
+def test_bad_subscripts(subscripts, message):
+    with pytest.raises(ValueError, match=message):
+        mxfp.quantized_einsum(subscripts, jnp.ones((4, 8)), jnp.ones((8, 2)))
