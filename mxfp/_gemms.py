@@ -116,25 +116,25 @@ def _save(
     return _quantize_now(dot, operand, key, 6 + side)
 
 
-def _is_perturbed(name: str, primal: Any) -> bool:
-    if not isinstance(primal, QTensor):
-        return primal.perturbed
+def _check_frozen(name: str, primal: Any) -> None:
     leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
-    if any(leaf.perturbed for leaf in leaves):
+    if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
         raise TypeError(
             f"{name} is a {primal.format} QTensor, which is frozen, but a gradient in it was asked "
             "for. Keep it out of grad's arguments, or pass the float array to train it."
         )
-    return False
 
 
 def _product_forward(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
-    lhs_needs_grad, rhs_needs_grad = map(_is_perturbed, ("lhs", "rhs"), primals)
+    _check_frozen("lhs", primals[0])
+    _check_frozen("rhs", primals[1])
     lhs, rhs, key = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    # JAX keeps one residual tree for a trace, whichever operands it is later differentiated
+    # in. So both are saved, and XLA drops what no gradient uses.
     recipe, saved_lhs, saved_rhs = dot.recipe, None, None
-    if rhs_needs_grad:
+    if not isinstance(rhs, QTensor):
         saved_lhs = _save(dot, lhs, 0, recipe.grad_weight[0], recipe.hadamard, key)
-    if lhs_needs_grad:
+    if not isinstance(lhs, QTensor):
         saved_rhs = _save(dot, rhs, 1, recipe.grad_input[1], None, key)
     return _product.fun(dot, lhs, rhs, key), (saved_lhs, saved_rhs, key)
 

@@ -153,6 +153,9 @@ def _dequantize(q: QTensor, dtype: np.dtype) -> jax.Array:
 
     def decode(carrier: jax.Array, *factors: jax.Array) -> jax.Array:
         value = element = _packing.from_carrier(carrier, element_of(q.format))
+        if not element_of(q.format).is_fp8:
+            # Keeps XLA from moving the carrier's unit into the scale, which could overflow.
+            value = jnp.clip(value, element_of(q.format).min, element_of(q.format).max)
         for factor in factors:
             value = value * factor
         saturated = jnp.clip(value, -largest, largest)

@@ -48,7 +48,7 @@ def slower(problem: Problem, target: Target) -> str | None:
     if target.is_gpu and target.sm is not None and target.sm < 89:
         return f"{target.kind} has no fp8 tensor cores"
     tile = tile_length(problem)
-    if tile is not None and tile < min(128, problem.sizes[3]):
+    if tile is not None and tile < problem.sizes[3] and (tile < 128 or target.platform == "cpu"):
         return f"a dot for each {tile} of K is slower than dequantizing"
     return None
 

@@ -57,7 +57,10 @@ def test_highest_precision_forbids_lossy_folding(device):
 
 def test_explain_says_when_a_qtensor_is_dequantized():
     q = jax.eval_shape(lambda x: mxfp.quantize(x, "mxfp4"), X)
-    assert mxfp.explain(q, q.T).operands == ("stored mxfp4", "stored mxfp4")
+    assert mxfp.explain(q, jax.eval_shape(lambda q: q.T, q)).operands == (
+        "stored mxfp4",
+        "stored mxfp4",
+    )
     assert mxfp.explain(X, q).operands == ("mxfp8", "dequantized mxfp4")
 
 

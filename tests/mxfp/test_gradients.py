@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import mxfp
+from mxfp._noise import hadamard_matrix
 from tests import oracle
 
 dot = functools.partial(mxfp.quantized_dot, backend="reference")
@@ -62,17 +64,14 @@ def test_the_hadamard_transform_cancels(data):
     oracle.assert_product(grad_w, oracle.f64(x.T), oracle.f64(g))
 
 
-def test_the_hadamard_transform_saves_values_that_an_outlier_would_flush(data):
-    _, w, g = data
-    x = np.ones((48, 40), np.float32)
-    x[::32] = 100
-    g[::32] = 0
-    plain, rotated = (
-        gradients(x, w, g, mxfp.Recipe(None, None, ("mxfp4", None), hadamard=width))[1]
-        for width in (None, 32)
-    )
-    assert not plain.any()
-    assert rotated.all()
+def test_the_weight_gradient_is_quantized_after_the_hadamard_transform(data):
+    x, w, g = (np.rint(a * 16) for a in data)  # Their rotations are exact in float32.
+    matrix = hadamard_matrix(16)
+    np.testing.assert_array_equal(4 * matrix * np.sign(matrix[:, :1]), scipy.linalg.hadamard(16))
+    rotation = np.kron(np.eye(3), matrix)
+    _, grad_w = gradients(x, w, g, mxfp.Recipe("mxfp4", hadamard=16))
+    lhs, rhs = (oracle.fake_quantize(a.T @ rotation, "mxfp4") for a in (x, g))
+    oracle.assert_product(grad_w, lhs, rhs.T)
 
 
 @pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])

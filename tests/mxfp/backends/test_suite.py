@@ -146,6 +146,8 @@ def test_a_non_finite_value_reaches_its_row_alone(route, format, bad):
 @pytest.mark.parametrize("format", ["mxfp8", "fp8"])
 @pytest.mark.parametrize(("left", "right"), [(1e-30, 1e30), (1e-17, 1e-17), (1e17, 1e17), (0, 1)])
 def test_extreme_scales(route, format, left, right, rng):
+    if route.backend == "hopper" and not hardware.ON_HOPPER and left == right < 1:
+        pytest.skip("the product of the scales is subnormal, and the interpreter flushes those")
     x, w = operands(rng)
     x, w = x * np.float32(left), w * np.float32(right)
     route.check(route.dot(x, w, recipe=mxfp.Recipe(format)), *quantized(x, w, format))

@@ -1,0 +1,66 @@
+"""Other ways to multiply fp8 and MX operands."""
+
+import importlib.util
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import qwix
+
+import mxfp
+from examples.benchmarks.harness import CALLS, Contender, Timing
+
+CONTRACT_LAST = (((1,), (1,)), ((), ()))
+
+
+def scaled_matmul(a: mxfp.QTensor, b: mxfp.QTensor) -> jax.Array:
+    operands = (x[None] for x in (a.values, b.values, a.scales, b.scales))
+    return jax.nn.scaled_matmul(*operands, preferred_element_type=jnp.bfloat16)[0]
+
+
+def qwix_dot(a: qwix.QArray, b: qwix.QArray) -> jax.Array:
+    return qwix.dot_general(a, b, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
+
+
+def qwix_quantize(x: jax.Array, format: str) -> qwix.QArray:
+    if format == "mxfp8":
+        return qwix.quantize(x, "mxfp8", channelwise_axes=[0], tiled_axes={1: 32})
+    return qwix.quantize(x, jnp.float8_e4m3fn, channelwise_axes=[0])
+
+
+def torch_scaled_mm(
+    name: str, a: mxfp.QTensor, b: mxfp.QTensor, check: Callable[[Any], None]
+) -> list[Contender]:
+    """`torch._scaled_mm` on the same bytes, with a float32 sum; nothing if it is not installed."""
+    if jax.default_backend() != "gpu" or importlib.util.find_spec("torch") is None:
+        return []
+    import torch
+
+    lhs, rhs = (
+        torch.from_dlpack(q.values.view(jnp.uint8)).view(torch.float8_e4m3fn) for q in (a, b)
+    )
+    lhs_scales, rhs_scales = (torch.from_dlpack(q.scales) for q in (a, b))
+    lhs_scales = lhs_scales.t().contiguous().t()  # Its block kernel reads them column by column.
+
+    def multiply() -> torch.Tensor:
+        return torch._scaled_mm(lhs, rhs.t(), lhs_scales, rhs_scales.t(), out_dtype=torch.bfloat16)
+
+    def timer() -> Timing:
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            multiply()
+        torch.cuda.synchronize()
+        wall = (time.perf_counter() - start) / CALLS
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(CALLS + 1)]
+        for event in events:
+            multiply()
+            event.record()
+        torch.cuda.synchronize()
+        milliseconds = [a.elapsed_time(b) for a, b in itertools.pairwise(events)]
+        return Timing(statistics.median(milliseconds) / 1e3, wall)
+
+    return [Contender(name, multiply, (), lambda y: check(jnp.from_dlpack(y)), timer)]
