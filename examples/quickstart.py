@@ -68,9 +68,8 @@ def compare(x: jax.Array, w: jax.Array) -> None:
         dot = jax.jit(dot)
         error = np.linalg.norm(np.asarray(dot(x, w), np.float64) - exact) / np.linalg.norm(exact)
         times[name] = milliseconds(dot, x, w)
-        print(
-            f"{name:10} {route:14} {error:7.2%} {times[name]:8.3f} {times['bf16'] / times[name]:7.2f}"
-        )
+        speedup = times["bf16"] / times[name]
+        print(f"{name:10} {route:14} {error:7.2%} {times[name]:8.3f} {speedup:7.2f}")
     print(f"\n{mxfp.explain(x, w)}")
 
 
@@ -96,9 +95,8 @@ def main() -> None:
             parser.error(f"cannot use {path}: {error}")
     w = jnp.asarray(weight.T, jnp.bfloat16)
     x = jnp.asarray(rng.normal(size=(arguments.tokens, w.shape[0])), jnp.bfloat16)
-    print(
-        f"{arguments.tokens} random tokens x {name} {weight.shape} on {jax.devices()[0].device_kind}\n"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{arguments.tokens} random tokens x {name} {weight.shape} on {device}\n")
     compare(x, w)
 
 

@@ -62,3 +62,8 @@ def map_blocks(
 def repeat_to(x: jax.Array, repeats: int, axis: int, length: int) -> jax.Array:
     """Repeats each entry along `axis` and keeps the first `length`."""
     return lax.slice_in_dim(jnp.repeat(x, repeats, axis=axis), 0, length, axis=axis)
+
+
+def materialize_on_cpu(x: jax.Array) -> jax.Array:
+    """Keeps XLA from fusing the making of `x` into a CPU loop that it cannot vectorize."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)

@@ -1,10 +1,12 @@
 """Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
 from mxfp import _packing, _rounding
-from mxfp._arrays import map_blocks, split_blocks, within_block_axes
+from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
 from mxfp._formats import Format, Quantizer, element_of
 from mxfp._qtensor import QTensor, block_shape
 
@@ -48,7 +50,9 @@ def widen_for_rounding(x: jax.Array) -> jax.Array:
     return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
-def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None) -> QTensor:
+def encode_unpacked(
+    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None
+) -> QTensor:
     """Quantizes `x` along `axis`, counted from the end. Stochastic rounding needs `key`."""
     format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
     x = widen_for_rounding(x)
@@ -57,12 +61,18 @@ def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None 
     amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
     tensor_scale = tensor_scale_of(x, format, axis)
     scales = _rounding.choose_scale(amax, quantizer, tensor_scale)
+    multipliers = materialize_on_cpu(_rounding.multiplier(scales, tensor_scale))
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
         noise = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
         normalized = _rounding.normalize(blocks.astype(jnp.float32), scale, format)
         return _packing.to_carrier(_rounding.round_to(normalized, element, noise), element)
 
-    carriers = map_blocks(to_carriers, x, block, _rounding.multiplier(scales, tensor_scale))
-    values, pad = _packing.pack(carriers, element, axis), -x.shape[axis] % element.group
-    return QTensor(values, scales, tensor_scale, format, axis, dtype, pad, cross_axis)
+    carriers = materialize_on_cpu(map_blocks(to_carriers, x, block, multipliers))
+    return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)
+
+
+def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None) -> QTensor:
+    q, element = encode_unpacked(x, quantizer, axis, key), element_of(quantizer.format)
+    values = _packing.pack(q.values, element, axis)
+    return dataclasses.replace(q, values=values, pad=-x.shape[axis] % element.group)

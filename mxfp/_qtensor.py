@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mxfp import _packing, _rounding
-from mxfp._arrays import map_blocks
+from mxfp._arrays import map_blocks, materialize_on_cpu
 from mxfp._formats import Format, block_length, element_of
 from mxfp._pytrees import static
 
@@ -68,7 +68,8 @@ class QTensor:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = list(self.values.shape)
-        shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
+        if self.values.dtype == np.uint8:
+            shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
         return tuple(shape)
 
     @property
@@ -134,8 +135,16 @@ def blocks_of(q: QTensor) -> tuple[int, ...]:
 
 
 def carriers(q: QTensor) -> jax.Array:
-    """The elements of `q`, unpacked into one byte each."""
-    return _packing.unpack(q.values, element_of(q.format), q.axis, q.shape[q.axis])
+    """The elements of `q`, in one byte each."""
+    if q.values.dtype != np.uint8:
+        return q.values
+    values = _packing.unpack(q.values, element_of(q.format), q.axis, q.shape[q.axis])
+    return materialize_on_cpu(values)
+
+
+def unpacked(q: QTensor) -> QTensor:
+    """`q` with its carriers as `values`: a form for back ends, which users never see."""
+    return dataclasses.replace(q, values=carriers(q), pad=0)
 
 
 def multipliers(q: QTensor) -> jax.Array:

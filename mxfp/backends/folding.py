@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from mxfp import _packing, _rounding
-from mxfp._arrays import map_blocks
+from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
 from mxfp._formats import E5M2, FORMATS, Format, element_of
-from mxfp._qtensor import QTensor, blocks_of, carriers
+from mxfp._qtensor import QTensor, blocks_of
 
 
 def can_fold(format: Format) -> bool:
@@ -41,30 +41,32 @@ def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
     return elements * factor
 
 
-def _unrounded(q: QTensor) -> tuple[jax.Array, jax.Array]:
+def _factors(q: QTensor) -> tuple[jax.Array, jax.Array]:
+    """Each block's factor, and each row's code."""
     codes = _rounding.scale_codes(q.scales)
     row = row_code(codes.max(axis=-1, keepdims=True), q.format)
-
-    def slide_block(block: jax.Array, factor: jax.Array) -> jax.Array:
-        return slide(_packing.from_carrier(block, element_of(q.format)), factor, q.format)
-
-    return map_blocks(slide_block, carriers(q), blocks_of(q), block_factor(codes, row)), row
+    return materialize_on_cpu(block_factor(codes, row)), row
 
 
 def fold(q: QTensor) -> QTensor:
-    """Folds `q`, which has one-dimensional blocks along its last axis."""
-    format = folded_format(q.format)
-    elements, row = _unrounded(q)
-    values = _packing.to_carrier(
-        _rounding.round_to(elements, element_of(format)), element_of(format)
-    )
+    """Folds `q`, which is unpacked and has one-dimensional blocks along its last axis."""
+    format, (factors, row) = folded_format(q.format), _factors(q)
+
+    def fold_block(carriers: jax.Array, factor: jax.Array) -> jax.Array:
+        elements = _packing.from_carrier(carriers, element_of(q.format))
+        # Nothing can overflow, so the cast rounds correctly.
+        return slide(elements, factor, q.format).astype(element_of(format).carrier)
+
+    values = map_blocks(fold_block, q.values, blocks_of(q), factors)
     return QTensor(values, _rounding.scale_from_code(row), None, format, -1, q.dtype)
 
 
 def folds_exactly(q: QTensor) -> jax.Array:
     """Whether `fold(q)` has the very values of `q`."""
-    fp8 = element_of(folded_format(q.format))
-    elements, _ = _unrounded(q)
-    steps = elements * 2.0 ** (fp8.mantissa_bits - fp8.min_exponent)
-    vanished = (elements == 0) & (carriers(q).astype(jnp.float32) != 0)
-    return jnp.all((steps == jnp.floor(steps)) & ~vanished)
+    fp8, (factors, _) = element_of(folded_format(q.format)), _factors(q)
+    within = within_block_axes(q.ndim)
+    elements = _packing.from_carrier(split_blocks(q.values, blocks_of(q)), element_of(q.format))
+    # In units of fp8's smallest subnormal, a folded element must be a whole number.
+    units = factors * 2.0 ** (fp8.mantissa_bits - fp8.min_exponent)
+    steps = elements * jnp.expand_dims(jnp.maximum(units, 2.0**-64), within)
+    return jnp.all(materialize_on_cpu(jnp.all(steps == jnp.floor(steps), axis=within)))

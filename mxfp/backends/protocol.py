@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from mxfp._devices import Target
-from mxfp._encoding import encode
+from mxfp._encoding import encode_unpacked
 from mxfp._formats import Format, Quantizer
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor
+from mxfp._qtensor import QTensor, unpacked
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
 
@@ -38,11 +38,14 @@ class Operand:
         return None if self.quantizer is None else self.quantizer.format
 
     def quantized(self) -> QTensor:
-        """The operand in its format, by plain XLA."""
-        if isinstance(self.data, QTensor):
-            return self.data
-        assert self.quantizer is not None, "Back ends that call this decline float operands."
-        return encode(self.data, self.quantizer, axis=-1)
+        """The operand in its format, unpacked, by plain XLA working in memory order."""
+        x, axis = (self.data.mT, -2) if self.transposed else (self.data, -1)
+        if isinstance(x, QTensor):
+            q = unpacked(x)
+        else:
+            assert self.quantizer is not None, "Back ends that call this decline float operands."
+            q = encode_unpacked(x, self.quantizer, axis)
+        return q.mT if self.transposed else q
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ from mxfp import _compat, _packing
 from mxfp._arrays import crop, pad_to_multiple
 from mxfp._devices import Target
 from mxfp._formats import E8M0, FORMATS, element_of, is_mx_float
-from mxfp._qtensor import QTensor, carriers
+from mxfp._qtensor import QTensor
 from mxfp.backends.protocol import Backend, Method, Problem, declines_floats
 from mxfp.backends.reference import apply_row_scales
 
@@ -50,7 +50,7 @@ def _fused_operand(q: QTensor) -> tuple[jax.Array, jax.Array]:
     """Elements and scales in the types and sizes that the fused kernel takes."""
     element = element_of(q.format)
     assert isinstance(q.format.block, int)
-    values = pad_to_multiple(carriers(q), {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE * q.format.block})
+    values = pad_to_multiple(q.values, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE * q.format.block})
     scales = pad_to_multiple(q.scales, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE})
     if not element.is_fp8:
         dtype = element.carrier if scales.dtype == E8M0 else jnp.float4_e2m1fn

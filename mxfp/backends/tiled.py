@@ -11,7 +11,7 @@ from mxfp import _compat
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
 from mxfp._devices import Target
 from mxfp._formats import Format, block_length, element_of
-from mxfp._qtensor import QTensor, carriers, multipliers
+from mxfp._qtensor import QTensor, multipliers
 from mxfp.backends import folding, reference
 from mxfp.backends.protocol import (
     CONTRACT_LAST,
@@ -82,7 +82,7 @@ def _multiply(lhs: QTensor, rhs: QTensor, problem: Problem, target: Target) -> j
     # At the default precision, cuBLAS keeps the whole sum in a 14-bit accumulator.
     promote = target.is_gpu and not problem.fast_accumulate
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
-    values = [pad_to_multiple(carriers(q), {2: tile}) for q in (lhs, rhs)]
+    values = [pad_to_multiple(q.values, {2: tile}) for q in (lhs, rhs)]
     scales = [_scales_per_tile(q, tile) for q in (lhs, rhs)]
 
     def tile_product(index: jax.Array | int) -> jax.Array:

@@ -10,7 +10,7 @@ from mxfp._arrays import ceil_div, repeat_to
 from mxfp._devices import Target
 from mxfp._encoding import default_cross_axis, per_tensor_shape
 from mxfp._formats import Quantizer, block_length
-from mxfp._qtensor import QTensor
+from mxfp._qtensor import QTensor, unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
@@ -28,10 +28,10 @@ def _to_fp8(operand: Operand) -> QTensor:
             return passes.quantize_to_rows(x, quantizer, transposed)
         if not declines_format(quantizer.format):
             return passes.quantize_to_blocks(x, quantizer, transposed)
-    q = operand.quantized()
-    if folding.can_fold(q.format):
-        return folding.fold(q) if declines_format(q.format) else passes.fold(q, transposed)
-    return dataclasses.replace(q, values=passes.make_contiguous(q.values)) if transposed else q
+        x = operand.quantized()
+    if not folding.can_fold(x.format):
+        return dataclasses.replace(x, values=passes.make_contiguous(x.values)) if transposed else x
+    return folding.fold(unpacked(x)) if declines_format(x.format) else passes.fold(x, transposed)
 
 
 def _step_scales(q: QTensor, steps: int) -> jax.Array:

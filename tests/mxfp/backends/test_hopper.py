@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mxfp
+from mxfp._qtensor import unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
 from tests import hardware, oracle
@@ -72,7 +73,7 @@ def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
 
     x = jnp.asarray(awkward(rng, shape))[None]
     q = mxfp.quantize(x, format, backend="reference")
-    expected = jax.jit(folding.fold)(q)
+    expected = jax.jit(folding.fold)(unpacked(q))
     assert_same(jax.jit(passes.fold, static_argnums=1)(q, transposed), expected)
     fused = jax.jit(passes.quantize_to_rows, static_argnums=(1, 2))
     assert_same(fused(x, mxfp.Quantizer(format), transposed), expected)
