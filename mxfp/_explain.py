@@ -25,6 +25,7 @@ class Plan:
       method: what it does, in words.
       folds: whether it folds MX scales in a way that can lose low bits.
       declined: for each other back end, why it does not run.
+      able: the back ends that would run if asked for by name.
       device: the kind of device.
       operands: how lhs and rhs reach the back end.
       sizes: the batch, M, N and K of the flattened problem.
@@ -34,6 +35,7 @@ class Plan:
     method: str
     folds: bool
     declined: dict[str, str]
+    able: tuple[str, ...]
     device: str
     operands: tuple[str, str]
     sizes: tuple[int, ...]
@@ -86,7 +88,8 @@ def explain(
     )
     left, right = jax.eval_shape(dot.forward_operands, *jax.tree.map(_unsharded, (lhs, rhs)))
     problem, target = dot.problem(left, right, dot.out_dtype), dot.placement.target
-    facts = target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
+    able = tuple(name for name, b in _dispatch.BACKENDS.items() if not b.declines(problem, target))
+    facts = able, target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
     if dot.is_empty:
         others = {name: "an operand is empty" for name in _dispatch.BACKENDS if name != "reference"}
         return Plan("reference", "zeros, as there is nothing to multiply", False, others, *facts)

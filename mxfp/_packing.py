@@ -38,6 +38,20 @@ def widen(codes: jax.Array, element: Element) -> jax.Array:
     return magnitudes | ((codes & sign) << (8 - element.bits))
 
 
+def close_gaps(words: jax.Array, element: Element) -> jax.Array:
+    """Packs the four codes of each uint32, one to a byte, into its low bytes."""
+    gap = 8 - element.bits
+    pairs = (words & 0x00FF00FF) | ((words & 0x7F007F00) >> gap)
+    return (pairs & 0xFFFF) | ((pairs >> 16) << (16 - 2 * gap))
+
+
+def open_gaps(words: jax.Array, element: Element) -> jax.Array:
+    """Inverts `close_gaps`, whatever the high bytes hold."""
+    pair, code = 2 ** (2 * element.bits) - 1, 0x00010001 * (2**element.bits - 1)
+    pairs = (words & pair) | ((words << (16 - 2 * element.bits)) & (pair << 16))
+    return (pairs & code) | ((pairs << (8 - element.bits)) & (code << 8))
+
+
 def _regroup(fields: jax.Array, width: int, new_width: int, count: int, axis: int) -> jax.Array:
     """Reads each `count` little-endian bit fields along `axis` as fields of `new_width` bits."""
     before, after = fields.shape[:axis], fields.shape[axis + 1 :]

@@ -119,7 +119,8 @@ def choose_scale_code(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     if quantizer.scale_rule == "up":  # Carries if amax's mantissa exceeds the element maximum's.
         exponent = (bits + (~_constant_bits(element.max) & _MANTISSA_MASK)) >> 23
     code = jnp.clip(exponent - element.max_exponent, 1, _NAN_CODE - 1)
-    return jnp.where(bits & _EXPONENT_MASK == _EXPONENT_MASK, _NAN_CODE, code)
+    # The constant must come second, or Mosaic treats the result as unsigned.
+    return jnp.where(bits & _EXPONENT_MASK != _EXPONENT_MASK, code, _NAN_CODE)
 
 
 def choose_tensor_scale(amax: jax.Array, format: Format) -> jax.Array:

@@ -18,11 +18,12 @@ Shape = tuple[int, int, int]  # M, N, K
 LARGE = [(8192, 8192, 8192), (8192, 14336, 4096)]
 OTHER = [
     (4096, 4096, 4096),
-    (1024, 1024, 1024),
     (128, 128, 128),
     (16, 8192, 8192),
+    (64, 64, 32768),
     (5743, 2880, 2881),
 ]
+BACKENDS = ("auto", "hopper", "scaled_matmul", "tiled", "reference")
 ROUTE_TOLERANCE = 4e-3  # Rounding the result to bf16 takes up to half of this.
 OTHER_ROUNDING_TOLERANCE = 0.08  # Between two 8-bit roundings of the same operands.
 
@@ -109,32 +110,26 @@ def against_peers(shapes: list[Shape] | None) -> None:
     print_table("Against the peers", header, rows.values())
 
 
+def _route_rows(shape: Shape) -> Iterator[list[str]]:
+    a, b = _operands(*shape)
+    contenders, plans = [_bf16(a, b)], {}
+    for recipe in ("mxfp8", "fp8", "fp8_block"):
+        check = close_to(_reference(a, b, recipe), ROUTE_TOLERANCE)
+        plans[recipe] = mxfp.explain(a, b, CONTRACT_LAST, recipe)
+        for backend in ("auto", *plans[recipe].able):
+            dot = _dot(recipe=recipe, backend=backend)
+            contenders.append(Contender(f"{recipe} {backend}", dot, (a, b), check))
+    times = {name: microseconds(t.seconds) for name, t in race(contenders).items()}
+    for recipe, plan in plans.items():
+        cells = [times.get(f"{recipe} {backend}", "") for backend in BACKENDS]
+        yield [_label(shape), f"`{recipe}`", plan.backend, *cells, times[contenders[0].name]]
+
+
 def routes(shapes: list[Shape] | None) -> None:
     """`auto` beside each back end, on small, skinny and unaligned shapes."""
-    backends, rows = ("auto", "hopper", "scaled_matmul", "tiled", "reference"), []
-    for shape in shapes or OTHER:
-        a, b = _operands(*shape)
-        contenders, plans = [_bf16(a, b)], {}
-        for recipe in ("mxfp8", "fp8", "fp8_block"):
-            check = close_to(_reference(a, b, recipe), ROUTE_TOLERANCE)
-            plans[recipe] = mxfp.explain(a, b, CONTRACT_LAST, recipe).backend
-            declined = mxfp.explain(a, b, CONTRACT_LAST, recipe, backend="reference").declined
-            contenders += [
-                Contender(
-                    f"{recipe} {backend}", _dot(recipe=recipe, backend=backend), (a, b), check
-                )
-                for backend in backends
-                if declined.get(backend, "it could run").startswith("it could run")
-            ]
-        times = {name: microseconds(t.seconds) for name, t in race(contenders).items()}
-        for recipe, taken in plans.items():
-            cells = [times.get(f"{recipe} {backend}", "") for backend in backends]
-            rows.append([_label(shape), f"`{recipe}`", taken, *cells, times[contenders[0].name]])
-    print_table(
-        "Routes from bf16 operands, µs",
-        ["MxNxK", "recipe", "`auto` takes", *backends, "bf16"],
-        rows,
-    )
+    rows = (row for shape in shapes or OTHER for row in _route_rows(shape))
+    header = ["MxNxK", "recipe", "`auto` takes", *BACKENDS, "bf16"]
+    print_table("Routes from bf16 operands, µs", header, rows)
 
 
 def quantize(shapes: list[Shape] | None) -> None:

@@ -26,7 +26,7 @@ def row_code(largest_code: jax.Array, format: Format) -> jax.Array:
     """The e8m0 code of a folded row's scale, from the largest code of its blocks."""
     element, fp8 = element_of(format), element_of(folded_format(format))
     headroom = int(fp8.max // element.max).bit_length() - 1
-    return jnp.where(largest_code == 255, 255, jnp.maximum(largest_code - headroom, 1))
+    return jnp.where(largest_code != 255, jnp.maximum(largest_code - headroom, 1), 255)
 
 
 def block_factor(code: jax.Array, row: jax.Array) -> jax.Array:

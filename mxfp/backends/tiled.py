@@ -47,8 +47,10 @@ def _must_be_exact(problem: Problem, target: Target) -> bool:
 def slower(problem: Problem, target: Target) -> str | None:
     if target.is_gpu and target.sm is not None and target.sm < 89:
         return f"{target.kind} has no fp8 tensor cores"
-    tile = tile_length(problem)
-    if tile is not None and tile < problem.sizes[3] and (tile < 128 or target.platform == "cpu"):
+    if target.is_gpu and problem.highest and any(map(_folds, problem.formats)):
+        return "checking a fold at run time is slower than dequantizing"
+    tile, measured = tile_length(problem), target.platform == "cpu" or target.sm == 90
+    if tile is not None and tile < problem.sizes[3] and (tile < 128 or measured):
         return f"a dot for each {tile} of K is slower than dequantizing"
     return None
 

@@ -104,6 +104,15 @@ def test_one_trace_serves_every_platform():
     assert re.search(FP8_DOT, cpu)
 
 
+@needs_kernels
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_kernels_compare_scale_codes_as_signed(format):
+    # Mosaic can lose an integer's signedness, and the interpreter does not show that.
+    text = lowered(functools.partial(mxfp.quantized_dot, recipe=format, device=H100), "cuda", X, X)
+    assert "maxsi" in text
+    assert "maxui" not in text
+
+
 def test_tiled_asks_gpus_for_a_float32_sum():
     def precision(recipe):
         dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="tiled")

@@ -21,7 +21,7 @@ from mxfp import _packing
 from mxfp._arrays import ceil_div, crop, pad_to, round_up
 from mxfp._formats import E4M3, Element
 from mxfp.backends.hopper.geometry import ROWS, WITHIN, Geometry
-from mxfp.backends.hopper.intrinsics import Layout, reinterpret, revectorize
+from mxfp.backends.hopper.intrinsics import Layout, rearrange, reinterpret
 from mxfp.backends.hopper.launch import Ref, launch
 
 
@@ -71,22 +71,20 @@ class Chunk:
         if rank < 3:
             layout = geometry.layout().reduce(tuple(range(rank, 3)))
             return layout, layout
-        shrink = geometry.shape[WITHIN] // buffer.width
-        return geometry.layout(ROWS if buffer.transposed else WITHIN, shrink), geometry.layout(
-            WITHIN, shrink
-        )
+        stored = geometry.layout(ROWS if buffer.transposed else WITHIN, buffer.width)
+        return stored, geometry.layout(WITHIN, buffer.width)
 
     def load(self, buffer: Buffer) -> jax.Array:
         stored, computed = self._layouts(buffer)
         x = plgpu.load(self._window(buffer), layout=stored, optimized=False)
-        return revectorize(x, stored, computed)
+        return rearrange(x, stored, computed)
 
     def store(self, buffer: Buffer, x: jax.Array) -> None:
         stored, computed = self._layouts(buffer)
         if x.size == 1:  # Pallas stores a single value only from a scalar.
             self._window(buffer)[(0,) * x.ndim] = x.max()
         else:
-            self._window(buffer)[...] = revectorize(x, computed, stored)
+            self._window(buffer)[...] = rearrange(x, computed, stored)
 
     def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
         """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""
@@ -95,23 +93,27 @@ class Chunk:
         return plgpu.layout_cast(x, layout if rank == 3 else layout.reduce(WITHIN))
 
     def pack(self, carriers: jax.Array, element: Element) -> jax.Array:
-        """`_packing.pack` for 8- and 4-bit elements, four values at a time."""
+        """`_packing.pack`, on 32-bit words of four values."""
         if element.bits == 8:
             return carriers
-        whole, halves, quarters = (self.geometry.layout(shrink=n) for n in (1, 2, 4))
-        codes = _packing.narrow(reinterpret(carriers, jnp.uint32, whole, quarters), element)
-        pairs = (codes | (codes >> 4)) & 0x00FF00FF
-        return reinterpret((pairs | (pairs >> 8)).astype(jnp.uint16), jnp.uint8, quarters, halves)
+        block, kept = self.geometry.shape[WITHIN], element.bits // 2
+        whole, words, packed = (self.geometry.layout(width=block * n // 4) for n in (4, 1, kept))
+        codes = _packing.narrow(reinterpret(carriers, jnp.uint32, whole, words), element)
+        codes = reinterpret(_packing.close_gaps(codes, element), jnp.uint8, words, whole)
+        return rearrange(codes, whole, packed, [i for i in range(block) if i % 4 < kept])
 
     def unpack(self, values: jax.Array, element: Element) -> jax.Array:
         """Inverts `pack`."""
         if element.bits == 8:
             return values
-        whole, halves, quarters = (self.geometry.layout(shrink=n) for n in (1, 2, 4))
-        packed = reinterpret(values, jnp.uint16, halves, quarters).astype(jnp.uint32)
-        pairs = (packed | (packed << 8)) & 0x00FF00FF
-        words = _packing.widen(pairs | (pairs << 4), element)
-        return lax.bitcast_convert_type(reinterpret(words, jnp.uint8, quarters, whole), E4M3)
+        block, kept = self.geometry.shape[WITHIN], element.bits // 2
+        whole, words, packed = (self.geometry.layout(width=block * n // 4) for n in (4, 1, kept))
+        spaced = rearrange(
+            values, packed, whole, [i // 4 * kept + i % 4 % kept for i in range(block)]
+        )
+        codes = _packing.open_gaps(reinterpret(spaced, jnp.uint32, whole, words), element)
+        carriers = reinterpret(_packing.widen(codes, element), jnp.uint8, words, whole)
+        return lax.bitcast_convert_type(carriers, E4M3)
 
 
 def _block_chunks(

@@ -4,7 +4,7 @@ A persistent block has one warpgroup that copies and up to three that multiply. 
 truncate their running sum to about 14 bits, so each step of K starts a fresh sum and adds
 it into float32 registers. While one warpgroup adds, another has the tensor cores.
 
-The copy engine reads zeros past an edge and drops writes there, so any M and N work.
+The copy engine reads zeros past an edge and drops writes there, so any size works.
 """
 
 import dataclasses
@@ -37,12 +37,14 @@ class Config:
     """What the kernel is specialized on, besides shapes.
 
     Attributes:
+      splits: K is cut into this many parts, each with a float32 result of its own.
       square_rhs: a tile's columns share each scale, which saves a multiply per element.
       fast_accumulate: row-scaled sums stay in the tensor cores' short accumulator.
     """
 
     tiling: Tiling
     multiprocessors: int
+    splits: int = 1
     square_rhs: bool = False
     fast_accumulate: bool = False
 
@@ -57,7 +59,7 @@ class _Side(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    batch: jax.Array
+    matrix: jax.Array  # Counts the splits of K within each batch entry.
     row: jax.Array
     column: jax.Array
     turn: jax.Array  # How many stages have gone round the ring before this tile's first.
@@ -75,7 +77,7 @@ class _Block:
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.lhs.values.shape[2], STEP)
+        return ceil_div(self.lhs.values.shape[2], STEP * self.config.splits)
 
     @property
     def stages(self) -> int:
@@ -99,7 +101,7 @@ class _Block:
         grid = tiling.grid(m, self.rhs.values.shape[1])
         per_matrix, turns = grid[0] * grid[1], self.steps + (not self.block_scaled)
 
-        @plgpu.nd_loop((batch * per_matrix,), collective_axes="worker")
+        @plgpu.nd_loop((batch * self.config.splits * per_matrix,), collective_axes="worker")
         def _(loop: Any) -> None:
             (index,) = loop.index
             i, j = plgpu.planar_snake(lax.rem(index, per_matrix), grid, 1, _SNAKE_WIDTH)
@@ -110,7 +112,8 @@ class _Block:
 
 
 def _copy_tile(block: _Block, tile: _Tile) -> None:
-    tiling = block.config.tiling
+    tiling, splits = block.config.tiling, block.config.splits
+    batch, first_step = lax.div(tile.matrix, splits), lax.rem(tile.matrix, splits) * block.steps
     sides = (
         (block.lhs, pl.ds(tile.row, tiling.rows), "cluster" if tiling.blocks > 1 else None),
         (block.rhs, pl.ds(tile.column, COLUMNS), None),
@@ -118,19 +121,19 @@ def _copy_tile(block: _Block, tile: _Tile) -> None:
 
     def copy_scales(step: jax.Array | int, slot: jax.Array) -> None:
         for side, rows, _ in sides:
-            source = side.scales.at[tile.batch, step, rows]
+            source = side.scales.at[batch, jnp.minimum(step, side.scales.shape[1] - 1), rows]
             plgpu.copy_gmem_to_smem(source, side.staged_scales.at[slot], block.full.at[slot])
 
     @pl.loop(0, block.steps)
     def _(step: jax.Array) -> None:
         slot = block.wait(block.empty, tile, step)
         for side, rows, sharers in sides:
-            source = side.values.at[tile.batch, rows, pl.ds(step * STEP, STEP)]
+            source = side.values.at[batch, rows, pl.ds((first_step + step) * STEP, STEP)]
             plgpu.copy_gmem_to_smem(
                 source, side.staged.at[slot], block.full.at[slot], collective_axes=sharers
             )
         if block.block_scaled:
-            copy_scales(step, slot)
+            copy_scales(first_step + step, slot)
 
     if not block.block_scaled:
         copy_scales(0, block.wait(block.empty, tile, block.steps))
@@ -189,7 +192,7 @@ def _store_slab(slab: jax.Array, buffers: Ref, out: Ref, tile: _Tile, row: jax.A
             buffers.at[slot][...] = slab[:, start : start + width]
         plgpu.commit_smem()
         for slot, start in starts:
-            window = out.at[tile.batch, pl.ds(row, SLAB), pl.ds(tile.column + start, width)]
+            window = out.at[tile.matrix, pl.ds(row, SLAB), pl.ds(tile.column + start, width)]
             plgpu.copy_smem_to_gmem(buffers.at[slot], window)
 
 
@@ -267,13 +270,14 @@ def gemm(
     out_dtype: np.dtype,
     config: Config,
 ) -> jax.Array:
-    """fp8 [B, M, K] x [B, N, K] -> [B, M, N] of a 2- or 4-byte float type.
+    """fp8 [B, M, K] x [B, N, K] -> [B, M, N].
 
     The float32 scales are [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
     """
     tiling, (batch, m, _), n = config.tiling, lhs.shape, rhs.shape[1]
-    rows, columns = tiling.grid(m, n)
-    workers = min(batch * rows * columns, config.multiprocessors // tiling.blocks)
+    (rows, columns), matrices = tiling.grid(m, n), batch * config.splits
+    workers = min(matrices * rows * columns, config.multiprocessors // tiling.blocks)
+    dtype = out_dtype if out_dtype.itemsize == 2 and config.splits == 1 else np.dtype(np.float32)
     cluster = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
@@ -281,12 +285,12 @@ def gemm(
     inputs = [
         pad_to_multiple(x, {2: 16 // x.dtype.itemsize}) for x in (lhs, lhs_scales, rhs, rhs_scales)
     ]
-    out = jax.ShapeDtypeStruct((batch, m, round_up(n, 16 // out_dtype.itemsize)), out_dtype)
+    out = jax.ShapeDtypeStruct((matrices, m, round_up(n, 16 // dtype.itemsize)), dtype)
     (result,) = launch(
         functools.partial(_kernel, config),
         inputs,
         [out],
-        scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, out_dtype], lhs_scales.shape[1] > 1),
+        scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, dtype], lhs_scales.shape[1] > 1),
         grid=(workers,),
         grid_names=("worker",),
         num_threads=tiling.warpgroups + 1,
@@ -294,4 +298,6 @@ def gemm(
         kernel_name="mxfp_gemm",
         **cluster,
     )
-    return crop(result, (batch, m, n))
+    if config.splits > 1:
+        result = result.reshape(batch, config.splits, m, -1).sum(axis=1)
+    return crop(result, (batch, m, n)).astype(out_dtype)

@@ -31,15 +31,17 @@ class Geometry:
     def shape(self) -> tuple[int, ...]:
         return tuple(map(math.prod, zip(self.warps, self.lanes, self.thread, strict=True)))
 
-    def layout(self, vector_axis: int = WITHIN, shrink: int = 1) -> Layout:
-        """The layout, with `shrink` times fewer entries in a block when they are packed."""
-        thread = (*self.thread[:2], self.thread[WITHIN] // shrink)
+    def layout(self, vector_axis: int = WITHIN, width: int | None = None) -> Layout:
+        """The layout, where packing leaves a block with `width` entries."""
+        run = self.thread[WITHIN] * (width or self.shape[WITHIN]) // self.shape[WITHIN]
+        thread = (*self.thread[:WITHIN], run)
         warp = tuple(a * b for a, b in zip(self.lanes, thread, strict=True))
         whole = tuple(a * b for a, b in zip(self.warps, warp, strict=True))
+        vector = (*thread[:WITHIN], math.gcd(run, _RUN) if vector_axis == WITHIN else run)
         layout = mgpu.TiledLayout(
-            plgpu.Tiling((whole, warp, thread)),
-            warp_dims=(-9, -8, -7),
-            lane_dims=(-6, -5, -4),
+            plgpu.Tiling((whole, warp, thread, vector)),
+            warp_dims=(-12, -11, -10),
+            lane_dims=(-9, -8, -7),
             vector_dim=vector_axis - 3,
             _check_canonical=False,
         ).canonicalize()
@@ -64,11 +66,10 @@ def _widths(blocks: int, block: int) -> list[int]:
 
 
 def streaming(blocks: int, block: int) -> Geometry:
-    """For rows that are contiguous in memory, when no chunk needs another."""
+    """For contiguous rows, when no chunk needs another. Two chunks keep more loads in flight."""
     across = _widths(blocks, block)[0]
-    return _along_rows(
-        across, block, chunks=2 if ceil_div(blocks, across) % 2 == 0 or blocks > 16 * across else 1
-    )
+    count = ceil_div(blocks, across)
+    return _along_rows(across, block, chunks=1 if count % 2 and count < 16 else 2)
 
 
 def whole_rows(blocks: int, block: int) -> Geometry:

@@ -3,6 +3,7 @@
 The interpreter cannot run that layer, so each one also says the same thing in plain Pallas.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -42,7 +43,6 @@ class Relay(NamedTuple):
     @classmethod
     def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
         """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
-        is_last = warpgroup == warpgroups - 1
         if not _compat.interpreting_kernels():
 
             @plgpu.inline_mgpu()
@@ -50,9 +50,9 @@ class Relay(NamedTuple):
                 ptx = f"bar.arrive {_FIRST_FREE_BARRIER}, 256;"
                 llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "", has_side_effects=True)
 
-            pl.when(is_last)(arrive)
+            pl.when(warpgroup == warpgroups - 1)(arrive)
         own = warpgroup + _FIRST_FREE_BARRIER
-        return cls(own, jnp.where(is_last, _FIRST_FREE_BARRIER, own + 1))
+        return cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
 
 
 def _wgmma_ptx(columns: int, types: str, accumulate: bool, relay: bool, fence: bool) -> str:
@@ -157,16 +157,21 @@ def _held_positions(layout: Any, shape: tuple[int, ...]) -> list[int]:
     return [int(np.dot(index, strides) + lane) for index in registers for lane in lanes]
 
 
-def revectorize(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
-    """Changes which of a thread's values form vectors. No value leaves its thread."""
-    if _compat.interpreting_kernels() or old == new:
-        return x
+def rearrange(
+    x: jax.Array, old: Layout, new: Layout, columns: Sequence[int] | None = None
+) -> jax.Array:
+    """`x[..., columns]` in layout `new`. No value may leave its thread."""
+    if _compat.interpreting_kernels() or (old == new and columns is None):
+        return x if columns is None else jnp.stack([x[..., i] for i in columns], axis=-1)
+    sources = np.arange(x.size).reshape(x.shape)[..., columns or slice(None)]
 
-    @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, new))
+    @plgpu.inline_mgpu(
+        arg_types=[old], return_type=plgpu.ShapeDtypeStruct(sources.shape, x.dtype, new)
+    )
     def emit(_: Any, x: Any) -> Any:
         held = dict(zip(_held_positions(x.layout, x.shape), _scalars(x), strict=True))
-        scalars = [held[position] for position in _held_positions(new.to_mgpu(), x.shape)]
-        return _from_scalars(scalars, x.shape, new.to_mgpu(), x.is_signed)
+        scalars = [held[sources.flat[i]] for i in _held_positions(new.to_mgpu(), sources.shape)]
+        return _from_scalars(scalars, sources.shape, new.to_mgpu(), x.is_signed)
 
     return emit(x)
 

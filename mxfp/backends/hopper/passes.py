@@ -224,7 +224,7 @@ def quantize_to_blocks(
         inputs,
         {
             "values": Buffer(element.storage, block * element.bits // 8, transposed and keep_order),
-            "scales": Buffer(SCALE_DTYPES[format.scale], 1, transposed),
+            "scales": Buffer(SCALE_DTYPES[format.scale], 1, transposed or is_square),
         },
         row_multiple=block if is_square else 1,
     )
@@ -235,7 +235,7 @@ def quantize_to_blocks(
 
 
 def fold(q: QTensor, transposed: bool) -> QTensor:
-    """`folding.fold`, for MXFP8 and MXFP4. The result has K contiguous."""
+    """`folding.fold`, for a stored MX operand. The result has K contiguous."""
     element, result, k = element_of(q.format), folding.folded_format(q.format), q.shape[2]
     inputs = {
         "source": Buffer(q.values, _MX_BLOCK * element.bits // 8, transposed),

@@ -10,7 +10,7 @@ from mxfp._arrays import ceil_div, repeat_to
 from mxfp._devices import Target
 from mxfp._encoding import default_cross_axis, per_tensor_shape
 from mxfp._formats import Quantizer, block_length
-from mxfp._qtensor import QTensor, unpacked
+from mxfp._qtensor import QTensor
 from mxfp.backends import folding
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
@@ -31,7 +31,7 @@ def _to_fp8(operand: Operand) -> QTensor:
         x = operand.quantized()
     if not folding.can_fold(x.format):
         return dataclasses.replace(x, values=passes.make_contiguous(x.values)) if transposed else x
-    return folding.fold(unpacked(x)) if declines_format(x.format) else passes.fold(x, transposed)
+    return passes.fold(x, transposed)
 
 
 def _step_scales(q: QTensor, steps: int) -> jax.Array:
@@ -44,19 +44,13 @@ def _step_scales(q: QTensor, steps: int) -> jax.Array:
 
 
 def run(problem: Problem, target: Target) -> jax.Array:
-    (batch, m, n, k), lhs, rhs = problem.sizes, _to_fp8(problem.lhs), _to_fp8(problem.rhs)
+    k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
-    config = Config(
-        choose_tiling(batch, m, n, target.multiprocessors, block_scaled=steps > 1),
-        target.multiprocessors,
-        square_rhs=rhs.cross_axis is not None,
-        fast_accumulate=problem.fast_accumulate,
-    )
-    dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else jnp.dtype(jnp.float32)
-    product = gemm(
-        lhs.values, _step_scales(lhs, steps), rhs.values, _step_scales(rhs, steps), dtype, config
-    )
-    return product.astype(problem.out_dtype)
+    tiling, splits = choose_tiling(problem.sizes, target.multiprocessors, block_scaled=steps > 1)
+    square_rhs = rhs.cross_axis is not None
+    config = Config(tiling, target.multiprocessors, splits, square_rhs, problem.fast_accumulate)
+    operands = lhs.values, _step_scales(lhs, steps), rhs.values, _step_scales(rhs, steps)
+    return gemm(*operands, problem.out_dtype, config)
 
 
 def quantize(x: jax.Array, quantizer: Quantizer, axis: int, transposed: bool) -> QTensor:

@@ -19,8 +19,6 @@ def declines_target(target: Target) -> str | None:
 
 def declines_format(format: Format) -> str | None:
     """Why no pass reads or writes `format` as it is stored."""
-    if element_of(format).bits == 6:
-        return f"it does not pack the 6-bit values of {format}"
     is_fp8_row = (
         isinstance(format.block, str) and element_of(format).is_fp8 and format.scale == "f32"
     )

@@ -1,12 +1,16 @@
 """How the GEMM cuts up its result."""
 
 import dataclasses
+import itertools
+import math
 
 from mxfp._arrays import ceil_div
 
 SLAB = 64  # Rows of one wgmma.
 COLUMNS = 128
 STEP = 128  # Values of K in a stage: one swizzled row of shared memory.
+_BYTES_PER_NANOSECOND = 3000
+_LAUNCH_TIME = 2500  # Nanoseconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Tiling:
     warpgroups: int
     slabs: int
     blocks: int
-    step_time: int = 0
+    step_time: int
 
     @property
     def rows(self) -> int:
@@ -39,13 +43,25 @@ TILINGS = (
 )
 
 
-def choose_tiling(batch: int, m: int, n: int, multiprocessors: int, block_scaled: bool) -> Tiling:
-    """The tiling that ends first. Large tiles are efficient, but leave multiprocessors idle."""
+def choose_tiling(
+    sizes: tuple[int, int, int, int], multiprocessors: int, block_scaled: bool
+) -> tuple[Tiling, int]:
+    """The tiling, and the number of parts to split K into, that should end first.
 
-    def time(tiling: Tiling) -> float:
-        rows, columns = tiling.grid(m, n)
-        waves = ceil_div(batch * rows * columns, multiprocessors // tiling.blocks)
+    Large tiles are efficient but leave multiprocessors idle. Splitting K fills those, at the
+    price of a pass that sums the parts.
+    """
+    batch, m, n, k = sizes
+    reading = batch * (m + n) * k / _BYTES_PER_NANOSECOND
+
+    def nanoseconds(choice: tuple[Tiling, int]) -> float:
+        tiling, splits = choice
+        waves = ceil_div(
+            batch * math.prod(tiling.grid(m, n)) * splits, multiprocessors // tiling.blocks
+        )
         # Block scales lengthen the work between two wgmmas, which a third warpgroup hides.
-        return waves * tiling.step_time * (1.04 if block_scaled and tiling.warpgroups < 3 else 1)
+        step = tiling.step_time * (1.04 if block_scaled and tiling.warpgroups < 3 else 1)
+        summing = _LAUNCH_TIME + 8 * splits * batch * m * n / _BYTES_PER_NANOSECOND
+        return max(waves * ceil_div(k, STEP * splits) * step, reading) + (splits > 1) * summing
 
-    return min(TILINGS, key=time)
+    return min(itertools.product(TILINGS, (1, 2, 4, 8, 16, 32, 64, 128)), key=nanoseconds)

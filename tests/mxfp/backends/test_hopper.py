@@ -13,7 +13,6 @@ from tests import hardware, oracle
 
 pytestmark = hardware.needs_kernels
 
-PASS_FORMATS = [name for name in oracle.FORMATS if "mxfp6" not in name]
 # The interpreter takes about a second for every ten thread blocks.
 SHAPES = [(37, 200)] + hardware.ON_HOPPER * [(1000, 2880), (130, 20000)]
 
@@ -47,7 +46,7 @@ def assert_kernel_quantizes_as_xla(x, *args):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("format", PASS_FORMATS)
+@pytest.mark.parametrize("format", oracle.FORMATS)
 def test_quantize(format, axis, shape, rng):
     assert_kernel_quantizes_as_xla(awkward(rng, shape), format, axis)
 
@@ -67,7 +66,7 @@ def test_quantize_other_ranks_and_dtypes(format, shape, axis, dtype, rule, rng):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp4"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp4"])
 def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
     from mxfp.backends.hopper import passes
 
@@ -90,7 +89,8 @@ def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     a_scales, b_scales = (rng.uniform(1, 2, (1, steps, r)).astype(np.float32) for r in (m, n))
     if scales == "square":
         b_scales = np.repeat(b_scales[..., ::128], 128, axis=2)[..., :n]
-    config = Config(tiling, multiprocessors=tiling.blocks, square_rhs=scales == "square")
+    splits = 2 if tiling.rows <= 128 else 1
+    config = Config(tiling, tiling.blocks, splits, square_rhs=scales == "square")
     run = jax.jit(gemm, static_argnums=(4, 5))
     product = run(a, a_scales, b, b_scales, np.dtype(np.float32), config)
 
@@ -101,9 +101,12 @@ def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     oracle.assert_product(product, decode(a, a_scales), decode(b, b_scales).mT, tolerance)
 
 
-def test_small_problems_get_small_tiles():
-    assert choose_tiling(1, 16, 8192, 132, False).rows == 64
-    assert choose_tiling(1, 8192, 8192, 132, False).rows >= 192
+def test_small_results_get_small_tiles_and_a_split_contraction():
+    tiling, splits = choose_tiling((1, 8192, 8192, 8192), 132, False)
+    assert (tiling.rows, splits) == (192, 1)
+    tiling, splits = choose_tiling((1, 64, 64, 32768), 132, False)
+    assert tiling.rows == 64
+    assert splits >= 32
 
 
 @hardware.needs_hopper

@@ -26,9 +26,8 @@ class Route:
         options.setdefault("preferred_element_type", jnp.float32)
         checked = {name: value for name, value in options.items() if name != "key"}
         plan = mxfp.explain(lhs, rhs, dimension_numbers, **checked | {"backend": "reference"})
-        reason = plan.declined.get(self.backend, "it could run")
-        if not reason.startswith("it could run"):
-            pytest.skip(f"{self.backend} declines: {reason}")
+        if self.backend not in plan.able:
+            pytest.skip(f"{self.backend} declines: {plan.declined[self.backend]}")
         return mxfp.quantized_dot(lhs, rhs, dimension_numbers, **options)
 
     def check(self, actual, lhs, rhs):
