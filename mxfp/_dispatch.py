@@ -1,6 +1,5 @@
 """Which back end takes a problem, and why the others do not."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +81,7 @@ def solve(problem: Problem, placement: Placement, name: str) -> jax.Array:
 
     def route(placement: Placement) -> Callable[[Problem], jax.Array]:
         backend = choose(problem, placement, name)[0] if name == "auto" else expected
-        return functools.partial(backend.run, target=placement.target)
+        return lambda problem: backend.run(problem, placement.target)
 
     return _by_platform(route, placement, problem)
 

@@ -153,7 +153,7 @@ def multipliers(q: QTensor) -> jax.Array:
 
 @jax.jit(static_argnums=1)
 def _dequantize(q: QTensor, dtype: np.dtype) -> jax.Array:
-    largest = float(min(jnp.finfo(dtype).max.astype(np.float64), np.finfo(np.float32).max))
+    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
     factors = [multipliers(q)]
     if q.format.scale == "e8m0":  # 2^-127 is subnormal, so it is applied in two steps.
         is_smallest = _rounding.scale_codes(q.scales) == 0

@@ -41,7 +41,7 @@ class Buffer:
 
     def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
         """Its shape in memory. With `split`, a block's entries have an axis of their own."""
-        along_k = (blocks, self.width) if split else (blocks * self.width,)
+        along_k = [blocks, self.width] if split else [blocks * self.width]
         along_k = along_k[: min(self.width, 2)]
         return (batch, *along_k, rows) if self.transposed else (batch, rows, *along_k)
 

@@ -102,7 +102,7 @@ class _Block:
         per_matrix, turns = grid[0] * grid[1], self.steps + (not self.block_scaled)
 
         @plgpu.nd_loop((batch * self.config.splits * per_matrix,), collective_axes="worker")
-        def _(loop: Any) -> None:
+        def visit(loop: Any) -> None:
             (index,) = loop.index
             i, j = plgpu.planar_snake(lax.rem(index, per_matrix), grid, 1, _SNAKE_WIDTH)
             if tiling.blocks > 1:

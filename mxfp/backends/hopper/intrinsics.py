@@ -21,7 +21,7 @@ from mxfp.backends.hopper.launch import Ref
 
 Layout: TypeAlias = Any
 
-SWIZZLE = plgpu.SwizzleTransform(128)
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
@@ -170,7 +170,7 @@ def rearrange(
     )
     def emit(_: Any, x: Any) -> Any:
         held = dict(zip(_held_positions(x.layout, x.shape), _scalars(x), strict=True))
-        scalars = [held[sources.flat[i]] for i in _held_positions(new.to_mgpu(), sources.shape)]
+        scalars = [held[sources.item(i)] for i in _held_positions(new.to_mgpu(), sources.shape)]
         return _from_scalars(scalars, sources.shape, new.to_mgpu(), x.is_signed)
 
     return emit(x)

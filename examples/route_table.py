@@ -1,0 +1,21 @@
+"""Prints the table of routes in docs/backends.md."""
+
+import jax
+import jax.numpy as jnp
+
+import mxfp
+
+DEVICES = ["NVIDIA H100", "NVIDIA B200", "NVIDIA L40S", "NVIDIA A100", "TPU v6e", "cpu"]
+
+
+def route_table() -> str:
+    x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+    rows = [["recipe", *DEVICES], ["---"] * (1 + len(DEVICES))]
+    for recipe in mxfp.RECIPES:
+        plans = (mxfp.explain(x, x, recipe=recipe, device=device) for device in DEVICES)
+        rows.append([f"`{recipe}`", *(plan.backend + " (folds)" * plan.folds for plan in plans)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+if __name__ == "__main__":
+    print(route_table())

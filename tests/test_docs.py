@@ -1,0 +1,49 @@
+"""Executes the examples in the docs and in docstrings."""
+
+import doctest
+import importlib
+import pathlib
+import pkgutil
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mxfp
+from examples.route_table import route_table
+from tests import hardware
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NAMES = {"jax": jax, "jnp": jnp, "mxfp": mxfp}
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(mxfp.__path__, "mxfp.")
+    if ".backends" not in module.name
+]
+
+
+@pytest.fixture(autouse=True)
+def default_settings():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    results = doctest.testfile(str(page), module_relative=False, globs=NAMES, encoding="utf-8")
+    assert not results.failed
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / link).exists()
+
+
+def test_docstrings():
+    results = [doctest.testmod(importlib.import_module(name), globs=NAMES) for name in MODULES]
+    assert sum(result.attempted for result in results) > 0
+    assert not any(result.failed for result in results)
+
+
+@hardware.needs_kernels
+def test_the_route_table_is_current():
+    assert route_table() in (ROOT / "docs/backends.md").read_text(encoding="utf-8")

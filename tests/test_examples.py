@@ -1,0 +1,63 @@
+import sys
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from examples import quickstart
+from examples.benchmarks import dot, harness
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(quickstart, "RECIPES", ["mxfp8"])
+    monkeypatch.setattr(harness, "ROUNDS", 1)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def run(monkeypatch, example, *arguments):
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
+    example.main()
+
+
+def test_quickstart_on_a_named_file(monkeypatch, tmp_path, capsys, rng):
+    path = tmp_path / "model.safetensors"
+    save_file(
+        {"embed": np.ones((99, 64)), "up": rng.normal(size=(16, 64)).astype(jnp.bfloat16)}, path
+    )
+    run(monkeypatch, quickstart, path, "--tokens", 8)
+    lines = capsys.readouterr().out.splitlines()
+    assert "up (16, 64)" in lines[0]
+    assert 2 < float(lines[4].split()[2].rstrip("%")) < 5
+    with pytest.raises(SystemExit):
+        run(monkeypatch, quickstart, path, "--tensor", "down")
+    assert "no float matrix 'down'" in capsys.readouterr().err
+
+
+def test_quickstart_says_when_it_is_offline(monkeypatch, capsys):
+    def offline(*_):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    run(monkeypatch, quickstart, "--tokens", 8)
+    output = capsys.readouterr()
+    assert "using random data" in output.err
+    assert "a random matrix" in output.out
+
+
+def test_the_harness_refuses_to_time_a_wrong_result():
+    x = jnp.ones((64, 64))
+    wrong = harness.Contender(
+        "wrong", lambda x: x.at[3, 3].set(jnp.nan), (x,), harness.close_to(x, 1)
+    )
+    with pytest.raises(AssertionError, match="a row is off"):
+        harness.race([wrong])
+
+
+def test_a_benchmark_prints_its_table(capsys):
+    dot.routes([(8, 8, 32)])
+    assert capsys.readouterr().out.count("| 8x8x32 |") == 3
