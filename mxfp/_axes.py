@@ -18,16 +18,25 @@ from mxfp.backends.protocol import Operand
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """The part that each axis of an operand plays in a GEMM."""
+    """The part that each axis of an operand plays in a GEMM.
+
+    Inside a `shard_map` of ours, `mesh_axes` names what shards each of the three groups.
+    """
 
     batch: tuple[int, ...]
     free: tuple[int, ...]
     contracted: tuple[int, ...]
+    mesh_axes: tuple[tuple[str, ...], ...] = ((), (), ())
 
     @property
     def swapped(self) -> "Axes":
         """The parts in the gradient GEMM that this operand feeds."""
-        return Axes(self.batch, self.contracted, self.free)
+        batch, free, contracted = self.mesh_axes
+        return Axes(self.batch, self.contracted, self.free, (batch, contracted, free))
+
+    def of_cotangent(self, rhs: "Axes") -> "Axes":
+        """The parts of the [batch, M, N] cotangent in the gradient of this, the lhs."""
+        return Axes((0,), (1,), (2,), (*self.mesh_axes[:2], rhs.mesh_axes[1]))
 
     @property
     def transposed(self) -> bool:
@@ -47,9 +56,6 @@ class Axes:
     def unflatten(self, x: jax.Array, shape: Sequence[int]) -> jax.Array:
         order = self.batch + self.free + self.contracted
         return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-
-
-CANONICAL = Axes((0,), (1,), (2,))
 
 
 def _check_axes(name: str, shape: Sequence[int], batch: Any, contracted: Any) -> Axes:
@@ -142,7 +148,9 @@ def _flatten_quantized(q: QTensor, axes: Axes) -> QTensor | None:
 def to_operand(x: jax.Array | QTensor, axes: Axes, quantizer: Quantizer | None) -> Operand:
     """Floats are left for `quantizer`. A QTensor is used as it is, or else dequantized."""
     if not isinstance(x, QTensor):
-        return Operand(axes.flatten(x), quantizer, axes.transposed)
+        spans = {"row": axes.mesh_axes[2], "tensor": sum(axes.mesh_axes, ())}
+        shared_over = spans.get(str(quantizer.format.block), ()) if quantizer else ()
+        return Operand(axes.flatten(x), quantizer, axes.transposed, shared_over=shared_over)
     if flat := _flatten_quantized(x, axes):
         return Operand(flat, None, axes.transposed)
     exact_dtype = jnp.bfloat16 if x.format.scale == "e8m0" else jnp.float32

@@ -16,6 +16,16 @@ def interpreting_kernels() -> bool:
     return _config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
+def store_in_any_layout(ref: Any, x: jax.Array) -> None:
+    """`ref[...] = x` in a kernel. From jax 0.12, that refuses to write part of a cache line."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if hasattr(plgpu, "store") and not interpreting_kernels():
+        plgpu.store(ref, x, optimized=False)
+    else:
+        ref[...] = x
+
+
 def asks_for_highest(precision: lax.PrecisionLike) -> bool:
     """Whether `precision`, or else `jax.default_matmul_precision`, rules out shortcuts."""
     resolved = canonicalize_precision(precision)

@@ -1,18 +1,20 @@
 """Which back end takes a problem, and why the others do not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from mxfp import _compat
-from mxfp._devices import Placement, Target
+from mxfp._devices import Placement
 from mxfp._encoding import encode
 from mxfp._formats import Quantizer, check_name
-from mxfp._qtensor import QTensor
+from mxfp._noise import derive_seed
+from mxfp._qtensor import QTensor, packed
 from mxfp.backends import hopper, reference, scaled_matmul, tiled
-from mxfp.backends.protocol import Backend, Problem
+from mxfp.backends.prepared import as_prepared
+from mxfp.backends.protocol import Backend, Operand, Problem
 
 # In the order that `auto` tries them.
 BACKENDS = {
@@ -86,22 +88,56 @@ def solve(problem: Problem, placement: Placement, name: str) -> jax.Array:
     return _by_platform(route, placement, problem)
 
 
-def _quantize_declines(x: jax.Array, quantizer: Quantizer, axis: int, target: Target) -> str | None:
-    return hopper.declines_target(target) or hopper.declines_quantize(x, quantizer, axis)
+def _on_kernels(
+    by_kernel: Callable[[], Any], by_xla: Callable[[], Any], placement: Placement, name: str
+) -> Any:
+    if _is_pinned(placement, name):
+        return by_kernel()
+    return lax.platform_dependent(cuda=by_kernel, default=by_xla)
 
 
-@jax.jit(static_argnames=("quantizer", "axis", "placement", "name", "transposed"))
+def kernels_take(
+    entries: Sequence[Quantizer | None], highest: bool, placement: Placement, name: str
+) -> bool:
+    """Whether every GEMM of operands that are quantized by `entries` goes to `hopper`."""
+    allowed = name == "hopper" or (name == "auto" and not placement.partitioned)
+    if not allowed or hopper.declines_target(placement.target):
+        return False
+    return all(entry and not hopper.declines_operand(entry.format, highest) for entry in entries)
+
+
+@jax.jit(static_argnums=(2, 3))
+def prepare(first: Operand, second: Operand, placement: Placement, name: str) -> list[Operand]:
+    """Quantizes a tensor and its transpose for the two kernels that they feed.
+
+    This depends on the tensor alone, so XLA merges the calls of dots that share it.
+    """
+
+    def finish(results: Sequence[QTensor]) -> list[Operand]:
+        formats = first.format, second.format
+        return [as_prepared(q, f) for q, f in zip(results, formats, strict=True) if f]
+
+    return _on_kernels(
+        lambda: finish(hopper.prepare(first, second)),
+        lambda: finish([first.quantized(), second.quantized()]),
+        placement,
+        name,
+    )
+
+
+@jax.jit(static_argnums=(2, 3, 4, 5))
 def quantize(
     x: jax.Array,
     key: jax.Array | None,
     quantizer: Quantizer,
     axis: int,
     placement: Placement,
-    name: str = "auto",
-    transposed: bool = False,
+    name: str,
 ) -> QTensor:
-    """`encode`, by a kernel where one serves. `transposed` is as in `Operand`."""
-    reason = _quantize_declines(x, quantizer, axis, placement.target)
+    """Quantizes `x` along `axis`, by a kernel where one serves."""
+    reason = hopper.declines_target(placement.target) or hopper.declines_quantize(
+        x, quantizer, axis
+    )
     if name == "hopper" and reason:
         raise ValueError(
             f"backend='hopper' cannot quantize this on {placement.target.kind}: {reason}. "
@@ -109,13 +145,8 @@ def quantize(
         )
 
     def by_xla() -> QTensor:
-        return encode(x, quantizer, axis, key)
-
-    def by_kernel() -> QTensor:
-        return hopper.quantize(x, quantizer, axis, transposed)
+        return packed(encode(x, quantizer, axis, None if key is None else derive_seed(key)))
 
     if reason or name == "reference" or (name == "auto" and placement.partitioned):
         return by_xla()
-    if _is_pinned(placement, name):
-        return by_kernel()
-    return lax.platform_dependent(cuda=by_kernel, default=by_xla)
+    return _on_kernels(lambda: hopper.quantize(x, quantizer, axis), by_xla, placement, name)

@@ -1,11 +1,10 @@
 """Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from mxfp import _packing, _rounding
+from mxfp import _compat, _noise, _packing, _rounding
 from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
 from mxfp._formats import Format, Quantizer, element_of
 from mxfp._qtensor import QTensor, block_shape
@@ -33,10 +32,17 @@ def finite_amax(x: jax.Array, axis: int) -> jax.Array:
     """The largest finite magnitude in `x`, in `per_tensor_shape`."""
     bits = _rounding.magnitude_bits(x)
     infinity = _rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
-    amax = _rounding.from_magnitude_bits(
-        jnp.where(bits < infinity, bits, 0).max(initial=0), x.dtype
-    )
+    largest = jnp.where(bits < infinity, bits, 0).max(initial=0)
+    amax = _rounding.from_magnitude_bits(largest, x.dtype)
     return jnp.broadcast_to(amax, per_tensor_shape(x.shape, axis))
+
+
+def share_amax(amax: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    """Inside `shard_map`, the largest `amax` of the shards along `mesh_axes`."""
+    if not mesh_axes:
+        return amax
+    bits = lax.pmax(_rounding.magnitude_bits(amax), mesh_axes)
+    return _compat.vary_like(_rounding.from_magnitude_bits(bits, amax.dtype), amax)
 
 
 def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None:
@@ -50,29 +56,30 @@ def widen_for_rounding(x: jax.Array) -> jax.Array:
     return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
-def encode_unpacked(
-    x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None
+def encode(
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    seed: jax.Array | None = None,
+    shared_over: tuple[str, ...] = (),
 ) -> QTensor:
-    """Quantizes `x` along `axis`, counted from the end. Stochastic rounding needs `key`."""
+    """Quantizes `x` along `axis`, counted from the end. The result is `unpacked`.
+
+    A `seed` rounds stochastically. Scales span the shards along the mesh axes `shared_over`.
+    """
     format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
     x = widen_for_rounding(x)
     cross_axis = default_cross_axis(format, axis)
     block = block_shape(format, x.shape, axis, cross_axis)
     amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
     tensor_scale = tensor_scale_of(x, format, axis)
-    scales = _rounding.choose_scale(amax, quantizer, tensor_scale)
+    scales = _rounding.choose_scale(share_amax(amax, shared_over), quantizer, tensor_scale)
     multipliers = materialize_on_cpu(_rounding.multiplier(scales, tensor_scale))
+    noise = None if seed is None else split_blocks(_noise.uniform(seed, x.shape, axis), block)
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
-        noise = None if key is None else jax.random.uniform(key, blocks.shape, jnp.float32)
         normalized = _rounding.normalize(blocks.astype(jnp.float32), scale, format)
         return _packing.to_carrier(_rounding.round_to(normalized, element, noise), element)
 
     carriers = materialize_on_cpu(map_blocks(to_carriers, x, block, multipliers))
     return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)
-
-
-def encode(x: jax.Array, quantizer: Quantizer, axis: int, key: jax.Array | None = None) -> QTensor:
-    q, element = encode_unpacked(x, quantizer, axis, key), element_of(quantizer.format)
-    values = _packing.pack(q.values, element, axis)
-    return dataclasses.replace(q, values=values, pad=-x.shape[axis] % element.group)

@@ -86,8 +86,8 @@ def explain(
     dot = describe_call(
         lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
     )
-    left, right = jax.eval_shape(dot.forward_operands, *jax.tree.map(_unsharded, (lhs, rhs)))
-    problem, target = dot.problem(left, right, dot.out_dtype), dot.placement.target
+    problem = jax.eval_shape(dot.forward_problem, *jax.tree.map(_unsharded, (lhs, rhs)))
+    left, right, target = problem.lhs, problem.rhs, dot.placement.target
     able = tuple(name for name, b in _dispatch.BACKENDS.items() if not b.declines(problem, target))
     facts = able, target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
     if dot.is_empty:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -10,10 +11,10 @@ import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from mxfp import _compat, _dispatch
-from mxfp._axes import CANONICAL, Axes, to_operand
+from mxfp._axes import Axes, to_operand
 from mxfp._devices import Placement
 from mxfp._formats import Quantizer
-from mxfp._noise import derive_key, hadamard_transform
+from mxfp._noise import derive_seed
 from mxfp._qtensor import QTensor
 from mxfp._recipes import Recipe
 from mxfp.backends.protocol import Operand, Problem
@@ -47,128 +48,138 @@ class Dot:
         fast = self.recipe.fast_accumulate and not self.highest
         return Problem(lhs, rhs, out_dtype, self.highest, fast)
 
-    def forward_operands(self, lhs: Tensor, rhs: Tensor) -> tuple[Operand, Operand]:
-        first, second = map(to_operand, (lhs, rhs), self.axes, self.recipe.forward)
-        return first, second
+    def forward_problem(self, lhs: Tensor, rhs: Tensor, key: jax.Array | None = None) -> Problem:
+        left, right = (
+            _operand(x, self.axes[side], self.recipe.forward[side], None, (key, (lhs, rhs), side))
+            for side, x in enumerate((lhs, rhs))
+        )
+        return self.problem(left, right, self.out_dtype)
 
 
-def _quantize_now(
-    dot: Dot, operand: Operand, key: jax.Array | None, salt: int, *seeds: Any
+def _operand(
+    x: Tensor, axes: Axes, quantizer: Quantizer | None, hadamard: int | None, entropy: Any
 ) -> Operand:
-    """Quantizes ahead of the back end. Without `key`, noise is drawn from the data and `seeds`."""
-    x, quantizer = operand.data, operand.quantizer
-    if quantizer is None:
-        return operand
-    key = derive_key(key, salt, (x, seeds)) if quantizer.stochastic else None
-    name = "auto" if dot.backend in ("auto", "hopper") else "reference"
-    q = _dispatch.quantize(x, key, quantizer, -1, dot.placement, name, operand.transposed)
-    return Operand(q)
+    """`x` with its instructions. `entropy` is the arguments of `derive_seed`."""
+    operand = to_operand(x, axes, quantizer)
+    if operand.quantizer is not None and operand.quantizer.stochastic:
+        operand = dataclasses.replace(operand, seed=derive_seed(*entropy))
+    return operand if hadamard is None else operand.with_hadamard(hadamard)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _gemm(
-    dot: Dot,
-    out_dtype: np.dtype,
-    index: int,
-    operands: tuple[Operand, Operand],
-    key: jax.Array | None,
-) -> jax.Array:
-    """GEMM number `index`, where 0 is the forward one."""
-    lhs, rhs = (
-        _quantize_now(dot, operand, key, 2 * index + side, operands[1 - side])
-        if operand.quantizer is not None and operand.quantizer.stochastic
-        else operand
-        for side, operand in enumerate(operands)
-    )
-    problem = dot.problem(lhs, rhs, out_dtype)
-    # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
-    backend = "reference" if index and len(problem.formats) < 2 else dot.backend
-    return _dispatch.solve(problem, dot.placement, backend)
+def first_order(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes differentiating `fn(static, *arrays)`, a rule of a custom VJP, an error."""
+    wrapped: Any = jax.custom_jvp(fn, nondiff_argnums=(0,))
+
+    @wrapped.defjvp
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            "A quantized dot has a first derivative, in reverse mode, and no second one. "
+            "Use lax.dot_general where a gradient is differentiated again."
+        )
+
+    return wrapped
 
 
-@_gemm.defjvp
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise TypeError(
-        "quantized_dot has a first derivative, in reverse mode, and no second one. "
-        "Use lax.dot_general where a gradient is differentiated again."
-    )
+def unwrap_primals(primals: Any) -> Any:
+    """The values that a forward rule was given, once no QTensor is found to want a gradient."""
+    for name, primal in zip(("lhs", "rhs"), primals, strict=False):
+        leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
+        if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
+            raise TypeError(
+                f"{name} is a {primal.format} QTensor, which is frozen, but a gradient in it was "
+                "asked for. Keep it out of grad's arguments, or pass the float array to train it."
+            )
+    return jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+
+
+def _solve(dot: Dot, problem: Problem) -> jax.Array:
+    return _dispatch.solve(problem, dot.placement, dot.backend).reshape(dot.out_shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> jax.Array:
-    return _gemm(dot, dot.out_dtype, 0, dot.forward_operands(lhs, rhs), key).reshape(dot.out_shape)
+    return _solve(dot, dot.forward_problem(lhs, rhs, key))
 
 
-def _rotated(operand: Operand, width: int | None) -> Operand:
-    if width is None:
-        return operand
-    assert not isinstance(operand.data, QTensor)
-    return Operand(hadamard_transform(operand.data, width), operand.quantizer)
+def _trains_on_kernels(dot: Dot) -> bool:
+    entries = dot.recipe.forward + dot.recipe.grad_input + dot.recipe.grad_weight
+    return _dispatch.kernels_take(entries, dot.highest, dot.placement, dot.backend)
 
 
-def _save(
-    dot: Dot, x: Tensor, side: int, quantizer: Quantizer | None, hadamard: int | None, key: Any
-) -> Operand | QTensor:
-    """What the gradient in the other operand needs of `x`, in as few bytes as the recipe allows."""
-    if isinstance(x, QTensor):
-        return x
-    operand = _rotated(to_operand(x, dot.axes[side].swapped, quantizer), hadamard)
-    return _quantize_now(dot, operand, key, 6 + side)
+@first_order
+def _forward(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> tuple[jax.Array, Any]:
+    """The product, and each operand as the other's gradient needs it.
+
+    JAX keeps one residual tree for a trace, whichever operands it is later differentiated
+    in. So both are saved, and XLA drops what no gradient uses.
+    """
+    recipe, problem = dot.recipe, dot.forward_problem(lhs, rhs, key)
+    instructions = (recipe.grad_weight[0], recipe.hadamard), (recipe.grad_input[1], None)
+    now, saved = [problem.lhs, problem.rhs], list[Operand | QTensor | None]([None, None])
+    for side, (x, other) in enumerate(((lhs, rhs), (rhs, lhs))):
+        if isinstance(other, QTensor):
+            continue
+        if isinstance(x, QTensor):
+            saved[side] = x
+            continue
+        later = _operand(x, dot.axes[side].swapped, *instructions[side], (key, x, 2 + side))
+        if _trains_on_kernels(dot):
+            now[side], saved[side] = _dispatch.prepare(now[side], later, dot.placement, dot.backend)
+        else:
+            saved[side] = later.stored()
+    return _solve(dot, dot.problem(now[0], now[1], dot.out_dtype)), (*saved, key)
 
 
-def _check_frozen(name: str, primal: Any) -> None:
-    leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
-    if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
-        raise TypeError(
-            f"{name} is a {primal.format} QTensor, which is frozen, but a gradient in it was asked "
-            "for. Keep it out of grad's arguments, or pass the float array to train it."
-        )
-
-
-def _product_forward(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
-    _check_frozen("lhs", primals[0])
-    _check_frozen("rhs", primals[1])
-    lhs, rhs, key = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    # JAX keeps one residual tree for a trace, whichever operands it is later differentiated
-    # in. So both are saved, and XLA drops what no gradient uses.
-    recipe, saved_lhs, saved_rhs = dot.recipe, None, None
-    if not isinstance(rhs, QTensor):
-        saved_lhs = _save(dot, lhs, 0, recipe.grad_weight[0], recipe.hadamard, key)
-    if not isinstance(lhs, QTensor):
-        saved_rhs = _save(dot, rhs, 1, recipe.grad_input[1], None, key)
-    return _product.fun(dot, lhs, rhs, key), (saved_lhs, saved_rhs, key)
-
-
-def _gradient(
-    dot: Dot, side: int, cotangent: Operand, saved: Operand | QTensor, key: jax.Array | None
-) -> jax.Array:
+def _gradient(dot: Dot, side: int, cotangent: Operand, saved: Operand | QTensor) -> jax.Array:
     """The gradient in operand `side`, computed the way round that it lies in memory."""
     if isinstance(saved, QTensor):
         saved = to_operand(saved, dot.axes[1 - side].swapped, None)
     axes, operands = dot.axes[side], (cotangent, saved)
     if axes.transposed:
         axes, operands = axes.swapped, (saved, cotangent)
-    return axes.unflatten(_gemm(dot, dot.dtypes[side], 1 + side, operands, key), dot.shapes[side])
+    problem = dot.problem(*operands, dot.dtypes[side])
+    # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
+    backend = dot.backend if len(problem.formats) == 2 else "reference"
+    return axes.unflatten(_dispatch.solve(problem, dot.placement, backend), dot.shapes[side])
 
 
-def _product_backward(dot: Dot, residuals: Any, cotangent: jax.Array) -> tuple[Any, Any, None]:
+@first_order
+def _backward(dot: Dot, residuals: Any, cotangent: jax.Array) -> tuple[Any, Any]:
     (saved_lhs, saved_rhs, key), recipe = residuals, dot.recipe
-    grad_lhs = grad_rhs = None
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None
     batch, m, _ = dot.axes[0].sizes(dot.shapes[0])
-    cotangent = cotangent.reshape(batch, m, -1)
-    if saved_rhs is not None:
-        along_n = to_operand(cotangent, CANONICAL, recipe.grad_input[0])
-        grad_lhs = _gradient(dot, 0, along_n, saved_rhs, key)
-    if saved_lhs is not None:
-        along_m = to_operand(cotangent, CANONICAL.swapped, recipe.grad_weight[1])
-        hadamard = None if isinstance(saved_lhs, QTensor) else recipe.hadamard
-        grad_rhs = _gradient(dot, 1, _rotated(along_m, hadamard), saved_lhs, key)
-    return grad_lhs, grad_rhs, None
+    flat, axes = cotangent.reshape(batch, m, -1), dot.axes[0].of_cotangent(dot.axes[1])
+    hadamard = None if isinstance(saved_lhs, QTensor) else recipe.hadamard
+    data = flat, saved_lhs, saved_rhs
+    along_n = _operand(flat, axes, recipe.grad_input[0], None, (key, data, 4))
+    along_m = _operand(flat, axes.swapped, recipe.grad_weight[1], hadamard, (key, data, 5))
+    if (
+        _trains_on_kernels(dot)
+        and isinstance(saved_lhs, Operand)
+        and isinstance(saved_rhs, Operand)
+    ):
+        along_n, along_m = _dispatch.prepare(along_n, along_m, dot.placement, dot.backend)
+    return (
+        None if saved_rhs is None else _gradient(dot, 0, along_n, saved_rhs),
+        None if saved_lhs is None else _gradient(dot, 1, along_m, saved_lhs),
+    )
 
 
-_product.defvjp(_product_forward, _product_backward, symbolic_zeros=True)
+def define_gradient(
+    product: Any, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> None:
+    """Gives a custom VJP of `(static, lhs, rhs, extras)` rules that see only plain values."""
+
+    def forward_rule(static: Any, *primals: Any) -> Any:
+        return forward(static, *unwrap_primals(primals))
+
+    def backward_rule(static: Any, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+        is_zero = isinstance(cotangent, SymbolicZero)
+        return *((None, None) if is_zero else backward(static, residuals, cotangent)), None
+
+    product.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
+
+
+define_gradient(_product, _forward, _backward)
 
 
 @jax.jit(static_argnums=0)

@@ -1,6 +1,10 @@
-"""The randomness of the fp4 recipes: keys for stochastic rounding, and the Hadamard transform."""
+"""The randomness of the fp4 recipes: noise for stochastic rounding, and the Hadamard transform.
 
-import functools
+Noise is a hash of a seed and an element's position. That is cheap enough for a memory-bound
+kernel, and the same on every back end and under any sharding.
+"""
+
+import math
 from typing import Any
 
 import jax
@@ -10,33 +14,57 @@ from jax import lax
 
 from mxfp._arrays import pad_to_multiple
 
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """A hash of uint32s, with the constants of Chris Wellons's lowbias32. High bits are best."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    return (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+
 
 def _checksum(x: jax.Array) -> jax.Array:
-    """A sum of bit patterns. It wraps around, so sharding and summation order do not change it."""
-    if x.dtype.itemsize > 4:
-        x = x.astype(jnp.float32)
-    bits = lax.bitcast_convert_type(x, np.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
-    return bits.astype(jnp.uint32).sum(dtype=jnp.uint32)
+    """A wrapping sum of bits. It skips wide floats' exponents, so loss scaling changes nothing."""
+    if x.dtype.itemsize == 1:
+        return lax.bitcast_convert_type(x, jnp.uint8).sum(dtype=jnp.uint32)
+    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) & np.uint32(0x807FFFFF)
+    return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
 
 
-def derive_key(key: jax.Array | None, salt: int, data: Any) -> jax.Array:
-    """A key for one operand. Without `key`, it is reproducible yet changes whenever `data` does."""
-    if key is None:
-        checksums = map(_checksum, jax.tree.leaves(data))
-        key = functools.reduce(jax.random.fold_in, checksums, jax.random.key(0))
-    return jax.random.fold_in(key, salt)
+def derive_seed(key: jax.Array | None, data: Any = (), salt: int = 0) -> jax.Array:
+    """A uint32 that is reproducible, and changes whenever `key`, `data` or `salt` does."""
+    seed = jnp.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
+    for word in (*map(_checksum, jax.tree.leaves(data)), jnp.uint32(salt)):
+        seed = _mix(seed + _GOLDEN_RATIO + word)
+    return seed
 
 
-def hadamard_matrix(width: int) -> np.ndarray:
-    """An orthonormal Hadamard matrix whose rows have fixed, random-looking signs."""
-    index = np.arange(width)
-    entries = (-1.0) ** np.bitwise_count(index[:, None] & index)
-    # NumPy promises that RandomState's stream never changes.
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], size=(width, 1))
-    return (signs * entries / np.sqrt(width)).astype(np.float32)
+def row_seeds(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32)) ^ seed).reshape(shape)
+
+
+def uniform_at(row_seed: jax.Array, position: jax.Array) -> jax.Array:
+    """Noise in [0, 1) for the element at uint32 `position` of a row."""
+    bits = _mix(row_seed + position * _GOLDEN_RATIO)
+    return lax.bitcast_convert_type((bits >> 9) | np.uint32(0x3F800000), jnp.float32) - 1
+
+
+def uniform(seed: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Noise for an array whose rows run along `axis`."""
+    axis %= len(shape)
+    seeds = row_seeds(seed, (*shape[:axis], 1, *shape[axis + 1 :]))
+    return uniform_at(seeds, lax.broadcasted_iota(jnp.uint32, shape, axis))
+
+
+def hadamard_signs(width: int) -> np.ndarray:
+    """Fixed, random-looking signs. NumPy promises that RandomState's stream never changes."""
+    return np.random.RandomState(0).choice([-1, 1], size=width)
 
 
 def hadamard_transform(x: jax.Array, width: int) -> jax.Array:
     """Rotates each `width` values along the last axis, which is padded to a multiple of that."""
+    index = np.arange(width)
+    matrix = hadamard_signs(width)[:, None] * (-1.0) ** np.bitwise_count(index[:, None] & index)
     groups = pad_to_multiple(x, {-1: width}).reshape(*x.shape[:-1], -1, width).astype(jnp.float32)
-    return lax.collapse(jnp.dot(groups, hadamard_matrix(width), precision="highest"), -2)
+    rotated = jnp.dot(groups, matrix.astype(np.float32), precision="highest") * width**-0.5
+    return lax.collapse(rotated, -2)

@@ -147,6 +147,13 @@ def unpacked(q: QTensor) -> QTensor:
     return dataclasses.replace(q, values=carriers(q), pad=0)
 
 
+def packed(q: QTensor) -> QTensor:
+    """Inverts `unpacked`."""
+    element = element_of(q.format)
+    values = _packing.pack(q.values, element, q.axis)
+    return dataclasses.replace(q, values=values, pad=-q.shape[q.axis] % element.group)
+
+
 def multipliers(q: QTensor) -> jax.Array:
     return _rounding.multiplier(q.scales, q.tensor_scale)
 

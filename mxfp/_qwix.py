@@ -12,7 +12,7 @@ from jax import lax
 from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks, repeat_to
 from mxfp._encoding import block_amax, per_tensor_shape
-from mxfp._formats import E4M3, E5M2, E8M0, ELEMENTS, FORMATS, Format, element_of
+from mxfp._formats import E4M3, E5M2, ELEMENTS, FORMATS, Format, element_of
 from mxfp._qtensor import QTensor, block_shape, blocks_of, carriers, multipliers
 
 if TYPE_CHECKING:
@@ -60,8 +60,7 @@ def _store_scales(scales: jax.Array, qtype: Any, format: Format) -> jax.Array:
     if format.scale == "e4m3":
         stored, nan = scales.astype(E4M3), 0x7F
     else:
-        codes = (_rounding.magnitude_bits(scales) >> 23).astype(jnp.uint8)
-        stored, nan = lax.bitcast_convert_type(codes, E8M0), 0xFF
+        stored, nan = _rounding.to_e8m0(scales), 0xFF
     exact = (_rounding.multiplier(stored) == scales) | ~jnp.isfinite(scales)
     if not isinstance(exact, jax.core.Tracer) and not exact.all():
         raise ValueError(

@@ -88,15 +88,23 @@ def round_to(x: jax.Array, element: Element, noise: jax.Array | None = None) -> 
     exponent = jnp.maximum(_bits(x) & _EXPONENT_MASK, _constant_bits(2.0**element.min_exponent))
     step = _float(exponent - (element.mantissa_bits << 23))
     position = x * _inverse_power(step)
+    nearest = lax.round(position, lax.RoundingMethod.TO_NEAREST_EVEN)
     if noise is None:
-        return lax.round(position, lax.RoundingMethod.TO_NEAREST_EVEN) * step
-    below = jnp.floor(position)
+        return nearest * step
+    below = jnp.where(nearest > position, nearest - 1, nearest)  # Kernels have no floor.
     return jnp.where(noise < position - below, below + 1, below) * step
 
 
 def scale_codes(scales: jax.Array) -> jax.Array:
     """The biased exponents of e8m0 `scales`, as int32."""
     return lax.bitcast_convert_type(scales, jnp.uint8).astype(jnp.int32)
+
+
+def to_e8m0(scales: jax.Array) -> jax.Array:
+    """Powers of two, or NaN, as e8m0."""
+    if scales.dtype == E8M0:
+        return scales
+    return lax.bitcast_convert_type((magnitude_bits(scales) >> 23).astype(jnp.uint8), E8M0)
 
 
 def scale_from_code(code: jax.Array) -> jax.Array:

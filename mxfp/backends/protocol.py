@@ -6,11 +6,13 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from mxfp._arrays import pad_to_multiple
 from mxfp._devices import Target
-from mxfp._encoding import encode_unpacked
+from mxfp._encoding import encode
 from mxfp._formats import Format, Quantizer
+from mxfp._noise import hadamard_transform
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor, unpacked
+from mxfp._qtensor import QTensor, packed, unpacked
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
 
@@ -18,18 +20,25 @@ CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A [batch, rows, K] operand.
+    """A [batch, rows, K] operand. Floats are quantized by the back end, which can fuse that.
 
     Attributes:
       data: a QTensor blocked along K, or floats.
-      quantizer: how to quantize floats along K. That is left to the back end, so that it
-        can fuse the pass with its own.
+      quantizer: how to quantize floats along K.
       transposed: `data` is a view of a [batch, K, rows] array. Kernels read that instead.
+      seed: for stochastic rounding.
+      hadamard: the width of a Hadamard transform to apply before quantizing.
+      shared_over: the mesh axes whose shards share a row's or the tensor's scale.
+      folded: an MX `data` comes from `prepare`, and on Hopper has equal scales along a row.
     """
 
     data: jax.Array | QTensor
     quantizer: Quantizer | None = static(default=None)
     transposed: bool = static(default=False)
+    seed: jax.Array | None = None
+    hadamard: int | None = static(default=None)
+    shared_over: tuple[str, ...] = static(default=())
+    folded: bool = static(default=False)
 
     @property
     def format(self) -> Format | None:
@@ -37,15 +46,34 @@ class Operand:
             return self.data.format
         return None if self.quantizer is None else self.quantizer.format
 
+    def with_hadamard(self, width: int) -> "Operand":
+        assert not isinstance(self.data, QTensor)
+        data = pad_to_multiple(self.data, {2: width})
+        operand = dataclasses.replace(self, data=data, hadamard=width)
+        return operand if self.quantizer else operand.rotated()
+
+    def rotated(self) -> "Operand":
+        """The operand after its Hadamard transform, by plain XLA."""
+        if self.hadamard is None or isinstance(self.data, QTensor):
+            return self
+        data = hadamard_transform(self.data, self.hadamard)
+        return dataclasses.replace(self, data=data, transposed=False, hadamard=None)
+
     def quantized(self) -> QTensor:
         """The operand in its format, unpacked, by plain XLA working in memory order."""
+        if self.hadamard:
+            return self.rotated().quantized()
         x, axis = (self.data.mT, -2) if self.transposed else (self.data, -1)
         if isinstance(x, QTensor):
             q = unpacked(x)
         else:
             assert self.quantizer is not None, "Back ends that call this decline float operands."
-            q = encode_unpacked(x, self.quantizer, axis)
+            q = encode(x, self.quantizer, axis, self.seed, self.shared_over)
         return q.mT if self.transposed else q
+
+    def stored(self) -> "Operand":
+        """The operand in as few bytes as its quantizer allows."""
+        return Operand(packed(self.quantized()), None, self.transposed) if self.quantizer else self
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import mxfp
-from mxfp._noise import hadamard_matrix
+from mxfp._noise import hadamard_signs
 from tests import oracle
 
 dot = functools.partial(mxfp.quantized_dot, backend="reference")
@@ -49,11 +49,8 @@ def test_each_gemm_takes_its_entries_of_the_recipe(recipe, grad_input, grad_weig
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8", "fp8_tensor", "mxfp4", "nvfp4"])
 def test_tiny_cotangents_do_not_underflow(recipe, data):
-    (x, w, g), key = data, jax.random.key(0) if "fp4" in recipe else None
-    full, tiny = (
-        gradients(x, w, g, recipe, key),
-        gradients(x, w, g * np.float32(2**-20), recipe, key),
-    )
+    x, w, g = data
+    full, tiny = gradients(x, w, g, recipe), gradients(x, w, g * np.float32(2**-20), recipe)
     for a, b in zip(full, tiny, strict=True):
         np.testing.assert_array_equal(a * 2**-20, b)
 
@@ -66,9 +63,7 @@ def test_the_hadamard_transform_cancels(data):
 
 def test_the_weight_gradient_is_quantized_after_the_hadamard_transform(data):
     x, w, g = (np.rint(a * 16) for a in data)  # Their rotations are exact in float32.
-    matrix = hadamard_matrix(16)
-    np.testing.assert_array_equal(4 * matrix * np.sign(matrix[:, :1]), scipy.linalg.hadamard(16))
-    rotation = np.kron(np.eye(3), matrix)
+    rotation = np.kron(np.eye(3), hadamard_signs(16)[:, None] * scipy.linalg.hadamard(16) / 4)
     _, grad_w = gradients(x, w, g, mxfp.Recipe("mxfp4", hadamard=16))
     lhs, rhs = (oracle.fake_quantize(a.T @ rotation, "mxfp4") for a in (x, g))
     oracle.assert_product(grad_w, lhs, rhs.T)
@@ -83,13 +78,15 @@ def test_fp4_recipes_round_the_cotangent_without_bias(recipe, data):
     assert mean_error < oracle.relative_error(draws[0], expected) / 7
 
 
-def test_noise_without_a_key_is_reproducible_and_follows_the_data(data):
+@pytest.mark.parametrize("key", [None, jax.random.key(0)])
+def test_noise_is_reproducible_and_follows_the_data(key, data):
     x, w, g = data
-    first, again = gradients(x, w, g, "mxfp4")[0], gradients(x, w, g, "mxfp4")[0]
+    first, again = (gradients(x, w, g, "mxfp4", key)[0] for _ in range(2))
     np.testing.assert_array_equal(first, again)
-    # Doubling is exact, so only other noise can tell these apart.
-    assert (gradients(x, w, 2 * g, "mxfp4")[0] != 2 * first).any()
-    assert (gradients(x, 2 * w, g, "mxfp4")[0] != 2 * first).any()
+    # Neither change reaches these rows of the input gradient, but through the noise.
+    assert (gradients(x + 1, w, g, "mxfp4", key)[0] != first).any()
+    g[0] += 1
+    assert (gradients(x, w, g, "mxfp4", key)[0][1:] != first[1:]).any()
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,22 @@ import jax
 from mxfp._devices import Target
 from mxfp._formats import Quantizer, block_length, is_mx_float
 from mxfp._qtensor import QTensor
-from mxfp.backends.hopper.support import declines, declines_quantize, declines_target
-from mxfp.backends.protocol import Backend, Method, Problem
+from mxfp.backends.hopper.support import (
+    declines,
+    declines_operand,
+    declines_quantize,
+    declines_target,
+)
+from mxfp.backends.protocol import Backend, Method, Operand, Problem
 
-__all__ = ["BACKEND", "declines_quantize", "declines_target", "quantize"]
+__all__ = [
+    "BACKEND",
+    "declines_operand",
+    "declines_quantize",
+    "declines_target",
+    "prepare",
+    "quantize",
+]
 
 
 def _describe(problem: Problem, target: Target) -> Method:
@@ -30,10 +42,16 @@ def _run(problem: Problem, target: Target) -> jax.Array:
     return run.run(problem, target)
 
 
-def quantize(x: jax.Array, quantizer: Quantizer, axis: int, transposed: bool) -> QTensor:
+def prepare(first: Operand, second: Operand) -> tuple[QTensor, QTensor]:
     from mxfp.backends.hopper import run
 
-    return run.quantize(x, quantizer, axis, transposed)
+    return run.prepare(first, second)
+
+
+def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
+    from mxfp.backends.hopper import run
+
+    return run.quantize(x, quantizer, axis)
 
 
 BACKEND = Backend("hopper", declines, _run, _describe)

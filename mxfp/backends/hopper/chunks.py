@@ -17,10 +17,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp import _packing
+from mxfp import _compat, _packing
 from mxfp._arrays import ceil_div, crop, pad_to, round_up
 from mxfp._formats import E4M3, Element
-from mxfp.backends.hopper.geometry import ROWS, WITHIN, Geometry
+from mxfp.backends.hopper.geometry import BLOCKS, ROWS, SQUARE, WITHIN, Geometry
 from mxfp.backends.hopper.intrinsics import Layout, rearrange, reinterpret
 from mxfp.backends.hopper.launch import Ref, launch
 
@@ -33,16 +33,18 @@ class Buffer:
       data: an array, the dtype of a result, or a Ref inside the kernel.
       width: its entries for each block. With 0, it has one entry for each row.
       transposed: memory holds it with the rows last.
+      row_span: how many rows share its entries: one, or all of a chunk's.
     """
 
     data: Any
     width: int
     transposed: bool = False
+    row_span: int = 1
 
     def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
         """Its shape in memory. With `split`, a block's entries have an axis of their own."""
         along_k = [blocks, self.width] if split else [blocks * self.width]
-        along_k = along_k[: min(self.width, 2)]
+        along_k, rows = along_k[: min(self.width, 2)], ceil_div(rows, self.row_span)
         return (batch, *along_k, rows) if self.transposed else (batch, rows, *along_k)
 
     def turn(self, x: jax.Array) -> jax.Array:
@@ -61,6 +63,8 @@ class Chunk:
         batch, rows, blocks = self.index
         rank = buffer.data.ndim - 1
         along_k = (blocks, slice(None))[: rank - 1]
+        if buffer.row_span > 1:
+            rows = lax.div(rows.start, buffer.row_span)
         if not buffer.transposed:
             return buffer.data.at[batch, rows, *along_k]
         return buffer.data.at[batch, *along_k, rows].transpose((rank - 1, *range(rank - 1)))
@@ -68,8 +72,8 @@ class Chunk:
     def _layouts(self, buffer: Buffer) -> tuple[Layout, Layout]:
         """The layout whose vectors are contiguous in `buffer`, and the one to compute in."""
         rank, geometry = buffer.data.ndim - 1, self.geometry
-        if rank < 3:
-            layout = geometry.layout().reduce(tuple(range(rank, 3)))
+        if rank < 3 or buffer.row_span > 1:
+            layout = geometry.layout().reduce(tuple(range(rank, 3)) or ROWS)
             return layout, layout
         stored = geometry.layout(ROWS if buffer.transposed else WITHIN, buffer.width)
         return stored, geometry.layout(WITHIN, buffer.width)
@@ -84,13 +88,26 @@ class Chunk:
         if x.size == 1:  # Pallas stores a single value only from a scalar.
             self._window(buffer)[(0,) * x.ndim] = x.max()
         else:
-            self._window(buffer)[...] = rearrange(x, computed, stored)
+            _compat.store_in_any_layout(self._window(buffer), rearrange(x, computed, stored))
 
     def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
         """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""
         layout = self.geometry.layout()
         x = lax.broadcast_in_dim(x, self.geometry.shape[:rank], range(first, first + x.ndim))
         return plgpu.layout_cast(x, layout if rank == 3 else layout.reduce(WITHIN))
+
+    def iota(self, axis: int) -> jax.Array:
+        shape, layout = self.geometry.shape, self.geometry.layout()
+        return plgpu.broadcasted_iota(jnp.uint32, shape, axis, layout=layout)
+
+    def positions(self) -> jax.Array:
+        """Each element's index along K."""
+        first_block = jnp.asarray(self.index[2].start).astype(jnp.uint32)
+        return (self.iota(BLOCKS) + first_block) * self.geometry.shape[WITHIN] + self.iota(WITHIN)
+
+    def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
+        """Reorders each block, which a thread must hold whole."""
+        return rearrange(x, self.geometry.layout(), self.geometry.layout(), order)
 
     def pack(self, carriers: jax.Array, element: Element) -> jax.Array:
         """`_packing.pack`, on 32-bit words of four values."""
@@ -141,7 +158,6 @@ def run_pass(
     geometry: Geometry,
     inputs: dict[str, Buffer],
     outputs: dict[str, Buffer],
-    row_multiple: int = 1,
 ) -> list[jax.Array]:
     """Calls `body(chunks, **inputs, **outputs)` on runs of chunks that cover the first input.
 
@@ -151,8 +167,8 @@ def run_pass(
     batch, rows, length = source.data.shape
     blocks = ceil_div(length, source.width)
     chunk_rows, chunk_blocks, _ = geometry.shape
-    # Vectors along rows must stay aligned when the last chunk moves back.
-    aligned_rows = round_up(rows, max(row_multiple, geometry.thread[ROWS]))
+    # When the last chunk moves back, its vectors along rows, or its square, must stay aligned.
+    aligned_rows = round_up(rows, chunk_rows if geometry == SQUARE else geometry.thread[ROWS])
     size = max(aligned_rows, chunk_rows), max(blocks, chunk_blocks)
     grid = ceil_div(size[0], chunk_rows), ceil_div(size[1], chunk_blocks * geometry.chunks)
 
@@ -175,6 +191,6 @@ def run_pass(
         [jax.ShapeDtypeStruct(b.shape(batch, *size, split=True), b.data) for b in outputs.values()],
         grid=(batch * math.prod(grid),),
         grid_names=("block",),
-        kernel_name=f"mxfp{getattr(body, 'func', body).__name__}",
+        kernel_name=f"mxfp_{getattr(body, 'func', body).__name__}",
     )
     return list(map(from_kernel, outputs.values(), results))

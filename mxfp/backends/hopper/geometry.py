@@ -86,8 +86,6 @@ def across_rows(block: int, transposes: bool) -> Geometry:
     return Geometry((4, 1, 1), (32 // along_k, along_k // within, within), (4, 1, _RUN))
 
 
-def squares(transposed: bool) -> Geometry:
-    """A chunk that is one 128 x 128 block."""
-    if transposed:
-        return Geometry((1, 1, 4), (16, 1, 2), (8, 1, _RUN))
-    return Geometry((4, 1, 1), (4, 1, 8), (8, 1, _RUN))
+# For transposed memory: a chunk that is a 128 x 128 block, and threads that hold whole MX blocks.
+SQUARE = Geometry((1, 1, 4), (16, 1, 2), (8, 1, _RUN))
+WHOLE_BLOCKS = Geometry((4, 1, 1), (16, 2, 1), (2, 1, 32))

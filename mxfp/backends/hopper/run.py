@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from mxfp._arrays import ceil_div, repeat_to
 from mxfp._devices import Target
 from mxfp._encoding import default_cross_axis, per_tensor_shape
-from mxfp._formats import Quantizer, block_length
+from mxfp._formats import Format, Quantizer, block_length
 from mxfp._qtensor import QTensor
-from mxfp.backends import folding
+from mxfp.backends import folding, prepared
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
 from mxfp.backends.hopper.support import declines_format
@@ -19,19 +19,44 @@ from mxfp.backends.hopper.tiling import STEP, choose_tiling
 from mxfp.backends.protocol import Operand, Problem
 
 
+def _quantize(operand: Operand, format: Format) -> QTensor | None:
+    """Floats as `_to_fp8` gives them, if a pass can do that."""
+    folds = folding.can_fold(format)
+    rotates = folds and operand.transposed and (operand.hadamard or 0) <= passes.MX_BLOCK
+    operand = operand if rotates else operand.rotated()
+    if folds:
+        return passes.quantize_to_rows(operand)
+    if operand.seed is not None or declines_format(format):
+        return None
+    return (passes.quantize_to_blocks if block_length(format) else passes.quantize_to_rows)(operand)
+
+
 def _to_fp8(operand: Operand) -> QTensor:
     """The operand as fp8 with float32 scales, with K contiguous."""
-    x, quantizer, transposed = operand.data, operand.quantizer, operand.transposed
-    if not isinstance(x, QTensor):
-        assert quantizer is not None
-        if folding.can_fold(quantizer.format) or block_length(quantizer.format) is None:
-            return passes.quantize_to_rows(x, quantizer, transposed)
-        if not declines_format(quantizer.format):
-            return passes.quantize_to_blocks(x, quantizer, transposed)
-        x = operand.quantized()
-    if not folding.can_fold(x.format):
-        return dataclasses.replace(x, values=passes.make_contiguous(x.values)) if transposed else x
-    return passes.fold(x, transposed)
+    q = operand.data
+    if not isinstance(q, QTensor):
+        assert operand.format is not None
+        return _quantize(operand, operand.format) or operand.quantized()
+    if folding.can_fold(q.format):
+        return prepared.as_rows(q) if operand.folded else passes.fold(q, operand.transposed)
+    return (
+        dataclasses.replace(q, values=passes.make_contiguous(q.values)) if operand.transposed else q
+    )
+
+
+def prepare(first: Operand, second: Operand) -> tuple[QTensor, QTensor]:
+    """`_to_fp8` of a tensor and of its transpose, in one pass where blocks allow."""
+    format = first.format
+    is_plain = first.quantizer == second.quantizer and first.seed is None and not second.hadamard
+    if (
+        is_plain
+        and format
+        and block_length(format) == STEP
+        and first.transposed != second.transposed
+    ):
+        turned, in_place = passes.quantize_both_ways(first if first.transposed else second)
+        return (turned, in_place) if first.transposed else (in_place, turned)
+    return _to_fp8(first), _to_fp8(second)
 
 
 def _step_scales(q: QTensor, steps: int) -> jax.Array:
@@ -53,19 +78,19 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return gemm(*operands, problem.out_dtype, config)
 
 
-def quantize(x: jax.Array, quantizer: Quantizer, axis: int, transposed: bool) -> QTensor:
-    """`encode`. With `transposed`, `x` is a [batch, rows, K] view as in `Operand`."""
+def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
+    """`encode`, packed."""
     format, position = quantizer.format, axis + x.ndim
     before, after = x.shape[:position], x.shape[position + 1 :]
     in_place = math.prod(after) > 1 or (axis == -2 and isinstance(format.block, tuple))
     if in_place:
         view = x.reshape(math.prod(before), x.shape[axis], -1).mT
-    elif transposed or isinstance(format.block, tuple):
+    elif isinstance(format.block, tuple):
         view = x.reshape(-1, *x.shape[-2:])
     else:
         view = x.reshape(1, -1, x.shape[axis])
     run_pass = passes.quantize_to_blocks if block_length(format) else passes.quantize_to_rows
-    q = run_pass(view, quantizer, transposed or in_place, keep_order=in_place)
+    q = run_pass(Operand(view, quantizer, transposed=in_place), keep_order=in_place)
 
     def restore(leaf: jax.Array, is_square: bool = False) -> jax.Array:
         if in_place:

@@ -19,17 +19,17 @@ def declines_target(target: Target) -> str | None:
 
 def declines_format(format: Format) -> str | None:
     """Why no pass reads or writes `format` as it is stored."""
-    is_fp8_row = (
-        isinstance(format.block, str) and element_of(format).is_fp8 and format.scale == "f32"
-    )
-    if not is_fp8_row and format.block not in (16, 32, 64, 128, (128, 128)):
-        return f"it has no pass for {format}"
-    return None
+    is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
+    if format.block in (16, 32, 64, 128) or (
+        is_scaled_fp8 and format.block in ("row", "tensor", (128, 128))
+    ):
+        return None
+    return f"it has no pass for {format}"
 
 
 def declines_quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> str | None:
     if quantizer.stochastic:
-        return "it does not round stochastically"
+        return "it rounds stochastically only within a dot"
     if x.size == 0:
         return "the array is empty"
     if isinstance(quantizer.format.block, tuple) and axis < -2:
@@ -37,15 +37,17 @@ def declines_quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> str | No
     return declines_format(quantizer.format)
 
 
-def declines(problem: Problem, target: Target) -> str | None:
-    if reason := declines_target(target) or declines_floats(problem):
-        return reason
-    for format in problem.formats:
-        if is_mx_float(format):
-            if problem.highest:
-                return f"it folds {format} scales, which precision='highest' forbids"
-        elif not element_of(format).is_fp8 or format.scale != "f32":
-            return f"{format} does not fold into fp8"
-        elif (block_length(format) or STEP) % STEP:
-            return f"it applies scales every {STEP} values, more rarely than {format} needs"
+def declines_operand(format: Format, highest: bool) -> str | None:
+    """Why the GEMM cannot take an operand in `format`."""
+    if is_mx_float(format):
+        return f"it folds {format} scales, which precision='highest' forbids" if highest else None
+    if not element_of(format).is_fp8 or format.scale != "f32":
+        return f"{format} does not fold into fp8"
+    if (block_length(format) or STEP) % STEP:
+        return f"it applies scales every {STEP} values, more rarely than {format} needs"
     return None
+
+
+def declines(problem: Problem, target: Target) -> str | None:
+    reasons = (declines_operand(format, problem.highest) for format in problem.formats)
+    return declines_target(target) or declines_floats(problem) or next(filter(None, reasons), None)

@@ -9,6 +9,7 @@ import mxfp
 from mxfp._qtensor import unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
+from mxfp.backends.protocol import Operand
 from tests import hardware, oracle
 
 pytestmark = hardware.needs_kernels
@@ -74,8 +75,32 @@ def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
     q = mxfp.quantize(x, format, backend="reference")
     expected = jax.jit(folding.fold)(unpacked(q))
     assert_same(jax.jit(passes.fold, static_argnums=1)(q, transposed), expected)
-    fused = jax.jit(passes.quantize_to_rows, static_argnums=(1, 2))
-    assert_same(fused(x, mxfp.Quantizer(format), transposed), expected)
+    assert_same(
+        jax.jit(passes.quantize_to_rows)(Operand(x, mxfp.Quantizer(format), transposed)), expected
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_block2d"])
+def test_quantize_both_ways(format, shape, rng):
+    from mxfp.backends.hopper import passes
+
+    x = jnp.asarray(awkward(rng, shape))[None]
+    results = jax.jit(passes.quantize_both_ways)(Operand(x, mxfp.Quantizer(format), True))
+    for q, source in zip(results, (x, x.mT), strict=True):
+        assert_same(q, mxfp.quantize(source, format, backend="reference"))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("transposed", "hadamard"), [(False, None), (True, 32), (True, 16)])
+def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, shape, rng):
+    from mxfp.backends.hopper import passes
+
+    x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
+    operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, jnp.uint32(7))
+    operand = operand.with_hadamard(hadamard) if hadamard else operand
+    by_kernel, by_xla = (jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized))
+    np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 
 @pytest.mark.parametrize("scales", ["rows", "square", "blocks"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pathlib
 
 import jax
@@ -111,6 +112,18 @@ def test_both_gradients_are_quantized_along_their_own_contraction(route, recipe,
     weight_format = "fp8_block2d" if recipe == "fp8_block" else recipe
     route.check(grad_x, *quantized(g, w.T, recipe, weight_format))
     route.check(grad_w, *quantized(x.T, g, recipe))
+
+
+def test_gradients_after_a_hadamard_transform(route, rng):
+    (x, w), g = operands(rng, 40, 64, 33), rng.normal(size=(40, 33)).astype(np.float32)
+    recipe = mxfp.Recipe("mxfp4", hadamard=32)
+    x, g = np.rint(x * 16), np.rint(g * 16)
+    actual, expected = (
+        jax.vjp(functools.partial(dot, recipe=recipe), x, w)[1](g)
+        for dot in (route.dot, Route("reference", None).dot)
+    )
+    for a, e in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, e, atol=3e-3 * np.abs(e).max())
 
 
 def rows(first, second):
