@@ -6,9 +6,13 @@ from mxfp._dot import quantized_dot
 from mxfp._einsum import quantized_einsum
 from mxfp._explain import Plan, explain
 from mxfp._formats import FORMATS, Format, Quantizer
+from mxfp._models.functions import quantize_fn
+from mxfp._models.modules import quantize_model
+from mxfp._models.report import Report, report
 from mxfp._qtensor import QTensor
 from mxfp._quantize import quantize
 from mxfp._qwix import from_qwix, to_qwix
+from mxfp._ragged import quantized_ragged_dot
 from mxfp._recipes import RECIPES, Recipe
 
 # In a checkout, this directory shadows the installed package, which has rope and attention.
@@ -22,10 +26,15 @@ __all__ = [
     "QTensor",
     "Quantizer",
     "Recipe",
+    "Report",
     "explain",
     "from_qwix",
     "quantize",
+    "quantize_fn",
+    "quantize_model",
     "quantized_dot",
     "quantized_einsum",
+    "quantized_ragged_dot",
+    "report",
     "to_qwix",
 ]

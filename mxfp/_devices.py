@@ -83,19 +83,20 @@ def resolve_target(device: DeviceLike | None, arrays: Sequence[Any]) -> Target:
     return _from_device(default)
 
 
-def is_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> bool:
-    """Whether XLA may split the program over devices, which it cannot do to a kernel."""
+def _why_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> str | None:
     if meshes := _meshes(arrays):
-        return any(
-            size > 1 and name not in mesh.manual_axes
-            for mesh in meshes
-            for name, size in mesh.shape.items()
+        mesh = meshes[0]
+        shared = [
+            name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes
+        ]
+        return (
+            f"XLA would gather a kernel's operands over mesh axis {shared[0]!r}" if shared else None
         )
     # With several devices, `jit(in_shardings=...)` can shard operands without a visible mesh.
-    may_be_sharded_later = any(
-        isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays
-    )
-    return device is None and may_be_sharded_later and jax.device_count() > 1
+    is_abstract = any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays)
+    if device is None and is_abstract and jax.device_count() > 1:
+        return "with several devices the program may be sharded, unless device= names one"
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,21 +106,29 @@ class Placement:
     Attributes:
       target: the device that it is expected on.
       named: the caller named that device.
-      partitioned: XLA may split the program over devices.
-      explicit: a mesh with Explicit axes is in force.
+      partitioned: why kernels must stay out, if XLA may split the program over devices.
+      mesh: the mesh in force, or an empty one.
     """
 
     target: Target
     named: bool
-    partitioned: bool
-    explicit: bool
+    partitioned: str | None
+    mesh: jax.sharding.AbstractMesh
 
     @classmethod
     def of(cls, device: DeviceLike | None, operands: Any) -> "Placement":
         arrays = jax.tree.leaves(operands)
-        explicit = any(mesh.explicit_axes for mesh in _meshes(arrays))
-        target, partitioned = resolve_target(device, arrays), is_partitioned(device, arrays)
-        return cls(target, device is not None, partitioned, explicit)
+        mesh = next(iter(_meshes(arrays)), jax.sharding.get_abstract_mesh())
+        return cls(
+            resolve_target(device, arrays),
+            device is not None,
+            _why_partitioned(device, arrays),
+            mesh,
+        )
+
+    @property
+    def explicit(self) -> bool:
+        return bool(self.mesh.explicit_axes)
 
     def on(self, platform: str) -> "Placement":
         """The placement if the program is lowered for `platform` after all."""

@@ -21,22 +21,27 @@ BACKENDS = {
     module.BACKEND.name: module.BACKEND for module in (hopper, scaled_matmul, tiled, reference)
 }
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-_MAY_BE_SHARDED = (
-    "the program may be sharded, and XLA would gather a kernel's operands "
-    "(call it inside shard_map, or pass device= if it runs on one device)"
-)
 
 
 def check_backend(backend: str) -> None:
     check_name("back end", backend, ("auto", *BACKENDS))
 
 
+def declines(backend: Backend, problem: Problem, placement: Placement) -> str | None:
+    """Why `backend` cannot run, even if it is asked for by name."""
+    reason = backend.declines(problem, placement.target)
+    if backend is hopper.BACKEND and not placement.mesh.empty:
+        return reason or placement.partitioned
+    return reason
+
+
 def _auto_declines(backend: Backend, problem: Problem, placement: Placement) -> str | None:
-    if reason := backend.declines(problem, placement.target):
-        return reason
-    if backend is hopper.BACKEND and placement.partitioned:
-        return _MAY_BE_SHARDED
-    return backend.slower(problem, placement.target)
+    is_kept_out = placement.partitioned if backend is hopper.BACKEND else None
+    return (
+        declines(backend, problem, placement)
+        or is_kept_out
+        or backend.slower(problem, placement.target)
+    )
 
 
 def choose(problem: Problem, placement: Placement, name: str) -> tuple[Backend, dict[str, str]]:
@@ -46,7 +51,7 @@ def choose(problem: Problem, placement: Placement, name: str) -> tuple[Backend, 
         name = next(n for n, reason in reasons.items() if reason is None)
         otherwise = f"it could run, but {name} comes first"
     else:
-        reasons = {n: b.declines(problem, placement.target) for n, b in BACKENDS.items()}
+        reasons = {n: declines(b, problem, placement) for n, b in BACKENDS.items()}
         otherwise = f"it could run, but backend={name!r} was asked for"
     if reasons[name]:
         able = ", ".join(repr(n) for n, reason in reasons.items() if reason is None)

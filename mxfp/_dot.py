@@ -1,6 +1,5 @@
 """`quantized_dot`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,8 +12,8 @@ from mxfp._devices import DeviceLike, Placement
 from mxfp._dispatch import check_backend
 from mxfp._gemms import Dot, Tensor, quantized_product
 from mxfp._inputs import as_key, as_operand, result_dtype
-from mxfp._qtensor import QTensor
 from mxfp._recipes import RecipeLike, as_recipe
+from mxfp._sharded_dot import place_kernels, sharded_product
 
 
 def describe_call(
@@ -29,7 +28,7 @@ def describe_call(
 ) -> Dot:
     """Checks the arguments that `quantized_dot` and `explain` share."""
     check_backend(backend)
-    return Dot(
+    dot = Dot(
         axes=parse_dimension_numbers(dimension_numbers, lhs.shape, rhs.shape),
         shapes=(lhs.shape, rhs.shape),
         dtypes=(lhs.dtype, rhs.dtype),
@@ -39,21 +38,7 @@ def describe_call(
         backend=backend,
         placement=Placement.of(device, (lhs, rhs)),
     )
-
-
-def _result_sharding(dot: Dot, lhs: Tensor, rhs: Tensor, out_sharding: Any) -> Any:
-    """The sharding that `lax.dot_general` gives its result on an Explicit mesh."""
-
-    def stand_in(x: Tensor) -> jax.ShapeDtypeStruct:
-        sharding = jax.typeof(x.values if isinstance(x, QTensor) else x).sharding
-        return jax.ShapeDtypeStruct(
-            x.shape, "float32", sharding=None if sharding.mesh.empty else sharding
-        )
-
-    left, right = dot.axes
-    numbers = (left.contracted, right.contracted), (left.batch, right.batch)
-    plain = functools.partial(lax.dot_general, dimension_numbers=numbers, out_sharding=out_sharding)
-    return jax.eval_shape(plain, stand_in(lhs), stand_in(rhs)).sharding
+    return place_kernels(dot, lhs, rhs)
 
 
 def quantized_dot(
@@ -87,7 +72,7 @@ def quantized_dot(
       backend: "auto", or one that must run: "hopper", "scaled_matmul", "tiled", "reference".
       device: the `jax.Device`, or the kind (such as "NVIDIA H100"), to choose a route for.
         By default the mesh's, or else the default device.
-      key: seeds stochastic rounding. Without one, the noise is derived from the data.
+      key: seeds stochastic rounding, together with the data, so a fixed key is safe.
 
     >>> x, w = jnp.ones((2, 64)), jnp.full((64, 3), 0.5)
     >>> mxfp.quantized_dot(x, w, recipe="mxfp4")
@@ -98,11 +83,6 @@ def quantized_dot(
     dot = describe_call(
         lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
     )
-    product = functools.partial(quantized_product, dot)
     if out_sharding is not None or dot.placement.explicit:
-        # Flattening and blocking have no sharding rules; XLA's partitioner works them out.
-        sharding = _result_sharding(dot, lhs, rhs, out_sharding)
-        product = jax.sharding.auto_axes(
-            product, axes=sharding.mesh.explicit_axes, out_sharding=sharding
-        )
-    return product(lhs, rhs, as_key(key))
+        return sharded_product(dot, lhs, rhs, as_key(key), out_sharding)
+    return quantized_product(dot, lhs, rhs, as_key(key))

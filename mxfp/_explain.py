@@ -88,7 +88,11 @@ def explain(
     )
     problem = jax.eval_shape(dot.forward_problem, *jax.tree.map(_unsharded, (lhs, rhs)))
     left, right, target = problem.lhs, problem.rhs, dot.placement.target
-    able = tuple(name for name, b in _dispatch.BACKENDS.items() if not b.declines(problem, target))
+    able = tuple(
+        name
+        for name, b in _dispatch.BACKENDS.items()
+        if not _dispatch.declines(b, problem, dot.placement)
+    )
     facts = able, target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
     if dot.is_empty:
         others = {name: "an operand is empty" for name in _dispatch.BACKENDS if name != "reference"}

@@ -50,13 +50,13 @@ class Dot:
 
     def forward_problem(self, lhs: Tensor, rhs: Tensor, key: jax.Array | None = None) -> Problem:
         left, right = (
-            _operand(x, self.axes[side], self.recipe.forward[side], None, (key, (lhs, rhs), side))
+            instructed(x, self.axes[side], self.recipe.forward[side], None, (key, (lhs, rhs), side))
             for side, x in enumerate((lhs, rhs))
         )
         return self.problem(left, right, self.out_dtype)
 
 
-def _operand(
+def instructed(
     x: Tensor, axes: Axes, quantizer: Quantizer | None, hadamard: int | None, entropy: Any
 ) -> Operand:
     """`x` with its instructions. `entropy` is the arguments of `derive_seed`."""
@@ -122,7 +122,7 @@ def _forward(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> tuple
         if isinstance(x, QTensor):
             saved[side] = x
             continue
-        later = _operand(x, dot.axes[side].swapped, *instructions[side], (key, x, 2 + side))
+        later = instructed(x, dot.axes[side].swapped, *instructions[side], (key, x, 2 + side))
         if _trains_on_kernels(dot):
             now[side], saved[side] = _dispatch.prepare(now[side], later, dot.placement, dot.backend)
         else:
@@ -150,8 +150,8 @@ def _backward(dot: Dot, residuals: Any, cotangent: jax.Array) -> tuple[Any, Any]
     flat, axes = cotangent.reshape(batch, m, -1), dot.axes[0].of_cotangent(dot.axes[1])
     hadamard = None if isinstance(saved_lhs, QTensor) else recipe.hadamard
     data = flat, saved_lhs, saved_rhs
-    along_n = _operand(flat, axes, recipe.grad_input[0], None, (key, data, 4))
-    along_m = _operand(flat, axes.swapped, recipe.grad_weight[1], hadamard, (key, data, 5))
+    along_n = instructed(flat, axes, recipe.grad_input[0], None, (key, data, 4))
+    along_m = instructed(flat, axes.swapped, recipe.grad_weight[1], hadamard, (key, data, 5))
     if (
         _trains_on_kernels(dot)
         and isinstance(saved_lhs, Operand)

@@ -61,10 +61,11 @@ def hadamard_signs(width: int) -> np.ndarray:
     return np.random.RandomState(0).choice([-1, 1], size=width)
 
 
-def hadamard_transform(x: jax.Array, width: int) -> jax.Array:
+def hadamard_transform(x: jax.Array, width: int, inverse: bool = False) -> jax.Array:
     """Rotates each `width` values along the last axis, which is padded to a multiple of that."""
     index = np.arange(width)
     matrix = hadamard_signs(width)[:, None] * (-1.0) ** np.bitwise_count(index[:, None] & index)
+    matrix = matrix.T if inverse else matrix
     groups = pad_to_multiple(x, {-1: width}).reshape(*x.shape[:-1], -1, width).astype(jnp.float32)
     rotated = jnp.dot(groups, matrix.astype(np.float32), precision="highest") * width**-0.5
     return lax.collapse(rotated, -2)

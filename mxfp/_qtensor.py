@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks, materialize_on_cpu
 from mxfp._formats import Format, block_length, element_of
+from mxfp._meshes import keeping_sharding
 from mxfp._pytrees import static
 
 
@@ -90,7 +91,7 @@ class QTensor:
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"Cannot dequantize to {dtype}: pass a float dtype, and cast that.")
-        return _dequantize(self, dtype)
+        return keeping_sharding(lambda q: _dequantize(q, dtype), self)
 
     def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
         """Permutes the axes (default: reverses them). Blocks move along; nothing is rounded."""

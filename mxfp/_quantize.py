@@ -10,6 +10,7 @@ from mxfp import _dispatch
 from mxfp._devices import DeviceLike, Placement
 from mxfp._formats import FormatLike, Quantizer, check_name
 from mxfp._inputs import as_floats, as_key
+from mxfp._meshes import keeping_sharding
 from mxfp._qtensor import QTensor
 
 
@@ -55,4 +56,8 @@ def quantize(
         )
     from_end = operator.index(axis) % x.ndim - x.ndim
     placement = Placement.of(device, x)
-    return _dispatch.quantize(lax.stop_gradient(x), key, quantizer, from_end, placement, backend)
+    return keeping_sharding(
+        lambda x, key: _dispatch.quantize(x, key, quantizer, from_end, placement, backend),
+        lax.stop_gradient(x),
+        key,
+    )

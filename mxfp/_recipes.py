@@ -78,6 +78,12 @@ class Recipe:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
+    @property
+    def name(self) -> str:
+        """The name in `mxfp.RECIPES`, or else the forward formats."""
+        formats = " x ".join(str(entry.format) if entry else "float" for entry in self.forward)
+        return next((name for name, recipe in RECIPES.items() if recipe == self), formats)
+
 
 RecipeLike: TypeAlias = Recipe | Entry
 

@@ -131,7 +131,7 @@ def test_auto_keeps_kernels_out_of_programs_that_may_be_sharded():
     with jax.sharding.use_abstract_mesh(mesh):
         plan = mxfp.explain(X, X)
     assert plan.backend == "tiled"
-    assert "may be sharded" in plan.declined["hopper"]
+    assert "mesh axis 'x'" in plan.declined["hopper"]
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block", "nvfp4"])

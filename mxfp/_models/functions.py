@@ -1,0 +1,82 @@
+"""`quantize_fn`."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from mxfp._devices import DeviceLike
+from mxfp._models.settings import Rules, Settings
+from mxfp._models.tracing import call_quantized
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _holds_nnx_state(params: Any, others: Any) -> bool:
+    if "flax.nnx" not in sys.modules:
+        return False
+    from flax import nnx
+
+    from mxfp._models.nnx_state import is_stateful
+
+    return isinstance(params, nnx.Module) or any(
+        map(is_stateful, jax.tree.leaves(others, is_stateful))
+    )
+
+
+def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    @functools.wraps(fn, updated=())
+    def quantized(*args: Any, **kwargs: Any) -> Any:
+        if not args:
+            bound = inspect.signature(fn).bind(**kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        if not args:
+            raise TypeError("A function from quantize_fn takes its parameters first, but got none.")
+        params, *rest = args
+        if _holds_nnx_state(params, (rest, kwargs)):
+            from mxfp._models.nnx_state import call_stateful
+
+            return call_stateful(fn, params, rest, kwargs, settings)
+        return call_quantized(lambda params: fn(params, *rest, **kwargs), params, settings)
+
+    return quantized
+
+
+def quantize_fn(
+    fn: Callable[Arguments, Result],
+    recipe: Rules = "mxfp8",
+    *,
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+    key: jax.Array | None = None,
+) -> Callable[Arguments, Result]:
+    """`fn(params, ...)`, with every matmul that a parameter feeds quantized, gradients too.
+
+    Only `params`, which may be any pytree, is traced. Other arguments reach `fn` as they are.
+    Put `jit` and `grad` outside the wrapper, and `vmap` inside. `mxfp.report` lists the matmuls.
+
+    Args:
+      fn: a function whose first argument is its parameters.
+      recipe: a recipe, or `{regex: recipe or None}` over parameter paths such as
+        `layers/0/mlp/up/kernel`. The first full match wins; no match leaves a matmul alone.
+      backend, device, key: as in `quantized_dot`.
+
+    >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]
+    >>> params = {"up": jnp.full((32, 32), 1.1), "down": jnp.eye(32)}
+    >>> mxfp.quantize_fn(mlp, {"up": "mxfp4"})(params, jnp.ones(32))[0]
+    Array(32., dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}, not a function. Pass fn(params, ...).")
+    if any(
+        cls.__module__.startswith("flax.") for cls in type(fn).__mro__ if cls.__name__ == "Module"
+    ):
+        raise TypeError(
+            f"fn is a Flax module ({type(fn).__name__}), whose first argument is not its "
+            "parameters. Use mxfp.quantize_model."
+        )
+    return wrap(fn, Settings.of(recipe, backend, device, key))

@@ -1,0 +1,174 @@
+"""`report`: every matmul of a wrapped model, and what becomes of it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from mxfp._devices import resolve_target
+from mxfp._explain import Plan, explain
+from mxfp._models.matmuls import decide, is_ragged, weight_last
+from mxfp._models.provenance import Matmul
+from mxfp._models.settings import Settings
+from mxfp._models.tracing import observing, replaced
+from mxfp._ragged import check_ragged_backend
+
+# An H100's rates, which place the break-even well enough for other accelerators too.
+_SECONDS_SAVED_PER_FLOP = 1 / 830e12 - 1 / 1480e12
+_SECONDS_TO_QUANTIZE_A_VALUE = 3 / 3e12
+_SECONDS_TO_LAUNCH_PASSES = 3e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One matmul of the forward pass.
+
+    Attributes:
+      path: the parameter that feeds it, or None.
+      shape: the shape of that operand (else of rhs) as it enters the matmul.
+      sizes: the batch, M, N and K.
+      recipe: the recipe's name, or None if the matmul is left alone.
+      backend: the back end that runs it, or None.
+      flops: over all shards and iterations of scans. A `while` body or a branch counts once.
+      share: its fraction of all the matmuls' FLOPs.
+      note: why it is left alone, or why quantizing it will not pay.
+    """
+
+    path: str | None
+    shape: tuple[int, ...]
+    sizes: tuple[int, ...]
+    recipe: str | None
+    backend: str | None
+    flops: int
+    share: float
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """A model's matmuls, in the order that they run. It prints as a table."""
+
+    rows: list[Row]
+
+    def __repr__(self) -> str:
+        table = [("path", "shape", "recipe", "backend", "FLOPs", "note")]
+        table += [
+            (
+                r.path or "-",
+                str(r.shape),
+                r.recipe or "-",
+                r.backend or "-",
+                f"{r.share:.1%}",
+                r.note,
+            )
+            for r in self.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        quantized = [row for row in self.rows if row.recipe]
+        share = sum(row.share for row in quantized)
+        return "\n".join(
+            [
+                *lines,
+                f"Quantized: {len(quantized)} of {len(self.rows)} matmuls, {share:.1%} of the FLOPs.",
+            ]
+        )
+
+
+def _sizes(matmul: Matmul) -> tuple[int, ...]:
+    lhs, rhs, ((contracted, others), (batch, _)) = weight_last(
+        matmul, *(v.aval for v in matmul.eqn.invars[:2])
+    )
+    if is_ragged(matmul):
+        rhs_groups = matmul.eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+        others = (*others, *rhs_groups) if matmul.weight_side else others
+    b, k = (math.prod(lhs.shape[i] for i in axes) for axes in (batch, contracted))
+    m = math.prod(size for i, size in enumerate(lhs.shape) if i not in (*batch, *contracted))
+    n = math.prod(size for i, size in enumerate(rhs.shape) if i not in others) // max(b, 1)
+    return b, m, n, k
+
+
+def _why_not_faster(plan: Plan, settings: Settings) -> str:
+    target, (batch, m, n, k) = resolve_target(settings.device, ()), plan.sizes
+    unfused = plan.backend == "scaled_matmul" and (target.sm or 100) < 100
+    if target.platform == "cpu" or plan.backend == "reference" or unfused:
+        return f"will not pay: no fp8 speed on {plan.device} by this route"
+    saved = 2 * batch * m * n * k * _SECONDS_SAVED_PER_FLOP
+    spent = batch * (m + n) * k * _SECONDS_TO_QUANTIZE_A_VALUE + _SECONDS_TO_LAUNCH_PASSES
+    return "" if saved > spent else f"will not pay: too small at M={m}, N={n}, K={k}"
+
+
+def _route(matmul: Matmul, recipe: Any, settings: Settings) -> tuple[str, str]:
+    if is_ragged(matmul):
+        check_ragged_backend(settings.backend)
+        return "reference", "will not pay: ragged dots dequantize"
+    avals = (v.aval for v in matmul.eqn.invars)
+    operands = [
+        jax.ShapeDtypeStruct(
+            a.shape, a.dtype, sharding=None if a.sharding.mesh.empty else a.sharding
+        )
+        for a in avals
+    ]
+    with matmul.eqn.ctx.manager:
+        plan = explain(
+            *weight_last(matmul, *operands),
+            recipe,
+            settings.device,
+            precision=matmul.eqn.params["precision"],
+            backend=settings.backend,
+        )
+    return plan.backend, _why_not_faster(plan, settings)
+
+
+def _row(matmul: Matmul, settings: Settings) -> Row:
+    recipe, reason, _ = decide(matmul, settings)
+    backend, note = _route(matmul, recipe, settings) if recipe else (None, reason)
+    sizes, shape = _sizes(matmul), matmul.eqn.invars[matmul.weight_side].aval.shape
+    path = " + ".join(matmul.paths) if matmul.paths else None
+    flops = 2 * math.prod(sizes) * matmul.repeats
+    return Row(path, shape, sizes, recipe.name if recipe else None, backend, flops, 0, note)
+
+
+def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Lists the matmuls of a call, without running it or updating any state.
+
+    Args:
+      wrapped: the result of `quantize_fn` or `quantize_model`, or a method of such a model.
+      *args, **kwargs: its arguments; for Linen, those of `apply`. Arrays may be
+        `jax.ShapeDtypeStruct`s.
+
+    >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], device="TPU v6e")
+    >>> x = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
+    >>> mxfp.report(qfn, {"w": x}, x)
+    path  shape         recipe  backend  FLOPs   note
+    w     (8192, 8192)  mxfp8   tiled    100.0%
+    Quantized: 1 of 1 matmuls, 100.0% of the FLOPs.
+    """
+    from flax import linen, nnx
+
+    if isinstance(wrapped, linen.Module):
+        wrapped = wrapped.apply
+    elif isinstance(getattr(wrapped, "__self__", None), nnx.Module):
+        wrapped, args = wrapped.__func__, (wrapped.__self__, *args)
+    elif isinstance(wrapped, nnx.Module):
+        wrapped, args = type(wrapped).__call__, (wrapped, *args)
+    while isinstance(wrapped, jax.stages.Wrapped):  # Its cache would hide the trace.
+        wrapped = getattr(wrapped, "__wrapped__", None)
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+
+    def call(*values: Any) -> None:
+        args, kwargs = tree.unflatten(replaced(leaves, abstract, values))  # Copies NNX state.
+        wrapped(*args, **kwargs)
+
+    with observing() as seen:
+        jax.eval_shape(call, *(leaves[i] for i in abstract))
+    if not seen:
+        raise TypeError(
+            f"{getattr(wrapped, '__qualname__', wrapped)} is not quantized. "
+            "Pass the result of mxfp.quantize_fn or mxfp.quantize_model."
+        )
+    rows = [_row(matmul, settings) for matmuls, settings in seen for matmul in matmuls]
+    total = sum(row.flops for row in rows) or 1
+    return Report([dataclasses.replace(row, share=row.flops / total) for row in rows])
