@@ -19,7 +19,7 @@ def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Appends zero bytes along each axis of `x` up to `shape`."""
     if x.shape == tuple(shape):
         return x
-    if x.dtype.itemsize == 1 and x.dtype != jnp.uint8:  # e8m0 has no zero to pad with.
+    if x.dtype == jnp.float8_e8m0fnu:  # It has no zero to pad with.
         padded = pad_to(lax.bitcast_convert_type(x, jnp.uint8), shape)
         return lax.bitcast_convert_type(padded, x.dtype)
     return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, shape, strict=True)])

@@ -74,6 +74,8 @@ def encode(
     amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
     tensor_scale = tensor_scale_of(x, format, axis)
     scales = _rounding.choose_scale(share_amax(amax, shared_over), quantizer, tensor_scale)
+    # XLA's constant folding can scramble a transposed fp8 array that is then bitcast.
+    scales = lax.optimization_barrier(scales)
     multipliers = materialize_on_cpu(_rounding.multiplier(scales, tensor_scale))
     noise = None if seed is None else split_blocks(_noise.uniform(seed, x.shape, axis), block)
 

@@ -126,7 +126,8 @@ def _forward(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> tuple
         if _trains_on_kernels(dot):
             now[side], saved[side] = _dispatch.prepare(now[side], later, dot.placement, dot.backend)
         else:
-            saved[side] = later.stored()
+            # The partitioner loses a sharding in packed bytes, and gathers to recover.
+            saved[side] = later.stored(pack=not dot.placement.partitioned)
     return _solve(dot, dot.problem(now[0], now[1], dot.out_dtype)), (*saved, key)
 
 

@@ -25,7 +25,7 @@ def _group_of_each_row(sizes: jax.Array, rows: int) -> jax.Array:
 
 
 class Groups(NamedTuple):
-    count: int
+    number: int
     places: jax.Array  # For each row, where it is spread to; past the end if it has no group.
     owners: jax.Array  # For each spread row, its group.
     hadamard: int | None
@@ -67,7 +67,7 @@ class Groups(NamedTuple):
             element_of(quantizer.format),
             jnp.asarray(operand.rotated().data)[0].T.astype(jnp.float32),
         )
-        bits = jax.ops.segment_max(_rounding.magnitude_bits(x), self.owners, self.count)
+        bits = jax.ops.segment_max(_rounding.magnitude_bits(x), self.owners, self.number)
         amax = _rounding.from_magnitude_bits(jnp.maximum(bits, 0), x.dtype)
         scales = _rounding.multiplier(_rounding.choose_scale(amax, quantizer))
         noise = None if operand.seed is None else _noise.uniform(operand.seed, x.shape, 0)

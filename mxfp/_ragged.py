@@ -75,7 +75,8 @@ def _product(call: _Ragged, lhs: Tensor, rhs: Tensor, extras: Any) -> jax.Array:
 
 @first_order
 def _forward(call: _Ragged, lhs: Tensor, rhs: Tensor, extras: Any) -> tuple[jax.Array, Any]:
-    (sizes, key), recipe, saved_lhs, saved_rhs = extras, call.recipe, None, None
+    (sizes, key), recipe, saved_lhs = extras, call.recipe, None
+    saved_rhs: Operand | QTensor | None = None
     if not isinstance(rhs, QTensor):
         x, entry = (
             (lhs.dequantize("float32"), None)
@@ -139,7 +140,8 @@ def check_ragged_backend(backend: str) -> None:
     check_backend(backend)
     if backend not in ("auto", "reference"):
         raise ValueError(
-            f"backend={backend!r} cannot run a ragged dot: only 'reference' has one. Pass backend='auto'."
+            f"backend={backend!r} cannot run a ragged dot: only 'reference' has one. "
+            "Pass backend='auto'."
         )
 
 
@@ -195,7 +197,7 @@ def quantized_ragged_dot(
     placement = Placement.of(device, (lhs, rhs))
     dtypes = lhs.dtype, rhs.dtype, result_dtype(lhs.dtype, rhs.dtype, preferred_element_type)
     call = _Ragged(as_recipe(recipe), dtypes, placement.target.platform == "cpu")
-    product = functools.partial(quantized_ragged_product, call)
+    product: Any = functools.partial(quantized_ragged_product, call)
     if placement.explicit:
         rows, columns = _meshes.spec_of(lhs)[0], _meshes.spec_of(rhs)[2]
         natural = jax.P(rows, () if set(rows) & set(columns) else columns)

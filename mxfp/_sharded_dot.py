@@ -100,8 +100,10 @@ def _result_sharding(dot: Dot, lhs: Tensor, rhs: Tensor, out_sharding: Any) -> A
     return jax.typeof(jax.eval_shape(plain, stand_in(lhs), stand_in(rhs))).sharding
 
 
-def _by_shard_map(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> jax.Array:
-    mesh, specs = dot.placement.mesh, _local_specs(dot, lhs, rhs)
+def _by_shard_map(
+    dot: Dot, specs: tuple[Spec, Spec], in_specs: Any, lhs: Tensor, rhs: Tensor, key: Any
+) -> jax.Array:
+    mesh = dot.placement.mesh
     left, right = (
         dataclasses.replace(
             axes,
@@ -117,9 +119,6 @@ def _by_shard_map(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> 
         local = dataclasses.replace(dot, axes=(left, right), shapes=(lhs.shape, rhs.shape))
         return lax.psum(quantized_product(local, lhs, rhs, key), left.mesh_axes[2])
 
-    in_specs = tuple(
-        _meshes.leaf_specs(x, spec, mesh) for x, spec in zip((lhs, rhs), specs, strict=True)
-    )
     out_axes = [specs[0][i] for i in left.batch + left.free] + [specs[1][i] for i in right.free]
     out_specs = jax.P(*(axes or None for axes in out_axes))
     mapped = jax.shard_map(
@@ -129,7 +128,7 @@ def _by_shard_map(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> 
         out_specs=out_specs,
         axis_names=set(mesh.explicit_axes),
     )
-    return mapped(*jax.reshard((lhs, rhs), _meshes.on(mesh, in_specs)))
+    return mapped(lhs, rhs)
 
 
 @jax.jit(static_argnums=(0, 4))
@@ -137,7 +136,13 @@ def sharded_product(
     dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None, out_sharding: Any
 ) -> jax.Array:
     sharding = _result_sharding(dot, lhs, rhs, out_sharding)
-    if dot.placement.partitioned or sharding.mesh.size == 1:
-        product = functools.partial(quantized_product, dot)
-        return _meshes.automatically(product, sharding.mesh, sharding)(lhs, rhs, key)
-    return jax.reshard(_by_shard_map(dot, lhs, rhs, key), sharding)
+    mesh, specs = sharding.mesh, _local_specs(dot, lhs, rhs)
+    in_specs = tuple(
+        _meshes.leaf_specs(x, spec, mesh) for x, spec in zip((lhs, rhs), specs, strict=True)
+    )
+    lhs, rhs = jax.reshard((lhs, rhs), _meshes.on(mesh, in_specs))
+    if dot.placement.partitioned or shard_count(mesh, mesh.explicit_axes) == 1:
+        return _meshes.automatically(functools.partial(quantized_product, dot), mesh, sharding)(
+            lhs, rhs, key
+        )
+    return jax.reshard(_by_shard_map(dot, specs, in_specs, lhs, rhs, key), sharding)

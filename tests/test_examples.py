@@ -1,3 +1,4 @@
+import re
 import sys
 
 import huggingface_hub
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from examples import quickstart
+from examples import quickstart, train_lm
 from examples.benchmarks import dot, harness
 
 
@@ -61,3 +62,17 @@ def test_the_harness_refuses_to_time_a_wrong_result():
 def test_a_benchmark_prints_its_table(capsys):
     dot.routes([(8, 8, 32)])
     assert capsys.readouterr().out.count("| 8x8x32 |") == 3
+
+
+def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(train_lm.SIZES, "small", train_lm.Size(32, 32, 1, 4, 16, 80, 1))
+    text, picture = tmp_path / "text", tmp_path / "loss.png"
+    text.write_text("naïve words\r\n" * 99, encoding="utf-8")
+    run(monkeypatch, train_lm, "--text", text, "--plot", picture)
+    losses = re.findall(r"held-out loss (\S+)", capsys.readouterr().out)
+    assert [float(loss) < np.log(256) - 2 for loss in losses] == [True, True]
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    text.write_text("short")
+    with pytest.raises(SystemExit):
+        run(monkeypatch, train_lm, "--text", text)
+    assert "it has 5 bytes" in capsys.readouterr().err

@@ -9,9 +9,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from examples.benchmarks import dot
+from examples.benchmarks import dot, training
 
-SUITES = {"dot": dot.against_peers, "routes": dot.routes, "quantize": dot.quantize}
+SUITES = {
+    "dot": dot.against_peers,
+    "routes": dot.routes,
+    "quantize": dot.quantize,
+    "training": training.mlp,
+    "tracing": training.tracing,
+}
 
 
 def shape(text: str) -> dot.Shape:

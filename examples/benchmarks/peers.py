@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import qwix
+from qwix._src.core import dot_general_qt
 
 import mxfp
 from examples.benchmarks.harness import CALLS, Contender, Timing
@@ -30,6 +31,15 @@ def qwix_quantize(x: jax.Array, format: str) -> qwix.QArray:
     if format == "mxfp8":
         return qwix.quantize(x, "mxfp8", channelwise_axes=[0], tiled_axes={1: 32})
     return qwix.quantize(x, jnp.float8_e4m3fn, channelwise_axes=[0])
+
+
+def qwix_training_dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    """qwix's per-row fp8 in all three GEMMs, as its training provider configures it."""
+    fp8 = jnp.float8_e4m3fn
+    config = dot_general_qt.DotGeneralQtConfig(
+        lhs_qtype=fp8, rhs_qtype=fp8, dlhs_grad_qtype=fp8, drhs_grad_qtype=fp8
+    )
+    return dot_general_qt.dot_general_qt(x, w, (((1,), (0,)), ((), ())), config)
 
 
 def torch_scaled_mm(

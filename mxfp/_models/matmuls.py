@@ -67,7 +67,7 @@ def weight_last(matmul: Matmul, lhs: Any, rhs: Any) -> tuple[Any, Any, Any]:
     return rhs, lhs, (contracted[::-1], batch[::-1])
 
 
-def multiply(matmul: Matmul, recipe: Recipe, settings: Settings, *operands: jax.Array) -> jax.Array:
+def multiply(matmul: Matmul, recipe: Recipe, settings: Settings, *operands: Any) -> jax.Array:
     """The quantized stand-in for `matmul`."""
     params, result = matmul.eqn.params, matmul.eqn.outvars[0].aval
     options: dict[str, Any] = {
@@ -82,7 +82,14 @@ def multiply(matmul: Matmul, recipe: Recipe, settings: Settings, *operands: jax.
     if is_ragged(matmul):
         return quantized_ragged_dot(*operands, **options)
     if matmul.weight_side == 1:
-        return quantized_dot(*weight_last(matmul, *operands), **options)
+        lhs, rhs, numbers = weight_last(matmul, *operands)
+        if matmul.transposed and len(numbers[0][1]) == 1:
+            # XLA cancels the two transposes, and kernels read the weight as it is stored.
+            rhs, numbers = (
+                rhs.T,
+                tuple((left, tuple(1 - i for i in right)) for left, right in numbers),
+            )
+        return quantized_dot(lhs, rhs, numbers, **options)
     (contracted, _), (batch, _) = dimension_numbers(matmul)
     split = operands[0].ndim - len(contracted)
     order = [*range(len(batch)), *range(split, result.ndim), *range(len(batch), split)]

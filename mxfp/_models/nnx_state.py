@@ -48,7 +48,7 @@ def call_stateful(
         classes = [(module, type(module)) for _, module in modules(model)]
         for module, _ in classes:
             set_class(module, plain_class(module))
-        args, kwargs = tree.unflatten(replaced(leaves, stateful, others))
+        args, kwargs = jax.tree.unflatten(tree, replaced(leaves, stateful, others))
         result = fn(model if is_module else weights, *args, **kwargs)
         for module, cls in classes:
             set_class(module, cls)

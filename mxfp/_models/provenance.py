@@ -11,12 +11,14 @@ from jax.extend import core
 # for a concatenation.
 Origin: TypeAlias = tuple[str, ...]
 
+Equation: TypeAlias = Any  # A JaxprEqn, whose annotations hide that its values have shapes.
+
 _MATMULS = {"dot_general", "ragged_dot_general"}
 # These move or cast the values of their first operand, and compute nothing.
 _VIEWS = {
     "all_gather", "all_gather_invariant", "all_gather_reduced", "broadcast_in_dim",
-    "convert_element_type", "copy", "dynamic_slice", "layout_constraint", "name", "pad", "ppermute",
-    "pvary", "reduce_precision", "reduced_vary_cast_p", "reshape", "reshard", "rev", "sharding_constraint",
+    "convert_element_type", "copy", "dynamic_slice", "layout_constraint", "name", "pad",
+    "ppermute", "pvary", "reduce_precision", "reshape", "reshard", "rev", "sharding_constraint",
     "slice", "split", "squeeze", "stop_gradient", "tile", "transpose", "unstack",
 }  # fmt: skip
 _ELEMENTWISE_VIEWS = {"device_put", "optimization_barrier"}
@@ -32,12 +34,14 @@ class Matmul:
     Attributes:
       origins: of its lhs and rhs.
       repeats: how many times it runs, over scans and shards.
+      transposed: its rhs is a matrix that the jaxpr has just transposed, as in `x @ w.T`.
       inside: an enclosing primitive that cannot be rewritten, such as a custom derivative.
     """
 
-    eqn: core.JaxprEqn
+    eqn: Equation
     origins: tuple[Origin, Origin]
     repeats: int
+    transposed: bool
     inside: str | None
 
     @property
@@ -67,7 +71,7 @@ class Program:
                     yield from program.matmuls()
 
 
-def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+def scan_counts(eqn: Equation) -> tuple[int, int]:
     """How many constants and carries a scan has. Ranks tell, and do so in every version of JAX."""
     body = eqn.params["jaxpr"]
     sliced = sum(
@@ -99,7 +103,7 @@ def _loop(
 
 
 def _call(
-    eqn: core.JaxprEqn, inputs: list[Origin], repeats: int, inside: str | None
+    eqn: Equation, inputs: list[Origin], repeats: int, inside: str | None
 ) -> tuple[list[Program], list[Origin]]:
     """The programs that `eqn` calls, and the origins of its results."""
     name, params = eqn.primitive.name, eqn.params
@@ -141,7 +145,7 @@ def _call(
     return programs, programs[0].outputs if is_call else [()] * len(eqn.outvars)
 
 
-def _view_of(eqn: core.JaxprEqn, inputs: list[Origin]) -> Origin:
+def _view_of(eqn: Equation, inputs: list[Origin]) -> Origin:
     name = eqn.primitive.name
     # Gathering matrices picks experts. Gathering rows embeds tokens, and makes an activation.
     if name in _VIEWS or (name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) > 1):
@@ -158,6 +162,7 @@ def analyze(
     jaxpr = traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
     origins: dict[Any, Origin] = dict(zip(jaxpr.invars, inputs, strict=True))
     found: dict[int, Matmul | list[Program]] = {}
+    transposes: set[core.Var] = set()
 
     def read(atoms: Sequence[Any]) -> list[Origin]:
         return [() if isinstance(v, core.Literal) else origins.get(v, ()) for v in atoms]
@@ -166,7 +171,10 @@ def analyze(
         name, operands = eqn.primitive.name, read(eqn.invars)
         results = [_view_of(eqn, operands)] * len(eqn.outvars)
         if name in _MATMULS:
-            found[index] = Matmul(eqn, (operands[0], operands[1]), repeats, inside)
+            transposed = isinstance(eqn.invars[1], core.Var) and eqn.invars[1] in transposes
+            found[index] = Matmul(eqn, (operands[0], operands[1]), repeats, transposed, inside)
+        elif name == "transpose" and eqn.params["permutation"] == (1, 0):
+            transposes.add(eqn.outvars[0])
         elif name in _ELEMENTWISE_VIEWS:
             results = operands
         elif name in _KERNELS or (name == "jit" and eqn.params["name"] in _ALREADY_QUANTIZED):

@@ -68,12 +68,8 @@ class Report:
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
         quantized = [row for row in self.rows if row.recipe]
         share = sum(row.share for row in quantized)
-        return "\n".join(
-            [
-                *lines,
-                f"Quantized: {len(quantized)} of {len(self.rows)} matmuls, {share:.1%} of the FLOPs.",
-            ]
-        )
+        total = f"{len(quantized)} of {len(self.rows)} matmuls, {share:.1%} of the FLOPs"
+        return "\n".join([*lines, f"Quantized: {total}."])
 
 
 def _sizes(matmul: Matmul) -> tuple[int, ...]:
@@ -159,7 +155,9 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
     abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
 
     def call(*values: Any) -> None:
-        args, kwargs = tree.unflatten(replaced(leaves, abstract, values))  # Copies NNX state.
+        args, kwargs = jax.tree.unflatten(
+            tree, replaced(leaves, abstract, values)
+        )  # Copies NNX state.
         wrapped(*args, **kwargs)
 
     with observing() as seen:

@@ -67,7 +67,7 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
 
     def flat_fn(*values: jax.Array) -> list[jax.Array]:
         results, result_tree = jax.tree.flatten(
-            fn(tree.unflatten(replaced(leaves, weights, values)))
+            fn(jax.tree.unflatten(tree, replaced(leaves, weights, values)))
         )
         traced = [i for i, result in enumerate(results) if isinstance(result, jax.core.Tracer)]
         shapes.append((result_tree, replaced(results, traced, [None] * len(traced)), traced))
@@ -78,4 +78,4 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
     _announce(list(program.matmuls()), settings)
     ((result_tree, untraced, traced),) = shapes
     results = [jnp.asarray(result) for result in evaluate(program, settings, *values)]
-    return result_tree.unflatten(replaced(untraced, traced, results))
+    return jax.tree.unflatten(result_tree, replaced(untraced, traced, results))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax import lax
 
 from mxfp._arrays import pad_to_multiple
 from mxfp._devices import Target
@@ -65,15 +66,19 @@ class Operand:
             return self.rotated().quantized()
         x, axis = (self.data.mT, -2) if self.transposed else (self.data, -1)
         if isinstance(x, QTensor):
-            q = unpacked(x)
+            # If it is a constant, XLA would dequantize it while compiling, and can scramble it.
+            q = unpacked(lax.optimization_barrier(x))
         else:
             assert self.quantizer is not None, "Back ends that call this decline float operands."
             q = encode(x, self.quantizer, axis, self.seed, self.shared_over)
         return q.mT if self.transposed else q
 
-    def stored(self) -> "Operand":
-        """The operand in as few bytes as its quantizer allows."""
-        return Operand(packed(self.quantized()), None, self.transposed) if self.quantizer else self
+    def stored(self, pack: bool = True) -> "Operand":
+        """The operand after its quantizer, to keep for later."""
+        if self.quantizer is None:
+            return self
+        q = self.quantized()
+        return Operand(packed(q) if pack else q, None, self.transposed)
 
 
 @jax.tree_util.register_dataclass

@@ -95,7 +95,7 @@ def test_noise_is_reproducible_and_follows_the_data(key, data):
 def test_residuals_are_saved_quantized(recipe, share):
     x = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
     saved = jax.eval_shape(
-        lambda x, w: jax.vjp(functools.partial(dot, recipe=recipe), x, w)[1], x, x
+        lambda x, w: jax.vjp(functools.partial(dot, recipe=recipe, device="cpu"), x, w)[1], x, x
     )
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(saved))
     assert 0 < size <= share * 2 * x.size * 2

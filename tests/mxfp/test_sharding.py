@@ -124,9 +124,12 @@ def test_meshes(layout, kind, recipe, device):
         quantized, plain = (fn.lower(*arguments).compile() for fn in steps)
         results = quantized(*arguments)
     assert_all_close(results, on_one_device(recipe))
-    # A weight may be gathered once for each way that it is quantized.
+    # On an Auto mesh, a weight is gathered once for each way that it is quantized, and a CPU's
+    # program has that in both branches of its check.
     assert set(gathered(quantized)) <= set(gathered(plain))
-    assert gathered(quantized).total() <= 2 * gathered(plain).total()
+    assert (
+        gathered(quantized).total() <= (4 if kind == AxisType.Auto else 1) * gathered(plain).total()
+    )
 
 
 @hardware.needs_kernels

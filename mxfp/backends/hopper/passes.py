@@ -10,6 +10,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mxfp import _noise, _rounding
 from mxfp._arrays import ceil_div, crop
@@ -156,10 +157,12 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
 def fold(q: QTensor, transposed: bool) -> QTensor:
     """`folding.fold`, for a stored MX operand."""
     source = Buffer(q.values, MX_BLOCK * element_of(q.format).bits // 8, transposed)
-    inputs = {"source": source, "block_scales": Buffer(q.scales, 1, transposed)}
+    codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # As in `encode`.
+    codes = codes.mT if transposed else codes
+    inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
     result, holds_rows = folding.folded_format(q.format), _holds_rows(q.shape[2], transposed)
     if not holds_rows:
-        inputs["largest"] = Buffer(_rounding.scale_codes(q.scales).max(axis=2), 0)
+        inputs["largest"] = Buffer(_rounding.scale_codes(codes).max(axis=2), 0)
     values, scales = run_pass(
         functools.partial(bodies.fold, q.format),
         _choose_geometry(source, MX_BLOCK, True, holds_rows),

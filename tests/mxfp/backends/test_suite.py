@@ -90,6 +90,18 @@ def test_sizes_act_as_if_zero_padded(route, m, k, n, rng):
     route.check(route.dot(x, w), *quantized(x, w))
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+def test_operands_that_are_constants_of_the_program(route, format, rng):
+    x, w = operands(rng, 8, 96, 6)
+    w *= 2.0 ** rng.integers(0, 8, w.shape).astype(np.float32)
+    q, dot = (
+        mxfp.quantize(w, format, axis=0),
+        functools.partial(route.dot, recipe=mxfp.Recipe(format)),
+    )
+    for product in jax.jit(lambda: (dot(x, w), dot(x, q), dot(q.T, x.T).T))():
+        route.check(product, *quantized(x, w, format))
+
+
 def test_batch_axes_and_vmap(route, rng):
     x, w = rng.normal(size=(2, 5, 72)), rng.normal(size=(72, 2, 6))
     lhs, rhs = oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp8", 0).swapaxes(0, 1)

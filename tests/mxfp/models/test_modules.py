@@ -50,7 +50,7 @@ class Stateful(nnx.Module):
     def __call__(self, x, rngs=None, record=False):
         x = self.linear(x)
         if record:
-            self.sow(nnx.Intermediate, "hidden", x)
+            self.hidden = nnx.Intermediate(x)
         return self.dropout(self.norm(x), rngs=rngs)
 
 
@@ -90,10 +90,10 @@ def test_nnx_state_updates_as_in_the_plain_model(transform):
     assert 0 < oracle.relative_error(quantized.norm.mean[...], plain.norm.mean[...]) < 0.1
 
 
-def test_nnx_sowing_and_modes():
+def test_nnx_new_variables_and_modes():
     model = quantize_model(Stateful())
     model(X, record=True)
-    assert_layer(model.hidden[0], model.linear.kernel[...], "mxfp8")
+    assert_layer(model.hidden[...], model.linear.kernel[...], "mxfp8")
     model.eval()
     assert model(X).all()
 

@@ -1,0 +1,207 @@
+"""Trains a small byte-level transformer in bf16 and in quantized recipes, and plots the loss."""
+
+import argparse
+import dataclasses
+import pathlib
+import sysconfig
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tqdm
+from flax import nnx
+
+import mxfp
+
+HEAD = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    width: int
+    hidden: int
+    layers: int
+    batch: int
+    length: int
+    steps: int
+    held_out_batches: int
+
+
+SIZES = {
+    "small": Size(
+        width=96, hidden=256, layers=2, batch=16, length=64, steps=400, held_out_batches=8
+    ),
+    "large": Size(
+        width=384, hidden=1024, layers=6, batch=32, length=256, steps=1000, held_out_batches=32
+    ),
+}
+
+
+class Run(NamedTuple):
+    losses: list[float]
+    held_out_loss: float
+
+
+def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, dtype=jnp.bfloat16, rngs=rngs)
+
+
+class Block(nnx.Module):
+    def __init__(self, size: Size, rngs: nnx.Rngs):
+        self.attention_norm, self.mlp_norm = (nnx.RMSNorm(size.width, rngs=rngs) for _ in range(2))
+        self.qkv, self.out = (
+            linear(size.width, 3 * size.width, rngs),
+            linear(size.width, size.width, rngs),
+        )
+        self.up, self.down = (
+            linear(size.width, 2 * size.hidden, rngs),
+            linear(size.hidden, size.width, rngs),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD)
+        q, k, v = jnp.split(heads, 3, axis=2)
+        # Each head looks back with its own falloff (ALiBi), which stands in for positions.
+        slopes = 2.0 ** -jnp.linspace(0.5, 8, q.shape[2])
+        bias = slopes[:, None, None] * jnp.arange(x.shape[1], dtype=jnp.float32)
+        attended = jax.nn.dot_product_attention(q, k, v, bias[None], is_causal=True)
+        x += self.out(attended.reshape(x.shape))
+        gate, up = jnp.split(self.up(self.mlp_norm(x)), 2, axis=-1)
+        return x + self.down(jax.nn.silu(gate) * up)
+
+
+class Transformer(nnx.Module):
+    def __init__(self, size: Size, rngs: nnx.Rngs):
+        self.embed = nnx.Embed(
+            256, size.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
+        )
+        self.blocks = nnx.Sequential(*(Block(size, rngs) for _ in range(size.layers)))
+        self.norm, self.head = nnx.RMSNorm(size.width, rngs=rngs), linear(size.width, 256, rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.head(self.norm(self.blocks(self.embed(tokens)))).astype(jnp.float32)
+
+
+def loss_of(model: Transformer, windows: jax.Array) -> jax.Array:
+    logits = model(windows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+
+def standard_library() -> bytes:
+    """The source of Python's standard library, less its tests: about 10 MB."""
+    root = pathlib.Path(sysconfig.get_path("stdlib"))
+    skipped = {"test", "tests", "site-packages", "dist-packages", "encodings"}
+    files = [
+        *root.glob("*.py"),
+        *(f for d in root.iterdir() if d.name not in skipped for f in d.rglob("*.py")),
+    ]
+    return b"".join(file.read_bytes() for file in sorted(files))
+
+
+def split_windows(text: bytes, size: Size) -> tuple[np.ndarray, np.ndarray]:
+    """Windows to train on, and batches of held-out ones. None overlap."""
+    span, held_out = size.length + 1, size.held_out_batches * size.batch
+    if len(text) < 2 * held_out * span:
+        raise ValueError(f"it has {len(text)} bytes, but this size needs {2 * held_out * span}")
+    windows = np.frombuffer(text, np.uint8, len(text) // span * span).reshape(-1, span)
+    windows = np.random.default_rng(0).permutation(windows).astype(np.int32)
+    return windows[held_out:], windows[:held_out].reshape(-1, size.batch, span)
+
+
+def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.ndarray) -> Run:
+    model = Transformer(size, nnx.Rngs(seed))
+    if recipe != "bf16":
+        model = mxfp.quantize_model(model, {"blocks/.*": recipe})  # The only line that differs.
+    schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, size.steps // 10, size.steps, 1e-4)
+    adam = optax.chain(
+        optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.1)
+    )
+    optimizer = nnx.Optimizer(model, adam, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model: Transformer, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
+        loss, gradients = nnx.value_and_grad(loss_of)(model, batch)
+        optimizer.update(model, gradients)
+        return loss
+
+    order = np.resize(
+        np.random.default_rng(seed).permutation(len(windows)), (size.steps, size.batch)
+    )
+    losses = []
+    for indices in (bar := tqdm.tqdm(order, f"{recipe}, seed {seed}", disable=None)):
+        losses.append(float(step(model, optimizer, windows[indices])))
+        bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    evaluate = nnx.jit(loss_of)
+    return Run(losses, float(np.mean([evaluate(model, batch) for batch in held_out])))
+
+
+def plot(runs: Mapping[str, Run], path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    whole, excess = figure.subplots(1, 2)
+    first_name, first = next(iter(runs.items()))
+    window = max(1, len(first.losses) // 25)
+
+    def smooth(losses: list[float]) -> np.ndarray:
+        return np.convolve(losses, np.ones(window) / window, "valid")
+
+    steps = np.arange(window, len(first.losses) + 1)
+    for name, run in runs.items():
+        whole.plot(steps, smooth(run.losses), label=name, linewidth=1)
+        excess.plot(steps, 100 * (smooth(run.losses) / smooth(first.losses) - 1), linewidth=1)
+    whole.set(xlabel="step", ylabel=f"training loss, nats a byte (mean of {window} steps)")
+    excess.set(xlabel="step", ylabel=f"% over {first_name}")
+    whole.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--text", type=pathlib.Path, metavar="FILE", help="default: Python's library"
+    )
+    parser.add_argument(
+        "--recipes", nargs="+", default=["mxfp8"], choices=mxfp.RECIPES, metavar="NAME"
+    )
+    parser.add_argument(
+        "--size", default="small", choices=SIZES, help="large: 10.8M parameters, for a GPU"
+    )
+    parser.add_argument("--steps", type=int)
+    parser.add_argument(
+        "--bf16-seeds", type=int, default=1, help="more show the spread between runs"
+    )
+    parser.add_argument("--plot", type=pathlib.Path, default="loss.png", metavar="FILE")
+    arguments = parser.parse_args()
+    size = SIZES[arguments.size]
+    size = size if arguments.steps is None else dataclasses.replace(size, steps=arguments.steps)
+    if size.steps < 1 or arguments.bf16_seeds < 1:
+        parser.error("--steps and --bf16-seeds must be at least 1")
+    if not arguments.plot.parent.is_dir() or arguments.plot.suffix not in (".png", ".svg", ".pdf"):
+        parser.error(
+            f"cannot write {arguments.plot}: name a .png, .svg or .pdf in a folder that exists"
+        )
+    try:
+        data = split_windows(
+            arguments.text.read_bytes() if arguments.text else standard_library(), size
+        )
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot train on {arguments.text}: {error}")
+
+    jobs = [("bf16", seed) for seed in range(arguments.bf16_seeds)] + [
+        (r, 0) for r in arguments.recipes
+    ]
+    runs: dict[str, Run] = {}
+    for recipe, seed in jobs:
+        runs[name := f"{recipe}, seed {seed}"] = run = train(recipe, seed, size, *data)
+        excess = run.held_out_loss / runs["bf16, seed 0"].held_out_loss - 1
+        print(f"{name}: held-out loss {run.held_out_loss:.4f} ({excess:+.2%})")
+    plot(runs, arguments.plot)
+    print(f"Wrote {arguments.plot}")
+
+
+if __name__ == "__main__":
+    main()
