@@ -17,9 +17,18 @@ def default_cross_axis(format: Format, axis: int) -> int | None:
     return -2 if axis == -1 else -1
 
 
+def sortable_bits(x: jax.Array) -> jax.Array:
+    """`magnitude_bits` in an XLA program, where `x` may be a constant.
+
+    XLA's constant folding scrambles a transposed array that is then bitcast. A factor that it
+    cannot see stops the folding, and unlike a barrier on `x` still lets it fuse.
+    """
+    return _rounding.magnitude_bits(x * lax.optimization_barrier(jnp.ones((), x.dtype)))
+
+
 def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
     """The largest magnitude in each block, in float32. NaN counts as largest."""
-    bits = _rounding.magnitude_bits(split_blocks(x, block))
+    bits = sortable_bits(split_blocks(x, block))
     return _rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
 
 
@@ -30,7 +39,7 @@ def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 def finite_amax(x: jax.Array, axis: int) -> jax.Array:
     """The largest finite magnitude in `x`, in `per_tensor_shape`."""
-    bits = _rounding.magnitude_bits(x)
+    bits = sortable_bits(x)
     infinity = _rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
     largest = jnp.where(bits < infinity, bits, 0).max(initial=0)
     amax = _rounding.from_magnitude_bits(largest, x.dtype)
@@ -74,8 +83,6 @@ def encode(
     amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
     tensor_scale = tensor_scale_of(x, format, axis)
     scales = _rounding.choose_scale(share_amax(amax, shared_over), quantizer, tensor_scale)
-    # XLA's constant folding can scramble a transposed fp8 array that is then bitcast.
-    scales = lax.optimization_barrier(scales)
     multipliers = materialize_on_cpu(_rounding.multiplier(scales, tensor_scale))
     noise = None if seed is None else split_blocks(_noise.uniform(seed, x.shape, axis), block)
 

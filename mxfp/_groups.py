@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from mxfp import _noise, _packing, _rounding
 from mxfp._arrays import round_up
 from mxfp._axes import Axes
+from mxfp._encoding import sortable_bits
 from mxfp._formats import Quantizer, block_length, element_of
 from mxfp._gemms import instructed
 from mxfp.backends.protocol import Operand
@@ -67,7 +68,7 @@ class Groups(NamedTuple):
             element_of(quantizer.format),
             jnp.asarray(operand.rotated().data)[0].T.astype(jnp.float32),
         )
-        bits = jax.ops.segment_max(_rounding.magnitude_bits(x), self.owners, self.number)
+        bits = jax.ops.segment_max(sortable_bits(x), self.owners, self.number)
         amax = _rounding.from_magnitude_bits(jnp.maximum(bits, 0), x.dtype)
         scales = _rounding.multiplier(_rounding.choose_scale(amax, quantizer))
         noise = None if operand.seed is None else _noise.uniform(operand.seed, x.shape, 0)

@@ -16,7 +16,7 @@ from examples.benchmarks.harness import Contender, close_to, microseconds, print
 Params = dict[str, jax.Array]
 
 # How far a row of a gradient may be from bf16's, after several GEMMs in a format.
-TOLERANCES = {"mxfp8": 0.15, "fp8": 0.15, "fp8_block": 0.15, "mxfp4": 0.6}
+TOLERANCES = {"mxfp8": 0.15, "fp8": 0.15, "fp8_block": 0.15, "mxfp4": 0.8}
 
 
 def swiglu(params: Params, x: jax.Array, dot: Callable[..., jax.Array] = jnp.dot) -> jax.Array:

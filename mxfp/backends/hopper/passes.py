@@ -14,7 +14,7 @@ from jax import lax
 
 from mxfp import _noise, _rounding
 from mxfp._arrays import ceil_div, crop
-from mxfp._encoding import finite_amax, share_amax, tensor_scale_of, widen_for_rounding
+from mxfp._encoding import finite_amax, share_amax, sortable_bits, tensor_scale_of, widen_for_rounding
 from mxfp._formats import SCALE_DTYPES, Quantizer, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends import folding
@@ -50,7 +50,7 @@ def _row_amax(operand: Operand) -> jax.Array:
         amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
     else:
         stored, axis = (x.mT, 1) if operand.transposed else (x, 2)
-        amax = _rounding.from_magnitude_bits(_rounding.magnitude_bits(stored).max(axis), x.dtype)
+        amax = _rounding.from_magnitude_bits(sortable_bits(stored).max(axis), x.dtype)
     # A rotation lengthens a value by at most the root of its width, and a little rounding.
     growth = 1.001 * operand.hadamard**0.5 if operand.hadamard else 1
     return share_amax(amax, operand.shared_over) * growth
@@ -157,7 +157,7 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
 def fold(q: QTensor, transposed: bool) -> QTensor:
     """`folding.fold`, for a stored MX operand."""
     source = Buffer(q.values, MX_BLOCK * element_of(q.format).bits // 8, transposed)
-    codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # As in `encode`.
+    codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # See sortable_bits.
     codes = codes.mT if transposed else codes
     inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
     result, holds_rows = folding.folded_format(q.format), _holds_rows(q.shape[2], transposed)
