@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from examples.benchmarks import dot, training
+from examples.benchmarks import dot, rope, training
 
 SUITES = {
     "dot": dot.against_peers,
@@ -17,6 +17,7 @@ SUITES = {
     "quantize": dot.quantize,
     "training": training.mlp,
     "tracing": training.tracing,
+    "rope": rope.layouts,
 }
 
 

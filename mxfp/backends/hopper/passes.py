@@ -14,7 +14,13 @@ from jax import lax
 
 from mxfp import _noise, _rounding
 from mxfp._arrays import ceil_div, crop
-from mxfp._encoding import finite_amax, share_amax, sortable_bits, tensor_scale_of, widen_for_rounding
+from mxfp._encoding import (
+    finite_amax,
+    share_amax,
+    sortable_bits,
+    tensor_scale_of,
+    widen_for_rounding,
+)
 from mxfp._formats import SCALE_DTYPES, Quantizer, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends import folding

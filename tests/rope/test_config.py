@@ -1,0 +1,101 @@
+import json
+import pathlib
+import types
+
+import numpy as np
+import pytest
+
+from mxfp.rope import Rope, Yarn
+
+FIXTURES = np.load(pathlib.Path(__file__).parents[1] / "data/rope_fixtures.npz")
+INDEX = json.loads(FIXTURES["index"].item())
+LLAMA = {"model_type": "llama", "head_dim": 64, "max_position_embeddings": 4096}
+
+
+@pytest.mark.filterwarnings("ignore:Rope does not apply")
+@pytest.mark.parametrize("name", INDEX["cases"])
+def test_against_transformers(name):
+    case = INDEX["cases"][name]
+    for layer in case["layers"]:
+        rope = Rope.from_config(case["old"], layer)
+        assert rope == Rope.from_config(case["new"], layer)
+        before, after = FIXTURES[f"{name}/{layer}"][:, None, :, None]
+        # transformers holds its angles in float32.
+        tolerance = 1e-4 * np.abs(before).max()
+        np.testing.assert_allclose(rope(before, INDEX["positions"]), after, atol=tolerance)
+        assert rope.softmax_factor == pytest.approx(case["softmax_factor"])
+
+
+def test_every_source_reads_alike(tmp_path):
+    text = '\ufeff{"model_type": "llama",\r\n"rope_theta":1e4,"head_dim":64.0,"rope_scaling":null}'
+    (tmp_path / "config.json").write_bytes(text.encode())
+    sources = [
+        tmp_path,
+        str(tmp_path / "config.json"),
+        LLAMA | {"rope_theta": 10000, "rope_parameters": {"rope_type": None}},
+        types.SimpleNamespace(**LLAMA),
+        types.SimpleNamespace(to_dict=lambda: LLAMA),
+        {"model_type": "llava", "head_dim": 8, "text_config": types.SimpleNamespace(**LLAMA)},
+    ]
+    assert {Rope.from_config(source) for source in sources} == {Rope(64)}
+
+
+def test_which_spelling_wins():
+    yarn = {
+        "rope_type": "yarn",
+        "factor": 2,
+        "original_max_position_embeddings": 9,
+        "rope_theta": 7,
+    }
+    config = LLAMA | {"rope_scaling": yarn, "rope_parameters": {"rope_theta": 8}, "rope_theta": 6}
+    assert Rope.from_config(config) == Rope(64, 7, scaling=Yarn(2, 9))
+    assert Rope.from_config(config | {"original_max_position_embeddings": 5}).scaling == Yarn(2, 5)
+    assert yarn.keys() == {"rope_type", "factor", "original_max_position_embeddings", "rope_theta"}
+
+
+@pytest.mark.parametrize(("mscale", "scale"), [(1, 0.13523378), (0.707, 0.11472139)])
+def test_deepseeks_softmax_scale(mscale, scale):
+    yarn = {"type": "yarn", "factor": 40, "mscale": mscale, "mscale_all_dim": mscale}
+    config = {"qk_rope_head_dim": 64, "max_position_embeddings": 4096, "rope_scaling": yarn}
+    rope = Rope.from_config(config | {"model_type": "new"}, layout="interleaved")
+    assert (rope.layout, rope.partial, rope.amplitude) == ("interleaved", "last", 1)
+    assert rope.softmax_factor / 192**0.5 == pytest.approx(scale)
+
+
+def test_a_key_that_is_not_applied_is_named():
+    with pytest.warns(UserWarning, match="llama_4_scaling_beta") as caught:
+        Rope.from_config({"model_type": "ministral3"})
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("settings", "layer", "words"),
+    [
+        ({"model_type": "llama9"}, None, "layout="),
+        ({"model_type": None}, None, "layout="),
+        ({"rope_scaling": {"type": "axial"}}, None, "axial"),
+        ({"rope_scaling": {"mrope_section": [8, 8]}}, None, "mrope_section"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 1, "alpha": 9}}, None, "alpha"),
+        ({"rope_scaling": {"type": "linear"}}, None, "no 'factor'"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8}}, None, "low_freq_factor"),
+        ({"rope_scaling": {"factor": 8}}, None, "rope_type"),
+        ({"rope_theta": "big"}, None, "rope_theta='big'"),
+        ({"head_dim": None}, None, "hidden_size"),
+        ({"model_type": "falcon", "alibi": True}, None, "no RoPE"),
+        ({"model_type": "gemma3_text"}, None, "layer_type="),
+        ({"model_type": "gemma3_text"}, "sliding", "sliding_attention"),
+        ({"model_type": "cohere2"}, "full_attention", "no RoPE"),
+        ({"layer_types": ["a", "b"], "no_rope_layers": [1, 0]}, "b", "no RoPE"),
+    ],
+)
+def test_it_does_not_guess(settings, layer, words):
+    with pytest.raises(ValueError, match=words):
+        Rope.from_config(LLAMA | settings, layer)
+
+
+def test_bad_files(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"config\.json"):
+        Rope.from_config(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": ')
+    with pytest.raises(ValueError, match=r"config\.json is not JSON"):
+        Rope.from_config(tmp_path)
