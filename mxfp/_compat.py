@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax._src import config as _config
 from jax._src.lax.lax import canonicalize_precision
@@ -24,6 +25,32 @@ def store_in_any_layout(ref: Any, x: jax.Array) -> None:
         plgpu.store(ref, x, optimized=False)
     else:
         ref[...] = x
+
+
+def cudnn_attention_gradients(
+    operands: tuple[jax.Array, ...],
+    out: jax.Array,
+    lse: jax.Array,
+    cotangent: jax.Array,
+    scale: float,
+    causal: bool,
+) -> tuple[jax.Array, ...]:
+    """The gradients in q, k and v by cuDNN's backward kernel, which JAX offers only privately."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    unused = [jnp.zeros(0, out.dtype)] * 7  # A bias, lengths, offsets and page tables.
+    return tuple(
+        cudnn._dot_product_attention_bwd_p_wrapper.bind(
+            *vary_like([*operands, *unused, lse, out, cotangent], cotangent),
+            scale=scale,
+            seed=0,
+            dropout_rate=0.0,
+            variadic_args=(False, False),
+            mask_type=cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
+            layout=cudnn.AttentionLayout.BTNH.value,
+            sliding_window_length=None,
+        )
+    )
 
 
 def asks_for_highest(precision: lax.PrecisionLike) -> bool:

@@ -7,8 +7,8 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from mxfp import _dispatch
 from mxfp._devices import DeviceLike
+from mxfp._dispatch import DOTS
 from mxfp._dot import describe_call
 from mxfp._inputs import as_operand
 from mxfp._qtensor import QTensor
@@ -88,15 +88,11 @@ def explain(
     )
     problem = jax.eval_shape(dot.forward_problem, *jax.tree.map(_unsharded, (lhs, rhs)))
     left, right, target = problem.lhs, problem.rhs, dot.placement.target
-    able = tuple(
-        name
-        for name, b in _dispatch.BACKENDS.items()
-        if not _dispatch.declines(b, problem, dot.placement)
-    )
+    able = DOTS.able(problem, dot.placement)
     facts = able, target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
     if dot.is_empty:
-        others = {name: "an operand is empty" for name in _dispatch.BACKENDS if name != "reference"}
+        others = {name: "an operand is empty" for name in DOTS.names if name != "reference"}
         return Plan("reference", "zeros, as there is nothing to multiply", False, others, *facts)
-    chosen, declined = _dispatch.choose(problem, dot.placement, backend)
+    chosen, declined = DOTS.choose(problem, dot.placement, backend)
     method = chosen.describe(problem, target)
     return Plan(chosen.name, method.description, method.folds, declined, *facts)

@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from examples.benchmarks import dot, rope, training
+from examples.benchmarks import attention, dot, rope, training
 
 SUITES = {
     "dot": dot.against_peers,
@@ -18,6 +18,10 @@ SUITES = {
     "training": training.mlp,
     "tracing": training.tracing,
     "rope": rope.layouts,
+    "forward": attention.forward,
+    "backward": attention.backward,
+    "decode": attention.decode,
+    "cpu-cache": attention.cpu,
 }
 
 

@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 
 from mxfp._models.settings import Settings
-from mxfp._models.tracing import call_quantized, replaced
+from mxfp._models.tracing import call_quantized
+from mxfp._pytrees import replaced
 
 PLAIN_CLASS = "_mxfp_plain_class"  # On a wrapped module's class: the class that it had.
 

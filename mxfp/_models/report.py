@@ -11,7 +11,8 @@ from mxfp._explain import Plan, explain
 from mxfp._models.matmuls import decide, is_ragged, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
-from mxfp._models.tracing import observing, replaced
+from mxfp._models.tracing import observing
+from mxfp._pytrees import trace_abstractly
 from mxfp._ragged import check_ragged_backend
 
 # An H100's rates, which place the break-even well enough for other accelerators too.
@@ -151,17 +152,8 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
         wrapped, args = type(wrapped).__call__, (wrapped, *args)
     while isinstance(wrapped, jax.stages.Wrapped):  # Its cache would hide the trace.
         wrapped = getattr(wrapped, "__wrapped__", None)
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
-
-    def call(*values: Any) -> None:
-        args, kwargs = jax.tree.unflatten(
-            tree, replaced(leaves, abstract, values)
-        )  # Copies NNX state.
-        wrapped(*args, **kwargs)
-
     with observing() as seen:
-        jax.eval_shape(call, *(leaves[i] for i in abstract))
+        trace_abstractly(wrapped, *args, **kwargs)
     if not seen:
         raise TypeError(
             f"{getattr(wrapped, '__qualname__', wrapped)} is not quantized. "

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from mxfp._models.matmuls import decide
 from mxfp._models.provenance import Matmul, analyze
 from mxfp._models.rewrite import evaluate
 from mxfp._models.settings import Settings, path_name
+from mxfp._pytrees import replaced
 from mxfp._qtensor import QTensor
 
 Seen = list[tuple[list[Matmul], Settings]]
@@ -29,11 +30,6 @@ def observing() -> Iterator[Seen]:
         yield seen
     finally:
         _observer.reset(token)
-
-
-def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    new = dict(zip(indices, values, strict=True))
-    return [new.get(i, leaf) for i, leaf in enumerate(leaves)]
 
 
 def named_leaves(params: Any, prefix: str = "") -> tuple[list[str], list[Any], Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -119,7 +120,7 @@ class Method:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A way to solve problems.
+    """A way to solve problems: the dot's, or attention's.
 
     Attributes:
       declines: why it cannot take a problem, or None.
@@ -127,10 +128,10 @@ class Backend:
     """
 
     name: str
-    declines: Callable[[Problem, Target], str | None]
-    run: Callable[[Problem, Target], jax.Array]
-    describe: Callable[[Problem, Target], Method]
-    slower: Callable[[Problem, Target], str | None] = lambda problem, target: None
+    declines: Callable[[Any, Target], str | None]
+    run: Callable[[Any, Target], Any]
+    describe: Callable[[Any, Target], Method]
+    slower: Callable[[Any, Target], str | None] = lambda problem, target: None
 
 
 def declines_floats(problem: Problem) -> str | None:

@@ -178,6 +178,7 @@ def fold(
     chunks[0].store(scales, _rounding.scale_from_code(row))
 
 
-def transpose(chunks: list[Chunk], source: Buffer, values: Buffer) -> None:
+def transpose(order: list[int] | None, chunks: list[Chunk], source: Buffer, values: Buffer) -> None:
     for chunk in chunks:
-        chunk.store(values, chunk.load(source))
+        x = chunk.load(source)
+        chunk.store(values, x if order is None else chunk.permute(x, order))

@@ -106,7 +106,7 @@ class Chunk:
         return (self.iota(BLOCKS) + first_block) * self.geometry.shape[WITHIN] + self.iota(WITHIN)
 
     def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
-        """Reorders each block, which a thread must hold whole."""
+        """Reorders each block. No value may leave its thread."""
         return rearrange(x, self.geometry.layout(), self.geometry.layout(), order)
 
     def pack(self, carriers: jax.Array, element: Element) -> jax.Array:

@@ -20,16 +20,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp.backends.hopper.intrinsics import SWIZZLE, Relay, tensor_core_product
+from mxfp.backends.hopper import warpgroups
 from mxfp.backends.hopper.launch import Ref, launch
 from mxfp.backends.hopper.tiling import COLUMNS, SLAB, STEP, Tiling
+from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
 
 _SHARED_BYTES = 226 * 1024
 _MAX_STAGES = 8
 _SNAKE_WIDTH = 8  # Tiles in flight form a patch this wide, which stays in the L2 cache.
-_STORE_BYTES, _STORE_SLOTS = 128, 2  # A slab leaves through two swizzled buffers this wide.
-# Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,19 +181,6 @@ def _add_step(
     return new_totals
 
 
-def _store_slab(slab: jax.Array, buffers: Ref, out: Ref, tile: _Tile, row: jax.Array) -> None:
-    slots, _, width = buffers.shape
-    for first in range(0, COLUMNS, slots * width):
-        starts = list(enumerate(range(first, first + slots * width, width)))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for slot, start in starts:
-            buffers.at[slot][...] = slab[:, start : start + width]
-        plgpu.commit_smem()
-        for slot, start in starts:
-            window = out.at[tile.matrix, pl.ds(row, SLAB), pl.ds(tile.column + start, width)]
-            plgpu.copy_smem_to_gmem(buffers.at[slot], window)
-
-
 def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, tile: _Tile) -> None:
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
@@ -206,9 +191,8 @@ def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, t
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
             total *= _slab_scales(block, slot, rows)
-        _store_slab(
-            total.astype(out.dtype), buffers.at[warpgroup], out, tile, tile.row + rows.start
-        )
+        corner = tile.matrix, pl.ds(tile.row + rows.start, SLAB)
+        warpgroups.store_slab(total, buffers.at[warpgroup], out, corner, tile.column)
     if slot is not None:
         block.release(slot)
 
@@ -217,31 +201,26 @@ def _kernel(
     config: Config, *refs: Ref, lhs: Any, rhs: Any, buffers: Ref, full: Ref, empty: Ref
 ) -> None:
     block = _Block(config, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), full, empty)
-    multipliers, warpgroup = config.tiling.warpgroups, lax.axis_index("warpgroup")
+    count = config.tiling.warpgroups
 
-    @pl.when(warpgroup == multipliers)
-    def _() -> None:
-        if multipliers in _REGISTERS:
-            plgpu.set_max_registers(_REGISTERS[multipliers][0], action="decrease")
+    def copy() -> None:
         block.for_each_tile(functools.partial(_copy_tile, block))
         for slot in range(block.stages):  # A block must outlive its neighbour's arrivals.
             plgpu.barrier_wait(empty.at[slot])
 
-    @pl.when(warpgroup < multipliers)
-    def _() -> None:
-        if multipliers in _REGISTERS:
-            plgpu.set_max_registers(_REGISTERS[multipliers][1], action="increase")
+    def multiply() -> None:
         for slot in range(block.stages):
             block.release(slot)
         # Two warpgroups fall into alternation by themselves. Three do not.
-        relay = Relay.start(warpgroup, multipliers) if multipliers > 2 else None
+        relay = Relay.start(lax.axis_index("warpgroup"), count) if count > 2 else None
         block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[4]))
-        plgpu.wait_smem_to_gmem(0)
+
+    warpgroups.specialize(count, copy, multiply)
 
 
 def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict[str, Any]:
     lhs_dtype, rhs_dtype, out_dtype = dtypes
-    store_bytes = tiling.warpgroups * _STORE_SLOTS * SLAB * _STORE_BYTES
+    store_bytes = tiling.warpgroups * warpgroups.STORE_BYTES
     stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4)
     stages = min(_MAX_STAGES, (_SHARED_BYTES - store_bytes) // stage_bytes)
 
@@ -249,14 +228,13 @@ def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict
         values = plgpu.SMEM((stages, rows, STEP), dtype, transforms=(SWIZZLE,))
         return values, plgpu.SMEM((stages, rows), jnp.float32)
 
-    buffers = (tiling.warpgroups, _STORE_SLOTS, SLAB, _STORE_BYTES // out_dtype.itemsize)
     barrier: Any = plgpu.Barrier
     if tiling.blocks > 1:
         barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
     return {
         "lhs": ring(tiling.rows, lhs_dtype),
         "rhs": ring(COLUMNS, rhs_dtype),
-        "buffers": plgpu.SMEM(buffers, out_dtype, transforms=(SWIZZLE,)),
+        "buffers": warpgroups.store_buffers(tiling.warpgroups, out_dtype),
         "full": plgpu.Barrier(num_arrivals=4 if block_scaled else 2, num_barriers=stages),
         "empty": barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
     }
@@ -278,7 +256,7 @@ def gemm(
     (rows, columns), matrices = tiling.grid(m, n), batch * config.splits
     workers = min(matrices * rows * columns, config.multiprocessors // tiling.blocks)
     dtype = out_dtype if out_dtype.itemsize == 2 and config.splits == 1 else np.dtype(np.float32)
-    cluster = (
+    cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
     # The copy engine needs rows to start every 16 bytes.

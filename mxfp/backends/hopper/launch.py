@@ -15,11 +15,13 @@ def launch(
     body: Callable[..., None],
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
+    approx_math: bool = False,
     **options: Any,
 ) -> list[jax.Array]:
     """Runs `body(*input_refs, *output_refs, **scratch)`. `options` go to `plgpu.kernel`."""
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
+        approx_math=approx_math,
         # Our kernels order their shared memory with explicit barriers.
         unsafe_no_auto_barriers=True,
     )

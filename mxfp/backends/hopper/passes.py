@@ -178,10 +178,13 @@ def fold(q: QTensor, transposed: bool) -> QTensor:
     return QTensor(crop(values, q.shape), scales[..., None], None, result, -1, q.dtype)
 
 
-def make_contiguous(values: jax.Array) -> jax.Array:
-    """Copies a transposed view of fp8 values so that K is contiguous, as tensor cores need."""
+def make_contiguous(values: jax.Array, order: list[int] | None = None) -> jax.Array:
+    """Copies a transposed view of fp8 values so that K is contiguous, as tensor cores need.
+
+    Each 32 values along K are put in `order`, which keeps each within its 16.
+    """
     (turned,) = run_pass(
-        bodies.transpose,
+        functools.partial(bodies.transpose, order),
         geometry.across_rows(MX_BLOCK, True),
         {"source": Buffer(values, MX_BLOCK, transposed=True)},
         {"values": Buffer(values.dtype, MX_BLOCK)},

@@ -158,3 +158,14 @@ def test_a_full_gpu_gives_the_same_bits_every_time(recipe):
     assert all(jnp.array_equal(runs[0], run) for run in runs)
     expected = mxfp.quantized_dot(x, x.T, recipe=recipe, backend="reference")
     assert (jnp.abs(runs[0] - expected) < 3e-3 * (jnp.abs(expected) + 64)).all()
+
+
+@hardware.needs_hopper
+def test_an_activation_that_feeds_two_weights_is_quantized_once():
+    def loss(a, b, x):
+        return (mxfp.quantized_dot(x, a) * mxfp.quantized_dot(x, b)).sum()
+
+    x = jnp.ones((256, 256), jnp.bfloat16)
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(x, x, x).compile().as_text()
+    # Six passes (x both ways, two weights, two cotangents), and four GEMMs.
+    assert text.count('custom_call_target="mosaic_gpu') == 10

@@ -1,0 +1,205 @@
+"""`dot_product_attention` and `cached_attention`."""
+
+import math
+from types import EllipsisType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mxfp._devices import DeviceLike
+from mxfp._formats import FormatLike
+from mxfp._inputs import as_floats, as_operand
+from mxfp.attention._cache import KVCache
+from mxfp.attention._inputs import (
+    as_count,
+    as_heads,
+    as_integers,
+    check_heads,
+    for_each_score,
+    rotated,
+)
+from mxfp.attention._sharding import place
+from mxfp.attention._solve import Call, Operands, solve
+from mxfp.attention._tokens import as_token_format
+from mxfp.attention.backends.protocol import Visibility
+
+
+def _numbers(scale: Any, softcap: Any, head_dim: int) -> tuple[float, float | None]:
+    if any(isinstance(x, jax.core.Tracer) for x in (scale, softcap)):
+        raise TypeError(
+            f"scale={scale} and softcap={softcap} must be known while tracing. "
+            "Pass Python numbers, and multiply q by a scale that is learned."
+        )
+    if softcap is not None and not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap={softcap} must be positive and finite. For no cap, pass None.")
+    scale = max(head_dim, 1) ** -0.5 if scale is None else float(scale)
+    return scale, float(softcap) if softcap else None
+
+
+def _sinks(sinks: ArrayLike | None, heads: int) -> jax.Array | None:
+    if sinks is None:
+        return None
+    sinks = as_floats("sinks", sinks)
+    if sinks.shape != (heads,):
+        raise ValueError(
+            f"sinks has shape {sinks.shape}, but q has {heads} heads. Pass one for each."
+        )
+    return sinks.astype(jnp.float32)
+
+
+def _mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool:
+        raise TypeError(
+            f"mask has dtype {mask.dtype}, but must be bool. Pass floats to add as bias=."
+        )
+    return for_each_score("mask", mask, shape)
+
+
+def _segments(ids: Any, batch: int, length: int, keys: int) -> tuple[jax.Array, jax.Array] | None:
+    if ids is None:
+        return None
+    own, others = ids if isinstance(ids, tuple) else (ids, ids)
+    return (
+        as_integers("segment_ids", own, (batch, length)),
+        as_integers("the keys' segment_ids", others, (batch, keys)),
+    )
+
+
+def _window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    left, right = (
+        None if n is None else min(as_count("local_window_size", n, 0), 2**30) for n in sides
+    )
+    return left, 0 if is_causal else right
+
+
+def dot_product_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    format: FormatLike | None = "fp8",
+    hadamard: bool = False,
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+) -> jax.Array:
+    """`jax.nn.dot_product_attention`, with q, k and v quantized for each token and head.
+
+    The arguments up to `local_window_size` mean what they do there, but a query that sees no
+    key gives 0. Gradients (reverse mode) pass straight through the rounding.
+
+    Args:
+      q, k, v: [B, T, N, H], [B, S, K, H] and [B, S, K, Hv], where K divides N. They are floats,
+        for which B is optional, or QTensors, which are used as they are.
+      segment_ids: [B, T], or a pair for the queries and the keys. A query sees its own segment.
+      softcap: bounds the scores by `softcap * tanh(score / softcap)`, before the bias.
+      sinks: [N] logits that join each head's softmax, and have no value.
+      format: "fp8", "mxfp8", another format with blocks within a head, or None for floats.
+      hadamard: rotate q and k first, which spreads their outliers and cancels in the scores.
+      backend: "auto", or one that must run: "hopper", "tiled", "reference".
+      device: as in `quantized_dot`.
+
+    Returns:
+      [B, T, N, Hv], in q's dtype.
+
+    >>> from mxfp.attention import dot_product_attention
+    >>> q, kv = jnp.ones((1, 5, 8, 64)), jnp.ones((1, 5, 2, 64))
+    >>> dot_product_attention(q, kv, kv, is_causal=True).shape
+    (1, 5, 8, 64)
+    """
+    q, k, v = as_operand("q", q), as_operand("k", k), as_operand("v", v)
+    if is_unbatched := all(isinstance(x, jax.Array) and x.ndim == 3 for x in (q, k, v)):
+        q, k, v = q[None], k[None], v[None]
+    q, k, v = as_heads("q", q), as_heads("k", k), as_heads("v", v)
+    (batch, keys, kv_heads, head_dim), (_, length, heads, _) = k.shape, q.shape
+    check_heads(q.shape, batch, kv_heads, head_dim)
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(
+            f"k is {k.shape} and v is {v.shape}. Give them the same batch, length and heads."
+        )
+    scores, format = (batch, heads, length, keys), as_token_format(format)
+    if bias is not None:
+        bias = for_each_score("bias", as_floats("bias", bias).astype(jnp.float32), scores)
+    query_lengths, key_lengths = (
+        None if x is None else as_integers(f"{name}_seq_lengths", x, (batch,))
+        for name, x in (("query", query_seq_lengths), ("key_value", key_value_seq_lengths))
+    )
+    left, right = _window(local_window_size, is_causal)
+    segments = _segments(segment_ids, batch, length, keys)
+    visibility = Visibility(
+        _mask(mask, scores), segments, query_lengths, key_lengths, left=left, right=right
+    )
+    if hadamard:
+        q, k = rotated("q", q, format), rotated("k", k, format)
+    operands = Operands(q, k, v, bias, _sinks(sinks, heads), visibility)
+    numbers = _numbers(scale, softcap, head_dim)
+    out = solve(
+        Call(format, format, *numbers, v.shape[3], backend, place(device, operands)), operands
+    )
+    return out[0] if is_unbatched else out
+
+
+def cached_attention(
+    q: Any,
+    cache: KVCache,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    *,
+    query_format: FormatLike | EllipsisType | None = ...,
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+) -> jax.Array:
+    """Causal attention of a cache's newest tokens: a prompt, a chunk of one, or a decode step.
+
+    It means what ONNX Runtime's GroupQueryAttention does, and its time follows the live length.
+
+    Args:
+      q: [B, T, Hq, D], for the newest T tokens, which were appended already. If the last
+        `append` had T tokens, q is padded as they were, and the padding gives 0.
+      window: how many tokens a query sees, its own included.
+      query_format: what q is rounded to: by default the cache's format; None leaves it alone.
+      scale, softcap, sinks, backend, device: as in `dot_product_attention`.
+
+    Returns:
+      [B, T, Hq, value_dim], in q's dtype; NaN in a row that has `overflowed`.
+
+    >>> from mxfp.attention import KVCache, cached_attention
+    >>> q, kv = jnp.ones((1, 1, 8, 64)), jnp.ones((1, 1, 2, 64))
+    >>> cached_attention(q, KVCache.create(1, 256, 2, 64).append(kv, kv)).shape
+    (1, 1, 8, 64)
+    """
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}, not a KVCache. Use KVCache.create.")
+    q, keys = as_heads("q", q), cache.stored_keys
+    check_heads(q.shape, len(cache.lengths), keys.heads, keys.dim)
+    real = jnp.where(cache.newest[:, 0] == q.shape[1], cache.newest[:, 1], q.shape[1])
+    visibility = Visibility(
+        query_lengths=real,
+        key_lengths=cache.lengths,
+        offsets=cache.lengths - real,
+        left=None if window is None else min(as_count("window", window), 2**30) - 1,
+        right=0,
+    )
+    query_format = cache.format if query_format is ... else as_token_format(query_format)
+    q = rotated("q", q, cache.format) if cache.hadamard else q
+    operands = Operands(q, keys, cache.stored_values, None, _sinks(sinks, q.shape[2]), visibility)
+    numbers, placement = _numbers(scale, softcap, keys.dim), place(device, operands)
+    out = solve(Call(query_format, None, *numbers, cache.value_dim, backend, placement), operands)
+    return jnp.where(cache.overflowed[:, None, None, None], jnp.nan, out)

@@ -1,0 +1,70 @@
+"""Checks and conversions of what users pass to attention."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mxfp._formats import Format
+from mxfp._inputs import as_operand
+from mxfp._noise import hadamard_transform
+from mxfp._qtensor import QTensor
+from mxfp.attention._tokens import as_token_format
+
+_HADAMARD_WIDTH = 32  # It measured better than a whole head of 64.
+
+
+def as_heads(name: str, x: Any) -> jax.Array | QTensor:
+    x = as_operand(name, x)
+    if x.ndim != 4:
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must be [batch, length, heads, head_dim]. "
+            "Add an axis of size 1 for a missing one."
+        )
+    if isinstance(x, QTensor) and as_token_format(x.format) and x.axis != -1:
+        raise ValueError(f"{name} is {x}, but must be quantized along head_dim. Use axis=-1.")
+    return x
+
+
+def as_integers(name: str, x: Any, shape: tuple[int, ...]) -> jax.Array:
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {x.dtype}, but must hold integers. Cast it to int32.")
+    if x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}, but must have {shape}. Broadcast it.")
+    return x.astype(jnp.int32)
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name}={value!r} must be a Python int of at least {least}. Pass one.")
+    return int(value)
+
+
+def for_each_score(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`x` with four axes that broadcast to `shape`."""
+    padded = (1,) * (4 - x.ndim) + x.shape
+    if x.ndim > 4 or any(size not in (1, full) for size, full in zip(padded, shape, strict=True)):
+        raise ValueError(
+            f"{name} has shape {x.shape}, which does not broadcast to [batch, heads, queries, "
+            f"keys] = {shape}. Add or move its axes."
+        )
+    return x.reshape(padded)
+
+
+def check_heads(q: tuple[int, ...], batch: int, kv_heads: int, head_dim: int) -> None:
+    if (q[0], q[3]) != (batch, head_dim) or not kv_heads or q[2] % kv_heads:
+        raise ValueError(
+            f"q has shape {q}, but the keys have a batch of {batch} and {kv_heads} heads of "
+            f"{head_dim}. Give q that batch and width, and a multiple of those heads."
+        )
+
+
+def rotated(name: str, x: jax.Array | QTensor, format: Format | None) -> jax.Array:
+    """Queries or keys after a Hadamard rotation, which cancels in their product."""
+    if isinstance(x, QTensor):
+        raise ValueError(f"{name} is quantized, but hadamard=True must come first. Pass floats.")
+    width = math.gcd(x.shape[3], _HADAMARD_WIDTH)
+    return x if format is None or not x.size else hadamard_transform(x, width).astype(x.dtype)

@@ -1,0 +1,145 @@
+"""Queries, keys or values as back ends read them: quantized for each token and head."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp import _dispatch
+from mxfp._devices import Placement
+from mxfp._formats import SCALE_DTYPES, Format, FormatLike, Quantizer, as_format, element_of
+from mxfp._pytrees import static
+from mxfp._qtensor import QTensor, carriers
+
+
+def as_token_format(format: FormatLike | None) -> Format | None:
+    format = None if format is None else as_format(format)
+    if format and (format.block == "tensor" or isinstance(format.block, tuple)):
+        raise ValueError(
+            f"{format} shares a scale between tokens, but attention quantizes each one alone. "
+            "Use a format such as 'fp8' or 'mxfp8'."
+        )
+    return format
+
+
+class Tile(NamedTuple):
+    """Tokens [B, heads, length, H], and the scale of each that is left for after a product."""
+
+    values: jax.Array
+    scales: jax.Array  # [B, heads, length]
+
+    def dequantize(self) -> jax.Array:
+        return self.values.astype(jnp.float32) * self.scales[..., None]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """[B, length, heads, H] floats, or the leaves of such a QTensor.
+
+    One-byte leaves are held as uint8: to slice or update fp8, XLA's CPU converts all of it.
+
+    Attributes:
+      head_major: the leaves are [B, heads, length, ...], as in a cache.
+    """
+
+    values: jax.Array
+    scales: jax.Array | None
+    tensor_scale: jax.Array | None
+    format: Format | None = static()
+    dtype: np.dtype = static()
+    dim: int = static()
+    head_major: bool = static(default=False)
+
+    @classmethod
+    def of(
+        cls, x: jax.Array | QTensor, format: Format | None, placement: Placement, backend: str
+    ) -> "Tokens":
+        """Quantizes floats. A QTensor is used as it is."""
+        if isinstance(x, QTensor):
+            q = lax.optimization_barrier(x)  # See sortable_bits.
+        elif format is None:
+            return cls(x, None, None, None, x.dtype, x.shape[3])
+        else:
+            q = _quantize(
+                x, format, placement, "auto" if backend in ("auto", "hopper") else "reference"
+            )
+        values, scales = (
+            leaf.view(jnp.uint8) if leaf.dtype.itemsize == 1 else leaf
+            for leaf in (q.values, q.scales)
+        )
+        outer = q.tensor_scale
+        outer = None if outer is None else jnp.broadcast_to(outer, (*q.shape[:3], 1))
+        return cls(values, scales, outer, q.format, q.dtype, q.shape[3])
+
+    @property
+    def kind(self) -> str:
+        return str(self.format or self.dtype)
+
+    @property
+    def length(self) -> int:
+        return self.values.shape[2 if self.head_major else 1]
+
+    @property
+    def heads(self) -> int:
+        return self.values.shape[1 if self.head_major else 2]
+
+    def arranged(self, head_major: bool) -> "Tokens":
+        if head_major == self.head_major:
+            return self
+        moved = jax.tree.map(lambda leaf: leaf.swapaxes(1, 2), self)
+        return dataclasses.replace(moved, head_major=head_major)
+
+    def window(self, start: jax.Array | int, size: int) -> "Tokens":
+        axis = 2 if self.head_major else 1
+        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size, axis), self)
+
+    def tensor(self) -> jax.Array | QTensor:
+        """The floats or the QTensor, with the leaves' axes."""
+        if self.format is None or self.scales is None:
+            return self.values
+        element = element_of(self.format)
+        values, scales = (
+            self.values.view(element.storage),
+            self.scales.view(SCALE_DTYPES[self.format.scale]),
+        )
+        pad = -self.dim % element.group
+        return QTensor(values, scales, self.tensor_scale, self.format, -1, self.dtype, pad)
+
+    @property
+    def row_scales(self) -> jax.Array | None:
+        """The float32 scale of each whole token and head, if there is one."""
+        is_row_scaled = self.format and (self.format.block, self.format.scale) == ("row", "f32")
+        return self.scales if is_row_scaled else self.tensor_scale
+
+    def tile(self, dtype: np.dtype) -> Tile:
+        """bf16 holds the values exactly, unless blocks have float32 scales."""
+        tokens = self.arranged(head_major=True)
+        x, scales = tokens.tensor(), tokens.row_scales
+        if isinstance(x, QTensor) and scales is not None and x.tensor_scale is None:
+            x = carriers(x).astype(jnp.float32) * element_of(x.format).unit
+        elif isinstance(x, QTensor):
+            x = dataclasses.replace(x, tensor_scale=None).dequantize(jnp.float32)
+        ones = jnp.ones(x.shape[:3], jnp.float32)
+        return Tile(x.astype(dtype), ones if scales is None else scales[..., 0])
+
+
+def _quantize(x: jax.Array, format: Format, placement: Placement, backend: str) -> QTensor:
+    def along_last_axis(x: jax.Array, backend: str) -> QTensor:
+        return _dispatch.quantize(x, None, Quantizer(format), -1, placement, backend)
+
+    if format.scale != "e4m3":
+        return along_last_axis(x, backend)
+    # A tensor scale over all tokens would make each depend on later ones.
+    return jax.vmap(jax.vmap(jax.vmap(lambda row: along_last_axis(row, "reference"))))(x)
+
+
+def rounded(x: jax.Array, format: Format | None) -> jax.Array:
+    """`x` [B, T, N, H] as a cache would hold it. Gradients pass straight through."""
+    if format is None:
+        return x
+    frozen = lax.stop_gradient(x)
+    return _quantize(frozen, format, Placement.of(None, x), "auto").dequantize() + (x - frozen)

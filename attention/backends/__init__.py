@@ -1,0 +1,1 @@
+"""The back ends of attention. Each solves `protocol.Problem`."""

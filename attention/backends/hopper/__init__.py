@@ -1,0 +1,118 @@
+"""Hopper's kernels: what they take, and which one runs. Mosaic is imported only to run one."""
+
+import jax
+import jax.numpy as jnp
+
+from mxfp import _compat
+from mxfp._devices import Target
+from mxfp._formats import FORMATS
+from mxfp._qtensor import QTensor
+from mxfp.attention.backends import tiled
+from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
+from mxfp.backends.hopper import declines_target
+from mxfp.backends.protocol import Method
+
+_FLASH_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
+_DECODE_FORMATS = [*_FLASH_FORMATS, FORMATS["nvfp4"]]
+_FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
+
+
+def _lacks(kernel: str, options: dict[str, object]) -> str | None:
+    given = (name for name, value in options.items() if value is not None)
+    return next((f"its {kernel} no {name}" for name in given), None)
+
+
+def _flash_declines(problem: Problem) -> str | None:
+    for tokens in filter(None, (problem.q, problem.k, problem.v)):
+        if tokens.format not in _FLASH_FORMATS:
+            return f"its flash kernel takes fp8, mxfp8 or mxfp4, not {tokens.kind}"
+    visibility = problem.visibility
+    window = visibility.right or None if visibility.left is None else visibility.left
+    options = {"window": window, "softcap": problem.softcap, "sinks": problem.sinks}
+    return _lacks("flash kernel has", options | {"blocks": visibility.blocks})
+
+
+def _decode_declines(problem: Problem) -> str | None:
+    for tokens in filter(None, (problem.q, problem.k, problem.v)):
+        if tokens.format not in _DECODE_FORMATS and tokens.kind != "bfloat16":
+            return (
+                f"its decode kernel takes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
+            )
+    if problem.visibility.blocks is not None and problem.visibility.block_size % 128:
+        return f"it reads blocks of a multiple of 128 keys, not {problem.visibility.block_size}"
+    return None
+
+
+def _decodes(problem: Problem) -> bool:
+    has_few = problem.q.length * problem.group <= _FEW_QUERIES
+    return problem.k.head_major and (has_few or _flash_declines(problem) is not None)
+
+
+def _declines(problem: Problem, target: Target) -> str | None:
+    if reason := declines_target(target):
+        return reason
+    if problem.v is None:
+        return "it needs values that are stored apart from the keys"
+    if not {problem.q.dim, problem.value_dim} <= {64, 128}:
+        return f"it needs keys and values of 64 or 128, not {problem.q.dim} and {problem.value_dim}"
+    visibility = problem.visibility
+    options = {"bias": problem.bias, "mask": visibility.mask, "segment ids": visibility.segments}
+    return _lacks("kernels have", {**options}) or (
+        _decode_declines if _decodes(problem) else _flash_declines
+    )(problem)
+
+
+def _slower(problem: Problem, target: Target) -> str | None:
+    is_dense_prefill = problem.q.length > _FEW_QUERIES and problem.visibility.blocks is None
+    if _decodes(problem) and is_dense_prefill:
+        return f"{_flash_declines(problem)}, and its decode kernel is for a few queries"
+    return None
+
+
+def _run(problem: Problem, target: Target) -> Solution:
+    from mxfp.attention.backends.hopper import decode, flash
+
+    return decode.run(problem, target) if _decodes(problem) else flash.run(problem)
+
+
+def _cudnn_serves(problem: Problem) -> bool:
+    visibility = problem.visibility
+    has_lengths = visibility.query_lengths is not None or visibility.key_lengths is not None
+    is_square = problem.q.length == problem.k.length > 1 and problem.q.dim == problem.value_dim
+    return is_square and not has_lengths and not problem.k.head_major
+
+
+def _gradients(
+    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+) -> Gradients:
+    if not _cudnn_serves(problem) or _compat.interpreting_kernels():
+        return tiled.gradients(problem, target, solution, cotangent)
+    tensors = (tokens.tensor() for tokens in (problem.q, problem.k, problem.v) if tokens)
+    operands = tuple(x.dequantize(jnp.bfloat16) for x in tensors if isinstance(x, QTensor))
+    out, cotangent = solution.out.astype(jnp.bfloat16), cotangent.astype(jnp.bfloat16)
+    q, k, v = _compat.cudnn_attention_gradients(
+        operands, out, solution.lse, cotangent, problem.scale, problem.visibility.right == 0
+    )
+    return Gradients(q, k, v, None).cast_for(problem)
+
+
+def _describe(problem: Problem, target: Target) -> Method:
+    if _decodes(problem):
+        return Method("a split-key kernel that decodes the cache in registers")
+    backward = "cuDNN's bf16 kernel" if _cudnn_serves(problem) else "tiled"
+    folds = any(
+        t.format and t.format.scale == "e8m0" for t in (problem.q, problem.k, problem.v) if t
+    )
+    return Method(
+        f"an fp8 flash kernel, which rounds the weights to fp8; backward, {backward}", folds
+    )
+
+
+BACKEND = Backend(
+    name="hopper",
+    declines=_declines,
+    run=_run,
+    describe=_describe,
+    slower=_slower,
+    gradients=_gradients,
+)

@@ -1,0 +1,267 @@
+"""The split-key decode kernel.
+
+A thread block takes 16 queries that share a key head, and a share of their live tiles of 128
+keys. Each warp has 32 keys of a tile and a softmax of its own, and XLA merges those. Threads
+load the cache straight into registers, from an L2 cache that a prefetch keeps filled.
+
+Lane 4g + t holds a quarter t of a key's channels, and an eighth g of a value's. Its logits
+are those of queries g and g + 8 with the warp's keys 8t to 8t + 7.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp._devices import Target
+from mxfp._formats import Element, element_of
+from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends.protocol import Problem, Solution
+from mxfp.attention.backends.tiled import Softmax
+from mxfp.backends.hopper import pairs, threads
+from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.threads import regroup, spread
+
+_KEYS, _QUERIES, _WARPS = 128, 16, 4
+_BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
+_LOWEST = -1e30
+LAB = {"ahead": 2, "blocks": 2}
+
+
+class _Queries(NamedTuple):
+    """Sets of 16 queries: the arrays are [B, K, sets, ...], or one set's part of those."""
+
+    values: Any  # [16, H] bf16, ordered as `pairs.decode` orders a key.
+    scales: Any  # [16], times the softmax scale.
+    bounds: Any  # [16, 2]: the first key, and one past the last.
+    extent: Any  # [3]: the first tile or entry of `tiles`, their number, and the live keys.
+    tiles: Any  # The only tiles to read, or None.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stream:
+    """One head's keys or values."""
+
+    tokens: Tokens  # Its leaves are Refs.
+
+    @property
+    def element(self) -> Element | None:
+        return element_of(self.tokens.format) if self.tokens.format else None
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.tokens.format is not None and self.tokens.format.block != "row"
+
+    def prefetch(self, key: jax.Array) -> None:
+        """Prefetches a warp's 32 tokens, where `key` is not negative."""
+        for ref in jax.tree.leaves(self.tokens):
+            size = ref.shape[1] * ref.dtype.itemsize
+            threads.prefetch(ref, key * size, 32 * size)
+
+    def load(self, keys: jax.Array, part: jax.Array, parts: int) -> tuple[jax.Array, Any]:
+        """The words of one `part` of each of `keys`, and the bytes of its block scales."""
+        values, scales = self.tokens.values, self.tokens.scales
+        size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
+        words = threads.load(values, keys * size + part * (size // parts), size // parts)
+        if scales is None or not self.has_blocks:
+            return words, None
+        blocks = scales.shape[1]
+        first = keys * blocks + lax.div(part * blocks, parts)
+        codes = [threads.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
+        return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
+
+    def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
+        words = pairs.decode(words, self.element)
+        if low is None or self.tokens.format is None:
+            return words
+        return pairs.scaled(words, pairs.decode_scales(low, high, self.tokens.format.scale))
+
+    def times_row_scales(self, x: jax.Array, first_key: jax.Array) -> jax.Array:
+        """Multiplies registers [2, 8] by the scales of eight tokens."""
+        if (scales := self.tokens.row_scales) is None:
+            return x
+        return x * spread(threads.load(scales, first_key * 4, 32, jnp.float32), x, axis=1)
+
+
+def _stack(values: list[jax.Array]) -> jax.Array:
+    return regroup(lambda *xs: np.stack(xs), *values)
+
+
+def _reduce(combine: Any, x: jax.Array) -> jax.Array:
+    """Reduces registers [2, n] over their last axis."""
+    while x.shape[1] > 1:
+        x = combine(*(regroup(lambda x, i=i: x[:, i::2], x) for i in range(2)))
+    return regroup(lambda x: x[:, 0], x)
+
+
+def _across_lanes(combine: Any, x: jax.Array) -> jax.Array:
+    for lanes in (1, 2):
+        x = combine(x, threads.exchange(x, lanes))
+    return x
+
+
+def _place() -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The thread's warp, g and t."""
+    index = threads.index()
+    return index >> 5, (index >> 2) & 7, index & 3
+
+
+def _scores(q: jax.Array, k: _Stream, start: jax.Array) -> jax.Array:
+    _, g, t = _place()
+    keys = _stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)])
+    words, codes = k.load(keys, t, 4)
+    scores = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
+    return k.times_row_scales(regroup(lambda x: x.reshape(2, 8), scores), start + t * 8)
+
+
+def _load_values(v: _Stream, keys: jax.Array, live: jax.Array) -> tuple[jax.Array, Any, Any]:
+    """Arguments for `decode`, with two tokens in each word. Past `live`, all is finite."""
+    words, codes = v.load(keys, _place()[1], 8)
+    if v.element is None:
+        words = jnp.where(spread(keys, words) < live, words, 0)
+    words = pairs.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
+    if codes is None:
+        return words, None, None
+    codes = jnp.where(spread(keys, codes) < live, codes, 0)
+    return words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes)
+
+
+def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, splits: int) -> Any:
+    """The warp's softmax over this block's share of the tiles."""
+    (warp, g, t), dim, split = _place(), k.tokens.dim, lax.axis_index("split")
+    rows = _stack([g, g + 8])
+    q = threads.load(queries.values, rows * (2 * dim) + spread(t, rows) * (dim // 2), dim // 2)
+    q_scales = threads.load(queries.scales, rows * 4, 4, jnp.float32)
+    bounds = threads.load(queries.bounds, rows * 8, 8, jnp.int32)
+    first, count, live = (queries.extent[i] for i in range(3))
+    begin, end = (first + lax.div(count * (split + i), splits) for i in range(2))
+
+    def start_of(step: jax.Array) -> jax.Array:
+        return warp * 32 + _KEYS * (step if queries.tiles is None else queries.tiles[step])
+
+    def prefetch(step: jax.Array) -> None:
+        start = start_of(jnp.maximum(jnp.minimum(step, end - 1), 0))
+        for stream in (k, v):
+            stream.prefetch(jnp.where((g + t == 0) & (t + step < end), start, -1))
+
+    def add_tile(step: jax.Array, state: Any) -> Any:
+        (top, total, weighted), start = state, start_of(step)
+        if LAB["ahead"]:
+            prefetch(step + LAB["ahead"])
+        keys = _stack([start + t * 8 + i for i in range(8)])
+        values = _load_values(v, keys, live)
+        logits = _scores(q, k, start)
+        logits *= spread(q_scales, logits)
+        if softcap:
+            logits = softcap * jnp.tanh(logits * (1 / softcap))
+        low, high = (spread(regroup(lambda x, i=i: x[:, i], bounds), logits) for i in range(2))
+        at = spread(keys, logits, axis=1)
+        seen = (at >= low) & (at < high)
+        logits = jnp.where(seen, logits, -jnp.inf)
+        new_top = jnp.maximum(top, _across_lanes(jnp.maximum, _reduce(jnp.maximum, logits)))
+        weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
+        total = total * decay + _reduce(jnp.add, weights)
+        weights = jnp.where(seen, v.times_row_scales(weights, start + t * 8), 0)
+        p = pairs.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
+        weighted = threads.mma(
+            p, regroup(np.transpose, v.decode(*values)), weighted * spread(decay, weighted)
+        )
+        return new_top, total, weighted
+
+    for step in range(LAB["ahead"]):
+        prefetch(begin + step)
+    state = (
+        threads.full([2], _LOWEST),
+        threads.full([2], 0),
+        threads.full((2, v.tokens.dim // 8, 2), 0),
+    )
+    top, total, weighted = lax.fori_loop(begin, end, add_tile, state)
+    return top, _across_lanes(jnp.add, total), weighted
+
+
+def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
+    *inputs, sums, weighted_sums = refs
+    (queries, k, v), (_, heads, sets, splits, _, rows, dim) = (
+        tree.unflatten(inputs),
+        weighted_sums.shape,
+    )
+    index = lax.axis_index("set")
+    head = lax.div(index, heads * sets), lax.rem(lax.div(index, sets), heads)
+    own = *head, lax.rem(index, sets)
+    k, v = (_Stream(jax.tree.map(lambda ref: ref.at[head], tokens)) for tokens in (k, v))
+    queries = jax.tree.map(lambda ref: ref.at[own], queries)
+    top, total, weighted = _attend(queries, k, v, softcap, splits)
+
+    (warp, g, t), share = _place(), (*own, lax.axis_index("split"))
+    row = _stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
+    both = regroup(lambda *xs: np.stack(xs, -1), top, total)
+    threads.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
+    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
+    threads.store(weighted_sums.at[share], row * (4 * dim) + spread(t, row) * dim, channels)
+
+
+def _in_sets(problem: Problem, x: jax.Array) -> jax.Array:
+    """[B, N, T, ...] as [B, K, sets, 16, ...]. With `blocks`, a set has one token's queries."""
+    x = x.reshape(len(x), problem.k.heads, problem.group, *x.shape[2:]).swapaxes(2, 3)
+    if problem.visibility.blocks is None:
+        x = lax.collapse(x, 2, 4)[:, :, None]
+    return pad_to_multiple(x, {3: _QUERIES}).reshape(*x.shape[:2], -1, _QUERIES, *x.shape[4:])
+
+
+def _from_sets(problem: Problem, x: jax.Array) -> jax.Array:
+    """[B, K, sets, rows, ...] as [B, N, T, ...]."""
+    (batch, heads), rest, length = x.shape[:2], x.shape[4:], problem.q.length
+    runs = 1 if problem.visibility.blocks is None else length
+    x = x.reshape(batch, heads, runs, -1, *rest)[:, :, :, : length // runs * problem.group]
+    return lax.collapse(x.reshape(batch, heads, length, -1, *rest).swapaxes(2, 3), 1, 3)
+
+
+def _queries(problem: Problem) -> _Queries:
+    q, visibility = problem.q.tile(np.dtype(jnp.bfloat16)), problem.visibility
+    codes = 16 // element_of(problem.k.format).bits if problem.k.format else 1
+    values = q.values.reshape(*q.scales.shape, -1, 2, codes).mT.reshape(q.values.shape)
+    bounds = jnp.stack(visibility.bounds(jnp.arange(problem.q.length), problem.k.length), axis=-1)
+    bounds = _in_sets(problem, jnp.broadcast_to(bounds[:, None], (*q.scales.shape, 2)))
+    low, high = bounds[..., 0], bounds[..., 1]
+    live = high.max(axis=3)
+    first = jnp.where(high > 0, low, live[..., None]).min(axis=3) // _KEYS
+    count, tiles = (live + _KEYS - 1) // _KEYS - first, None
+    extent = jnp.stack([first, count, live], axis=-1).astype(jnp.int32)
+    scales = _in_sets(problem, q.scales * problem.scale)
+    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), extent, tiles)
+
+
+def run(problem: Problem, target: Target) -> Solution:
+    queries = _queries(problem)
+    sets = queries.scales.shape[:3]
+    tiles = problem.k.length // _KEYS if queries.tiles is None else queries.tiles.shape[3]
+    blocks = LAB["blocks"] * target.multiprocessors
+    splits = max(1, min(blocks // math.prod(sets), tiles))
+    tokens = problem.q.length if queries.tiles is None else 1
+    shape = (*sets, splits, _WARPS, min(_QUERIES, tokens * problem.group))
+    inputs, tree = jax.tree.flatten((queries, problem.k, problem.v))
+    sums, weighted = launch(
+        functools.partial(_kernel, tree, problem.softcap),
+        inputs,
+        [jax.ShapeDtypeStruct((*shape, width), jnp.float32) for width in (2, problem.value_dim)],
+        approx_math=True,
+        grid=(math.prod(sets), splits),
+        grid_names=("set", "split"),
+        kernel_name="mxfp_decode",
+    )
+    # Each is [B, N, T, shares, ...].
+    sums, weighted = (
+        _from_sets(problem, lax.collapse(x, 3, 5).swapaxes(3, 4)) for x in (sums, weighted)
+    )
+    tops, totals = sums[..., 0], sums[..., 1]
+    sinks = Softmax.start(problem, problem.q.length)
+    top = jnp.maximum(sinks.top, tops.max(axis=3))
+    decay = jnp.exp(tops - top[..., None])
+    total = sinks.total * jnp.exp(sinks.top - top) + (totals * decay).sum(axis=3)
+    return Softmax(top, total, (weighted * decay[..., None]).sum(axis=3)).finish(problem.out_dtype)

@@ -1,0 +1,163 @@
+"""The one problem that every back end of attention solves."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._devices import Target
+from mxfp._pytrees import static
+from mxfp.attention._tokens import Tile, Tokens
+from mxfp.backends import protocol
+
+
+class Span(NamedTuple):
+    """A run of queries or of keys. Those before `first` belong to the previous run."""
+
+    start: jax.Array | int
+    size: int
+    first: jax.Array | int = 0
+
+    @property
+    def indices(self) -> jax.Array:
+        return self.start + jnp.arange(self.size)
+
+    def of(self, x: jax.Array, axis: int) -> jax.Array:
+        """This part of `x`, unless `x` broadcasts along `axis`."""
+        return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees. An array that is None restricts nothing.
+
+    Attributes:
+      mask: booleans that broadcast to [B, N, T, S].
+      segments: of the queries [B, T] and of the keys [B, S].
+      query_lengths, key_lengths: [B].
+      offsets: [B], the position of the first query among the keys.
+      blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read.
+      left, right: how many keys before and after its own position a query sees.
+    """
+
+    mask: jax.Array | None = None
+    segments: tuple[jax.Array, jax.Array] | None = None
+    query_lengths: jax.Array | None = None
+    key_lengths: jax.Array | None = None
+    offsets: jax.Array | None = None
+    blocks: jax.Array | None = None
+    block_size: int = static(default=128)
+    left: int | None = static(default=None)
+    right: int | None = static(default=None)
+
+    def bounds(self, queries: jax.Array, keys: int) -> tuple[jax.Array, jax.Array]:
+        """For each of `queries`, its first key and one past its last, as [B or 1, queries]."""
+        rows = queries[None]
+        at = rows if self.offsets is None else rows + self.offsets[:, None]
+        low = jnp.zeros_like(at) if self.left is None else jnp.maximum(at - self.left, 0)
+        high = (
+            jnp.full_like(at, keys)
+            if self.right is None
+            else jnp.clip(at + self.right + 1, 0, keys)
+        )
+        if self.key_lengths is not None:
+            high = jnp.minimum(high, self.key_lengths[:, None])
+        if self.query_lengths is not None:
+            high = jnp.where(rows < self.query_lengths[:, None], high, 0)
+        return jnp.where(low < high, low, keys), jnp.where(low < high, high, 0)
+
+    def sees(self, rows: Span, columns: Span, keys: int) -> jax.Array:
+        """Booleans that broadcast to [B, N, rows, columns], whatever `blocks` says."""
+        low, high = (bound[:, None, :, None] for bound in self.bounds(rows.indices, keys))
+        at = columns.indices[None, None, None]
+        seen = (at >= jnp.maximum(low, columns.first)) & (at < high)
+        if self.mask is not None:
+            seen &= columns.of(rows.of(self.mask, 2), 3)
+        if self.segments is not None:
+            own, others = rows.of(self.segments[0], 1), columns.of(self.segments[1], 1)
+            seen &= own[:, None, :, None] == others[:, None, None]
+        return seen
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Attention of q [B, T, N, H] over K heads of S keys. A back end never sees an empty one.
+
+    Attributes:
+      v: None if the values are the first `value_dim` channels of the keys.
+      bias: float32 that broadcasts to [B, N, T, S].
+      sinks: [N] logits that join each softmax, and have no value.
+    """
+
+    q: Tokens
+    k: Tokens
+    v: Tokens | None
+    bias: jax.Array | None
+    sinks: jax.Array | None
+    visibility: Visibility
+    scale: float = static()
+    softcap: float | None = static()
+    value_dim: int = static()
+    out_dtype: np.dtype = static()
+
+    @property
+    def batch(self) -> int:
+        return self.q.values.shape[0]
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key head."""
+        return self.q.heads // self.k.heads
+
+    def keys_and_values(self, columns: Span, dtype: np.dtype) -> tuple[Tile, Tile]:
+        """Zeros stand for tokens past a row's length, which may hold NaN."""
+
+        def read(tokens: Tokens) -> Tile:
+            tile = tokens.window(columns.start, columns.size).tile(dtype)
+            if (lengths := self.visibility.key_lengths) is None:
+                return tile
+            live = columns.indices[None, None] < lengths[:, None, None]
+            return Tile(jnp.where(live[..., None], tile.values, 0), jnp.where(live, tile.scales, 0))
+
+        k = read(self.k)
+        return k, Tile(k.values[..., : self.value_dim], k.scales) if self.v is None else read(
+            self.v
+        )
+
+    def adjust(self, scores: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """Caps scaled scores, and then adds their part of the bias."""
+        if self.softcap:
+            scores = self.softcap * jnp.tanh(scores / self.softcap)
+        return scores if bias is None else scores + bias
+
+
+class Solution(NamedTuple):
+    out: jax.Array  # [B, T, N, value_dim]
+    lse: jax.Array  # [B, N, T]: the log of each softmax's denominator, or -inf.
+
+
+class Gradients(NamedTuple):
+    """In the dequantized operands, whose dtypes they have. k and v are [B, S, K, ...]."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    bias: jax.Array | None
+
+    def cast_for(self, problem: Problem) -> "Gradients":
+        operands = problem.q, problem.k, problem.v or problem.k
+        q, k, v = (x.astype(tokens.dtype) for x, tokens in zip(self[:3], operands, strict=True))
+        return Gradients(q, k, v, self.bias)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend(protocol.Backend):
+    """A back end whose `run` gives a `Solution`, with its backward pass."""
+
+    gradients: Callable[[Problem, Target, Solution, jax.Array], Gradients]

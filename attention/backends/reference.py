@@ -1,0 +1,71 @@
+"""The definition of the result: dequantize, then a whole softmax in float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mxfp._devices import Target
+from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.backends.protocol import Method
+
+_F32 = np.dtype(np.float32)
+
+
+def _dequantized(problem: Problem) -> list[jax.Array]:
+    tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.k.length), _F32)
+    return [tile.dequantize().swapaxes(1, 2) for tile in tiles]
+
+
+def _seen(problem: Problem) -> jax.Array:
+    keys, visibility = problem.k.length, problem.visibility
+    seen = visibility.sees(Span(0, problem.q.length), Span(0, keys), keys)
+    if visibility.blocks is None:
+        return seen
+    own_block = (jnp.arange(keys) // visibility.block_size).reshape(1, 1, 1, 1, keys)
+    chosen = (visibility.blocks.swapaxes(1, 2)[..., None] == own_block).any(axis=3)
+    return seen & jnp.repeat(chosen, problem.group, axis=1)
+
+
+def _attend(
+    problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None
+) -> Solution:
+    batch, length, heads, _ = q.shape
+    grouped = q.reshape(batch, length, -1, problem.group, q.shape[3])
+    scores = jnp.einsum("btkgh,bskh->bkgts", grouped, k, precision="highest") * problem.scale
+    logits = problem.adjust(scores.reshape(batch, heads, length, -1), bias)
+    logits = jnp.where(_seen(problem), logits, -jnp.inf)
+    sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None, None]
+    top = jnp.maximum(logits.max(axis=3, keepdims=True), sinks)
+    top = jax.lax.stop_gradient(jnp.where(top == -jnp.inf, 0, top))
+    weights = jnp.exp(logits - top)
+    total = weights.sum(axis=3, keepdims=True) + jnp.exp(sinks - top)
+    weights = (weights / jnp.where(total == 0, 1, total)).reshape(scores.shape)
+    out = jnp.einsum("bkgts,bskh->btkgh", weights, v, precision="highest")
+    lse = (top + jnp.log(total))[..., 0]
+    return Solution(out.reshape(batch, length, heads, -1).astype(problem.out_dtype), lse)
+
+
+def _run(problem: Problem, target: Target) -> Solution:
+    q, k, v = _dequantized(problem)
+    return _attend(problem, q, k, v, problem.bias)
+
+
+def _gradients(
+    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+) -> Gradients:
+    attend = functools.partial(_attend, problem)
+    _, pull, _ = jax.vjp(
+        lambda *xs: tuple(attend(*xs)), *_dequantized(problem), problem.bias, has_aux=True
+    )
+    return Gradients(*pull(cotangent)).cast_for(problem)
+
+
+BACKEND = Backend(
+    name="reference",
+    declines=lambda problem, target: None,
+    run=_run,
+    describe=lambda problem, target: Method("dequantize, then a whole softmax in float32"),
+    gradients=_gradients,
+)

@@ -1,0 +1,221 @@
+"""Attention in plain XLA, a tile at a time, with an online softmax.
+
+Memory is linear in the lengths, forward and backward. The loop over keys covers only those
+that some query of the tile can see, so its time follows a cache's live length. A last tile
+is moved back to end at the edge, which spares a padded copy of the cache.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp import _compat
+from mxfp._arrays import ceil_div
+from mxfp._devices import Target
+from mxfp.attention._tokens import Tile
+from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.backends.protocol import Method
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    dtype: np.dtype  # Of the products' operands.
+
+
+class Softmax(NamedTuple):
+    """A running softmax: its largest logit, and two sums of exp(logit - top)."""
+
+    top: jax.Array  # [B, N, rows]
+    total: jax.Array
+    weighted: jax.Array  # [B, N, rows, value_dim]
+
+    @classmethod
+    def start(cls, problem: Problem, rows: int) -> "Softmax":
+        shape = (problem.batch, problem.q.heads, rows)
+        sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None]
+        top = jnp.maximum(jnp.full(shape, sinks, jnp.float32), jnp.finfo(jnp.float32).min)
+        zeros = jnp.zeros((*shape, problem.value_dim), jnp.float32)
+        return _compat.vary_like(cls(top, jnp.exp(sinks - top), zeros), problem)
+
+    def add(self, logits: jax.Array, weigh: Callable[[jax.Array], jax.Array]) -> "Softmax":
+        """Takes in `logits` [B, N, rows, columns]. `weigh` sums their values by weights."""
+        top = jnp.maximum(self.top, logits.max(axis=3))
+        weights, decay = jnp.exp(logits - top[..., None]), jnp.exp(self.top - top)
+        weighted = self.weighted * decay[..., None] + weigh(weights)
+        return Softmax(top, self.total * decay + weights.sum(axis=3), weighted)
+
+    def finish(self, dtype: np.dtype) -> Solution:
+        out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
+        return Solution(out.swapaxes(1, 2).astype(dtype), self.top + jnp.log(self.total))
+
+
+def product_dtype(problem: Problem, target: Target) -> np.dtype:
+    is_narrow = target.platform != "cpu" and problem.q.dtype == problem.k.dtype == jnp.bfloat16
+    return np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
+
+
+def _tiling(problem: Problem, target: Target) -> _Tiling:
+    side = 128 if target.platform == "cpu" else 1024  # A CPU's tile should stay in its cache.
+    rows, columns = min(side, problem.q.length), min(side, problem.k.length)
+    return _Tiling(rows, columns, product_dtype(problem, target))
+
+
+def span_at(index: jax.Array, size: int, length: int) -> Span:
+    return Span(jnp.minimum(index * size, length - size), size, index * size)
+
+
+def _over_keys(
+    problem: Problem, rows: Span, size: int, step: Callable[..., Any], state: Any
+) -> Any:
+    """Folds `step(columns, state)` over the tiles that `rows` can see."""
+    low, high = problem.visibility.bounds(rows.indices, problem.k.length)
+    return lax.fori_loop(
+        low.min() // size,
+        (high.max() + size - 1) // size,
+        lambda i, state: step(span_at(i, size, problem.k.length), state),
+        state,
+    )
+
+
+def _product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
+    """An einsum of `x` [B, N, rows, ...], whose heads join its rows, and `y` [B, K, ...]."""
+    grouped = x.astype(y.dtype).reshape(*y.shape[:2], -1, x.shape[3])
+    result = jnp.einsum(spec, grouped, y, preferred_element_type=jnp.float32)
+    return result.reshape(*x.shape[:3], -1)
+
+
+def _per_column(scales: jax.Array, heads: int) -> jax.Array:
+    return jnp.repeat(scales, heads // scales.shape[1], axis=1)[:, :, None]
+
+
+def _against(x: jax.Array, tile: Tile) -> jax.Array:
+    """Each row of `x` times each token of `tile`."""
+    return _product("bkth,bksh->bkts", x, tile.values) * _per_column(tile.scales, x.shape[1])
+
+
+def _weigh(tile: Tile, weights: jax.Array) -> jax.Array:
+    weights *= _per_column(tile.scales, weights.shape[1])
+    return _product("bkts,bksh->bkth", weights, tile.values)
+
+
+def _scores(problem: Problem, q: Tile, k: Tile) -> jax.Array:
+    return _against(q.values, k) * (q.scales * problem.scale)[..., None]
+
+
+def _bias(problem: Problem, rows: Span, columns: Span) -> jax.Array | None:
+    return None if problem.bias is None else columns.of(rows.of(problem.bias, 2), 3)
+
+
+def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) -> Solution:
+    """Puts together the results of tiles of `size` queries."""
+    shape = (problem.batch, problem.q.length, problem.q.heads)
+
+    def step(index: jax.Array, whole: Solution) -> Solution:
+        rows = span_at(index, size, shape[1])
+        part = solve(rows).finish(problem.out_dtype)
+        out = lax.dynamic_update_slice_in_dim(whole.out, part.out, rows.start, 1)
+        return Solution(out, lax.dynamic_update_slice_in_dim(whole.lse, part.lse, rows.start, 2))
+
+    out = jnp.zeros((*shape, problem.value_dim), problem.out_dtype)
+    empty = Solution(out, jnp.zeros(shape, jnp.float32).mT)
+    return lax.fori_loop(0, ceil_div(shape[1], size), step, _compat.vary_like(empty, problem))
+
+
+def _run(problem: Problem, target: Target) -> Solution:
+    tiling = _tiling(problem, target)
+
+    def solve(rows: Span) -> Softmax:
+        q = problem.q.window(rows.start, rows.size).tile(tiling.dtype)
+
+        def step(columns: Span, softmax: Softmax) -> Softmax:
+            k, v = problem.keys_and_values(columns, tiling.dtype)
+            logits = problem.adjust(_scores(problem, q, k), _bias(problem, rows, columns))
+            seen = problem.visibility.sees(rows, columns, problem.k.length)
+            return softmax.add(jnp.where(seen, logits, -jnp.inf), functools.partial(_weigh, v))
+
+        return _over_keys(problem, rows, tiling.columns, step, Softmax.start(problem, rows.size))
+
+    return over_queries(problem, tiling.rows, solve)
+
+
+def _add_at(whole: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
+    corner = [spans[i].start if i in spans and n > 1 else 0 for i, n in enumerate(whole.shape)]
+    return lax.dynamic_update_slice(
+        whole, lax.dynamic_slice(whole, corner, part.shape) + part, corner
+    )
+
+
+def _onto_keys(weights: jax.Array, x: jax.Array, kv_heads: int) -> jax.Array:
+    """Sums rows `x` [B, N, rows, H] onto each key by `weights`, as [B, columns, K, H]."""
+    weights, x = (y.astype(x.dtype).reshape(len(y), kv_heads, -1, y.shape[3]) for y in (weights, x))
+    return jnp.einsum("bkts,bkth->bskh", weights, x, preferred_element_type=jnp.float32)
+
+
+def gradients(
+    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+) -> Gradients:
+    """Recomputes each tile's weights from the saved logs of the denominators."""
+    tiling, kv_heads = _tiling(problem, target), problem.k.heads
+    mean_pull = (cotangent.astype(jnp.float32) * solution.out.astype(jnp.float32)).sum(axis=3).mT
+
+    def add_rows(index: jax.Array, sums: Gradients) -> Gradients:
+        rows = span_at(index, tiling.rows, problem.q.length)
+        q = problem.q.window(rows.start, rows.size).tile(tiling.dtype)
+        pull = rows.of(cotangent, 1).swapaxes(1, 2).astype(tiling.dtype)
+        lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, mean_pull))
+        counts = (rows.indices >= rows.first)[None, None, :, None] & (lse > -jnp.inf)
+        # A padded query may hold NaN.
+        live_q = jnp.where(counts, q.values, 0), jnp.where(counts[..., 0], q.scales, 0)
+        q = Tile(*live_q)
+
+        def add_tile(columns: Span, sums: Gradients) -> Gradients:
+            k, v = problem.keys_and_values(columns, tiling.dtype)
+            logits, pull_back = jax.vjp(
+                problem.adjust, _scores(problem, q, k), _bias(problem, rows, columns)
+            )
+            seen = problem.visibility.sees(rows, columns, problem.k.length) & counts
+            weights = jnp.where(seen, jnp.exp(logits - lse), 0)
+            scores, bias = pull_back(weights * (_against(pull, v) - mean))
+            scores *= problem.scale
+            return Gradients(
+                _add_at(sums.q, _weigh(k, scores).swapaxes(1, 2), {1: rows}),
+                _add_at(
+                    sums.k,
+                    _onto_keys(scores * q.scales[..., None], q.values, kv_heads),
+                    {1: columns},
+                ),
+                _add_at(sums.v, _onto_keys(weights, pull, kv_heads), {1: columns}),
+                None if sums.bias is None else _add_at(sums.bias, bias, {2: rows, 3: columns}),
+            )
+
+        return _over_keys(problem, rows, tiling.columns, add_tile, sums)
+
+    per_key = (problem.batch, problem.k.length, kv_heads)
+    zeros = Gradients(
+        jnp.zeros((*cotangent.shape[:3], problem.q.dim), jnp.float32),
+        jnp.zeros((*per_key, problem.k.dim), jnp.float32),
+        jnp.zeros((*per_key, problem.value_dim), jnp.float32),
+        None if problem.bias is None else jnp.zeros_like(problem.bias),
+    )
+    tiles = ceil_div(problem.q.length, tiling.rows)
+    return lax.fori_loop(0, tiles, add_rows, _compat.vary_like(zeros, problem)).cast_for(problem)
+
+
+def _describe(problem: Problem, target: Target) -> Method:
+    rows, columns, dtype = _tiling(problem, target)
+    return Method(f"an online softmax over tiles of {rows} x {columns}, with products in {dtype}")
+
+
+BACKEND = Backend(
+    name="tiled",
+    declines=lambda problem, target: None,
+    run=_run,
+    describe=_describe,
+    gradients=gradients,
+)

@@ -1,0 +1,216 @@
+"""Kernels written thread by thread, for operands that are decoded in registers.
+
+Every array here is [..., 128]: its last axis is the warpgroup's threads, and the others are
+registers. Each operation also has a meaning in plain JAX, so the interpreter checks which
+thread holds what.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from mxfp import _compat
+from mxfp.backends.hopper.intrinsics import from_scalars, scalars_of
+from mxfp.backends.hopper.launch import Ref
+
+THREADS = 128
+_LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (32,), (1,))), (-3,), (-2,), -1)
+
+
+def index() -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_LAYOUT)
+
+
+def full(shape: Sequence[int], value: float, dtype: Any = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((*shape, THREADS), value, dtype), _LAYOUT)
+
+
+def _inline(
+    fn: Callable[..., Any], arguments: Sequence[Any], shape: Sequence[int] = (), dtype: Any = None
+) -> Any:
+    """`fn` on one thread's view: object arrays of MLIR values, and an address for a Ref."""
+    is_array = [isinstance(x, jax.Array) and not isinstance(x, jax.Ref) for x in arguments]
+    result = dtype and plgpu.ShapeDtypeStruct((*shape, THREADS), dtype, _LAYOUT)
+
+    def view(x: Any) -> Any:
+        if isinstance(x, mgpu.FragmentedArray):
+            return np.fromiter(scalars_of(x), object).reshape(x.shape[:-1])
+        return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(x))
+
+    @plgpu.inline_mgpu(
+        arg_types=[_LAYOUT if flag else plgpu.RefType() for flag in is_array], return_type=result
+    )
+    def emit(_: Any, *values: Any) -> Any:
+        scalars = fn(*map(view, values))
+        signed = None if not dtype or jnp.issubdtype(dtype, jnp.floating) else dtype == jnp.int32
+        return result and from_scalars(list(scalars), result.shape, _LAYOUT.to_mgpu(), signed)
+
+    return emit(*arguments)
+
+
+def _ptx(template: str, inputs: Sequence[Any], results: int = 1, dtype: Any = jnp.uint32) -> Any:
+    """One statement, whose placeholders count the results and then the inputs."""
+    kinds, result = {"f32": "f", "i32": "r", "i64": "l"}, mgpu.utils.dtype_to_ir_type(dtype)
+    constraints = [f"={kinds[str(result)]}"] * results + [kinds[str(x.type)] for x in inputs]
+    whole = llvm.StructType.get_literal([result] * results) if results > 1 else result
+    value = llvm.inline_asm(
+        whole if results else ir.Type.parse("!llvm.void"),
+        list(inputs),
+        template,
+        ",".join(constraints),
+        has_side_effects=not results or ".sync" in template,
+    )
+    return (
+        [llvm.extractvalue(result, value, [i]) for i in range(results)] if results > 1 else [value]
+    )
+
+
+def instruction(
+    template: str, meaning: Callable[..., jax.Array], *xs: jax.Array, dtype: Any = jnp.uint32
+) -> jax.Array:
+    """An elementwise PTX instruction, `$0` from `$1` and on."""
+    if _compat.interpreting_kernels():
+        return meaning(*xs)
+
+    def each(*values: np.ndarray) -> list[Any]:
+        rows = zip(*(v.flat for v in values), strict=True)
+        return [_ptx(template, row, dtype=dtype)[0] for row in rows]
+
+    return _inline(each, xs, xs[0].shape[:-1], dtype)
+
+
+def regroup(fn: Callable[..., np.ndarray], *xs: jax.Array) -> jax.Array:
+    """Renames registers, for free. `fn` indexes, reshapes or stacks NumPy stand-ins for `xs`."""
+    ends = np.cumsum([x.size // THREADS for x in xs])
+    parts = zip(np.split(np.arange(ends[-1]), ends[:-1]), xs, strict=True)
+    sources = np.asarray(fn(*(part.reshape(x.shape[:-1]) for part, x in parts)))
+    if _compat.interpreting_kernels():
+        flat = jnp.concatenate([x.reshape(-1, THREADS) for x in xs])
+        return jnp.stack([flat[i] for i in sources.flat]).reshape(*sources.shape, THREADS)
+
+    def pick(*values: np.ndarray) -> np.ndarray:
+        return np.concatenate([v.ravel() for v in values])[sources.ravel()]
+
+    return _inline(pick, xs, sources.shape, xs[0].dtype)
+
+
+def spread(x: jax.Array, like: jax.Array, axis: int = 0) -> jax.Array:
+    """Broadcasts the registers of `x`, whose axes start at `axis`, to those of `like`."""
+    after = (1,) * (like.ndim - x.ndim - axis)
+    return regroup(lambda x: np.broadcast_to(x.reshape(x.shape + after), like.shape[:-1]), x)
+
+
+def exchange(x: jax.Array, lanes: int) -> jax.Array:
+    """`x` of the thread whose index differs in the bits of `lanes`, within a warp."""
+    template = f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;"
+    return instruction(template, lambda x: x[..., jnp.arange(THREADS) ^ lanes], x, dtype=x.dtype)
+
+
+def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> jax.Array:
+    """`size` bytes from each of the aligned byte `offsets` into contiguous global memory.
+
+    The result is [..., words, 128]. A single byte fills a word.
+    """
+    width, words = math.gcd(size, 16), max(size // 4, 1)
+    if _compat.interpreting_kernels():
+        places = offsets[..., None] + jnp.arange(size).reshape((1,) * offsets.ndim + (-1,))
+        data = ref[...].ravel().view(jnp.uint8).at[places].get(mode="fill", fill_value=255)
+        return (data.astype(dtype) if size == 1 else data.view(dtype)).mT
+    count = max(width // 4, 1)
+    kind = {1: "u8", 4: "b32"}.get(width, f"v{count}.b32")
+    results = ", ".join(f"${i}" for i in range(count))
+
+    def each(base: Any, offsets: np.ndarray) -> list[Any]:
+        return [
+            value
+            for offset in offsets.flat
+            for start in range(0, size, width)
+            for value in _ptx(
+                f"ld.global.nc.{kind} {{{results}}}, [${count} + {start}];",
+                [_address(base, offset)],
+                count,
+                dtype,
+            )
+        ]
+
+    return _inline(each, [ref, offsets], (*offsets.shape[:-1], words), dtype)
+
+
+def _address(base: Any, offset: Any) -> Any:
+    return llvm.add(base, llvm.sext(base.type, offset), llvm.IntegerOverflowFlags.nsw)
+
+
+def store(ref: Ref, offsets: jax.Array, x: jax.Array) -> None:
+    """Inverts `load` for 32-bit `x`. Nothing is stored at a negative offset."""
+    words = x.shape[-2]
+    if _compat.interpreting_kernels():
+        places = offsets[..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
+        places = jnp.where(offsets[..., None, :] < 0, math.prod(ref.shape), places)
+        ref[...] = ref[...].ravel().at[places].set(x, mode="drop").reshape(ref.shape)
+        return
+    count = math.gcd(words, 4)
+    kind, values = f"v{count}." * (count > 1), ", ".join(f"${2 + i}" for i in range(count))
+
+    def each(base: Any, offsets: np.ndarray, x: np.ndarray) -> None:
+        for offset, row in zip(offsets.flat, x.reshape(-1, words), strict=True):
+            for i in range(0, words, count):
+                template = f"@p st.global.{kind}b32 [$0 + {4 * i}], {{{values}}};"
+                inputs = [_address(base, offset), offset, *row[i : i + count]]
+                _ptx(f"{{.reg .pred p; setp.ge.s32 p, $1, 0; {template}}}", inputs, 0)
+
+    _inline(each, [ref, offsets, x])
+
+
+def prefetch(ref: Ref, offset: jax.Array, size: int) -> None:
+    """Starts `size` bytes on their way into the L2 cache, unless `offset` is negative."""
+    if _compat.interpreting_kernels():
+        return
+    template = f"setp.ge.s32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], {size};"
+
+    def issue(base: Any, offset: np.ndarray) -> None:
+        _ptx(f"{{.reg .pred p; {template}}}", [_address(base, offset.item()), offset.item()], 0)
+
+    _inline(issue, [ref, offset])
+
+
+def halves(words: jax.Array) -> jax.Array:
+    """For the interpreter: the two bf16 of each word in float32, along a new last axis."""
+    return lax.bitcast_convert_type(words, jnp.bfloat16).astype(jnp.float32)
+
+
+def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
+    """`total + a @ b.T` within each warp, on words of two bf16, summed in float32.
+
+    Lane 4g + t holds a share of K, the same one in `a` and `b`, and:
+
+      a [2, words]: rows g and g + 8.
+      b [tiles, words]: row g of each tile of 8.
+      total [2, tiles, 2]: rows g and g + 8, at columns 2t and 2t + 1 of each tile.
+    """
+    if _compat.interpreting_kernels():
+        a, b = (halves(x).reshape(*x.shape[:2], 4, 8, 4, 2) for x in (a, b))
+        product = jnp.einsum("rkwgth,jkwnth->rjwgn", a, b, precision="highest")
+        return total + product.reshape(2, -1, THREADS, 2).mT
+    template = (
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+
+    def each(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarray:
+        for k in range(0, a.shape[1], 2):
+            for tile, row in enumerate(b):
+                inputs = [*a[:, k : k + 2].T.flat, *row[k : k + 2], *total[:, tile].flat]
+                sums = _ptx(template, inputs, 4, jnp.float32)
+                total[:, tile] = np.fromiter(sums, object).reshape(2, 2)
+        return total.ravel()
+
+    return _inline(each, [a, b, total], total.shape[:-1], jnp.float32)

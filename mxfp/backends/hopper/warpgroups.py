@@ -1,0 +1,57 @@
+"""What kernels share in which one warpgroup copies and the others multiply."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp.backends.hopper.launch import Ref
+from mxfp.backends.hopper.tiling import SLAB
+from mxfp.backends.hopper.wgmma import SWIZZLE
+
+_SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
+STORE_BYTES = _SLOTS * SLAB * _SLOT_WIDTH
+# Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
+_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+
+def specialize(count: int, copy: Callable[[], None], multiply: Callable[[], None]) -> None:
+    """Runs `multiply` in the first `count` warpgroups, and `copy` in one more."""
+    warpgroup = lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup == count)
+    def _() -> None:
+        if count in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[count][0], action="decrease")
+        copy()
+
+    @pl.when(warpgroup < count)
+    def _() -> None:
+        if count in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[count][1], action="increase")
+        multiply()
+        plgpu.wait_smem_to_gmem(0)
+
+
+def store_buffers(count: int, dtype: np.dtype) -> Any:
+    shape = (count, _SLOTS, SLAB, _SLOT_WIDTH // dtype.itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(SWIZZLE,))
+
+
+def store_slab(
+    slab: jax.Array, buffers: Ref, out: Ref, rows: tuple[Any, ...], column: jax.Array | int
+) -> None:
+    """Writes an accumulator to `out[*rows, column:]`, less what lies past an edge."""
+    (slots, _, width), slab = buffers.shape, slab.astype(out.dtype)
+    for first in range(0, slab.shape[1], slots * width):
+        starts = list(enumerate(range(first, slab.shape[1], width)[:slots]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for slot, start in starts:
+            buffers.at[slot][...] = slab[:, start : start + width]
+        plgpu.commit_smem()
+        for slot, start in starts:
+            plgpu.copy_smem_to_gmem(buffers.at[slot], out.at[*rows, pl.ds(column + start, width)])

@@ -1,0 +1,172 @@
+"""The fp8 warpgroup product, in inline PTX, and in plain Pallas for the interpreter."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from mxfp import _compat
+from mxfp._formats import E4M3, E5M2
+from mxfp.backends.hopper.intrinsics import from_scalars, scalars_of
+from mxfp.backends.hopper.launch import Ref
+
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
+# High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
+_DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
+_FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
+# ptxas hoists a wgmma above the additions that free its registers, and then spills. It moves
+# nothing across a loop, even one that is never taken.
+_SCHEDULING_FENCE = (
+    ".reg .pred never; again: setp.eq.u32 never, low, 0x3fff;"
+    " @never nanosleep.u32 0; @never bra.uni again;"
+)
+
+
+class Relay(NamedTuple):
+    """Hardware barriers with which warpgroups take the tensor cores in turn."""
+
+    own: jax.Array | None  # None: the warpgroup has its turn already.
+    next: jax.Array | None  # None: it keeps the turn.
+
+    @classmethod
+    def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
+        """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
+        if not _compat.interpreting_kernels():
+
+            @plgpu.inline_mgpu()
+            def arrive(_: Any) -> None:
+                ptx = f"bar.arrive {_FIRST_FREE_BARRIER}, 256;"
+                llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "", has_side_effects=True)
+
+            pl.when(warpgroup == warpgroups - 1)(arrive)
+        own = warpgroup + _FIRST_FREE_BARRIER
+        return cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+
+
+def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fence: bool) -> str:
+    """`operands` holds the placeholders of each of `tensor_core_product`'s arguments."""
+    in_registers = len(operands["a"]) > 1
+    lines = [".reg .b32 low; .reg .b64 a, b;"]
+    for name in ("b",) if in_registers else ("a", "b"):
+        (address,) = operands[name]
+        lines += [f"bfe.u32 low, {address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+    lines += [_SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;" for own in operands["own"]]
+    lines += ["wgmma.fence.sync.aligned;"]
+    for step in range(depth // 32):
+        a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
+        keep_sum = int(bool(operands["start"]) or step > 0)
+        lines += [f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, 1, 1;"]
+        # 32 bytes on, in units of 16.
+        lines += ["add.s64 b, b, 2;" + " add.s64 a, a, 2;" * (not in_registers)]
+    lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
+    lines += ["wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"]
+    return "{\n" + "\n".join(lines) + "\n}"
+
+
+def _as_operand_registers(a: Any) -> list[Any]:
+    """An fp8 accumulator's pairs, four bytes to a register, as `wgmma` takes them."""
+    i16, i32 = (ir.IntegerType.get_signless(bits) for bits in (16, 32))
+    pairs = a.registers.reshape(-1, 2, 2).transpose(0, 2, 1).reshape(-1, 2)
+    halves = [[mgpu.utils.bitcast(pair, i16) for pair in two] for two in pairs]
+    return [
+        llvm.bitcast(i32, vector.from_elements(ir.VectorType.get((2,), i16), h)) for h in halves
+    ]
+
+
+def _is_ref(x: Any) -> bool:
+    return not isinstance(x, jax.Array) or isinstance(x, jax.Ref)
+
+
+def _interpret_product(a: Ref | jax.Array, b: Ref) -> jax.Array:
+    if not _is_ref(a):
+        columns = jnp.stack([a[:, i] for i in register_order(a.shape[1])], 1).astype(jnp.float32)
+        return jnp.dot(columns, b[...].astype(jnp.float32).T, precision="highest")
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def register_order(columns: int) -> list[int]:
+    """The order in which the tensor cores see an accumulator's columns, as an fp8 operand."""
+    return np.arange(columns).reshape(-1, 2, 4, 2).transpose(0, 2, 1, 3).ravel().tolist()
+
+
+def tensor_core_product(
+    a: Ref | jax.Array,
+    b: Ref,
+    start: jax.Array | None = None,
+    *,
+    depth: int = 128,
+    relay: Relay | None = None,
+    after_adds: bool = False,
+) -> jax.Array:
+    """`start + a @ b.T` for swizzled fp8 tiles [64, 128] and [n, 128] in shared memory.
+
+    Without `start`, the first instruction overwrites the accumulator; `plgpu.wgmma` would
+    clear it with one move a register.
+
+    Args:
+      a: may also be in registers. The columns of `b` must then be in `register_order`.
+      depth: how many columns to read, if the rest are zero.
+      after_adds: keeps earlier arithmetic ahead of this.
+    """
+    if _compat.interpreting_kernels():
+        return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)
+    shape, in_registers = (a.shape[0], b.shape[0]), not _is_ref(a)
+    types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k32.f32.{types}"
+    starts, own, next = ([] if x is None else [x] for x in (start, *(relay or (None, None))))
+    tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
+    scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (own, next)]
+
+    @plgpu.inline_mgpu(
+        arg_types=[
+            accumulator if in_registers else tile,
+            tile,
+            [accumulator] * len(starts),
+            *scalars,
+        ],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
+    )
+    def emit(_: Any, a: Any, b: Any, starts: list[Any], own: list[Any], next: list[Any]) -> Any:
+        f32, i32, count = ir.F32Type.get(), ir.IntegerType.get_signless(32), shape[1] // 2
+
+        def address(ref: Any) -> list[Any]:
+            return [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))]
+
+        inputs = {
+            "start": [value for start in starts for value in scalars_of(start)],
+            "a": _as_operand_registers(a) if in_registers else address(a),
+            "b": address(b),
+            "own": [barrier.registers.item() for barrier in own],
+            "next": [barrier.registers.item() for barrier in next],
+        }
+        numbers = itertools.count()
+        names = {
+            k: [f"${n}" for _, n in zip(v, numbers, strict=False)]
+            for k, v in ({"result": range(count)} | inputs).items()
+        }
+        values, tied = [value for group in inputs.values() for value in group], len(names["start"])
+        constraints = [*["=f"] * count, *map(str, range(tied)), *["r"] * (len(values) - tied)]
+        results = llvm.inline_asm(
+            llvm.StructType.get_literal([f32] * count),
+            values,
+            _wgmma_ptx(names, instruction, depth, after_adds),
+            ",".join([*constraints, "~{memory}"]),
+            has_side_effects=True,
+        )
+        scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
+        return from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
+
+    return emit(a, b, starts, own, next)

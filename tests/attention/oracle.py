@@ -1,0 +1,67 @@
+"""Attention and its gradients in NumPy's float64, sharing no code with the library."""
+
+import numpy as np
+
+from tests.oracle import f64, fake_quantize
+
+
+def rounded(x, format):
+    """`x` quantized for each token and head."""
+    if format != "nvfp4":
+        return fake_quantize(x, format)
+    return np.apply_along_axis(fake_quantize, -1, np.asarray(x), format)
+
+
+def visible(batch, length, keys, offsets=0, is_causal=False, local_window_size=None, **options):
+    """[B, 1, T, S] for `dot_product_attention`'s options."""
+    rows, columns = np.arange(length)[None, :, None], np.arange(keys)[None, None]
+    ahead = columns - rows - np.reshape(offsets, (-1, 1, 1))
+    seen = np.ones((batch, length, keys), bool) & ((ahead <= 0) | (not is_causal))
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        seen &= (-left <= ahead) & (ahead <= right)
+    for name, indices in ("query_seq_lengths", rows), ("key_value_seq_lengths", columns):
+        seen &= indices < np.reshape(options.get(name, np.inf), (-1, 1, 1))
+    if "segment_ids" in options:
+        ids = options["segment_ids"]
+        own, others = ids if isinstance(ids, tuple) else (ids, ids)
+        seen &= own[:, :, None] == others[:, None]
+    return seen[:, None] & options.get("mask", True)
+
+
+def attention(q, k, v, format=None, cotangent=None, **options):
+    """The result; or with a `cotangent`, the gradients in q, k, v, the bias and the sinks."""
+    q, k, v = (rounded(x, format).swapaxes(1, 2) for x in (q, k, v))
+    (batch, heads, length, dim), kv_heads = q.shape, k.shape[1]
+    k, v = (np.repeat(x, heads // kv_heads, axis=1) for x in (k, v))
+    scale, cap = options.get("scale", dim**-0.5), options.get("softcap")
+    scores = q @ k.mT * scale
+    capped = cap * np.tanh(scores / cap) if cap else scores
+    seen = visible(batch, length, k.shape[2], **options)
+    logits = np.where(seen, capped + options.get("bias", 0), -np.inf)
+    sinks = f64(options.get("sinks", [-np.inf] * heads))[:, None, None]
+    top = np.maximum(logits.max(-1, keepdims=True, initial=-1e300), sinks)
+    total = np.exp(logits - top).sum(-1, keepdims=True) + np.exp(sinks - top)
+    weights = np.exp(logits - top) / np.where(total, total, 1)
+    if cotangent is None:
+        return (weights @ v).swapaxes(1, 2)
+    pull = f64(cotangent).swapaxes(1, 2)
+    mean = (pull * (weights @ v)).sum(-1, keepdims=True)
+    d_logits = weights * (pull @ v.mT - mean)
+    d_scores = d_logits * scale * (1 - (capped / cap) ** 2 if cap else 1)
+    d_k, d_v = (
+        x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2)
+        for x in (d_scores.mT @ q, weights.mT @ pull)
+    )
+    d_sinks = -((1 - weights.sum(-1, keepdims=True)) * mean).sum((0, 2, 3))
+    return *(x.swapaxes(1, 2) for x in (d_scores @ k, d_k, d_v)), d_logits, d_sinks
+
+
+def assert_rows_close(actual, expected, tolerance):
+    """Holds each element to a share of its row's largest, so that no bad row can hide."""
+    actual = f64(actual)
+    assert actual.shape == expected.shape
+    np.testing.assert_array_less(
+        np.abs(actual - expected),
+        tolerance * np.abs(expected).max(-1, keepdims=True) + 1e-30 + 0 * actual,
+    )

@@ -1,0 +1,217 @@
+"""One suite, which every back end of attention must pass."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mxfp.attention import KVCache, cached_attention, dot_product_attention, explain
+from tests import hardware
+from tests.attention import oracle
+from tests.attention.oracle import assert_rows_close
+from tests.oracle import f64, relative_error
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
+
+
+@dataclasses.dataclass
+class Route:
+    backend: str
+    device: str | None = None
+
+    @property
+    def tolerance(self):
+        """Of a row's largest element. The flash kernel rounds the weights to fp8."""
+        return 0.12 if self.backend == "hopper" else 1e-4
+
+    def __call__(self, *arguments, **options):
+        plan = explain(*arguments, device=self.device, **options)
+        if self.backend not in plan.able:
+            pytest.skip(f"{self.backend} declines: {plan.declined[self.backend]}")
+        attend = cached_attention if isinstance(arguments[1], KVCache) else dot_product_attention
+        return attend(*arguments, backend=self.backend, device=self.device, **options)
+
+
+@pytest.fixture(params=["reference", "tiled", pytest.param("hopper", marks=hardware.needs_kernels)])
+def route(request):
+    is_kernel = request.param == "hopper"
+    kernels = hardware.kernels() if is_kernel else contextlib.nullcontext()
+    with kernels, jax.default_matmul_precision("highest" if request.param == "tiled" else None):
+        yield Route(request.param, hardware.H100 if is_kernel else None)
+
+
+def operands(rng, length, keys, heads=(2, 1), dims=(64, 64), batch=1):
+    shapes = (length, heads[0], dims[0]), (keys, heads[1], dims[0]), (keys, heads[1], dims[1])
+    q, k, v = (rng.normal(size=(batch, *shape)).astype(np.float32) for shape in shapes)
+    sizes = 2 ** rng.uniform(-2, 1, (batch, keys, heads[1], 1)).astype(np.float32)
+    return q, k * sizes, v / sizes
+
+
+def filled(k, v, format, lengths=None, dtype=jnp.float32, capacity=300):
+    """A cache of `k` and `v`, with NaN in every byte past a row's length."""
+    batch, _, heads, dim = k.shape
+    cache = KVCache.create(batch, capacity, heads, dim, format, dtype, value_dim=v.shape[3])
+    stored = jax.tree.map(
+        lambda x: jnp.full_like(x, 255 if x.dtype == jnp.uint8 else np.nan),
+        {"stored_keys": cache.stored_keys, "stored_values": cache.stored_values},
+    )
+    return dataclasses.replace(cache, **stored).append(k, v, lengths)
+
+
+@pytest.mark.parametrize(
+    ("format", "length", "keys", "heads", "dims", "is_causal"),
+    [
+        ("fp8", 330, 330, (2, 1), (128, 128), True),
+        ("mxfp8", 9, 9, (4, 2), (64, 128), True),
+        ("fp8", 70, 263, (1, 1), (64, 64), False),
+        (None, 1001, 503, (3, 1), (24, 40), True),
+    ],
+)
+def test_shapes_and_formats(route, format, length, keys, heads, dims, is_causal, rng):
+    q, k, v = operands(rng, length, keys, heads, dims)
+    options = {"format": format, "is_causal": is_causal}
+    actual, expected = route(q, k, v, **options), oracle.attention(q, k, v, **options)
+    assert_rows_close(actual, expected, route.tolerance)
+    if format:
+        exact = oracle.attention(q, k, v, is_causal=is_causal)
+        assert relative_error(actual, exact) < 1.5 * relative_error(expected, exact)
+
+
+@pytest.mark.parametrize("data", ["real", "one-signed"])
+def test_other_data(route, data, rng):
+    real = np.load(DATA / "smollm2_attention.npz")
+    q, k, v = (real[name].astype(np.float32) for name in "qkv")
+    if data == "one-signed":
+        q, k, v = (rng.uniform(size=x.shape).astype(np.float32) for x in (q, k, v))
+    actual, exact = route(q, k, v, is_causal=True), oracle.attention(q, k, v, is_causal=True)
+    expected = oracle.attention(q, k, v, "fp8", is_causal=True)
+    assert_rows_close(actual, expected, route.tolerance)
+    assert relative_error(actual, exact) < 1.5 * relative_error(expected, exact)
+
+
+def every_option(rng, batch=2, heads=4, length=150, keys=200):
+    return {
+        "bias": rng.normal(size=(1, heads, length, keys)).astype(np.float32),
+        "sinks": rng.normal(size=heads).astype(np.float32),
+        "mask": rng.uniform(size=(batch, 1, 1, keys)) < 0.8,
+        "scale": 0.2,
+        "softcap": 3.0,
+        "local_window_size": (140, 30),
+        "query_seq_lengths": np.array([length, 131]),
+        "key_value_seq_lengths": np.array([170, keys]),
+        "segment_ids": tuple(
+            np.arange(batch * n).reshape(batch, n) % n // 135 for n in (length, keys)
+        ),
+    }
+
+
+def test_every_option_with_its_gradients(route, rng):
+    (q, k, v), options = operands(rng, 150, 200, (4, 2), (64, 32), batch=2), every_option(rng)
+    route(q, k, v, **options)
+
+    def attend(q, k, v, bias, sinks):
+        return route(q, k, v, **options | {"bias": bias, "sinks": sinks})
+
+    actual, pull_back = jax.vjp(attend, q, k, v, options["bias"], options["sinks"])
+    assert_rows_close(actual, oracle.attention(q, k, v, "fp8", **options), route.tolerance)
+    cotangent = rng.normal(size=actual.shape).astype(np.float32)
+    *expected, bias, sinks = oracle.attention(q, k, v, "fp8", cotangent, **options)
+    for ours, theirs in zip(
+        pull_back(cotangent), [*expected, bias.sum(0)[None], sinks], strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_gradients_in_bf16(route, is_causal, rng):
+    q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 131, 131))
+    gradients = jax.vjp(functools.partial(route, is_causal=is_causal), q, k, v)[1](q)
+    expected = oracle.attention(q, k, v, "fp8", q, is_causal=is_causal)
+    for ours, theirs in zip(gradients, expected[:3], strict=True):
+        assert ours.dtype == jnp.bfloat16
+        np.testing.assert_allclose(f64(ours), theirs, atol=0.05 * np.abs(theirs).max())
+        assert relative_error(ours, theirs) < 0.04
+
+
+def test_padding_gives_zeros_and_may_hold_nan(route, rng):
+    q, k, v = operands(rng, 20, 140, (1, 1), batch=3)
+    lengths = {
+        "query_seq_lengths": np.array([20, 7, 20]),
+        "key_value_seq_lengths": np.array([130, 5, 0]),
+    }
+    expected = oracle.attention(q, k, v, "fp8", **lengths)
+    k[0, 130:] = v[0, 130:] = k[1:, 5:] = v[1:, 5:] = np.nan
+    actual, pull_back = jax.vjp(functools.partial(route, **lengths), q, k, v)
+    assert_rows_close(actual, expected, route.tolerance)
+    assert all(np.isfinite(gradient).all() for gradient in pull_back(q))
+
+
+def test_no_token_depends_on_a_later_one(route, rng):
+    q, k, v = operands(rng, 70, 70, (1, 1))
+    v[0, 3] = 0
+    before = route(q, k, v, is_causal=True)
+    assert_rows_close(before, oracle.attention(q, k, v, "fp8", is_causal=True), route.tolerance)
+    for x in (q, k, v):
+        x[:, 40:] *= 1e6
+    np.testing.assert_array_equal(route(q, k, v, is_causal=True)[:, :40], before[:, :40])
+    assert not route(q, k, 0 * v, is_causal=True).any()
+
+
+def test_a_long_mean_of_ones_is_one(route):
+    keys = 512 if route.backend == "hopper" and not hardware.ON_HOPPER else 131072
+    q, v = jnp.zeros((1, 1, 1, 64)), jnp.ones((1, keys, 1, 64))
+    cache = KVCache.create(1, keys, 1, 64).append(v, v)
+    np.testing.assert_allclose(route(q, v, v), 1, rtol=2e-3)
+    np.testing.assert_allclose(route(q, cache), 1, rtol=4e-3)  # Its weights may be bf16.
+
+
+@pytest.mark.parametrize(
+    ("format", "dim", "length", "options"),
+    [
+        ("fp8", 128, 1, {}),
+        ("mxfp8", 64, 5, {"window": 100, "softcap": 2.0, "sinks": np.arange(8.0)}),
+        ("mxfp4", 128, 1, {}),
+        ("nvfp4", 64, 2, {}),
+        (None, 128, 1, {}),
+    ],
+)
+def test_decode(route, format, dim, length, options, rng):
+    q, k, v = (
+        jnp.asarray(x, jnp.bfloat16) for x in operands(rng, length, 270, (8, 2), (dim, dim), 2)
+    )
+    lengths = np.array([270, 37])
+    actual = route(q, filled(k, v, format, lengths, jnp.bfloat16), **options)
+    window = (options.get("window", 999) - 1, 0)
+    expected = oracle.attention(
+        q, k, v, format, offsets=lengths - length, local_window_size=window, **options
+    )
+    assert_rows_close(actual, expected, 0.012)
+
+
+def test_chunked_prefill_of_ragged_rows(route, rng):
+    q, k, v = operands(rng, 70, 200, batch=2)
+    past, real = np.array([130, 3]), np.array([70, 41])
+    chunk = (np.stack([x[0, 130:200], x[1, 3:73]]) for x in (k, v))
+    cache = filled(k, v, "fp8", past).append(*chunk, real)
+    expected = oracle.attention(
+        q, k, v, "fp8", offsets=past, is_causal=True, query_seq_lengths=real
+    )
+    assert_rows_close(route(q, cache), expected, route.tolerance)
+
+
+def test_against_onnxruntime(route, rng):
+    from examples.benchmarks.onnx_attention import group_query_attention
+
+    (q, k, v), sinks = operands(rng, 40, 40, (4, 2), (32, 32)), rng.normal(size=4).astype("f")
+    cache, past = KVCache.create(1, 64, 2, 32, None, jnp.float32), np.zeros((2, 1, 2, 64, 32), "f")
+    options = {"scale": 0.3, "softcap": 4.0, "sinks": sinks}
+    for start, end in (0, 30), (30, 39), (39, 40):  # A prompt, a chunk, and a decode step.
+        new = q[:, start:end], k[:, start:end], v[:, start:end]
+        expected = group_query_attention(*new, past, end, local_window_size=17, **options)()
+        cache = cache.append(*new[1:])
+        assert_rows_close(route(new[0], cache, window=17, **options), expected, route.tolerance)
