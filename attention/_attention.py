@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from mxfp import _compat
 from mxfp._devices import DeviceLike
-from mxfp._formats import FormatLike
+from mxfp._formats import FORMATS, FormatLike
 from mxfp._inputs import as_floats, as_operand
+from mxfp._qtensor import QTensor
 from mxfp.attention._cache import KVCache
 from mxfp.attention._inputs import (
     as_count,
@@ -148,9 +150,15 @@ def dot_product_attention(
         q, k = rotated("q", q, format), rotated("k", k, format)
     operands = Operands(q, k, v, bias, _sinks(sinks, heads), visibility)
     numbers = _numbers(scale, softcap, head_dim)
-    out = solve(
-        Call(format, format, *numbers, v.shape[3], backend, place(device, operands)), operands
+    may_fold = (
+        format in (FORMATS["fp8"], FORMATS["mxfp8"])
+        and not any(isinstance(x, QTensor) for x in (q, k, v))
+        and key_lengths is None  # Padding must not set a tile's scale.
+        and numbers[0] > 0
+        and not _compat.asks_for_highest(None)
     )
+    call = Call(format, format, *numbers, v.shape[3], backend, place(device, operands), may_fold)
+    out = solve(call, operands)
     return out[0] if is_unbatched else out
 
 

@@ -36,7 +36,11 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Everything about a call that is known while tracing."""
+    """Everything about a call that is known while tracing.
+
+    Attributes:
+      may_fold: q, k and v are floats, and a kernel may share scales between their tokens.
+    """
 
     query_format: Format | None
     format: Format | None
@@ -45,6 +49,7 @@ class Call:
     value_dim: int
     backend: str
     placement: Placement
+    may_fold: bool = False
 
     def problem(self, operands: Operands) -> Problem:
         def tokens(x: Any, format: Format | None) -> Any:
@@ -52,7 +57,8 @@ class Call:
             return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
         q, k, v = map(tokens, operands[:3], (self.query_format, self.format, self.format))
-        settings = self.scale, self.softcap, self.value_dim, q.dtype
+        floats = operands[:3] if self.may_fold else None
+        settings = floats, self.scale, self.softcap, self.value_dim, q.dtype
         return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
 
 

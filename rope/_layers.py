@@ -8,8 +8,6 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._formats import FormatLike
-from mxfp._inputs import as_operand
-from mxfp._qtensor import QTensor
 from mxfp.rope._rope import CosSin, Rope
 from mxfp.rope._schemes import Linear, Yarn, check_positive
 
@@ -26,10 +24,8 @@ class _Embedding(nnx.Module):
         format: FormatLike | None = None,
     ) -> Any:
         """`self.rope(inputs, position, format)`, with floats rounded once, to `fprop_dtype`."""
-        x = as_operand("inputs", inputs)
-        if format or isinstance(x, QTensor) or not self.cast_as_fprop_dtype:
-            return self.rope(x, position, format)
-        return self.rope(x.astype(jnp.float32), position).astype(self.fprop_dtype)
+        dtype = self.fprop_dtype if self.cast_as_fprop_dtype else None
+        return self.rope(inputs, position, format, dtype=dtype)
 
 
 class RotaryEmbedding(_Embedding):

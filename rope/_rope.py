@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._formats import FormatLike, check_name
-from mxfp._inputs import as_operand
+from mxfp._inputs import as_operand, result_dtype
 from mxfp._pytrees import static
 from mxfp._qtensor import QTensor
 from mxfp._quantize import quantize
@@ -138,7 +138,12 @@ class Rope:
         return _cos_sin(self, positions, length)
 
     def __call__(
-        self, x: Any, positions: ArrayLike | CosSin | None = None, format: FormatLike | None = None
+        self,
+        x: Any,
+        positions: ArrayLike | CosSin | None = None,
+        format: FormatLike | None = None,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> Any:
         """Rotates `x` in float32, and rounds once.
 
@@ -146,13 +151,14 @@ class Rope:
           x: [B, T, N, H] floats, or a QTensor, which comes back in its format.
           positions: [T] or [B, T], or their `cos_sin`. By default 0 to T - 1.
           format: quantize the result along H. Like any QTensor, it then takes no gradient.
+          dtype: the result's, in place of x's.
         """
         x = as_operand("x", x)
         self._check_input(x.shape)
         positions = jnp.arange(x.shape[1]) if positions is None else positions
         tables = positions if isinstance(positions, CosSin) else self.cos_sin(positions)
         self._check_tables(tables, x.shape)
-        axis, dtype = -1, x.dtype
+        axis, dtype = -1, result_dtype(x.dtype, x.dtype, dtype)
         if isinstance(x, QTensor):
             format, axis = (format, -1) if format else (x.format, x.axis)
             x = x.dequantize(jnp.float32)
@@ -212,5 +218,5 @@ def _apply(rope: Rope, x: jax.Array, tables: CosSin, dtype: np.dtype) -> jax.Arr
     wide = x.dtype if x.dtype == np.float64 else np.float32
     cos, sin = ((table if table.ndim == 3 else table[None]).astype(wide) for table in tables)
     before, rotary, after = jnp.split(x, [channels.start, channels.stop], axis=3)
-    parts = before, rotate(rotary, cos, sin, rope.layout), after
+    parts = before, *rotate(rotary, cos, sin, rope.layout), after
     return jnp.concatenate([part.astype(dtype) for part in parts if part.shape[3]], axis=3)

@@ -7,16 +7,15 @@ import numpy as np
 LAYOUTS = ("half", "interleaved", "interleaved_to_half")
 
 
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, layout: str) -> jax.Array:
-    """Rotates all of `x` [B, T, N, H] by tables [B or 1, T, H / 2], in the tables' dtype."""
-    *leading, dim = x.shape
-    if layout == "half":
-        pairs = x.reshape(*leading, 2, dim // 2)
-    else:
-        pairs = x.reshape(*leading, dim // 2, 2)
-        pairs = pairs.mT if layout == "interleaved_to_half" else pairs
-    pair_axis, other_axis = (4, 3) if layout == "interleaved" else (3, 4)
-    pairs = pairs.astype(cos.dtype)
-    cos, sin = (jnp.expand_dims(table, (2, pair_axis)) for table in (cos, sin))
-    signs = np.expand_dims(np.array([-1, 1], cos.dtype), (0, 1, 2, other_axis))
-    return (pairs * cos + jnp.flip(pairs, pair_axis) * (sin * signs)).reshape(x.shape)
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, layout: str) -> list[jax.Array]:
+    """Rotates all of `x` [B, T, N, H] by tables [B or 1, T, H / 2], in the tables' dtype.
+
+    The result is in pieces to concatenate, which XLA writes from one pass over `x`.
+    """
+    x, cos, sin = x.astype(cos.dtype), cos[:, :, None], sin[:, :, None]
+    pairs = x.reshape(*x.shape[:3], x.shape[3] // 2, 2)
+    if layout == "interleaved":
+        signed = sin[..., None] * np.array([-1, 1], sin.dtype).reshape(1, 1, 1, 1, 2)
+        return [(pairs * cos[..., None] + jnp.flip(pairs, 4) * signed).reshape(x.shape)]
+    u, v = jnp.split(x, 2, axis=3) if layout == "half" else (pairs[..., 0], pairs[..., 1])
+    return [u * cos - v * sin, u * sin + v * cos]

@@ -93,6 +93,7 @@ class Problem:
       v: None if the values are the first `value_dim` channels of the keys.
       bias: float32 that broadcasts to [B, N, T, S].
       sinks: [N] logits that join each softmax, and have no value.
+      floats: q, k and v before quantizing, if a kernel may share scales between tokens instead.
     """
 
     q: Tokens
@@ -101,6 +102,7 @@ class Problem:
     bias: jax.Array | None
     sinks: jax.Array | None
     visibility: Visibility
+    floats: tuple[jax.Array, jax.Array, jax.Array] | None
     scale: float = static()
     softcap: float | None = static()
     value_dim: int = static()

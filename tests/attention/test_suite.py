@@ -29,6 +29,16 @@ class Route:
         """Of a row's largest element. The flash kernel rounds the weights to fp8."""
         return 0.12 if self.backend == "hopper" else 1e-4
 
+    def expected(self, q, k, v, format="fp8", *cotangent, **options):
+        """From floats, the flash kernel rounds k and v as MXFP8 does."""
+        kv_format = "mxfp8" if self.backend == "hopper" else format
+        q, k, v = (
+            oracle.rounded(q, format),
+            oracle.rounded(k, kv_format),
+            oracle.rounded(v, kv_format),
+        )
+        return oracle.attention(q, k, v, None, *cotangent, **options)
+
     def __call__(self, *arguments, **options):
         plan = explain(*arguments, device=self.device, **options)
         if self.backend not in plan.able:
@@ -76,7 +86,7 @@ def test_shapes_and_formats(route, format, length, keys, heads, dims, is_causal,
     q, k, v = operands(rng, length, keys, heads, dims)
     options = {"format": format, "is_causal": is_causal}
     actual, expected = route(q, k, v, **options), oracle.attention(q, k, v, **options)
-    assert_rows_close(actual, expected, route.tolerance)
+    assert_rows_close(actual, route.expected(q, k, v, **options), route.tolerance)
     if format:
         exact = oracle.attention(q, k, v, is_causal=is_causal)
         assert relative_error(actual, exact) < 1.5 * relative_error(expected, exact)
@@ -90,7 +100,7 @@ def test_other_data(route, data, rng):
         q, k, v = (rng.uniform(size=x.shape).astype(np.float32) for x in (q, k, v))
     actual, exact = route(q, k, v, is_causal=True), oracle.attention(q, k, v, is_causal=True)
     expected = oracle.attention(q, k, v, "fp8", is_causal=True)
-    assert_rows_close(actual, expected, route.tolerance)
+    assert_rows_close(actual, route.expected(q, k, v, is_causal=True), route.tolerance)
     assert relative_error(actual, exact) < 1.5 * relative_error(expected, exact)
 
 
@@ -131,7 +141,7 @@ def test_every_option_with_its_gradients(route, rng):
 def test_gradients_in_bf16(route, is_causal, rng):
     q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 131, 131))
     gradients = jax.vjp(functools.partial(route, is_causal=is_causal), q, k, v)[1](q)
-    expected = oracle.attention(q, k, v, "fp8", q, is_causal=is_causal)
+    expected = route.expected(q, k, v, "fp8", q, is_causal=is_causal)
     for ours, theirs in zip(gradients, expected[:3], strict=True):
         assert ours.dtype == jnp.bfloat16
         np.testing.assert_allclose(f64(ours), theirs, atol=0.05 * np.abs(theirs).max())
@@ -151,6 +161,7 @@ def test_padding_gives_zeros_and_may_hold_nan(route, rng):
     assert all(np.isfinite(gradient).all() for gradient in pull_back(q))
 
 
+@jax.default_matmul_precision("highest")
 def test_no_token_depends_on_a_later_one(route, rng):
     q, k, v = operands(rng, 70, 70, (1, 1))
     v[0, 3] = 0
@@ -160,6 +171,15 @@ def test_no_token_depends_on_a_later_one(route, rng):
         x[:, 40:] *= 1e6
     np.testing.assert_array_equal(route(q, k, v, is_causal=True)[:, :40], before[:, :40])
     assert not route(q, k, 0 * v, is_causal=True).any()
+
+
+def test_an_outlier_token_does_not_harm_its_neighbours(route, rng):
+    q, k, v = operands(rng, 140, 140)
+    k[:, 100] *= 1000
+    v[:, 100] *= 1000
+    actual, exact = (fn(q, k, v, is_causal=True)[:, :100] for fn in (route, oracle.attention))
+    rounded = oracle.attention(q, k, v, "fp8", is_causal=True)[:, :100]
+    assert relative_error(actual, exact) < 1.5 * relative_error(rounded, exact)
 
 
 def test_a_long_mean_of_ones_is_one(route):

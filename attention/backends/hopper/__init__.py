@@ -72,7 +72,7 @@ def _slower(problem: Problem, target: Target) -> str | None:
 def _run(problem: Problem, target: Target) -> Solution:
     from mxfp.attention.backends.hopper import decode, flash
 
-    return decode.run(problem, target) if _decodes(problem) else flash.run(problem)
+    return decode.run(problem, target) if _decodes(problem) else flash.run(problem, target)
 
 
 def _cudnn_serves(problem: Problem) -> bool:
@@ -85,6 +85,9 @@ def _cudnn_serves(problem: Problem) -> bool:
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
+    from mxfp.attention.backends.hopper.flash_inputs import folded
+
+    problem = folded(problem)
     if not _cudnn_serves(problem) or _compat.interpreting_kernels():
         return tiled.gradients(problem, target, solution, cotangent)
     tensors = (tokens.tensor() for tokens in (problem.q, problem.k, problem.v) if tokens)
@@ -100,12 +103,10 @@ def _describe(problem: Problem, target: Target) -> Method:
     if _decodes(problem):
         return Method("a split-key kernel that decodes the cache in registers")
     backward = "cuDNN's bf16 kernel" if _cudnn_serves(problem) else "tiled"
-    folds = any(
-        t.format and t.format.scale == "e8m0" for t in (problem.q, problem.k, problem.v) if t
-    )
-    return Method(
-        f"an fp8 flash kernel, which rounds the weights to fp8; backward, {backward}", folds
-    )
+    is_mx = any(tokens.row_scales is None for tokens in (problem.q, problem.k, problem.v) if tokens)
+    scales = "token" if problem.floats is None else "tile of keys"
+    kernel = f"an fp8 flash kernel, with a scale for each {scales}"
+    return Method(f"{kernel}; backward, {backward}", is_mx or problem.floats is not None)
 
 
 BACKEND = Backend(

@@ -2,7 +2,7 @@
 
 A thread block takes 16 queries that share a key head, and a share of their live tiles of 128
 keys. Each warp has 32 keys of a tile and a softmax of its own, and XLA merges those. Threads
-load the cache straight into registers, from an L2 cache that a prefetch keeps filled.
+load the cache straight into registers, and decode it there.
 
 Lane 4g + t holds a quarter t of a key's channels, and an eighth g of a value's. Its logits
 are those of queries g and g + 8 with the warp's keys 8t to 8t + 7.
@@ -31,7 +31,6 @@ from mxfp.backends.hopper.threads import regroup, spread
 _KEYS, _QUERIES, _WARPS = 128, 16, 4
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
 _LOWEST = -1e30
-LAB = {"ahead": 2, "blocks": 2}
 
 
 class _Queries(NamedTuple):
@@ -40,7 +39,6 @@ class _Queries(NamedTuple):
     values: Any  # [16, H] bf16, ordered as `pairs.decode` orders a key.
     scales: Any  # [16], times the softmax scale.
     bounds: Any  # [16, 2]: the first key, and one past the last.
-    extent: Any  # [3]: the first tile or entry of `tiles`, their number, and the live keys.
     tiles: Any  # The only tiles to read, or None.
 
 
@@ -57,12 +55,6 @@ class _Stream:
     @property
     def has_blocks(self) -> bool:
         return self.tokens.format is not None and self.tokens.format.block != "row"
-
-    def prefetch(self, key: jax.Array) -> None:
-        """Prefetches a warp's 32 tokens, where `key` is not negative."""
-        for ref in jax.tree.leaves(self.tokens):
-            size = ref.shape[1] * ref.dtype.itemsize
-            threads.prefetch(ref, key * size, 32 * size)
 
     def load(self, keys: jax.Array, part: jax.Array, parts: int) -> tuple[jax.Array, Any]:
         """The words of one `part` of each of `keys`, and the bytes of its block scales."""
@@ -82,11 +74,18 @@ class _Stream:
             return words
         return pairs.scaled(words, pairs.decode_scales(low, high, self.tokens.format.scale))
 
-    def times_row_scales(self, x: jax.Array, first_key: jax.Array) -> jax.Array:
-        """Multiplies registers [2, 8] by the scales of eight tokens."""
-        if (scales := self.tokens.row_scales) is None:
-            return x
-        return x * spread(threads.load(scales, first_key * 4, 32, jnp.float32), x, axis=1)
+    def load_row_scales(self, start: jax.Array) -> jax.Array | None:
+        """Those of the thread's eight logits."""
+        scales = self.tokens.row_scales
+        return (
+            None
+            if scales is None
+            else threads.load(scales, start * 4 + _place()[2] * 32, 32, jnp.float32)
+        )
+
+
+def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
+    return x if row_scales is None else x * spread(row_scales, x, axis=1)
 
 
 def _stack(values: list[jax.Array]) -> jax.Array:
@@ -112,76 +111,98 @@ def _place() -> tuple[jax.Array, jax.Array, jax.Array]:
     return index >> 5, (index >> 2) & 7, index & 3
 
 
-def _scores(q: jax.Array, k: _Stream, start: jax.Array) -> jax.Array:
+def _load_keys(k: _Stream, start: jax.Array) -> tuple[jax.Array, Any]:
     _, g, t = _place()
-    keys = _stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)])
-    words, codes = k.load(keys, t, 4)
-    scores = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
-    return k.times_row_scales(regroup(lambda x: x.reshape(2, 8), scores), start + t * 8)
+    return k.load(_stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)]), t, 4)
 
 
-def _load_values(v: _Stream, keys: jax.Array, live: jax.Array) -> tuple[jax.Array, Any, Any]:
-    """Arguments for `decode`, with two tokens in each word. Past `live`, all is finite."""
-    words, codes = v.load(keys, _place()[1], 8)
+def _decode_values(
+    v: _Stream, words: jax.Array, codes: Any, keys: jax.Array, live: jax.Array
+) -> jax.Array:
+    """Two tokens in each word. Past `live`, all is finite."""
     if v.element is None:
         words = jnp.where(spread(keys, words) < live, words, 0)
     words = pairs.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
     if codes is None:
-        return words, None, None
+        return v.decode(words, None, None)
     codes = jnp.where(spread(keys, codes) < live, codes, 0)
-    return words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes)
+    return v.decode(words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes))
 
 
-def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, splits: int) -> Any:
-    """The warp's softmax over this block's share of the tiles."""
-    (warp, g, t), dim, split = _place(), k.tokens.dim, lax.axis_index("split")
+def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """This block's first step, one past its last, and one past the last key that is seen."""
+    live = functools.reduce(jnp.maximum, (queries.bounds[i, 1] for i in range(rows)))
+    if queries.tiles is None:  # Padding has a high of 0, and other empty ranges start at the end.
+        lows = (
+            jnp.where(queries.bounds[i, 1] > 0, queries.bounds[i, 0], live) for i in range(rows)
+        )
+        first = lax.div(functools.reduce(jnp.minimum, lows), _KEYS)
+        count = lax.div(live + _KEYS - 1, _KEYS) - first
+    else:
+        first, count = jnp.int32(0), jnp.int32(queries.tiles.shape[0])
+    begin, end = (first + lax.div(count * (lax.axis_index("split") + i), splits) for i in range(2))
+    return begin, end, live
+
+
+def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, share: Any) -> Any:
+    """The warp's softmax over this block's `share` of the tiles."""
+    (warp, g, t), dim, (begin, end, live) = _place(), k.tokens.dim, share
     rows = _stack([g, g + 8])
     q = threads.load(queries.values, rows * (2 * dim) + spread(t, rows) * (dim // 2), dim // 2)
     q_scales = threads.load(queries.scales, rows * 4, 4, jnp.float32)
     bounds = threads.load(queries.bounds, rows * 8, 8, jnp.int32)
-    first, count, live = (queries.extent[i] for i in range(3))
-    begin, end = (first + lax.div(count * (split + i), splits) for i in range(2))
+    looks_ahead = k.element is not None  # bf16 leaves no registers for that.
+
+    def tile_at(step: jax.Array) -> jax.Array:
+        step = jnp.maximum(jnp.minimum(step, end - 1), 0)
+        return step if queries.tiles is None else queries.tiles[step]
 
     def start_of(step: jax.Array) -> jax.Array:
-        return warp * 32 + _KEYS * (step if queries.tiles is None else queries.tiles[step])
-
-    def prefetch(step: jax.Array) -> None:
-        start = start_of(jnp.maximum(jnp.minimum(step, end - 1), 0))
-        for stream in (k, v):
-            stream.prefetch(jnp.where((g + t == 0) & (t + step < end), start, -1))
+        return warp * 32 + _KEYS * jnp.maximum(tile_at(step), 0)
 
     def add_tile(step: jax.Array, state: Any) -> Any:
-        (top, total, weighted), start = state, start_of(step)
-        if LAB["ahead"]:
-            prefetch(step + LAB["ahead"])
+        """Values load while the keys are multiplied, and the next keys while the values are."""
+        (top, total, weighted, loaded), start = state, start_of(step)
+        words, codes = loaded or _load_keys(k, start)
         keys = _stack([start + t * 8 + i for i in range(8)])
-        values = _load_values(v, keys, live)
-        logits = _scores(q, k, start)
+        k_scales, v_scales, values = (
+            k.load_row_scales(start),
+            v.load_row_scales(start),
+            v.load(keys, g, 8),
+        )
+        if looks_ahead:
+            threads.pin()
+        logits = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
+        if looks_ahead:
+            loaded = _load_keys(k, start_of(step + 1))
+            threads.pin()
+        logits = _times(regroup(lambda x: x.reshape(2, 8), logits), k_scales)
         logits *= spread(q_scales, logits)
         if softcap:
             logits = softcap * jnp.tanh(logits * (1 / softcap))
         low, high = (spread(regroup(lambda x, i=i: x[:, i], bounds), logits) for i in range(2))
-        at = spread(keys, logits, axis=1)
+        at = spread(
+            keys if queries.tiles is None else jnp.where(tile_at(step) >= 0, keys, -1),
+            logits,
+            axis=1,
+        )
         seen = (at >= low) & (at < high)
         logits = jnp.where(seen, logits, -jnp.inf)
         new_top = jnp.maximum(top, _across_lanes(jnp.maximum, _reduce(jnp.maximum, logits)))
         weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
         total = total * decay + _reduce(jnp.add, weights)
-        weights = jnp.where(seen, v.times_row_scales(weights, start + t * 8), 0)
+        weights = jnp.where(seen, _times(weights, v_scales), 0)
         p = pairs.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
-        weighted = threads.mma(
-            p, regroup(np.transpose, v.decode(*values)), weighted * spread(decay, weighted)
-        )
-        return new_top, total, weighted
+        decoded = regroup(np.transpose, _decode_values(v, *values, keys, live))
+        return new_top, total, threads.mma(p, decoded, weighted * spread(decay, weighted)), loaded
 
-    for step in range(LAB["ahead"]):
-        prefetch(begin + step)
+    sums = threads.full([2], 0), threads.full((2, v.tokens.dim // 8, 2), 0)
     state = (
         threads.full([2], _LOWEST),
-        threads.full([2], 0),
-        threads.full((2, v.tokens.dim // 8, 2), 0),
+        *sums,
+        _load_keys(k, start_of(begin)) if looks_ahead else None,
     )
-    top, total, weighted = lax.fori_loop(begin, end, add_tile, state)
+    top, total, weighted, _ = lax.fori_loop(begin, end, add_tile, state)
     return top, _across_lanes(jnp.add, total), weighted
 
 
@@ -196,7 +217,7 @@ def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
     own = *head, lax.rem(index, sets)
     k, v = (_Stream(jax.tree.map(lambda ref: ref.at[head], tokens)) for tokens in (k, v))
     queries = jax.tree.map(lambda ref: ref.at[own], queries)
-    top, total, weighted = _attend(queries, k, v, softcap, splits)
+    top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits))
 
     (warp, g, t), share = _place(), (*own, lax.axis_index("split"))
     row = _stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
@@ -228,20 +249,15 @@ def _queries(problem: Problem) -> _Queries:
     values = q.values.reshape(*q.scales.shape, -1, 2, codes).mT.reshape(q.values.shape)
     bounds = jnp.stack(visibility.bounds(jnp.arange(problem.q.length), problem.k.length), axis=-1)
     bounds = _in_sets(problem, jnp.broadcast_to(bounds[:, None], (*q.scales.shape, 2)))
-    low, high = bounds[..., 0], bounds[..., 1]
-    live = high.max(axis=3)
-    first = jnp.where(high > 0, low, live[..., None]).min(axis=3) // _KEYS
-    count, tiles = (live + _KEYS - 1) // _KEYS - first, None
-    extent = jnp.stack([first, count, live], axis=-1).astype(jnp.int32)
     scales = _in_sets(problem, q.scales * problem.scale)
-    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), extent, tiles)
+    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), None)
 
 
 def run(problem: Problem, target: Target) -> Solution:
     queries = _queries(problem)
     sets = queries.scales.shape[:3]
     tiles = problem.k.length // _KEYS if queries.tiles is None else queries.tiles.shape[3]
-    blocks = LAB["blocks"] * target.multiprocessors
+    blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     splits = max(1, min(blocks // math.prod(sets), tiles))
     tokens = problem.q.length if queries.tiles is None else 1
     shape = (*sets, splits, _WARPS, min(_QUERIES, tokens * problem.group))

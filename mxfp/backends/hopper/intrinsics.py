@@ -18,6 +18,12 @@ from mxfp import _compat
 
 Layout: TypeAlias = Any
 
+# ptxas moves nothing across a loop, even one that is never taken. `low` is never 0x3fff.
+SCHEDULING_FENCE = (
+    ".reg .pred never; again: setp.eq.u32 never, low, 0x3fff;"
+    " @never nanosleep.u32 0; @never bra.uni again;"
+)
+
 
 def scalars_of(array: Any) -> list[Any]:
     """A thread's values of a Mosaic array, in register order."""

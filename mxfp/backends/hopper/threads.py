@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
-from mxfp.backends.hopper.intrinsics import from_scalars, scalars_of
+from mxfp.backends.hopper.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp.backends.hopper.launch import Ref
 
 THREADS = 128
@@ -67,7 +67,7 @@ def _ptx(template: str, inputs: Sequence[Any], results: int = 1, dtype: Any = jn
         list(inputs),
         template,
         ",".join(constraints),
-        has_side_effects=not results or ".sync" in template,
+        has_side_effects=not results or ".sync" in template or template.startswith("ld."),
     )
     return (
         [llvm.extractvalue(result, value, [i]) for i in range(results)] if results > 1 else [value]
@@ -170,16 +170,11 @@ def store(ref: Ref, offsets: jax.Array, x: jax.Array) -> None:
     _inline(each, [ref, offsets, x])
 
 
-def prefetch(ref: Ref, offset: jax.Array, size: int) -> None:
-    """Starts `size` bytes on their way into the L2 cache, unless `offset` is negative."""
-    if _compat.interpreting_kernels():
-        return
-    template = f"setp.ge.s32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], {size};"
-
-    def issue(base: Any, offset: np.ndarray) -> None:
-        _ptx(f"{{.reg .pred p; {template}}}", [_address(base, offset.item()), offset.item()], 0)
-
-    _inline(issue, [ref, offset])
+def pin() -> None:
+    """Keeps the loads so far ahead of what follows. ptxas would sink them to their first use."""
+    if not _compat.interpreting_kernels():
+        template = f"{{.reg .b32 low; mov.u32 low, %nsmid; {SCHEDULING_FENCE}}}"
+        _inline(lambda: _ptx(template, [], 0), [])
 
 
 def halves(words: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from mxfp import _compat
 from mxfp._formats import E4M3, E5M2
-from mxfp.backends.hopper.intrinsics import from_scalars, scalars_of
+from mxfp.backends.hopper.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp.backends.hopper.launch import Ref
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -22,12 +22,6 @@ _PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
 _FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
-# ptxas hoists a wgmma above the additions that free its registers, and then spills. It moves
-# nothing across a loop, even one that is never taken.
-_SCHEDULING_FENCE = (
-    ".reg .pred never; again: setp.eq.u32 never, low, 0x3fff;"
-    " @never nanosleep.u32 0; @never bra.uni again;"
-)
 
 
 class Relay(NamedTuple):
@@ -39,16 +33,25 @@ class Relay(NamedTuple):
     @classmethod
     def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
         """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
-        if not _compat.interpreting_kernels():
-
-            @plgpu.inline_mgpu()
-            def arrive(_: Any) -> None:
-                ptx = f"bar.arrive {_FIRST_FREE_BARRIER}, 256;"
-                llvm.inline_asm(ir.Type.parse("!llvm.void"), [], ptx, "", has_side_effects=True)
-
-            pl.when(warpgroup == warpgroups - 1)(arrive)
         own = warpgroup + _FIRST_FREE_BARRIER
-        return cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+        relay = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+        pl.when(warpgroup == warpgroups - 1)(lambda: _barrier("arrive", relay.next))
+        return relay
+
+    def take(self) -> None:
+        _barrier("sync", self.own)
+
+
+def _barrier(operation: str, number: jax.Array | None) -> None:
+    if _compat.interpreting_kernels():
+        return
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT(())])
+    def emit(_: Any, number: Any) -> None:
+        void, ptx = ir.Type.parse("!llvm.void"), f"bar.{operation} $0, 256;"
+        llvm.inline_asm(void, [number.registers.item()], ptx, "r", has_side_effects=True)
+
+    emit(number)
 
 
 def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fence: bool) -> str:
@@ -58,7 +61,7 @@ def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fen
     for name in ("b",) if in_registers else ("a", "b"):
         (address,) = operands[name]
         lines += [f"bfe.u32 low, {address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
-    lines += [_SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;" for own in operands["own"]]
+    lines += [SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;" for own in operands["own"]]
     lines += ["wgmma.fence.sync.aligned;"]
     for step in range(depth // 32):
         a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
@@ -119,7 +122,8 @@ def tensor_core_product(
     Args:
       a: may also be in registers. The columns of `b` must then be in `register_order`.
       depth: how many columns to read, if the rest are zero.
-      after_adds: keeps earlier arithmetic ahead of this.
+      after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
+        the additions that free its registers, and then spill.
     """
     if _compat.interpreting_kernels():
         return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)

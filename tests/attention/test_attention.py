@@ -1,0 +1,151 @@
+import functools
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from numpy.testing import assert_allclose
+
+import mxfp
+from mxfp.attention import KVCache, cached_attention, dot_product_attention, explain
+from tests import hardware
+from tests.attention import oracle
+from tests.oracle import relative_error
+
+Q, K, V = (
+    np.random.default_rng(i).normal(size=(2, 9, n, 32)).astype("f") for i, n in enumerate((4, 2, 2))
+)
+LARGE = jax.ShapeDtypeStruct((1, 512, 2, 128), jnp.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def exact_products(request):
+    with jax.default_matmul_precision(None if "hopper" in request.node.name else "highest"):
+        yield
+
+
+def test_it_stands_in_for_jax_nn():
+    options = {
+        "bias": Q[0, :, 0, :9],
+        "mask": np.arange(9) != 4,
+        "is_causal": True,
+        "local_window_size": 3,
+        "query_seq_lengths": np.array([9, 5], np.int32),
+        "key_value_seq_lengths": np.array([8, 9], np.int32),
+    }
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        expected = jax.nn.dot_product_attention(Q, K, V, **options)
+    assert_allclose(dot_product_attention(Q, K, V, format=None, **options), expected, atol=1e-5)
+
+
+def test_vmap_and_quantized_operands():
+    expected = oracle.attention(Q, K, V, "mxfp8")
+    attend = functools.partial(dot_product_attention, format="mxfp8")
+    assert_allclose(jax.vmap(attend)(Q, K, V), expected, atol=1e-5)
+    k, v = mxfp.quantize(K), mxfp.quantize(V)
+    assert_allclose(jax.jit(lambda: attend(Q, k, v, backend="reference"))(), expected, atol=1e-5)
+
+
+def test_empty_operands():
+    assert dot_product_attention(Q[:, :0], K, V).shape == (2, 0, 4, 32)
+    assert not dot_product_attention(Q, K[:, :0], V[:, :0]).any()
+
+
+def test_a_hadamard_rotation_lowers_the_error_on_real_activations():
+    real = np.load(pathlib.Path(__file__).parents[1] / "data/smollm2_attention.npz")
+    q, k, v = (real[name].astype("f") for name in "qkv")
+    plain, rotated = (
+        relative_error(
+            dot_product_attention(q, k, v, format="mxfp8", hadamard=h), oracle.attention(q, k, v)
+        )
+        for h in (False, True)
+    )
+    assert rotated < 0.9 * plain
+
+
+def test_memory_is_linear_in_the_length():
+    def temporaries(length):
+        x = jax.ShapeDtypeStruct((1, length, 1, 32), jnp.float32)
+        gradient = jax.grad(lambda x: dot_product_attention(x, x, x, is_causal=True).sum())
+        return jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2**16) < 2**16 * 32 * 4 * 16
+
+
+@pytest.mark.parametrize(
+    ("kind", "kv_heads"), [(AxisType.Auto, 2), (AxisType.Explicit, 2), (AxisType.Explicit, 1)]
+)
+def test_sharding_over_batch_and_heads(kind, kv_heads):
+    def step(q, k, v):
+        out, pull_back = jax.vjp(functools.partial(dot_product_attention, is_causal=True), q, k, v)
+        return out, *pull_back(out)
+
+    operands = Q, K[:, :, :kv_heads], V[:, :, :kv_heads]
+    out = oracle.attention(*operands, "fp8", is_causal=True)
+    expected = out, *oracle.attention(*operands, "fp8", out, is_causal=True)[:3]
+    with jax.set_mesh(
+        jax.make_mesh((2, 2), ("b", "n"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    ):
+        sharded = [
+            jax.device_put(x, jax.P("b", None, "n" if x.shape[2] > 1 else None)) for x in operands
+        ]
+        compiled = jax.jit(step).lower(*sharded).compile()
+        results = compiled(*sharded)
+    assert not re.search("all-gather|all-to-all", compiled.as_text())
+    assert results[0].sharding.is_equivalent_to(sharded[0].sharding, 4)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_allclose(actual, wanted, atol=1e-4)
+
+
+def test_a_cache_follows_an_explicit_sharding():
+    with jax.set_mesh(
+        jax.make_mesh((2, 2), ("b", "n"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4])
+    ):
+        q, k, v = jax.device_put((Q, K, V), jax.P("b", None, "n"))
+        cache = KVCache.create(2, 16, 2, 32).append(k, v)
+        out = cached_attention(q, cache)
+    assert cache.stored_keys.values.addressable_shards[0].data.shape[:2] == (1, 1)
+    assert_allclose(out, oracle.attention(Q, K, V, "fp8", is_causal=True), atol=1e-5)
+
+
+@hardware.needs_kernels
+def test_hopper_is_explained_and_lowered():
+    plan = explain(LARGE, LARGE, LARGE, softcap=30, device=hardware.H100)
+    assert (plan.backend, plan.declined["hopper"]) == ("tiled", "its flash kernel has no softcap")
+    attend = functools.partial(dot_product_attention, is_causal=True, device=hardware.H100)
+    gradient = jax.grad(lambda x: attend(x, x, x).sum())
+    text = hardware.lowered(gradient, "cuda", LARGE)
+    assert "mxfp_flash" in text
+    assert "__cudnn$fmha" in text
+    assert "mosaic" not in hardware.lowered(gradient, "tpu", LARGE)
+    cache = jax.eval_shape(lambda: KVCache.create(1, 4096, 2, 128, "nvfp4"))
+    decode = functools.partial(cached_attention, device=hardware.H100)
+    assert "mxfp_decode" in hardware.lowered(
+        decode, "cuda", LARGE.update(shape=(1, 1, 8, 128)), cache
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"q": Q[:, :, :3]}, ValueError, "multiple"),
+        ({"v": V[:, :4]}, ValueError, "same batch, length"),
+        ({"k": K.astype(int)}, TypeError, "float"),
+        ({"k": mxfp.quantize(K, axis=1)}, ValueError, "along head_dim"),
+        ({"mask": np.ones((9, 9))}, TypeError, "bias="),
+        ({"bias": np.ones((3, 9, 9))}, ValueError, r"\(2, 4, 9, 9\)"),
+        ({"sinks": np.ones(2)}, ValueError, "4 heads"),
+        ({"softcap": -1}, ValueError, "softcap=-1"),
+        ({"local_window_size": (-1, 0)}, ValueError, "local_window_size=-1"),
+        ({"query_seq_lengths": np.ones(3, int)}, ValueError, r"\(2,\)"),
+        ({"format": "fp8_block2d"}, ValueError, "between tokens"),
+        ({"backend": "cudnn"}, ValueError, "tiled"),
+        ({"backend": "hopper", "device": "cpu"}, ValueError, "sm90"),
+    ],
+)
+def test_bad_input(options, error, words):
+    with pytest.raises(error, match=words):
+        dot_product_attention(**{"q": Q, "k": K, "v": V} | options)

@@ -1,0 +1,120 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from numpy.testing import assert_allclose
+
+import mxfp
+from mxfp.attention import GroupedQueryAttention, LatentAttention, attention_fn
+from mxfp.rope import Rope
+from tests.attention import oracle
+from tests.oracle import f64
+from tests.rope.oracle import rotate
+
+X = np.random.default_rng(0).normal(size=(2, 6, 64)).astype(np.float32)
+LATENT = {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+}
+
+
+@pytest.fixture(autouse=True)
+def settings():
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        yield  # Flax's layers broadcast their gains.
+
+
+def grouped(**options):
+    return GroupedQueryAttention(4, 64, 128, num_kv_heads=2, rngs=nnx.Rngs(0), **options)
+
+
+def latent(**options):
+    return LatentAttention(2, 64, **LATENT, rngs=nnx.Rngs(0), **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: grouped(rope=Rope(32), window=3, use_sinks=True, normalize_qk="rms"), latent],
+    ids=["grouped", "latent"],
+)
+def test_decoding_equals_the_whole_forward_pass(make):
+    layer, decode = (
+        make(),
+        nnx.jit(lambda layer, x, lengths: layer(x, lengths=lengths, decode=True)),
+    )
+    whole, lengths = nnx.jit(lambda layer: layer(X))(layer), np.array([3, 2])
+    layer.init_cache(X.shape)
+    assert_allclose(decode(layer, X[:, :3], lengths)[:, :2], whole[:, :2], atol=1e-4)
+    for step in range(3):
+        tokens = np.s_[np.arange(2), lengths + step, None]
+        assert_allclose(decode(layer, X[tokens], None), whole[tokens], atol=1e-4)
+
+
+def test_it_takes_the_parameters_of_flaxs_layer():
+    plain = nnx.MultiHeadAttention(4, 64, 128, num_kv_heads=2, normalize_qk=True, rngs=nnx.Rngs(1))
+    layer = grouped(recipe=None, format=None, normalize_qk=True)
+    nnx.update(layer, nnx.state(plain, nnx.Param))
+    assert_allclose(layer(X), plain(X, decode=False, is_causal=True), atol=1e-5)
+    rows = mxfp.report(mxfp.quantize_model(layer), X).rows
+    assert [row.path for row in rows] == [
+        f"{name}/kernel" for name in ("query", "key", "value", "out")
+    ]
+
+
+def test_latent_attention_follows_deepseeks_formulas():
+    def norm(x):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
+
+    def project(x, linear):
+        return np.tensordot(x, f64(linear.kernel[...]), 1)
+
+    layer = latent(recipe=None, format=None)
+    turn = functools.partial(
+        rotate, positions=np.arange(6), frequencies=layer.rope.frequencies, layout="interleaved"
+    )
+    q, down = project(norm(project(X, layer.query_down)), layer.query), project(X, layer.kv_down)
+    up, shared = project(norm(down[..., :48]), layer.kv_up), turn(down[:, :, None, 48:])
+    q = np.concatenate([q[..., :8], turn(q[..., 8:])], -1)
+    k = np.concatenate([up[..., :8], shared.repeat(2, 2)], -1)
+    out = oracle.attention(
+        q, k, up[..., 8:], is_causal=True, scale=(1 + 0.1 * np.log(40)) ** 2 / 24**0.5
+    )
+    assert_allclose(layer(X), np.tensordot(out, f64(layer.out.kernel[...]), 2), atol=1e-5)
+
+
+def test_every_parameter_of_latent_attention_gets_a_gradient():
+    gradients = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X)).sum()))(latent())
+    assert all(np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))
+
+
+def test_attention_fn_drops_into_flax():
+    fn, mask = functools.partial(attention_fn, format=None), linen.make_causal_mask(X[None, ..., 0])
+    x = X[None]  # Flax allows several batch axes.
+    plain, ours = (
+        nnx.MultiHeadAttention(2, 64, decode=False, rngs=nnx.Rngs(0), **options)
+        for options in ({}, {"attention_fn": fn})
+    )
+    assert_allclose(ours(x, mask=mask), plain(x, mask=mask), atol=1e-5)
+    expected, variables = linen.MultiHeadAttention(2).init_with_output(
+        jax.random.key(0), x, mask=mask
+    )
+    actual = linen.MultiHeadAttention(2, attention_fn=fn).apply(variables, x, mask=mask)
+    assert_allclose(actual, expected, atol=1e-5)
+    dropping = linen.MultiHeadAttention(2, attention_fn=fn, dropout_rate=0.1, deterministic=False)
+    with pytest.raises(ValueError, match=r"dropout_rate=0\.1"):
+        dropping.apply(variables, x, rngs={"dropout": jax.random.key(0)})
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="init_cache"):
+        nnx.view(grouped(), decode=True)(X)
+    with pytest.raises(ValueError, match="num_kv_heads=3"):
+        GroupedQueryAttention(4, 64, num_kv_heads=3, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="qk_rope_head_dim=16"):
+        latent(rope=Rope(8))
