@@ -32,7 +32,7 @@ class Size:
 
 SIZES = {
     "small": Size(
-        width=96, hidden=256, layers=2, batch=16, length=64, steps=400, held_out_batches=8
+        width=96, hidden=256, layers=2, batch=16, length=64, steps=280, held_out_batches=8
     ),
     "large": Size(
         width=384, hidden=1024, layers=6, batch=32, length=256, steps=1000, held_out_batches=32

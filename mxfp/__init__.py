@@ -2,12 +2,14 @@
 
 import pkgutil
 
+from mxfp._checkpoints.files import load, save
 from mxfp._dot import quantized_dot
 from mxfp._einsum import quantized_einsum
 from mxfp._explain import Plan, explain
 from mxfp._formats import FORMATS, Format, Quantizer
 from mxfp._models.functions import quantize_fn
 from mxfp._models.modules import quantize_model
+from mxfp._models.packing import quantize_params
 from mxfp._models.report import Report, report
 from mxfp._qtensor import QTensor
 from mxfp._quantize import quantize
@@ -29,12 +31,15 @@ __all__ = [
     "Report",
     "explain",
     "from_qwix",
+    "load",
     "quantize",
     "quantize_fn",
     "quantize_model",
+    "quantize_params",
     "quantized_dot",
     "quantized_einsum",
     "quantized_ragged_dot",
     "report",
+    "save",
     "to_qwix",
 ]

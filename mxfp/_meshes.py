@@ -13,10 +13,14 @@ def sharding_of(x: Any) -> jax.NamedSharding:
     return jax.typeof(jax.tree.leaves(x)[0]).sharding
 
 
+def as_spec(spec: jax.P, ndim: int) -> Spec:
+    entries = (*spec.partitions, *[None] * ndim)[:ndim]
+    return tuple(() if e is None else (e,) if isinstance(e, str) else tuple(e) for e in entries)
+
+
 def spec_of(x: Any) -> Spec:
     """How an array, or a QTensor's values, are sharded over Explicit axes."""
-    entries = (*sharding_of(x).spec.partitions, *[None] * x.ndim)[: x.ndim]
-    return tuple(() if e is None else (e,) if isinstance(e, str) else tuple(e) for e in entries)
+    return as_spec(sharding_of(x).spec, x.ndim)
 
 
 def shard_count(mesh: Any, axes: Sequence[str]) -> int:

@@ -31,7 +31,7 @@ def dimension_numbers(matmul: Matmul) -> Any:
     return params["dimension_numbers"]
 
 
-def _obstacle(matmul: Matmul) -> str | None:
+def obstacle(matmul: Matmul) -> str | None:
     params, dtypes = matmul.eqn.params, [v.aval.dtype for v in matmul.eqn.invars[:2]]
     if matmul.inside in ("custom_jvp_call", "custom_vjp_call"):
         return "it is inside a custom derivative, whose rule would no longer match"
@@ -54,8 +54,8 @@ def decide(matmul: Matmul, settings: Settings) -> Verdict:
     (recipe, reason), *others = map(settings.recipe_for, matmul.paths)
     if any(other != recipe for other, _ in others):
         return Verdict(None, "it joins parameters that have different recipes", missed=True)
-    if recipe and (obstacle := _obstacle(matmul)):
-        return Verdict(None, obstacle, missed=True)
+    if recipe and (why := obstacle(matmul)):
+        return Verdict(None, why, missed=True)
     return Verdict(recipe, reason)
 
 
@@ -67,7 +67,9 @@ def weight_last(matmul: Matmul, lhs: Any, rhs: Any) -> tuple[Any, Any, Any]:
     return rhs, lhs, (contracted[::-1], batch[::-1])
 
 
-def multiply(matmul: Matmul, recipe: Recipe, settings: Settings, *operands: Any) -> jax.Array:
+def multiply(
+    matmul: Matmul, recipe: Recipe | None, settings: Settings, *operands: Any
+) -> jax.Array:
     """The quantized stand-in for `matmul`."""
     params, result = matmul.eqn.params, matmul.eqn.outvars[0].aval
     options: dict[str, Any] = {

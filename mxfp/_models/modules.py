@@ -51,9 +51,9 @@ _shared_nnx_class = functools.cache(_nnx_class)
 def _quantize_nnx(model: Any, settings: Settings) -> Any:
     from flax import nnx
 
-    from mxfp._models.nnx_state import modules, plain_class, set_class
+    from mxfp._models.nnx_state import WEIGHTS, modules, plain_class, set_class
 
-    settings.check_patterns(named_leaves(nnx.state(model, nnx.Param))[0])
+    settings.check_patterns(named_leaves(nnx.state(model, WEIGHTS))[0])
     model, classes = nnx.clone(model), dict[tuple[type, str], type]()
     for path, module in modules(model):
         prefix = "".join(f"{part}/" for part in path) if settings.has_patterns else ""

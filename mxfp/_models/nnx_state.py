@@ -13,6 +13,13 @@ from mxfp._pytrees import replaced
 PLAIN_CLASS = "_mxfp_plain_class"  # On a wrapped module's class: the class that it had.
 
 
+class Packed(nnx.Variable):
+    """Holds a QTensor in place of an `nnx.Param`, so that no gradient or optimizer reaches it."""
+
+
+WEIGHTS = nnx.Any(nnx.Param, Packed)
+
+
 def is_stateful(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
@@ -68,7 +75,7 @@ def call_stateful(
     with nnx.update_context(tag):
         with nnx.split_context(tag) as context:
             graphdef, state = context.split(nodes)
-        weights = nnx.state(params, nnx.Param) if is_module else params
+        weights = nnx.state(params, WEIGHTS) if is_module else params
         result, changes, rebuilt = call_quantized(pure_fn, weights, settings)
         if rebuilt:
             with nnx.merge_context(tag, False) as merging:

@@ -71,6 +71,18 @@ class Program:
                     yield from program.matmuls()
 
 
+def is_rewritable(eqn: Equation) -> bool:
+    return eqn.primitive.name in _REWRITABLE and "branches_platforms" not in eqn.params
+
+
+def is_view(eqn: Equation) -> bool:
+    """Gathering matrices picks experts. Gathering rows embeds tokens, and makes an activation."""
+    name = eqn.primitive.name
+    return name in _VIEWS or (
+        name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) > 1
+    )
+
+
 def scan_counts(eqn: Equation) -> tuple[int, int]:
     """How many constants and carries a scan has. Ranks tell, and do so in every version of JAX."""
     body = eqn.params["jaxpr"]
@@ -107,7 +119,7 @@ def _call(
 ) -> tuple[list[Program], list[Origin]]:
     """The programs that `eqn` calls, and the origins of its results."""
     name, params = eqn.primitive.name, eqn.params
-    if name not in _REWRITABLE or "branches_platforms" in params:
+    if not is_rewritable(eqn):
         inside = inside or name
     if name == "scan":
         consts, carries = scan_counts(eqn)
@@ -147,8 +159,7 @@ def _call(
 
 def _view_of(eqn: Equation, inputs: list[Origin]) -> Origin:
     name = eqn.primitive.name
-    # Gathering matrices picks experts. Gathering rows embeds tokens, and makes an activation.
-    if name in _VIEWS or (name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) > 1):
+    if is_view(eqn):
         return inputs[0]
     if name in ("concatenate", "stack") and all(inputs):
         return tuple(dict.fromkeys(path for origin in inputs for path in origin))

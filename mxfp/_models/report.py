@@ -8,11 +8,13 @@ import jax
 
 from mxfp._devices import resolve_target
 from mxfp._explain import Plan, explain
-from mxfp._models.matmuls import decide, is_ragged, weight_last
+from mxfp._formats import Format
+from mxfp._models.matmuls import decide, dimension_numbers, is_ragged, obstacle, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import observing
 from mxfp._pytrees import trace_abstractly
+from mxfp._quantize import quantize
 from mxfp._ragged import check_ragged_backend
 
 # An H100's rates, which place the break-even well enough for other accelerators too.
@@ -29,7 +31,8 @@ class Row:
       path: the parameter that feeds it, or None.
       shape: the shape of that operand (else of rhs) as it enters the matmul.
       sizes: the batch, M, N and K.
-      recipe: the recipe's name, or None if the matmul is left alone.
+      recipe: the recipe's name, "stored" and a packed weight's format, or None if
+        the matmul is left alone.
       backend: the back end that runs it, or None.
       flops: over all shards and iterations of scans. A `while` body or a branch counts once.
       share: its fraction of all the matmuls' FLOPs.
@@ -96,7 +99,9 @@ def _why_not_faster(plan: Plan, settings: Settings) -> str:
     return "" if saved > spent else f"will not pay: too small at M={m}, N={n}, K={k}"
 
 
-def _route(matmul: Matmul, recipe: Any, settings: Settings) -> tuple[str, str]:
+def _route(
+    matmul: Matmul, recipe: Any, stored: Format | None, settings: Settings
+) -> tuple[str, str]:
     if is_ragged(matmul):
         check_ragged_backend(settings.backend)
         return "reference", "will not pay: ragged dots dequantize"
@@ -108,23 +113,33 @@ def _route(matmul: Matmul, recipe: Any, settings: Settings) -> tuple[str, str]:
         for a in avals
     ]
     with matmul.eqn.ctx.manager:
+        lhs, rhs, numbers = weight_last(matmul, *operands)
+        if stored:
+            axis = numbers[0][1][-1]
+            rhs = jax.eval_shape(lambda w: quantize(w, stored, axis, backend="reference"), rhs)
         plan = explain(
-            *weight_last(matmul, *operands),
+            lhs,
+            rhs,
+            numbers,
             recipe,
             settings.device,
             precision=matmul.eqn.params["precision"],
             backend=settings.backend,
         )
-    return plan.backend, _why_not_faster(plan, settings)
+    is_weight_only = stored and not recipe and plan.backend == "hopper"
+    return plan.backend, "" if is_weight_only else _why_not_faster(plan, settings)
 
 
 def _row(matmul: Matmul, settings: Settings) -> Row:
     recipe, reason, _ = decide(matmul, settings)
-    backend, note = _route(matmul, recipe, settings) if recipe else (None, reason)
+    stored = dict(settings.stored).get(matmul.paths[0]) if len(matmul.paths) == 1 else None
+    stored = None if obstacle(matmul) or not dimension_numbers(matmul)[0][0] else stored
+    name = recipe.name if recipe else f"stored {stored}" if stored else None
+    backend, note = _route(matmul, recipe, stored, settings) if name else (None, reason)
     sizes, shape = _sizes(matmul), matmul.eqn.invars[matmul.weight_side].aval.shape
     path = " + ".join(matmul.paths) if matmul.paths else None
     flops = 2 * math.prod(sizes) * matmul.repeats
-    return Row(path, shape, sizes, recipe.name if recipe else None, backend, flops, 0, note)
+    return Row(path, shape, sizes, name, backend, flops, 0, note)
 
 
 def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:

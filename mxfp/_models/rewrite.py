@@ -1,7 +1,8 @@
 """Evaluates a jaxpr with its parameters' matmuls quantized.
 
-A call or loop that holds such a matmul is rebuilt with JAX's public functions. Every other
-equation is bound as it is.
+A call or loop that holds such a matmul, or takes a packed weight, is rebuilt with JAX's public
+functions. Every other equation is bound as it is. A packed weight stays a QTensor through the
+views that it can take, and is dequantized only where it is used otherwise.
 """
 
 import functools
@@ -12,16 +13,18 @@ import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from mxfp._models import matmuls
-from mxfp._models.provenance import Matmul, Program, scan_counts
+from mxfp._models import matmuls, views
+from mxfp._models.provenance import Matmul, Program, is_rewritable, scan_counts
 from mxfp._models.settings import Settings
+from mxfp._models.views import as_floats
+from mxfp._qtensor import QTensor
 
 Body = Callable[..., list[Any]]
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     def constrain(x: Any, sharding: Any) -> Any:
-        if not isinstance(sharding, jax.sharding.Sharding):
+        if not isinstance(sharding, jax.sharding.Sharding) or isinstance(x, QTensor):
             return x
         is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
         return (jax.reshard if is_explicit else lax.with_sharding_constraint)(x, sharding)
@@ -35,10 +38,11 @@ def _scan(eqn: core.JaxprEqn, body: Body, operands: list[Any]) -> list[Any]:
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body(*consts, *carry, *xs)
-        return results[:carry_count], results[carry_count:]
+        return as_floats(results[:carry_count]), results[carry_count:]
 
+    xs = [x if views.can_slice(x) else as_floats(x) for x in rest[carry_count:]]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, rest[:carry_count], rest[carry_count:], **options)
+    carry, ys = lax.scan(step, as_floats(rest[:carry_count]), xs, **options)
     return carry + ys
 
 
@@ -49,9 +53,25 @@ def _while(eqn: core.JaxprEqn, test: Body, body: Body, operands: list[Any]) -> l
     )
     return lax.while_loop(
         lambda carry: test(*operands[:first], *carry)[0],
-        lambda carry: body(*operands[first:second], *carry),
-        operands[second:],
+        lambda carry: as_floats(body(*operands[first:second], *carry)),
+        as_floats(operands[second:]),
     )
+
+
+def _shard_map(params: Any, body: Body, operands: list[Any]) -> list[Any]:
+    pairs = [
+        views.shard(x, spec, params["mesh"])
+        for x, spec in zip(operands, params["in_specs"], strict=True)
+    ]
+    mapped = jax.shard_map(
+        lambda *shards: as_floats(body(*shards)),
+        mesh=params["mesh"],
+        in_specs=tuple(spec for _, spec in pairs),
+        out_specs=list(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    return jax.jit(mapped)(*(x for x, _ in pairs))
 
 
 def _call(eqn: core.JaxprEqn, bodies: list[Body], operands: list[Any]) -> Sequence[Any]:
@@ -65,20 +85,14 @@ def _call(eqn: core.JaxprEqn, bodies: list[Body], operands: list[Any]) -> Sequen
                 *operands
             )
         case "shard_map":
-            options = {name: params[name] for name in ("mesh", "in_specs", "check_vma")}
-            mapped = jax.shard_map(
-                body,
-                out_specs=list(params["out_specs"]),
-                axis_names=params["newly_manual_axes"],
-                **options,
-            )
-            return jax.jit(mapped)(*operands)
+            return _shard_map(params, body, operands)
         case "scan":
             return _scan(eqn, body, operands)
         case "while":
             return _while(eqn, bodies[0], bodies[1], operands)
         case "cond":
-            return lax.switch(operands[0], bodies, *operands[1:])
+            branches = [lambda *xs, body=body: as_floats(body(*xs)) for body in bodies]
+            return lax.switch(operands[0], branches, *operands[1:])
         case _:
             return body(*operands)
 
@@ -89,11 +103,20 @@ def _apply(
     settings: Settings,
     operands: list[Any],
 ) -> Sequence[Any]:
+    is_packed = any(isinstance(x, QTensor) for x in operands)
     if isinstance(found, Matmul):
-        if recipe := matmuls.decide(found, settings).recipe:
+        recipe = matmuls.decide(found, settings).recipe
+        if recipe or (is_packed and not matmuls.obstacle(found)):
             return [matmuls.multiply(found, recipe, settings, *operands)]
-    elif found and any(matmuls.decide(m, settings).recipe for p in found for m in p.matmuls()):
-        return _call(eqn, [functools.partial(evaluate, p, settings) for p in found], operands)
+    elif found:
+        inner = (m for program in found for m in program.matmuls())
+        if (is_packed and is_rewritable(eqn)) or any(
+            matmuls.decide(m, settings).recipe for m in inner
+        ):
+            return _call(eqn, [functools.partial(evaluate, p, settings) for p in found], operands)
+    elif is_packed and (viewed := views.apply(eqn, operands)):
+        return viewed
+    operands = as_floats(operands)
     result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
 

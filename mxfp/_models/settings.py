@@ -10,6 +10,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from mxfp._devices import DeviceLike, resolve_target
 from mxfp._dispatch import check_backend
+from mxfp._formats import Format
 from mxfp._inputs import as_key
 from mxfp._recipes import Recipe, RecipeLike, as_recipe
 
@@ -43,6 +44,7 @@ class Settings:
     Attributes:
       rules: patterns and their recipes, in order. A pattern of None matches every path.
       prefix: the path of the parameters in their model, if they are only a part of it.
+      stored: for a report, the paths and formats of the packed parameters.
     """
 
     rules: tuple[tuple[re.Pattern[str] | None, Recipe | None], ...]
@@ -50,6 +52,7 @@ class Settings:
     device: DeviceLike | None
     key: jax.Array | None
     prefix: str = ""
+    stored: tuple[tuple[str, Format], ...] = ()
 
     @classmethod
     def of(cls, recipe: Rules, backend: str, device: DeviceLike | None, key: Any) -> "Settings":

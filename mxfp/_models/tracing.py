@@ -2,16 +2,17 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mxfp._models.matmuls import decide
-from mxfp._models.provenance import Matmul, analyze
+from mxfp._models.provenance import Matmul, Program, analyze
 from mxfp._models.rewrite import evaluate
 from mxfp._models.settings import Settings, path_name
 from mxfp._pytrees import replaced
@@ -37,8 +38,8 @@ def named_leaves(params: Any, prefix: str = "") -> tuple[list[str], list[Any], A
     return [prefix + path_name(keys) for keys, _ in pairs], [leaf for _, leaf in pairs], tree
 
 
-def _is_float_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and jnp.issubdtype(x.dtype, jnp.inexact)
+def _is_weight(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | QTensor) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _announce(matmuls: list[Matmul], settings: Settings) -> None:
@@ -54,24 +55,62 @@ def _announce(matmuls: list[Matmul], settings: Settings) -> None:
             )
 
 
-def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
-    """`fn(params)`, with the matmuls that its float leaves feed quantized."""
+class Trace(NamedTuple):
+    """A function of its float and packed parameters.
+
+    Attributes:
+      weights: those parameters, by their place among the leaves.
+      rebuild: makes the function's result from the program's.
+    """
+
+    program: Program
+    paths: list[str]
+    weights: dict[int, Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def trace(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Trace:
+    """`fn` sees a packed parameter as the floats that it stands for."""
     paths, leaves, tree = named_leaves(params, settings.prefix)
     settings.check_patterns(paths)
-    weights = [i for i, leaf in enumerate(leaves) if _is_float_array(leaf)]
+    weights = {
+        i: x if isinstance(x, QTensor) else jnp.asarray(x)
+        for i, x in enumerate(leaves)
+        if _is_weight(x)
+    }
     shapes = []
 
     def flat_fn(*values: jax.Array) -> list[jax.Array]:
         results, result_tree = jax.tree.flatten(
-            fn(jax.tree.unflatten(tree, replaced(leaves, weights, values)))
+            fn(jax.tree.unflatten(tree, replaced(leaves, list(weights), values)))
         )
         traced = [i for i, result in enumerate(results) if isinstance(result, jax.core.Tracer)]
         shapes.append((result_tree, replaced(results, traced, [None] * len(traced)), traced))
         return [results[i] for i in traced]
 
-    values = [jnp.asarray(leaves[i]) for i in weights]
-    program = analyze(jax.make_jaxpr(flat_fn)(*values), [(paths[i],) for i in weights])
-    _announce(list(program.matmuls()), settings)
+    jaxpr = jax.make_jaxpr(flat_fn)(*map(_stand_in, weights.values()))
     ((result_tree, untraced, traced),) = shapes
-    results = [jnp.asarray(result) for result in evaluate(program, settings, *values)]
-    return jax.tree.unflatten(result_tree, replaced(untraced, traced, results))
+
+    def rebuild(results: list[Any]) -> Any:
+        results = [x if isinstance(x, QTensor) else jnp.asarray(x) for x in results]
+        return jax.tree.unflatten(result_tree, replaced(untraced, traced, results))
+
+    return Trace(analyze(jaxpr, [(paths[i],) for i in weights]), paths, weights, rebuild)
+
+
+def _stand_in(x: Any) -> Any:
+    if not isinstance(x, QTensor):
+        return x
+    like = jax.typeof(x.values)
+    sharding = None if like.sharding.mesh.empty else like.sharding
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=sharding, manual_axis_type=like.manual_axis_type
+    )
+
+
+def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
+    """`fn(params)`, with the matmuls that its float and packed leaves feed quantized."""
+    program, paths, weights, rebuild = trace(fn, params, settings)
+    stored = tuple((paths[i], x.format) for i, x in weights.items() if isinstance(x, QTensor))
+    _announce(list(program.matmuls()), dataclasses.replace(settings, stored=stored))
+    return rebuild(evaluate(program, settings, *weights.values()))

@@ -26,7 +26,7 @@ from mxfp.attention.backends.protocol import Problem, Solution
 from mxfp.attention.backends.tiled import Softmax
 from mxfp.backends.hopper import pairs, threads
 from mxfp.backends.hopper.launch import Ref, launch
-from mxfp.backends.hopper.threads import regroup, spread
+from mxfp.backends.hopper.threads import regroup, spread, stack
 
 _KEYS, _QUERIES, _WARPS = 128, 16, 4
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
@@ -80,16 +80,12 @@ class _Stream:
         return (
             None
             if scales is None
-            else threads.load(scales, start * 4 + _place()[2] * 32, 32, jnp.float32)
+            else threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
         )
 
 
 def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
     return x if row_scales is None else x * spread(row_scales, x, axis=1)
-
-
-def _stack(values: list[jax.Array]) -> jax.Array:
-    return regroup(lambda *xs: np.stack(xs), *values)
 
 
 def _reduce(combine: Any, x: jax.Array) -> jax.Array:
@@ -105,15 +101,9 @@ def _across_lanes(combine: Any, x: jax.Array) -> jax.Array:
     return x
 
 
-def _place() -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The thread's warp, g and t."""
-    index = threads.index()
-    return index >> 5, (index >> 2) & 7, index & 3
-
-
 def _load_keys(k: _Stream, start: jax.Array) -> tuple[jax.Array, Any]:
-    _, g, t = _place()
-    return k.load(_stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)]), t, 4)
+    _, g, t = threads.place()
+    return k.load(stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)]), t, 4)
 
 
 def _decode_values(
@@ -146,8 +136,8 @@ def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Ar
 
 def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, share: Any) -> Any:
     """The warp's softmax over this block's `share` of the tiles."""
-    (warp, g, t), dim, (begin, end, live) = _place(), k.tokens.dim, share
-    rows = _stack([g, g + 8])
+    (warp, g, t), dim, (begin, end, live) = threads.place(), k.tokens.dim, share
+    rows = stack([g, g + 8])
     q = threads.load(queries.values, rows * (2 * dim) + spread(t, rows) * (dim // 2), dim // 2)
     q_scales = threads.load(queries.scales, rows * 4, 4, jnp.float32)
     bounds = threads.load(queries.bounds, rows * 8, 8, jnp.int32)
@@ -164,7 +154,7 @@ def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, sh
         """Values load while the keys are multiplied, and the next keys while the values are."""
         (top, total, weighted, loaded), start = state, start_of(step)
         words, codes = loaded or _load_keys(k, start)
-        keys = _stack([start + t * 8 + i for i in range(8)])
+        keys = stack([start + t * 8 + i for i in range(8)])
         k_scales, v_scales, values = (
             k.load_row_scales(start),
             v.load_row_scales(start),
@@ -219,8 +209,8 @@ def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
     queries = jax.tree.map(lambda ref: ref.at[own], queries)
     top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits))
 
-    (warp, g, t), share = _place(), (*own, lax.axis_index("split"))
-    row = _stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
+    (warp, g, t), share = threads.place(), (*own, lax.axis_index("split"))
+    row = stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
     both = regroup(lambda *xs: np.stack(xs, -1), top, total)
     threads.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
     channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)

@@ -224,20 +224,15 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
 def _kernel(head_major: bool, tiles_share_scales: bool, *refs: Ref, **scratch: Ref) -> None:
     *inputs, out, lse = refs
     block = _Block(Arrays(*inputs), out, lse, _Shared(**scratch), head_major, tiles_share_scales)
-    vacancies = [block.shared.q_empty, *(block.shared.empty.at[slot] for slot in range(_STAGES))]
 
     def copy() -> None:
         block.for_each_run(functools.partial(_copy_run, block))
-        for barrier in vacancies:
-            plgpu.barrier_wait(barrier)
 
     def attend() -> None:
-        for barrier in vacancies:
-            plgpu.barrier_arrive(barrier)
         relay = Relay.start(lax.axis_index("warpgroup"), WARPGROUPS)
         block.for_each_run(functools.partial(_attend_run, block, relay))
 
-    warpgroups.specialize(WARPGROUPS, copy, attend)
+    warpgroups.specialize(WARPGROUPS, [block.shared.q_empty, block.shared.empty], copy, attend)
 
 
 def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from mxfp.backends.hopper.support import (
     declines_operand,
     declines_quantize,
     declines_target,
+    stored_side,
 )
 from mxfp.backends.protocol import Backend, Method, Operand, Problem
 
@@ -28,6 +29,8 @@ __all__ = [
 
 
 def _describe(problem: Problem, target: Target) -> Method:
+    if stored_side(problem) is not None:
+        return Method("the weight-only kernel, which decodes in registers")
     folds = any(map(is_mx_float, problem.formats))
     has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
     kernel = f"the {'128-block' if has_blocks else 'row-scaled'} fp8 kernel"

@@ -205,17 +205,13 @@ def _kernel(
 
     def copy() -> None:
         block.for_each_tile(functools.partial(_copy_tile, block))
-        for slot in range(block.stages):  # A block must outlive its neighbour's arrivals.
-            plgpu.barrier_wait(empty.at[slot])
 
     def multiply() -> None:
-        for slot in range(block.stages):
-            block.release(slot)
         # Two warpgroups fall into alternation by themselves. Three do not.
         relay = Relay.start(lax.axis_index("warpgroup"), count) if count > 2 else None
         block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[4]))
 
-    warpgroups.specialize(count, copy, multiply)
+    warpgroups.specialize(count, [empty], copy, multiply)
 
 
 def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict[str, Any]:

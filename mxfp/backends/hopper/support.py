@@ -1,10 +1,12 @@
 """What the kernels can take. This imports no Mosaic, so it works on any jax."""
 
 import jax
+import jax.numpy as jnp
 
 from mxfp import _compat
 from mxfp._devices import Target
 from mxfp._formats import Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._qtensor import QTensor
 from mxfp.backends.hopper.tiling import STEP
 from mxfp.backends.protocol import Problem, declines_floats
 
@@ -48,6 +50,26 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     return None
 
 
+def stored_side(problem: Problem) -> int | None:
+    """For a weight-only problem, which operand is the weight."""
+    is_stored = [isinstance(operand.data, QTensor) for operand in (problem.lhs, problem.rhs)]
+    return is_stored.index(True) if any(is_stored) and len(problem.formats) == 1 else None
+
+
+def _declines_weight_only(problem: Problem, side: int) -> str | None:
+    (format,), (batch, m, n, _) = problem.formats, problem.sizes
+    dtype = (problem.lhs if side else problem.rhs).data.dtype
+    if format.name not in ("mxfp4", "nvfp4", "mxfp8", "fp8"):
+        return f"its weight-only kernel decodes mxfp4, nvfp4, mxfp8 and fp8, not {format}"
+    if dtype != jnp.bfloat16:
+        return f"its weight-only kernel takes bfloat16 activations, not {dtype}"
+    if batch > 1 or (m + 128) * (n + 256) >= 2**29:
+        return "its weight-only kernel takes one matrix, and a result of under 2^29 values"
+    return None
+
+
 def declines(problem: Problem, target: Target) -> str | None:
+    if (side := stored_side(problem)) is not None:
+        return declines_target(target) or _declines_weight_only(problem, side)
     reasons = (declines_operand(format, problem.highest) for format in problem.formats)
     return declines_target(target) or declines_floats(problem) or next(filter(None, reasons), None)

@@ -21,6 +21,7 @@ from jaxlib.mlir.dialects import llvm
 from mxfp import _compat
 from mxfp.backends.hopper.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp.backends.hopper.launch import Ref
+from mxfp.backends.hopper.wgmma import SWIZZLE
 
 THREADS = 128
 _LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (32,), (1,))), (-3,), (-2,), -1)
@@ -30,12 +31,21 @@ def index() -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_LAYOUT)
 
 
+def place() -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The thread's warp, and g and t for its lane 4g + t."""
+    return index() >> 5, (index() >> 2) & 7, index() & 3
+
+
 def full(shape: Sequence[int], value: float, dtype: Any = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.full((*shape, THREADS), value, dtype), _LAYOUT)
 
 
 def _inline(
-    fn: Callable[..., Any], arguments: Sequence[Any], shape: Sequence[int] = (), dtype: Any = None
+    fn: Callable[..., Any],
+    arguments: Sequence[Any],
+    shape: Sequence[int] = (),
+    dtype: Any = None,
+    swizzled: bool = False,
 ) -> Any:
     """`fn` on one thread's view: object arrays of MLIR values, and an address for a Ref."""
     is_array = [isinstance(x, jax.Array) and not isinstance(x, jax.Ref) for x in arguments]
@@ -47,7 +57,8 @@ def _inline(
         return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(x))
 
     @plgpu.inline_mgpu(
-        arg_types=[_LAYOUT if flag else plgpu.RefType() for flag in is_array], return_type=result
+        arg_types=[_LAYOUT if flag else plgpu.RefType((SWIZZLE,) * swizzled) for flag in is_array],
+        return_type=result,
     )
     def emit(_: Any, *values: Any) -> Any:
         scalars = fn(*map(view, values))
@@ -103,6 +114,10 @@ def regroup(fn: Callable[..., np.ndarray], *xs: jax.Array) -> jax.Array:
     return _inline(pick, xs, sources.shape, xs[0].dtype)
 
 
+def stack(xs: Sequence[jax.Array]) -> jax.Array:
+    return regroup(lambda *xs: np.stack(xs), *xs)
+
+
 def spread(x: jax.Array, like: jax.Array, axis: int = 0) -> jax.Array:
     """Broadcasts the registers of `x`, whose axes start at `axis`, to those of `like`."""
     after = (1,) * (like.ndim - x.ndim - axis)
@@ -124,7 +139,9 @@ def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> ja
     if _compat.interpreting_kernels():
         places = offsets[..., None] + jnp.arange(size).reshape((1,) * offsets.ndim + (-1,))
         data = ref[...].ravel().view(jnp.uint8).at[places].get(mode="fill", fill_value=255)
-        return (data.astype(dtype) if size == 1 else data.view(dtype)).mT
+        data = data.astype(jnp.uint32).reshape(*offsets.shape, words, -1)
+        joined = sum(data[..., i] << 8 * i for i in range(data.shape[-1]))
+        return lax.bitcast_convert_type(joined, dtype).mT
     count = max(width // 4, 1)
     kind = {1: "u8", 4: "b32"}.get(width, f"v{count}.b32")
     results = ", ".join(f"${i}" for i in range(count))
@@ -145,6 +162,45 @@ def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> ja
     return _inline(each, [ref, offsets], (*offsets.shape[:-1], words), dtype)
 
 
+def _shared_load(
+    template: str, count: int, ref: Ref, rows: jax.Array, columns: jax.Array, swizzled: bool
+) -> jax.Array:
+    offsets = rows * ref.shape[1] + (columns ^ ((rows & 7) << 4) if swizzled else columns)
+    template += f" {{{', '.join(f'${i}' for i in range(count))}}}, [${count}];"
+
+    def each(base: Any, offsets: np.ndarray) -> list[Any]:
+        base = llvm.trunc(offsets.flat[0].type, base, llvm.IntegerOverflowFlags.none)
+        addresses = (llvm.add(base, x, llvm.IntegerOverflowFlags.nsw) for x in offsets.flat)
+        return [word for address in addresses for word in _ptx(template, [address], count)]
+
+    return _inline(each, [ref, offsets], (*offsets.shape[:-1], count), jnp.uint32, swizzled)
+
+
+def load_shared(
+    ref: Ref, rows: jax.Array, columns: jax.Array, size: int, swizzled: bool = False
+) -> jax.Array:
+    """As `load`, for 1 or 16 bytes of a matrix of bytes in shared memory."""
+    if _compat.interpreting_kernels():
+        return load(ref, rows * ref.shape[1] + columns, size)
+    template = "ld.shared.u8" if size == 1 else "ld.shared.v4.b32"
+    return _shared_load(template, max(size // 4, 1), ref, rows, columns, swizzled)
+
+
+def load_transposed(ref: Ref, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Four 8 x 8 matrices of 16 bits for each warp, from swizzled bytes, as [..., 4] words.
+
+    Lane 8i + j says where line j of matrix i starts. Lane 4g + t gets column g of lines 2t and
+    2t + 1.
+    """
+    if _compat.interpreting_kernels():
+        lines = load(ref, rows * ref.shape[1] + columns, 16).mT.view(jnp.uint16)
+        turned = jnp.einsum("...wjteg->...jwgte", lines.reshape(*rows.shape[:-1], 4, 4, 4, 2, 8))
+        return lax.bitcast_convert_type(turned, jnp.uint32).reshape(*rows.shape[:-1], 4, THREADS)
+    return _shared_load(
+        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", 4, ref, rows, columns, True
+    )
+
+
 def _address(base: Any, offset: Any) -> Any:
     return llvm.add(base, llvm.sext(base.type, offset), llvm.IntegerOverflowFlags.nsw)
 
@@ -154,8 +210,9 @@ def store(ref: Ref, offsets: jax.Array, x: jax.Array) -> None:
     words = x.shape[-2]
     if _compat.interpreting_kernels():
         places = offsets[..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
-        places = jnp.where(offsets[..., None, :] < 0, math.prod(ref.shape), places)
-        ref[...] = ref[...].ravel().at[places].set(x, mode="drop").reshape(ref.shape)
+        whole = ref[...].ravel().view(x.dtype)
+        places = jnp.where(offsets[..., None, :] < 0, whole.size, places)
+        ref[...] = whole.at[places].set(x, mode="drop").view(ref.dtype).reshape(ref.shape)
         return
     count = math.gcd(words, 4)
     kind, values = f"v{count}." * (count > 1), ", ".join(f"${2 + i}" for i in range(count))
@@ -209,3 +266,40 @@ def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
         return total.ravel()
 
     return _inline(each, [a, b, total], total.shape[:-1], jnp.float32)
+
+
+def as_matrix(words: jax.Array) -> jax.Array:
+    """Words [2, n], placed as `mma`'s `total` is, as the warpgroup's bf16 [64, 8n]."""
+    shape = (64, 8 * words.shape[1])
+    if _compat.interpreting_kernels():
+        values = lax.bitcast_convert_type(words, jnp.bfloat16).reshape(2, -1, 4, 8, 8)
+        return values.transpose(2, 0, 3, 1, 4).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=[_LAYOUT],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
+    )
+    def emit(_: Any, words: Any) -> Any:
+        pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), mgpu.WGMMA_LAYOUT
+        registers = np.fromiter((llvm.bitcast(pair, x) for x in scalars_of(words)), object)
+        registers = registers.reshape(2, -1).T.reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return emit(words)
+
+
+def from_matrix(total: jax.Array) -> jax.Array:
+    """The warpgroup's accumulator [64, 8n], as `mma`'s `total`."""
+    shape = (2, total.shape[1] // 8, 2, THREADS)
+    if _compat.interpreting_kernels():
+        return total.reshape(4, 2, 8, -1, 4, 2).transpose(1, 3, 5, 0, 2, 4).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=[plgpu.Layout.WGMMA],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, _LAYOUT),
+    )
+    def emit(_: Any, total: Any) -> Any:
+        scalars = np.fromiter(scalars_of(total), object).reshape(-1, 2, 2).swapaxes(0, 1)
+        return from_scalars(list(scalars.flat), shape, _LAYOUT.to_mgpu())
+
+    return emit(total)

@@ -1,6 +1,6 @@
 """What kernels share in which one warpgroup copies and the others multiply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,17 @@ from mxfp.backends.hopper.wgmma import SWIZZLE
 _SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
 STORE_BYTES = _SLOTS * SLAB * _SLOT_WIDTH
 # Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
-def specialize(count: int, copy: Callable[[], None], multiply: Callable[[], None]) -> None:
-    """Runs `multiply` in the first `count` warpgroups, and `copy` in one more."""
+def specialize(
+    count: int, vacancies: Sequence[Ref], copy: Callable[[], None], multiply: Callable[[], None]
+) -> None:
+    """Runs `multiply` in the first `count` warpgroups, and `copy` in one more.
+
+    `vacancies` are arrays of barriers that tell `copy` when a buffer is free. All start so.
+    """
+    barriers = [array.at[i] for array in vacancies for i in range(array.shape[0])]
     warpgroup = lax.axis_index("warpgroup")
 
     @pl.when(warpgroup == count)
@@ -28,11 +34,15 @@ def specialize(count: int, copy: Callable[[], None], multiply: Callable[[], None
         if count in _REGISTERS:
             plgpu.set_max_registers(_REGISTERS[count][0], action="decrease")
         copy()
+        for barrier in barriers:  # A block must outlive all arrivals, its neighbour's too.
+            plgpu.barrier_wait(barrier)
 
     @pl.when(warpgroup < count)
     def _() -> None:
         if count in _REGISTERS:
             plgpu.set_max_registers(_REGISTERS[count][1], action="increase")
+        for barrier in barriers:
+            plgpu.barrier_arrive(barrier)
         multiply()
         plgpu.wait_smem_to_gmem(0)
 

@@ -1,4 +1,4 @@
-"""The fp8 warpgroup product, in inline PTX, and in plain Pallas for the interpreter."""
+"""The warpgroup product, in inline PTX, and in plain Pallas for the interpreter."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from mxfp.backends.hopper.intrinsics import SCHEDULING_FENCE, from_scalars, scal
 from mxfp.backends.hopper.launch import Ref
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2"}
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", np.dtype(jnp.bfloat16): "bf16"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
 _FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
@@ -66,7 +66,12 @@ def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fen
     for step in range(depth // 32):
         a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
         keep_sum = int(bool(operands["start"]) or step > 0)
-        lines += [f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, 1, 1;"]
+        signs = (
+            "1, 1, 0" if instruction.endswith("bf16") else "1, 1"
+        )  # And bf16's "not transposed".
+        lines += [
+            f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {signs};"
+        ]
         # 32 bytes on, in units of 16.
         lines += ["add.s64 b, b, 2;" + " add.s64 a, a, 2;" * (not in_registers)]
     lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
@@ -75,8 +80,10 @@ def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fen
 
 
 def _as_operand_registers(a: Any) -> list[Any]:
-    """An fp8 accumulator's pairs, four bytes to a register, as `wgmma` takes them."""
+    """An accumulator's pairs, four bytes to a register, as `wgmma` takes them."""
     i16, i32 = (ir.IntegerType.get_signless(bits) for bits in (16, 32))
+    if isinstance(a.mlir_dtype, ir.BF16Type):
+        return [llvm.bitcast(i32, pair) for pair in a.registers.flat]
     pairs = a.registers.reshape(-1, 2, 2).transpose(0, 2, 1).reshape(-1, 2)
     halves = [[mgpu.utils.bitcast(pair, i16) for pair in two] for two in pairs]
     return [
@@ -90,8 +97,9 @@ def _is_ref(x: Any) -> bool:
 
 def _interpret_product(a: Ref | jax.Array, b: Ref) -> jax.Array:
     if not _is_ref(a):
-        columns = jnp.stack([a[:, i] for i in register_order(a.shape[1])], 1).astype(jnp.float32)
-        return jnp.dot(columns, b[...].astype(jnp.float32).T, precision="highest")
+        if a.dtype != jnp.bfloat16:
+            a = a.reshape(len(a), -1, 2, 4, 2).swapaxes(2, 3).reshape(a.shape)
+        return jnp.dot(a.astype(jnp.float32), b[...].astype(jnp.float32).T, precision="highest")
 
     def multiply(accumulator: Ref) -> jax.Array:
         plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
@@ -114,13 +122,13 @@ def tensor_core_product(
     relay: Relay | None = None,
     after_adds: bool = False,
 ) -> jax.Array:
-    """`start + a @ b.T` for swizzled fp8 tiles [64, 128] and [n, 128] in shared memory.
+    """`start + a @ b.T` for swizzled tiles in shared memory, of 64 and n rows of 128 bytes.
 
     Without `start`, the first instruction overwrites the accumulator; `plgpu.wgmma` would
     clear it with one move a register.
 
     Args:
-      a: may also be in registers. The columns of `b` must then be in `register_order`.
+      a: fp8, or bf16 in registers. For fp8 in registers, `b` must be in `register_order`.
       depth: how many columns to read, if the rest are zero.
       after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
         the additions that free its registers, and then spill.
@@ -129,7 +137,9 @@ def tensor_core_product(
         return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)
     shape, in_registers = (a.shape[0], b.shape[0]), not _is_ref(a)
     types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k32.f32.{types}"
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{32 // a.dtype.itemsize}.f32.{types}"
+    )
     starts, own, next = ([] if x is None else [x] for x in (start, *(relay or (None, None))))
     tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
     scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (own, next)]

@@ -169,3 +169,26 @@ def test_an_activation_that_feeds_two_weights_is_quantized_once():
     text = jax.jit(jax.grad(loss, (0, 1))).lower(x, x, x).compile().as_text()
     # Six passes (x both ways, two weights, two cotangents), and four GEMMs.
     assert text.count('custom_call_target="mosaic_gpu') == 10
+
+
+WEIGHT_ONLY = [("mxfp4", 0, 3), ("nvfp4", 1, 16), ("mxfp8", 1, 9), ("fp8", 0, 130)]
+if hardware.ON_HOPPER:
+    WEIGHT_ONLY += [(format, 1 - axis, 70 + m) for format, axis, m in WEIGHT_ONLY]
+
+
+@pytest.mark.parametrize(("format", "axis", "m"), WEIGHT_ONLY)
+def test_weight_only_kernel(format, axis, m, rng):
+    k, n = (600, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
+    x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
+    w = rng.normal(size=(k, n)) * 2.0 ** rng.integers(-6, 6, (k // 10, n)).repeat(10, 0)
+    expected = oracle.fake_quantize(w, format, 0)
+    w[5, 7] = np.nan
+    q = mxfp.quantize(w.T if axis else w, format, axis, backend="reference")
+    options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
+    dtype = jnp.bfloat16 if m > 100 else jnp.float32
+    actual = oracle.f64(
+        mxfp.quantized_dot(x, q, (((1,), (axis,)), ((), ())), None, dtype, **options)
+    )
+    assert not np.isfinite(actual[:, 7]).any()
+    actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
+    oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)

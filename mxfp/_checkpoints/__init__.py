@@ -1,0 +1,1 @@
+"""Saving and loading: our own safetensors files, and published checkpoints."""

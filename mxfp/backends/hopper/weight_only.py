@@ -1,0 +1,278 @@
+"""The GEMM of bf16 activations with a stored weight, which is decoded in registers.
+
+It computes the transposed product, so that the weight is the tensor cores' register operand
+and there can be as few as 8 tokens. A block has 256 of the weight's rows, and each step takes
+128 bytes of each. Lane 4g + t of a warp decodes quarter t of those, for its rows 2g and 2g + 1,
+whichever way round they are stored. The activations' columns are put in the order that results.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._arrays import ceil_div, crop, pad_to, pad_to_multiple, round_up
+from mxfp._formats import SCALE_DTYPES, Element, Format, block_length, element_of
+from mxfp._qtensor import QTensor
+from mxfp.backends.hopper import pairs, threads, warpgroups
+from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.threads import regroup, spread, stack
+from mxfp.backends.hopper.tiling import SLAB
+from mxfp.backends.hopper.wgmma import SWIZZLE, tensor_core_product
+
+_WARPGROUPS, _BYTES, _PANEL = 4, 128, 64  # A panel is 128 bytes of each token's activations.
+_ROWS = _WARPGROUPS * SLAB
+_SCALE_BYTES = 16  # The narrowest strip that the copy engine reads.
+_SHARED_BYTES, _MAX_STAGES, _MAX_TOKENS = 225 * 1024, 6, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    format: Format
+    transposed: bool  # The weight is [K, N].
+    tokens: int
+    steps: int  # Of each split of K.
+
+    @property
+    def element(self) -> Element:
+        return element_of(self.format)
+
+    @property
+    def step(self) -> int:
+        return _BYTES * 8 // self.element.bits
+
+    @property
+    def blocks(self) -> int:
+        """How many block scales a row has in a step."""
+        block = block_length(self.format)
+        return self.step // block if block else 0
+
+
+class _Arrays(NamedTuple):
+    """In global memory, or their rings of stages in shared memory."""
+
+    x: Any
+    values: Any
+    scales: Any  # None without blocks.
+
+
+def _stored_row(matrix: Any, line: Any) -> Any:
+    """In a [K, N] weight, the line of bytes that is `line` of a thread's `matrix`-th 8 x 8 load.
+
+    Lines 2t and 2t + 1 go to lane t. The rotation by t spreads a load over all the banks.
+    """
+    return (line >> 1) * 32 + (matrix >> 2) * 8 + ((matrix + (line >> 1)) & 3) * 2 + (line & 1)
+
+
+def _column_order(config: _Config) -> np.ndarray:
+    """For each column of a step as the tensor cores see it, its place along K."""
+    word, t, half = np.indices((config.step // 8, 4, 2))
+    if config.transposed:
+        per_byte = config.step // _BYTES
+        order = _stored_row(word // per_byte, 2 * t + half) * per_byte + word % per_byte
+    else:
+        codes = 16 // config.element.bits
+        order = t * config.step // 4 + (word // codes * 2 + half) * codes + word % codes
+    return order.ravel()
+
+
+def _copy(
+    config: _Config, memory: _Arrays, ring: _Arrays, full: Ref, empty: Ref, place: Any
+) -> None:
+    (token, row, first), stages = place, ring.x.shape[0]
+
+    @pl.loop(0, config.steps)
+    def _(index: jax.Array) -> None:
+        slot, step = lax.rem(index, stages), first + index
+        along_k, rows = pl.ds(step * _BYTES, _BYTES), pl.ds(row, _ROWS)
+        copies = [
+            (
+                memory.x.at[
+                    pl.ds(token, config.tokens), pl.ds(step * config.step + i * _PANEL, _PANEL)
+                ],
+                ring.x.at[slot, i],
+            )
+            for i in range(config.step // _PANEL)
+        ]
+        for i in range(2):
+            part = pl.ds(row + i * _BYTES, _BYTES)
+            window = (along_k, part) if config.transposed else (part, along_k)
+            copies += [(memory.values.at[window], ring.values.at[slot, i])]
+        if config.blocks:
+            # A step past the end reads zeros.
+            block = step * config.blocks
+            strip = rows, pl.ds(block & -_SCALE_BYTES, _SCALE_BYTES)
+            window = (pl.ds(block, config.blocks), rows) if config.transposed else strip
+            copies += [(memory.scales.at[window], ring.scales.at[slot])]
+        plgpu.barrier_wait(empty.at[slot])
+        for source, stage in copies:
+            plgpu.copy_gmem_to_smem(source, stage, full.at[slot])
+
+
+def _own_rows() -> jax.Array:
+    """The first of the thread's two rows, within the block."""
+    warp, g, _ = threads.place()
+    return lax.axis_index("warpgroup") * SLAB + warp * 16 + g * 2
+
+
+def _load_half(config: _Config, values: Ref, half: int) -> jax.Array:
+    """Eight words: half of the thread's share of a step. `values` holds 128 rows."""
+    row, t = _own_rows() & (_BYTES - 1), threads.place()[2]
+    if config.transposed:
+        lane = threads.index() & 31
+        lines = stack([_stored_row(half * 8 + i + (lane >> 3), lane & 7) for i in (0, 4)])
+        return threads.load_transposed(values, lines, spread(row & -16, lines))
+    rows = stack([row, row + 1])
+    return threads.load_shared(values, rows, spread(t * 32 + half * 16, rows), 16, swizzled=True)
+
+
+def _decode(config: _Config, words: jax.Array, panel: int) -> jax.Array:
+    """One panel's [2 rows, 8] words of bf16, from a result of `_load_half`."""
+    count = 4 * _BYTES // config.step
+    if not config.transposed:
+        return pairs.decode(
+            regroup(lambda x: x[:, panel * count :][:, :count], words), config.element
+        )
+    decoded = pairs.decode(
+        regroup(lambda x: x.reshape(-1, 2 * count)[panel], words), config.element
+    )
+    return regroup(lambda x: x.reshape(2 * count, 2, -1).swapaxes(0, 1).reshape(2, 8), decoded)
+
+
+def _load_scales(config: _Config, scales: Ref, step: jax.Array, block: int) -> jax.Array:
+    """Both rows' scales, as words [2, 1], for one of the blocks in the thread's quarter."""
+    rows = stack([_own_rows() + i for i in range(2)])
+    blocks = spread(threads.place()[2] * (config.blocks // 4) + block, rows)
+    within_strip = blocks + (step * config.blocks & _SCALE_BYTES - 1)
+    codes = threads.load_shared(
+        scales, *((blocks, rows) if config.transposed else (rows, within_strip)), 1
+    )
+    return pairs.decode_scales(codes, codes, config.format.scale)
+
+
+def _multiply(config: _Config, ring: _Arrays, full: Ref, empty: Ref, first: jax.Array) -> jax.Array:
+    stages, panels = ring.x.shape[0], config.step // _PANEL
+
+    def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
+        slot = lax.rem(index, stages)
+        plgpu.barrier_wait(full.at[slot])
+        values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
+        halves = [_load_half(config, values, half) for half in range(2)]
+        owned = config.blocks // 4
+        scales = [
+            _load_scales(config, ring.scales.at[slot], first + index, i) for i in range(owned)
+        ]
+        for panel in range(panels):
+            words = _decode(config, halves[2 * panel // panels], panel % (panels // 2))
+            words = pairs.scaled(words, scales[panel * owned // panels]) if scales else words
+            total = tensor_core_product(threads.as_matrix(words), ring.x.at[slot, panel], total)
+        plgpu.barrier_arrive(empty.at[slot])
+        return total
+
+    zeros = plgpu.layout_cast(jnp.zeros((SLAB, config.tokens), jnp.float32), plgpu.Layout.WGMMA)
+    return lax.fori_loop(0, config.steps, add_step, zeros)
+
+
+def _store(
+    total: jax.Array, row_scales: Ref | None, out: Ref, token: jax.Array, row: jax.Array
+) -> None:
+    """Writes the thread's two rows as neighbours in `out` [M, N]."""
+    (m, n), row = out.shape, row + _own_rows()
+    sums = regroup(lambda x: x.reshape(2, -1).T, threads.from_matrix(total))
+    if row_scales is not None:
+        sums *= spread(
+            threads.load(row_scales, jnp.minimum(row, n - 2) * 4, 8, jnp.float32), sums, axis=1
+        )
+    if out.dtype == jnp.bfloat16:
+        sums = regroup(lambda x: x[:, None], pairs.pack(sums))
+    first = token + threads.place()[2] * 2
+    tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
+    offsets = (tokens * n + spread(row, tokens)) * out.dtype.itemsize
+    threads.store(out, jnp.where((tokens < m) & (spread(row, tokens) < n), offsets, -1), sums)
+
+
+def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Arrays, full: Ref, empty: Ref) -> None:
+    (memory, row_scales), out = tree.unflatten(refs[:-1]), refs[-1]
+    # Neighbouring blocks share their rows of the weight.
+    index, split, runs = (
+        lax.axis_index("block"),
+        lax.axis_index("split"),
+        ceil_div(out.shape[1], config.tokens),
+    )
+    token, row, first = (
+        lax.rem(index, runs) * config.tokens,
+        lax.div(index, runs) * _ROWS,
+        split * config.steps,
+    )
+    warpgroups.specialize(
+        _WARPGROUPS,
+        [empty],
+        lambda: _copy(config, memory, ring, full, empty, (token, row, first)),
+        lambda: _store(
+            _multiply(config, ring, full, empty, first), row_scales, out.at[split], token, row
+        ),
+    )
+
+
+def _scratch(config: _Config) -> dict[str, Any]:
+    stage_bytes = config.tokens * config.step * 2 + _ROWS * (_BYTES + _SCALE_BYTES)
+    stages, panels = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), config.step // _PANEL
+    scales = (config.blocks, _ROWS) if config.transposed else (_ROWS, _SCALE_BYTES)
+    ring = _Arrays(
+        plgpu.SMEM((stages, panels, config.tokens, _PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
+        plgpu.SMEM((stages, 2, _BYTES, _BYTES), config.element.storage, transforms=(SWIZZLE,)),
+        plgpu.SMEM((stages, *scales), SCALE_DTYPES[config.format.scale]) if config.blocks else None,
+    )
+    return {
+        "ring": ring,
+        "full": plgpu.Barrier(num_arrivals=panels + 2 + bool(config.blocks), num_barriers=stages),
+        "empty": plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),
+    }
+
+
+def weight_only_gemm(
+    x: jax.Array, weight: QTensor, transposed: bool, out_dtype: np.dtype, multiprocessors: int
+) -> jax.Array:
+    """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
+    (m, k), n = x.shape, weight.shape[0]
+    tokens = min(_MAX_TOKENS, max(8, 1 << (m - 1).bit_length()))
+    config = _Config(weight.format, transposed, tokens, steps=0)
+    tiles, steps = ceil_div(m, tokens) * ceil_div(n, _ROWS), ceil_div(k, config.step)
+    config = dataclasses.replace(
+        config, steps=ceil_div(steps, max(1, min(multiprocessors // tiles, steps // 2)))
+    )
+    splits, width = ceil_div(steps, config.steps), round_up(n, 2)
+
+    def as_stored(leaf: jax.Array) -> jax.Array:
+        leaf = lax.optimization_barrier(leaf.T if transposed else leaf)  # See sortable_bits.
+        return pad_to_multiple(leaf, {1: 16})  # The copy engine needs rows to start so.
+
+    x = pad_to_multiple(x, {1: config.step}).reshape(m, steps, -1)[..., _column_order(config)]
+    memory = _Arrays(
+        x.reshape(m, -1),
+        as_stored(weight.values),
+        as_stored(weight.scales) if config.blocks else None,
+    )
+    row_scales = weight.tensor_scale if config.blocks else weight.scales
+    inputs, tree = jax.tree.flatten(
+        (memory, None if row_scales is None else pad_to(row_scales[:, 0], (width,)))
+    )
+    dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
+    (result,) = launch(
+        functools.partial(_kernel, config, tree),
+        inputs,
+        [jax.ShapeDtypeStruct((splits, m, width), dtype)],
+        scratch_types=_scratch(config),
+        grid=(tiles, splits),
+        grid_names=("block", "split"),
+        num_threads=_WARPGROUPS + 1,
+        thread_name="warpgroup",
+        kernel_name="mxfp_weight_only",
+    )
+    return crop(result.sum(axis=0), (m, n)).astype(out_dtype)
