@@ -6,14 +6,22 @@ from mxfp.attention._explain import Plan, explain
 from mxfp.attention._flax import attention_fn
 from mxfp.attention._latent import LatentAttention
 from mxfp.attention._layers import GroupedQueryAttention
+from mxfp.attention._sparse.layer import BlockSparseAttention
+from mxfp.attention._sparse.pages import sparse_table
+from mxfp.attention._sparse.scores import block_scores
+from mxfp.attention._sparse.selection import select_blocks
 
 __all__ = [
+    "BlockSparseAttention",
     "GroupedQueryAttention",
     "KVCache",
     "LatentAttention",
     "Plan",
     "attention_fn",
+    "block_scores",
     "cached_attention",
     "dot_product_attention",
     "explain",
+    "select_blocks",
+    "sparse_table",
 ]

@@ -1,11 +1,13 @@
 """`dot_product_attention` and `cached_attention`."""
 
+import dataclasses
 import math
 from types import EllipsisType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp import _compat
@@ -13,7 +15,7 @@ from mxfp._devices import DeviceLike
 from mxfp._formats import FORMATS, FormatLike
 from mxfp._inputs import as_floats, as_operand
 from mxfp._qtensor import QTensor
-from mxfp.attention._cache import KVCache
+from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import (
     as_count,
     as_heads,
@@ -80,6 +82,31 @@ def _window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:
     return left, 0 if is_causal else right
 
 
+def _with_blocks(
+    visibility: Visibility, blocks: ArrayLike | None, size: int, shape: tuple[int, ...], keys: int
+) -> Visibility:
+    """`shape` is the batch, the queries and the key heads."""
+    if blocks is None:
+        return visibility
+    size, given = as_count("block_size", size), jnp.shape(blocks)
+    if len(given) != 4 or given[:2] != shape[:2] or given[2] not in (1, shape[2]) or not given[3]:
+        raise ValueError(
+            f"blocks has shape {given}, but must be {shape} and then k: ids for each query and "
+            "key head, or with one head for all. Pass the result of select_blocks."
+        )
+    ids, high = (
+        as_integers("blocks", blocks, given),
+        visibility.bounds(jnp.arange(shape[1]), keys)[1],
+    )
+    ids = jnp.where((ids >= 0) & (ids <= (high[..., None, None] - 1) // size), ids, -1)
+    ids = jnp.sort(ids, axis=3, descending=True)
+    is_repeat = ids == lax.pad(ids, jnp.int32(-1), [(0, 0, 0)] * 3 + [(1, -1, 0)])
+    ids = jnp.sort(jnp.where(is_repeat, -1, ids), axis=3, descending=True)
+    return dataclasses.replace(
+        visibility, blocks=jnp.broadcast_to(ids, (*shape, given[3])), block_size=size
+    )
+
+
 def dot_product_attention(
     q: Any,
     k: Any,
@@ -95,6 +122,8 @@ def dot_product_attention(
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
+    blocks: ArrayLike | None = None,
+    block_size: int = 128,
     format: FormatLike | None = "fp8",
     hadamard: bool = False,
     backend: str = "auto",
@@ -111,6 +140,7 @@ def dot_product_attention(
       segment_ids: [B, T], or a pair for the queries and the keys. A query sees its own segment.
       softcap: bounds the scores by `softcap * tanh(score / softcap)`, before the bias.
       sinks: [N] logits that join each head's softmax, and have no value.
+      blocks, block_size: as in `cached_attention`.
       format: "fp8", "mxfp8", another format with blocks within a head, or None for floats.
       hadamard: rotate q and k first, which spreads their outliers and cancels in the scores.
       backend: "auto", or one that must run: "hopper", "tiled", "reference".
@@ -146,6 +176,7 @@ def dot_product_attention(
     visibility = Visibility(
         _mask(mask, scores), segments, query_lengths, key_lengths, left=left, right=right
     )
+    visibility = _with_blocks(visibility, blocks, block_size, (batch, length, kv_heads), keys)
     if hadamard:
         q, k = rotated("q", q, format), rotated("k", k, format)
     operands = Operands(q, k, v, bias, _sinks(sinks, heads), visibility)
@@ -169,6 +200,8 @@ def cached_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
+    blocks: ArrayLike | None = None,
+    block_size: int = 128,
     *,
     query_format: FormatLike | EllipsisType | None = ...,
     backend: str = "auto",
@@ -182,6 +215,8 @@ def cached_attention(
       q: [B, T, Hq, D], for the newest T tokens, which were appended already. If the last
         `append` had T tokens, q is padded as they were, and the padding gives 0.
       window: how many tokens a query sees, its own included.
+      blocks: [B, T, Hkv or 1, k], the ids of the only blocks of `block_size` tokens that each
+        query reads. An id that is repeated, negative or past the query is ignored.
       query_format: what q is rounded to: by default the cache's format; None leaves it alone.
       scale, softcap, sinks, backend, device: as in `dot_product_attention`.
 
@@ -197,13 +232,10 @@ def cached_attention(
         raise TypeError(f"cache is a {type(cache).__name__}, not a KVCache. Use KVCache.create.")
     q, keys = as_heads("q", q), cache.stored_keys
     check_heads(q.shape, len(cache.lengths), keys.heads, keys.dim)
-    real = jnp.where(cache.newest[:, 0] == q.shape[1], cache.newest[:, 1], q.shape[1])
-    visibility = Visibility(
-        query_lengths=real,
-        key_lengths=cache.lengths,
-        offsets=cache.lengths - real,
-        left=None if window is None else min(as_count("window", window), 2**30) - 1,
-        right=0,
+    left = None if window is None else min(as_count("window", window), 2**30) - 1
+    visibility = dataclasses.replace(newest_tokens(cache, q.shape[1]), left=left)
+    visibility = _with_blocks(
+        visibility, blocks, block_size, (*q.shape[:2], keys.heads), keys.length
     )
     query_format = cache.format if query_format is ... else as_token_format(query_format)
     q = rotated("q", q, cache.format) if cache.hadamard else q

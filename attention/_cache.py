@@ -19,6 +19,7 @@ from mxfp._qtensor import QTensor
 from mxfp.attention._inputs import as_count, as_heads, as_integers, rotated
 from mxfp.attention._sharding import Shards, place
 from mxfp.attention._tokens import Tokens, as_token_format
+from mxfp.attention.backends.protocol import Visibility
 
 _TILE = 128  # Storage is a whole number of the decode kernel's tiles.
 
@@ -195,6 +196,14 @@ class KVCache:
     def __repr__(self) -> str:
         kind = self.stored_keys.kind
         return f"KVCache({kind}, capacity={self.capacity}, lengths={self.lengths})"
+
+
+def newest_tokens(cache: KVCache, length: int) -> Visibility:
+    """What the newest `length` tokens see. They are padded as an `append` of as many was."""
+    real = jnp.where(cache.newest[:, 0] == length, cache.newest[:, 1], length)
+    return Visibility(
+        query_lengths=real, key_lengths=cache.lengths, offsets=cache.lengths - real, right=0
+    )
 
 
 def _write(

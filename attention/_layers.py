@@ -246,7 +246,9 @@ class GroupedQueryAttention(Attention):
         q, k, v = self._project(x, positions)
         return self.out(dot_product_attention(q, k, v, local_window_size=window, **options))
 
-    def _step(self, x: jax.Array, positions: Any, lengths: ArrayLike | None) -> jax.Array:
+    def _step(
+        self, x: jax.Array, positions: Any, lengths: ArrayLike | None, **options: Any
+    ) -> jax.Array:
         q, k, v = self._project(x, positions)
-        options = {"window": self.window, "backend": self.backend, **self._softmax()}
+        options |= {"window": self.window, "backend": self.backend, **self._softmax()}
         return self.out(cached_attention(q, self._append(k, v, lengths), **options))

@@ -41,7 +41,8 @@ class Visibility:
       segments: of the queries [B, T] and of the keys [B, S].
       query_lengths, key_lengths: [B].
       offsets: [B], the position of the first query among the keys.
-      blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read.
+      blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read. They
+        are distinct, and descend to any padding of -1.
       left, right: how many keys before and after its own position a query sees.
     """
 
@@ -71,8 +72,8 @@ class Visibility:
             high = jnp.where(rows < self.query_lengths[:, None], high, 0)
         return jnp.where(low < high, low, keys), jnp.where(low < high, high, 0)
 
-    def sees(self, rows: Span, columns: Span, keys: int) -> jax.Array:
-        """Booleans that broadcast to [B, N, rows, columns], whatever `blocks` says."""
+    def sees(self, rows: Span, columns: Span, keys: int, heads: int) -> jax.Array:
+        """Booleans that broadcast to [B, N, rows, columns]."""
         low, high = (bound[:, None, :, None] for bound in self.bounds(rows.indices, keys))
         at = columns.indices[None, None, None]
         seen = (at >= jnp.maximum(low, columns.first)) & (at < high)
@@ -81,6 +82,10 @@ class Visibility:
         if self.segments is not None:
             own, others = rows.of(self.segments[0], 1), columns.of(self.segments[1], 1)
             seen &= own[:, None, :, None] == others[:, None, None]
+        if self.blocks is not None:
+            ids = rows.of(self.blocks, 1).swapaxes(1, 2)[..., None]
+            chosen = (ids == at[None] // self.block_size).any(axis=3)
+            seen &= chosen.repeat(heads // chosen.shape[1], axis=1)
         return seen
 
 
@@ -127,8 +132,26 @@ class Problem:
             live = columns.indices[None, None] < lengths[:, None, None]
             return Tile(jnp.where(live[..., None], tile.values, 0), jnp.where(live, tile.scales, 0))
 
+        return self._read_both(read)
+
+    def gather(self, at: jax.Array, live: jax.Array, dtype: np.dtype) -> tuple[Tile, Tile]:
+        """The keys and values `at` [B, K, rows, columns], or zeros where those are not `live`."""
+        batch, head = (lax.broadcasted_iota(jnp.int32, at.shape, axis) for axis in (0, 1))
+
+        def read(tokens: Tokens) -> Tile:
+            places = jnp.where(live, at, tokens.length)
+            index = (batch, head, places) if tokens.head_major else (batch, places, head)
+            picked = jax.tree.map(
+                lambda x: lax.collapse(x.at[index].get(mode="fill", fill_value=0), 2, 4), tokens
+            )
+            values, scales = dataclasses.replace(picked, head_major=True).tile(dtype)
+            return Tile(values.reshape(*at.shape, -1), scales.reshape(at.shape))
+
+        return self._read_both(read)
+
+    def _read_both(self, read: Callable[[Tokens], Tile]) -> tuple[Tile, Tile]:
         k = read(self.k)
-        return k, Tile(k.values[..., : self.value_dim], k.scales) if self.v is None else read(
+        return k, k._replace(values=k.values[..., : self.value_dim]) if self.v is None else read(
             self.v
         )
 

@@ -18,16 +18,6 @@ def _dequantized(problem: Problem) -> list[jax.Array]:
     return [tile.dequantize().swapaxes(1, 2) for tile in tiles]
 
 
-def _seen(problem: Problem) -> jax.Array:
-    keys, visibility = problem.k.length, problem.visibility
-    seen = visibility.sees(Span(0, problem.q.length), Span(0, keys), keys)
-    if visibility.blocks is None:
-        return seen
-    own_block = (jnp.arange(keys) // visibility.block_size).reshape(1, 1, 1, 1, keys)
-    chosen = (visibility.blocks.swapaxes(1, 2)[..., None] == own_block).any(axis=3)
-    return seen & jnp.repeat(chosen, problem.group, axis=1)
-
-
 def _attend(
     problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None
 ) -> Solution:
@@ -35,7 +25,8 @@ def _attend(
     grouped = q.reshape(batch, length, -1, problem.group, q.shape[3])
     scores = jnp.einsum("btkgh,bskh->bkgts", grouped, k, precision="highest") * problem.scale
     logits = problem.adjust(scores.reshape(batch, heads, length, -1), bias)
-    logits = jnp.where(_seen(problem), logits, -jnp.inf)
+    seen = problem.visibility.sees(Span(0, length), Span(0, k.shape[1]), k.shape[1], heads)
+    logits = jnp.where(seen, logits, -jnp.inf)
     sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None, None]
     top = jnp.maximum(logits.max(axis=3, keepdims=True), sinks)
     top = jax.lax.stop_gradient(jnp.where(top == -jnp.inf, 0, top))

@@ -127,8 +127,53 @@ def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) 
     return lax.fori_loop(0, ceil_div(shape[1], size), step, _compat.vary_like(empty, problem))
 
 
+def _gathers(problem: Problem) -> bool:
+    visibility = problem.visibility
+    per_score = problem.bias, visibility.mask, visibility.segments
+    return visibility.blocks is not None and all(x is None for x in per_score)
+
+
+def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
+    """Gathers one of each query's own blocks at a time, as a batch of B x K x rows."""
+    visibility, length = problem.visibility, problem.k.length
+    assert visibility.blocks is not None
+    q, ids = (
+        problem.q.window(rows.start, rows.size).tile(dtype),
+        rows.of(visibility.blocks, 1).swapaxes(1, 2),
+    )
+    low, high = (bound[:, None, :, None] for bound in visibility.bounds(rows.indices, length))
+    offsets = jnp.arange(visibility.block_size).reshape(1, 1, 1, -1)
+
+    def product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
+        grouped = x.astype(dtype).reshape(*y.shape[:2], -1, *x.shape[2:])
+        return lax.collapse(jnp.einsum(spec, grouped, y, preferred_element_type=jnp.float32), 1, 3)
+
+    def step(index: jax.Array, softmax: Softmax) -> Softmax:
+        at = lax.dynamic_slice_in_dim(ids, index, 1, 3) * visibility.block_size + offsets
+        seen = (at >= low) & (at < high)
+        k, v = problem.gather(at, seen, dtype)
+        k_scales, v_scales, seen = (
+            x.repeat(problem.group, axis=1) for x in (k.scales, v.scales, seen)
+        )
+        scores = product("bkgth,bktsh->bkgts", q.values, k.values) * k_scales
+        logits = problem.adjust(scores * (q.scales * problem.scale)[..., None], None)
+        return softmax.add(
+            jnp.where(seen, logits, -jnp.inf),
+            lambda weights: product("bkgts,bktsh->bkgth", weights * v_scales, v.values),
+        )
+
+    return lax.fori_loop(0, (ids >= 0).sum(axis=3).max(), step, Softmax.start(problem, rows.size))
+
+
 def _run(problem: Problem, target: Target) -> Solution:
     tiling = _tiling(problem, target)
+    if _gathers(problem):
+        size = min(
+            problem.q.length, max(1, tiling.rows * 8 // problem.visibility.block_size), tiling.rows
+        )
+        return over_queries(
+            problem, size, functools.partial(_solve_by_blocks, problem, tiling.dtype)
+        )
 
     def solve(rows: Span) -> Softmax:
         q = problem.q.window(rows.start, rows.size).tile(tiling.dtype)
@@ -136,7 +181,7 @@ def _run(problem: Problem, target: Target) -> Solution:
         def step(columns: Span, softmax: Softmax) -> Softmax:
             k, v = problem.keys_and_values(columns, tiling.dtype)
             logits = problem.adjust(_scores(problem, q, k), _bias(problem, rows, columns))
-            seen = problem.visibility.sees(rows, columns, problem.k.length)
+            seen = problem.visibility.sees(rows, columns, problem.k.length, problem.q.heads)
             return softmax.add(jnp.where(seen, logits, -jnp.inf), functools.partial(_weigh, v))
 
         return _over_keys(problem, rows, tiling.columns, step, Softmax.start(problem, rows.size))
@@ -179,7 +224,9 @@ def gradients(
             logits, pull_back = jax.vjp(
                 problem.adjust, _scores(problem, q, k), _bias(problem, rows, columns)
             )
-            seen = problem.visibility.sees(rows, columns, problem.k.length) & counts
+            seen = (
+                problem.visibility.sees(rows, columns, problem.k.length, problem.q.heads) & counts
+            )
             weights = jnp.where(seen, jnp.exp(logits - lse), 0)
             scores, bias = pull_back(weights * (_against(pull, v) - mean))
             scores *= problem.scale
@@ -209,6 +256,8 @@ def gradients(
 
 def _describe(problem: Problem, target: Target) -> Method:
     rows, columns, dtype = _tiling(problem, target)
+    if _gathers(problem):
+        return Method(f"an online softmax over the chosen blocks, with products in {dtype}")
     return Method(f"an online softmax over tiles of {rows} x {columns}, with products in {dtype}")
 
 

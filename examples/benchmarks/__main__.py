@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from examples.benchmarks import attention, dot, rope, training
+from examples.benchmarks import attention, dot, rope, sparse, training, weights
 
 SUITES = {
     "dot": dot.against_peers,
@@ -22,6 +22,9 @@ SUITES = {
     "backward": attention.backward,
     "decode": attention.decode,
     "cpu-cache": attention.cpu,
+    "weights": weights.weight_only,
+    "select": sparse.selection,
+    "sparse": sparse.decode,
 }
 
 

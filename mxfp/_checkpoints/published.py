@@ -69,16 +69,11 @@ class Reader:
 
     def _block(self, entry: Entry, scales: np.ndarray) -> tuple[int, int] | None:
         """The rows and columns that share a scale, or None if whole rows do."""
-        groups = (
-            group.get("weights") or {}
-            for group in (self.scheme.get("config_groups") or {}).values()
-        )
         stated = [self.scheme.get("weight_block_size")]
-        for group in groups:
-            stated += [
-                group.get("block_structure"),
-                group.get("group_size") and [1, group["group_size"]],
-            ]
+        for group in (self.scheme.get("config_groups") or {}).values():
+            weights = group.get("weights") or {}
+            size = weights.get("group_size")
+            stated += [weights.get("block_structure"), size and [1, size]]
         blocks = [tuple(block) for block in stated if block] or [(128, 128), (1, 32), (1, 128)]
         fitting = (
             b for b in blocks if scales.shape[-2:] == tuple(map(ceil_div, entry.shape[-2:], b))
@@ -86,17 +81,15 @@ class Reader:
         block = next(fitting, None)
         if block is None and scales.shape != (*entry.shape[:-1], 1):
             entry.refuse(
-                f"scales {scales.shape} do not fit {entry.shape} by rows, or by blocks of {blocks[0]}."
+                f"its scales {scales.shape} do not fit {entry.shape}, by rows or by {blocks[0]}."
             )
         return block
 
     def _fp8(self, entry: Entry, prefix: str) -> QTensor:
         name = prefix + "weight_scale_inv"  # It multiplies, despite the name.
         scales = self._take(entry, name if name in self.left else prefix + "weight_scale")
-        scales, element = (
-            scales.view(E8M0) if scales.dtype == np.uint8 else scales,
-            "e4m3" if entry.dtype == E4M3 else "e5m2",
-        )
+        scales = scales.view(E8M0) if scales.dtype == np.uint8 else scales
+        element = "e4m3" if entry.dtype == E4M3 else "e5m2"
         if scales.size == 1:
             scales = scales.astype(np.float32).reshape((1,) * len(entry.shape))
             return self._tensor(entry, Format(element, "tensor", "f32"), entry.read(), scales)
@@ -111,11 +104,11 @@ class Reader:
         return self._tensor(entry, Format(element, block[1], "f32"), entry.read(), scales)
 
     def _check_scheme(self) -> None:
-        method = self.scheme.get("quant_method", _METHODS[0])
+        method = self.scheme.get("quant_method")
         foreign = [e for e in self.left.values() if set(e.name.split(".")) & set(_FOREIGN)]
-        if foreign or (method not in _METHODS and self.left):
+        if foreign or (method not in (None, *_METHODS) and self.left):
             (foreign or list(self.left.values()))[0].refuse(
-                f"its quantization scheme ({self.scheme.get('quant_method', 'unnamed')}) is unknown. "
+                f"its quantization scheme ({method or 'unnamed'}) is unknown. "
                 "Use a checkpoint in floats, fp8, MXFP8, MXFP4 or NVFP4."
             )
 

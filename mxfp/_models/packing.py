@@ -95,10 +95,8 @@ def _pack_leaf(x: jax.Array, quantizer: Quantizer, contracted: tuple[int, ...]) 
 
 
 def _pack(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
-    (program, paths, weights, _), uses = (
-        trace(fn, params, settings),
-        collections.defaultdict[int, Any](list),
-    )
+    program, paths, weights, _ = trace(fn, params, settings)
+    uses: _Uses = collections.defaultdict(list)
     _collect(program, [_Source(i, {a: a for a in range(x.ndim)}) for i, x in weights.items()], uses)
     packed = {}
     for i, x in weights.items():

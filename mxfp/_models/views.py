@@ -47,7 +47,7 @@ def follow(eqn: Equation, axis: int) -> int | None:
         kept = [i for i in range(len(old)) if i not in dropped]
         return dict(zip(kept, numbers.offset_dims, strict=True)).get(axis)
     if name in ("squeeze", "unstack"):
-        dropped = params["dimensions"] if name == "squeeze" else [params["axis"]]
+        dropped = params["dimensions"] if name == "squeeze" else (params["axis"],)
         return None if axis in dropped else axis - sum(i < axis for i in dropped)
     if name == "reshape":
         stride = math.prod(old[axis + 1 :])

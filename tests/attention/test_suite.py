@@ -235,3 +235,15 @@ def test_against_onnxruntime(route, rng):
         expected = group_query_attention(*new, past, end, local_window_size=17, **options)()
         cache = cache.append(*new[1:])
         assert_rows_close(route(new[0], cache, window=17, **options), expected, route.tolerance)
+
+
+def test_only_the_chosen_blocks_are_read(route, rng):
+    q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 2, 520, (4, 2), batch=2))
+    lengths = np.array([520, 257])
+    ids = np.array([[[4, 1, 1, -1, 99], [0, 1, 2, 3, 4]], [[2, 4, -7, 2, 3], [-1] * 5]])
+    chosen = (ids[..., None] == np.arange(520) // 128).any(axis=2).repeat(2, axis=1)[:, :, None]
+    expected = oracle.attention(q, k, v, "fp8", offsets=lengths - 2, is_causal=True, mask=chosen)
+    if route.backend != "reference":
+        k, v = (jnp.where(chosen[:, ::2, 0].swapaxes(1, 2)[..., None], x, np.nan) for x in (k, v))
+    cache = filled(k, v, "fp8", lengths, jnp.bfloat16, 520)
+    assert_rows_close(route(q, cache, blocks=ids[:, None].repeat(2, axis=1)), expected, 0.012)

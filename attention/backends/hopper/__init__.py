@@ -7,6 +7,7 @@ from mxfp import _compat
 from mxfp._devices import Target
 from mxfp._formats import FORMATS
 from mxfp._qtensor import QTensor
+from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
 from mxfp.backends.hopper import declines_target
@@ -32,12 +33,17 @@ def _flash_declines(problem: Problem) -> str | None:
     return _lacks("flash kernel has", options | {"blocks": visibility.blocks})
 
 
+def declines_stream(tokens: Tokens) -> str | None:
+    """Why a kernel cannot decode `tokens` in registers."""
+    if tokens.format not in _DECODE_FORMATS and tokens.kind != "bfloat16":
+        return f"it decodes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
+    return None
+
+
 def _decode_declines(problem: Problem) -> str | None:
     for tokens in filter(None, (problem.q, problem.k, problem.v)):
-        if tokens.format not in _DECODE_FORMATS and tokens.kind != "bfloat16":
-            return (
-                f"its decode kernel takes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
-            )
+        if reason := declines_stream(tokens):
+            return reason
     if problem.visibility.blocks is not None and problem.visibility.block_size % 128:
         return f"it reads blocks of a multiple of 128 keys, not {problem.visibility.block_size}"
     return None

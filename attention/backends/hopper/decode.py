@@ -3,12 +3,8 @@
 A thread block takes 16 queries that share a key head, and a share of their live tiles of 128
 keys. Each warp has 32 keys of a tile and a softmax of its own, and XLA merges those. Threads
 load the cache straight into registers, and decode it there.
-
-Lane 4g + t holds a quarter t of a key's channels, and an eighth g of a value's. Its logits
-are those of queries g and g + 8 with the warp's keys 8t to 8t + 7.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -18,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp._arrays import pad_to_multiple
 from mxfp._devices import Target
-from mxfp._formats import Element, element_of
-from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
 from mxfp.attention.backends.protocol import Problem, Solution
 from mxfp.attention.backends.tiled import Softmax
 from mxfp.backends.hopper import pairs, threads
@@ -39,75 +34,16 @@ class _Queries(NamedTuple):
     values: Any  # [16, H] bf16, ordered as `pairs.decode` orders a key.
     scales: Any  # [16], times the softmax scale.
     bounds: Any  # [16, 2]: the first key, and one past the last.
-    tiles: Any  # The only tiles to read, or None.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stream:
-    """One head's keys or values."""
-
-    tokens: Tokens  # Its leaves are Refs.
-
-    @property
-    def element(self) -> Element | None:
-        return element_of(self.tokens.format) if self.tokens.format else None
-
-    @property
-    def has_blocks(self) -> bool:
-        return self.tokens.format is not None and self.tokens.format.block != "row"
-
-    def load(self, keys: jax.Array, part: jax.Array, parts: int) -> tuple[jax.Array, Any]:
-        """The words of one `part` of each of `keys`, and the bytes of its block scales."""
-        values, scales = self.tokens.values, self.tokens.scales
-        size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
-        words = threads.load(values, keys * size + part * (size // parts), size // parts)
-        if scales is None or not self.has_blocks:
-            return words, None
-        blocks = scales.shape[1]
-        first = keys * blocks + lax.div(part * blocks, parts)
-        codes = [threads.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
-        return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
-
-    def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
-        words = pairs.decode(words, self.element)
-        if low is None or self.tokens.format is None:
-            return words
-        return pairs.scaled(words, pairs.decode_scales(low, high, self.tokens.format.scale))
-
-    def load_row_scales(self, start: jax.Array) -> jax.Array | None:
-        """Those of the thread's eight logits."""
-        scales = self.tokens.row_scales
-        return (
-            None
-            if scales is None
-            else threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
-        )
+    tiles: Any  # The only tiles to read, and then -1; or None.
+    count: Any  # [1]: how many of those there are.
 
 
 def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
     return x if row_scales is None else x * spread(row_scales, x, axis=1)
 
 
-def _reduce(combine: Any, x: jax.Array) -> jax.Array:
-    """Reduces registers [2, n] over their last axis."""
-    while x.shape[1] > 1:
-        x = combine(*(regroup(lambda x, i=i: x[:, i::2], x) for i in range(2)))
-    return regroup(lambda x: x[:, 0], x)
-
-
-def _across_lanes(combine: Any, x: jax.Array) -> jax.Array:
-    for lanes in (1, 2):
-        x = combine(x, threads.exchange(x, lanes))
-    return x
-
-
-def _load_keys(k: _Stream, start: jax.Array) -> tuple[jax.Array, Any]:
-    _, g, t = threads.place()
-    return k.load(stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)]), t, 4)
-
-
 def _decode_values(
-    v: _Stream, words: jax.Array, codes: Any, keys: jax.Array, live: jax.Array
+    v: Stream, words: jax.Array, codes: Any, keys: jax.Array, live: jax.Array
 ) -> jax.Array:
     """Two tokens in each word. Past `live`, all is finite."""
     if v.element is None:
@@ -129,31 +65,29 @@ def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Ar
         first = lax.div(functools.reduce(jnp.minimum, lows), _KEYS)
         count = lax.div(live + _KEYS - 1, _KEYS) - first
     else:
-        first, count = jnp.int32(0), jnp.int32(queries.tiles.shape[0])
+        first, count = jnp.int32(0), queries.count[0]
     begin, end = (first + lax.div(count * (lax.axis_index("split") + i), splits) for i in range(2))
     return begin, end, live
 
 
-def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, share: Any) -> Any:
+def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, share: Any) -> Any:
     """The warp's softmax over this block's `share` of the tiles."""
-    (warp, g, t), dim, (begin, end, live) = threads.place(), k.tokens.dim, share
+    (warp, g, t), (begin, end, live) = threads.place(), share
     rows = stack([g, g + 8])
-    q = threads.load(queries.values, rows * (2 * dim) + spread(t, rows) * (dim // 2), dim // 2)
+    q = load_queries(queries.values)
     q_scales = threads.load(queries.scales, rows * 4, 4, jnp.float32)
     bounds = threads.load(queries.bounds, rows * 8, 8, jnp.int32)
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
 
-    def tile_at(step: jax.Array) -> jax.Array:
-        step = jnp.maximum(jnp.minimum(step, end - 1), 0)
-        return step if queries.tiles is None else queries.tiles[step]
-
     def start_of(step: jax.Array) -> jax.Array:
-        return warp * 32 + _KEYS * jnp.maximum(tile_at(step), 0)
+        step = jnp.maximum(jnp.minimum(step, end - 1), 0)
+        tile = step if queries.tiles is None else jnp.maximum(queries.tiles[step], 0)
+        return tile * _KEYS + warp * 32
 
     def add_tile(step: jax.Array, state: Any) -> Any:
         """Values load while the keys are multiplied, and the next keys while the values are."""
         (top, total, weighted, loaded), start = state, start_of(step)
-        words, codes = loaded or _load_keys(k, start)
+        words, codes = loaded or k.load_keys(start)
         keys = stack([start + t * 8 + i for i in range(8)])
         k_scales, v_scales, values = (
             k.load_row_scales(start),
@@ -164,23 +98,21 @@ def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, sh
             threads.pin()
         logits = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
         if looks_ahead:
-            loaded = _load_keys(k, start_of(step + 1))
+            loaded = k.load_keys(start_of(step + 1))
             threads.pin()
         logits = _times(regroup(lambda x: x.reshape(2, 8), logits), k_scales)
         logits *= spread(q_scales, logits)
         if softcap:
             logits = softcap * jnp.tanh(logits * (1 / softcap))
         low, high = (spread(regroup(lambda x, i=i: x[:, i], bounds), logits) for i in range(2))
-        at = spread(
-            keys if queries.tiles is None else jnp.where(tile_at(step) >= 0, keys, -1),
-            logits,
-            axis=1,
-        )
+        at = spread(keys, logits, axis=1)
         seen = (at >= low) & (at < high)
         logits = jnp.where(seen, logits, -jnp.inf)
-        new_top = jnp.maximum(top, _across_lanes(jnp.maximum, _reduce(jnp.maximum, logits)))
+        new_top = jnp.maximum(
+            top, threads.across_quad(jnp.maximum, threads.reduce(jnp.maximum, logits))
+        )
         weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
-        total = total * decay + _reduce(jnp.add, weights)
+        total = total * decay + threads.reduce(jnp.add, weights)
         weights = jnp.where(seen, _times(weights, v_scales), 0)
         p = pairs.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
         decoded = regroup(np.transpose, _decode_values(v, *values, keys, live))
@@ -190,10 +122,10 @@ def _attend(queries: _Queries, k: _Stream, v: _Stream, softcap: float | None, sh
     state = (
         threads.full([2], _LOWEST),
         *sums,
-        _load_keys(k, start_of(begin)) if looks_ahead else None,
+        k.load_keys(start_of(begin)) if looks_ahead else None,
     )
     top, total, weighted, _ = lax.fori_loop(begin, end, add_tile, state)
-    return top, _across_lanes(jnp.add, total), weighted
+    return top, threads.across_quad(jnp.add, total), weighted
 
 
 def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
@@ -205,7 +137,7 @@ def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
     index = lax.axis_index("set")
     head = lax.div(index, heads * sets), lax.rem(lax.div(index, sets), heads)
     own = *head, lax.rem(index, sets)
-    k, v = (_Stream(jax.tree.map(lambda ref: ref.at[head], tokens)) for tokens in (k, v))
+    k, v = (Stream(jax.tree.map(lambda ref: ref.at[head], tokens)) for tokens in (k, v))
     queries = jax.tree.map(lambda ref: ref.at[own], queries)
     top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits))
 
@@ -233,14 +165,24 @@ def _from_sets(problem: Problem, x: jax.Array) -> jax.Array:
     return lax.collapse(x.reshape(batch, heads, length, -1, *rest).swapaxes(2, 3), 1, 3)
 
 
+def _chosen_tiles(problem: Problem, sets: int) -> jax.Array | None:
+    if (blocks := problem.visibility.blocks) is None:
+        return None
+    each = problem.visibility.block_size // _KEYS
+    tiles = lax.collapse(blocks[..., None] * each + jnp.arange(each).reshape(1, 1, 1, 1, -1), 3)
+    tiles = jnp.where((tiles >= 0) & (tiles * _KEYS < problem.k.length), tiles, -1)
+    return tiles.swapaxes(1, 2).repeat(sets // problem.q.length, axis=2).astype(jnp.int32)
+
+
 def _queries(problem: Problem) -> _Queries:
     q, visibility = problem.q.tile(np.dtype(jnp.bfloat16)), problem.visibility
-    codes = 16 // element_of(problem.k.format).bits if problem.k.format else 1
-    values = q.values.reshape(*q.scales.shape, -1, 2, codes).mT.reshape(q.values.shape)
+    values = in_decoded_order(q.values, problem.k)
     bounds = jnp.stack(visibility.bounds(jnp.arange(problem.q.length), problem.k.length), axis=-1)
     bounds = _in_sets(problem, jnp.broadcast_to(bounds[:, None], (*q.scales.shape, 2)))
     scales = _in_sets(problem, q.scales * problem.scale)
-    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), None)
+    tiles = _chosen_tiles(problem, scales.shape[2])
+    count = None if tiles is None else (tiles >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32)
+    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), tiles, count)
 
 
 def run(problem: Problem, target: Target) -> Solution:

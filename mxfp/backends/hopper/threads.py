@@ -130,6 +130,29 @@ def exchange(x: jax.Array, lanes: int) -> jax.Array:
     return instruction(template, lambda x: x[..., jnp.arange(THREADS) ^ lanes], x, dtype=x.dtype)
 
 
+def reduce(combine: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """Reduces a thread's registers over their last axis, whose length is a power of two."""
+    while x.shape[-2] > 1:
+        x = combine(*(regroup(lambda x, i=i: x[..., i::2], x) for i in range(2)))
+    return regroup(lambda x: x[..., 0], x)
+
+
+def across_quad(combine: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+    """Reduces over the four lanes that share a g."""
+    for lanes in (1, 2):
+        x = combine(x, exchange(x, lanes))
+    return x
+
+
+def across_warp(operation: str, x: jax.Array) -> jax.Array:
+    """The "max" or "min" of a warp's int32."""
+
+    def meaning(x: jax.Array) -> jax.Array:
+        return getattr(x.reshape(*x.shape[:-1], 4, 32), operation)(-1).repeat(32, -1)
+
+    return instruction(f"redux.sync.{operation}.s32 $0, $1, -1;", meaning, x, dtype=jnp.int32)
+
+
 def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> jax.Array:
     """`size` bytes from each of the aligned byte `offsets` into contiguous global memory.
 
@@ -205,10 +228,17 @@ def _address(base: Any, offset: Any) -> Any:
     return llvm.add(base, llvm.sext(base.type, offset), llvm.IntegerOverflowFlags.nsw)
 
 
-def store(ref: Ref, offsets: jax.Array, x: jax.Array) -> None:
-    """Inverts `load` for 32-bit `x`. Nothing is stored at a negative offset."""
+def store(ref: Ref, offsets: jax.Array, x: jax.Array, stride: int | None = None) -> None:
+    """Inverts `load` for 32-bit `x`. Nothing is stored at a negative offset.
+
+    If `ref` is some columns of a matrix, `stride` is the bytes in a row of that matrix.
+    """
     words = x.shape[-2]
     if _compat.interpreting_kernels():
+        if stride:
+            offsets -= (
+                jnp.maximum(offsets, 0) // stride * (stride - ref.shape[1] * ref.dtype.itemsize)
+            )
         places = offsets[..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
         whole = ref[...].ravel().view(x.dtype)
         places = jnp.where(offsets[..., None, :] < 0, whole.size, places)

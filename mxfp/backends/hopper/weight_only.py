@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, crop, pad_to, pad_to_multiple, round_up
+from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
 from mxfp._formats import SCALE_DTYPES, Element, Format, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends.hopper import pairs, threads, warpgroups
@@ -37,7 +37,7 @@ class _Config:
     format: Format
     transposed: bool  # The weight is [K, N].
     tokens: int
-    steps: int  # Of each split of K.
+    steps: int = 0  # Of each split of K.
 
     @property
     def element(self) -> Element:
@@ -55,11 +55,23 @@ class _Config:
 
 
 class _Arrays(NamedTuple):
-    """In global memory, or their rings of stages in shared memory."""
-
     x: Any
     values: Any
     scales: Any  # None without blocks.
+    row_scales: Any  # [N], or None.
+
+
+class _Ring(NamedTuple):
+    """Stages in shared memory."""
+
+    x: Ref
+    values: Ref
+    scales: Ref
+    full: Ref
+    empty: Ref
+
+    def slot(self, index: jax.Array) -> jax.Array:
+        return lax.rem(index, self.x.shape[0])
 
 
 def _stored_row(matrix: Any, line: Any) -> Any:
@@ -82,37 +94,39 @@ def _column_order(config: _Config) -> np.ndarray:
     return order.ravel()
 
 
-def _copy(
-    config: _Config, memory: _Arrays, ring: _Arrays, full: Ref, empty: Ref, place: Any
-) -> None:
-    (token, row, first), stages = place, ring.x.shape[0]
+class _Place(NamedTuple):
+    """A block's first token, first row of the weight, and first step."""
+
+    token: jax.Array
+    row: jax.Array
+    step: jax.Array
+
+
+def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
+    tokens, rows = pl.ds(place.token, config.tokens), pl.ds(place.row, _ROWS)
 
     @pl.loop(0, config.steps)
     def _(index: jax.Array) -> None:
-        slot, step = lax.rem(index, stages), first + index
-        along_k, rows = pl.ds(step * _BYTES, _BYTES), pl.ds(row, _ROWS)
-        copies = [
-            (
-                memory.x.at[
-                    pl.ds(token, config.tokens), pl.ds(step * config.step + i * _PANEL, _PANEL)
-                ],
-                ring.x.at[slot, i],
-            )
-            for i in range(config.step // _PANEL)
-        ]
+        slot, step = ring.slot(index), place.step + index
+
+        def copy(source: Ref, stage: Ref) -> None:
+            plgpu.copy_gmem_to_smem(source, stage, ring.full.at[slot])
+
+        plgpu.barrier_wait(ring.empty.at[slot])
         for i in range(2):
-            part = pl.ds(row + i * _BYTES, _BYTES)
-            window = (along_k, part) if config.transposed else (part, along_k)
-            copies += [(memory.values.at[window], ring.values.at[slot, i])]
-        if config.blocks:
-            # A step past the end reads zeros.
-            block = step * config.blocks
+            window = pl.ds(place.row + i * _BYTES, _BYTES), pl.ds(step * _BYTES, _BYTES)
+            copy(
+                memory.values.at[window[::-1] if config.transposed else window],
+                ring.values.at[slot, i],
+            )
+        for i in range(config.step // _PANEL):
+            columns = pl.ds(step * config.step + i * _PANEL, _PANEL)
+            copy(memory.x.at[tokens, columns], ring.x.at[slot, i])
+        if config.blocks:  # A last split may run past K. It reads zeros, and any scales will do.
+            block = jnp.minimum(step, memory.x.shape[1] // config.step - 1) * config.blocks
             strip = rows, pl.ds(block & -_SCALE_BYTES, _SCALE_BYTES)
             window = (pl.ds(block, config.blocks), rows) if config.transposed else strip
-            copies += [(memory.scales.at[window], ring.scales.at[slot])]
-        plgpu.barrier_wait(empty.at[slot])
-        for source, stage in copies:
-            plgpu.copy_gmem_to_smem(source, stage, full.at[slot])
+            copy(memory.scales.at[window], ring.scales.at[slot])
 
 
 def _own_rows() -> jax.Array:
@@ -156,84 +170,85 @@ def _load_scales(config: _Config, scales: Ref, step: jax.Array, block: int) -> j
     return pairs.decode_scales(codes, codes, config.format.scale)
 
 
-def _multiply(config: _Config, ring: _Arrays, full: Ref, empty: Ref, first: jax.Array) -> jax.Array:
-    stages, panels = ring.x.shape[0], config.step // _PANEL
+def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
+    panels, owned = config.step // _PANEL, config.blocks // 4
 
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
-        slot = lax.rem(index, stages)
-        plgpu.barrier_wait(full.at[slot])
+        slot, step = ring.slot(index), place.step + index
+        plgpu.barrier_wait(ring.full.at[slot])
         values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
         halves = [_load_half(config, values, half) for half in range(2)]
-        owned = config.blocks // 4
-        scales = [
-            _load_scales(config, ring.scales.at[slot], first + index, i) for i in range(owned)
-        ]
+        scales = [_load_scales(config, ring.scales.at[slot], step, i) for i in range(owned)]
         for panel in range(panels):
             words = _decode(config, halves[2 * panel // panels], panel % (panels // 2))
             words = pairs.scaled(words, scales[panel * owned // panels]) if scales else words
             total = tensor_core_product(threads.as_matrix(words), ring.x.at[slot, panel], total)
-        plgpu.barrier_arrive(empty.at[slot])
+        plgpu.barrier_arrive(ring.empty.at[slot])
         return total
 
     zeros = plgpu.layout_cast(jnp.zeros((SLAB, config.tokens), jnp.float32), plgpu.Layout.WGMMA)
     return lax.fori_loop(0, config.steps, add_step, zeros)
 
 
-def _store(
-    total: jax.Array, row_scales: Ref | None, out: Ref, token: jax.Array, row: jax.Array
-) -> None:
+def _store(total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place) -> None:
     """Writes the thread's two rows as neighbours in `out` [M, N]."""
-    (m, n), row = out.shape, row + _own_rows()
-    sums = regroup(lambda x: x.reshape(2, -1).T, threads.from_matrix(total))
-    if row_scales is not None:
-        sums *= spread(
-            threads.load(row_scales, jnp.minimum(row, n - 2) * 4, 8, jnp.float32), sums, axis=1
-        )
-    if out.dtype == jnp.bfloat16:
-        sums = regroup(lambda x: x[:, None], pairs.pack(sums))
-    first = token + threads.place()[2] * 2
-    tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
-    offsets = (tokens * n + spread(row, tokens)) * out.dtype.itemsize
-    threads.store(out, jnp.where((tokens < m) & (spread(row, tokens) < n), offsets, -1), sums)
+    (m, n), size = out.shape, out.dtype.itemsize
+    slab, row = place.row + lax.axis_index("warpgroup") * SLAB, _own_rows() & (SLAB - 1)
+
+    @pl.when(slab < n)
+    def _() -> None:
+        sums = regroup(lambda x: x.reshape(2, -1).T, threads.from_matrix(total))
+        if row_scales is not None:
+            sums *= spread(threads.load(row_scales, (slab + row) * 4, 8, jnp.float32), sums, axis=1)
+        if out.dtype == jnp.bfloat16:
+            sums = regroup(lambda x: x[:, None], pairs.pack(sums))
+        first = place.token + threads.place()[2] * 2
+        tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
+        offsets = jnp.where(tokens < m, (tokens * n + spread(row, tokens)) * size, -1)
+        threads.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, stride=n * size)
 
 
-def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Arrays, full: Ref, empty: Ref) -> None:
-    (memory, row_scales), out = tree.unflatten(refs[:-1]), refs[-1]
-    # Neighbouring blocks share their rows of the weight.
-    index, split, runs = (
-        lax.axis_index("block"),
-        lax.axis_index("split"),
-        ceil_div(out.shape[1], config.tokens),
-    )
-    token, row, first = (
-        lax.rem(index, runs) * config.tokens,
-        lax.div(index, runs) * _ROWS,
-        split * config.steps,
-    )
+def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
+    index, split = lax.axis_index("block"), lax.axis_index("split")
+    memory, out = tree.unflatten(refs[:-1]), refs[-1].at[split]
+    runs = ceil_div(out.shape[0], config.tokens)  # Neighbouring blocks share rows of the weight.
+    token, row = lax.rem(index, runs) * config.tokens, lax.div(index, runs) * _ROWS
+    place = _Place(token, row, split * config.steps)
     warpgroups.specialize(
         _WARPGROUPS,
-        [empty],
-        lambda: _copy(config, memory, ring, full, empty, (token, row, first)),
-        lambda: _store(
-            _multiply(config, ring, full, empty, first), row_scales, out.at[split], token, row
-        ),
+        [ring.empty],
+        lambda: _copy(config, memory, ring, place),
+        lambda: _store(_multiply(config, ring, place), memory.row_scales, out, place),
     )
 
 
-def _scratch(config: _Config) -> dict[str, Any]:
+def _ring(config: _Config) -> _Ring:
     stage_bytes = config.tokens * config.step * 2 + _ROWS * (_BYTES + _SCALE_BYTES)
     stages, panels = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), config.step // _PANEL
     scales = (config.blocks, _ROWS) if config.transposed else (_ROWS, _SCALE_BYTES)
-    ring = _Arrays(
+    return _Ring(
         plgpu.SMEM((stages, panels, config.tokens, _PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
         plgpu.SMEM((stages, 2, _BYTES, _BYTES), config.element.storage, transforms=(SWIZZLE,)),
         plgpu.SMEM((stages, *scales), SCALE_DTYPES[config.format.scale]) if config.blocks else None,
+        plgpu.Barrier(num_arrivals=panels + 2 + bool(config.blocks), num_barriers=stages),
+        plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),
     )
-    return {
-        "ring": ring,
-        "full": plgpu.Barrier(num_arrivals=panels + 2 + bool(config.blocks), num_barriers=stages),
-        "empty": plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),
-    }
+
+
+def _arrays(config: _Config, x: jax.Array, weight: QTensor) -> _Arrays:
+    def as_stored(leaf: jax.Array, along_k: int) -> jax.Array:
+        # The copy engine needs rows to start every 16 bytes. For the barrier, see sortable_bits.
+        leaf = lax.optimization_barrier(leaf.T if config.transposed else leaf)
+        return pad_to_multiple(leaf, {0: along_k, 1: 16} if config.transposed else {1: 16})
+
+    x = pad_to_multiple(x, {1: config.step}).reshape(len(x), -1, config.step)
+    row_scales = weight.tensor_scale if config.blocks else weight.scales
+    return _Arrays(
+        x[..., _column_order(config)].reshape(len(x), -1),
+        as_stored(weight.values, 1),
+        as_stored(weight.scales, config.blocks) if config.blocks else None,
+        None if row_scales is None else pad_to_multiple(row_scales[:, 0], {0: SLAB}),
+    )
 
 
 def weight_only_gemm(
@@ -241,38 +256,22 @@ def weight_only_gemm(
 ) -> jax.Array:
     """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
     (m, k), n = x.shape, weight.shape[0]
-    tokens = min(_MAX_TOKENS, max(8, 1 << (m - 1).bit_length()))
-    config = _Config(weight.format, transposed, tokens, steps=0)
-    tiles, steps = ceil_div(m, tokens) * ceil_div(n, _ROWS), ceil_div(k, config.step)
-    config = dataclasses.replace(
-        config, steps=ceil_div(steps, max(1, min(multiprocessors // tiles, steps // 2)))
-    )
-    splits, width = ceil_div(steps, config.steps), round_up(n, 2)
-
-    def as_stored(leaf: jax.Array) -> jax.Array:
-        leaf = lax.optimization_barrier(leaf.T if transposed else leaf)  # See sortable_bits.
-        return pad_to_multiple(leaf, {1: 16})  # The copy engine needs rows to start so.
-
-    x = pad_to_multiple(x, {1: config.step}).reshape(m, steps, -1)[..., _column_order(config)]
-    memory = _Arrays(
-        x.reshape(m, -1),
-        as_stored(weight.values),
-        as_stored(weight.scales) if config.blocks else None,
-    )
-    row_scales = weight.tensor_scale if config.blocks else weight.scales
-    inputs, tree = jax.tree.flatten(
-        (memory, None if row_scales is None else pad_to(row_scales[:, 0], (width,)))
-    )
+    config = _Config(weight.format, transposed, min(_MAX_TOKENS, max(8, pl.next_power_of_2(m))))
+    tiles, steps = ceil_div(m, config.tokens) * ceil_div(n, _ROWS), ceil_div(k, config.step)
+    wanted = max(1, min(multiprocessors // tiles, steps // 2))  # Splits of K, to fill the GPU.
+    config = dataclasses.replace(config, steps=ceil_div(steps, wanted))
+    splits = ceil_div(steps, config.steps)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
+    inputs, tree = jax.tree.flatten(_arrays(config, x, weight))
     (result,) = launch(
         functools.partial(_kernel, config, tree),
         inputs,
-        [jax.ShapeDtypeStruct((splits, m, width), dtype)],
-        scratch_types=_scratch(config),
+        [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
+        scratch_types={"ring": _ring(config)},
         grid=(tiles, splits),
         grid_names=("block", "split"),
         num_threads=_WARPGROUPS + 1,
         thread_name="warpgroup",
         kernel_name="mxfp_weight_only",
     )
-    return crop(result.sum(axis=0), (m, n)).astype(out_dtype)
+    return crop(result.sum(axis=0) if splits > 1 else result[0], (m, n)).astype(out_dtype)

@@ -1,0 +1,1 @@
+"""Block-sparse attention: score blocks of keys with a small index, and read the best."""

@@ -1,0 +1,194 @@
+"""`block_scores`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from mxfp import _compat, _meshes
+from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp._devices import DeviceLike, Placement, Target
+from mxfp._inputs import as_floats, as_operand
+from mxfp._pytrees import static
+from mxfp._qtensor import QTensor
+from mxfp._routing import Router
+from mxfp.attention._cache import KVCache, newest_tokens
+from mxfp.attention._inputs import as_count, as_heads, as_integers
+from mxfp.attention._sharding import Shards, place
+from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends import hopper
+from mxfp.attention.backends.protocol import Visibility
+from mxfp.attention.backends.tiled import span_at
+from mxfp.backends.protocol import Backend, Method
+
+_SCORES_AT_ONCE = 2**22
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    q: jax.Array  # [B, T, H, D]
+    keys: Tokens  # One head, head-major.
+    limits: jax.Array  # [B, T]: one past each query's last key.
+    block_size: int = static()
+
+
+def _by_xla(problem: Problem, target: Target) -> jax.Array:
+    """A run of blocks at a time, up to the live length."""
+    q, size = problem.q, problem.block_size
+    keys = jax.tree.map(lambda leaf: pad_to_multiple(leaf, {2: size}), problem.keys)
+    blocks = keys.length // size
+    run = min(
+        blocks, max(1, _SCORES_AT_ONCE // (size * max(q.size // q.shape[3], len(q) * q.shape[3])))
+    )
+    is_narrow = target.platform != "cpu" and q.dtype == keys.dtype == jnp.bfloat16
+    dtype = np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
+
+    def step(index: jax.Array, out: jax.Array) -> jax.Array:
+        start = span_at(index, run, blocks).start
+        values, scales = keys.window(start * size, run * size).tile(dtype)
+        scores = jnp.einsum(
+            "bthd,bsd->bths",
+            q.astype(dtype),
+            values[:, 0],
+            precision="highest",
+            preferred_element_type=jnp.float32,
+        )
+        seen = (
+            start * size + lax.broadcasted_iota(jnp.int32, scores.shape, 3)
+            < problem.limits[..., None, None]
+        )
+        scores = jnp.where(seen, scores * scales[:, None], -jnp.inf).reshape(
+            *q.shape[:3], run, size
+        )
+        best = jnp.where(
+            jnp.isnan(scores).any(axis=4), jnp.nan, scores.max(axis=4)
+        )  # max can drop NaN.
+        return lax.dynamic_update_slice_in_dim(out, best, start, 3)
+
+    out = _compat.vary_like(jnp.full((*q.shape[:3], blocks), -jnp.inf, jnp.float32), problem)
+    return lax.fori_loop(0, (problem.limits.max() + run * size - 1) // (run * size), step, out)
+
+
+def _by_kernel(problem: Problem, target: Target) -> jax.Array:
+    from mxfp.attention.backends.hopper import scores
+
+    return scores.run(problem.q, problem.keys, problem.limits, problem.block_size)
+
+
+def _kernel_declines(problem: Problem, target: Target) -> str | None:
+    q, size = problem.q, problem.block_size
+    if q.dtype != jnp.bfloat16 or q.shape[3] not in (64, 128) or size % 32:
+        found = f"{q.dtype}, {q.shape[3]} and {size}"
+        return f"it needs bfloat16, heads of 64 or 128, and blocks of 32n, not {found}"
+    return hopper.declines_target(target) or hopper.declines_stream(problem.keys)
+
+
+def _kernel_is_slower(problem: Problem, target: Target) -> str | None:
+    return "it is for a few queries" if problem.q.shape[1] * problem.q.shape[2] > 64 else None
+
+
+_SCORES = Router(
+    "scoring",
+    (
+        Backend(
+            "hopper", _kernel_declines, _by_kernel, lambda *_: Method("a kernel"), _kernel_is_slower
+        ),
+        Backend("tiled", lambda *_: None, _by_xla, lambda *_: Method("runs of blocks")),
+    ),
+)
+
+
+@jax.jit(static_argnums=(3, 4, 5))
+def _score(
+    q: jax.Array, keys: Any, visibility: Visibility, size: int, placement: Placement, name: str
+) -> jax.Array:
+    def on_one_device(q: jax.Array, keys: Any, visibility: Visibility) -> jax.Array:
+        if isinstance(keys, QTensor):  # Its leaves keep their dtypes: a bitcast may be a copy.
+            outer = (
+                None
+                if keys.tensor_scale is None
+                else jnp.broadcast_to(keys.tensor_scale, (*keys.shape[:3], 1))
+            )
+            keys = Tokens(
+                keys.values, keys.scales, outer, keys.format, keys.dtype, keys.shape[3], True
+            )
+        elif not isinstance(keys, Tokens):
+            keys = Tokens(keys, None, None, None, keys.dtype, keys.shape[3], head_major=True)
+        if not q.size or not keys.length:
+            return jnp.full((*q.shape[:3], ceil_div(keys.length, size)), -jnp.inf, jnp.float32)
+        limits = visibility.bounds(jnp.arange(q.shape[1]), keys.length)[1]
+        return _SCORES.run(Problem(q, keys, limits, size), placement, name)
+
+    q, keys = lax.stop_gradient((q, keys))
+    if not placement.explicit:
+        return on_one_device(q, keys, visibility)
+    shards = Shards(placement.mesh, _meshes.spec_of(q)[0], _meshes.spec_of(q)[2])
+    specs = shards.specs(q, "b.n"), *shards.specs((keys, visibility), "b")
+    return shards.map(on_one_device, (q, keys, visibility), specs, specs[0])
+
+
+def block_scores(
+    index_q: ArrayLike,
+    index_k: Any,
+    lengths: ArrayLike | None = None,
+    block_size: int = 128,
+    *,
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+) -> jax.Array:
+    """For each query and block of keys, the largest product with a key that the query sees.
+
+    A block that it cannot see scores -inf, and one with a NaN product scores NaN.
+
+    Args:
+      index_q: [B, T, H, D], for each row's newest T tokens.
+      index_k: [B, S, D] floats, a QTensor along D, or a `KVCache` with one head.
+      lengths: [B], the tokens in each row, the newest included. A cache has its own.
+      backend: "auto", or one that must run: "hopper" or "tiled".
+      device: as in `quantized_dot`.
+
+    Returns:
+      float32 [B, T, H, blocks].
+
+    >>> from mxfp.attention import block_scores
+    >>> block_scores(jnp.ones((1, 1, 1, 1)), jnp.arange(6.0).reshape(1, 6, 1), jnp.array([3]), 2)
+    Array([[[[  1.,   2., -inf]]]], dtype=float32)
+    """
+    _SCORES.check(backend)
+    q, size = as_floats("index_q", index_q), as_count("block_size", block_size)
+    as_heads("index_q", q)
+    keys: Any
+    if isinstance(index_k, KVCache):
+        keys, capacity = index_k.stored_keys, index_k.capacity
+        if lengths is not None or index_k.hadamard:
+            raise ValueError("An index cache has its own lengths, and no rotation. Pass neither.")
+        shape, visibility = (
+            (len(index_k.lengths), keys.heads, keys.dim),
+            newest_tokens(index_k, q.shape[1]),
+        )
+    else:
+        keys = as_operand("index_k", index_k)
+        if keys.ndim != 3:
+            raise ValueError(
+                f"index_k has shape {keys.shape}, but all heads share one key. Pass [B, S, D]."
+            )
+        keys = as_heads("index_k", jax.tree.map(lambda leaf: leaf[:, None], keys))
+        shape, capacity = (keys.shape[0], 1, keys.shape[3]), keys.shape[2]
+        lengths = (
+            jnp.full(len(q), capacity)
+            if lengths is None
+            else as_integers("lengths", lengths, (len(q),))
+        )
+        visibility = Visibility(offsets=lengths - q.shape[1], right=0)
+    if shape != (len(q), 1, q.shape[3]):
+        raise ValueError(
+            f"index_q is {q.shape}, but the index keys have a batch, heads and width of {shape}. "
+            "Give them its batch and width, and one head."
+        )
+    scores = _score(q, keys, visibility, size, place(device, (q, keys)), backend)
+    return scores[..., : ceil_div(capacity, size)]

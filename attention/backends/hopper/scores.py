@@ -1,0 +1,81 @@
+"""The kernel of `block_scores`. A warp takes one block of keys, for 16 queries."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
+from mxfp.backends.hopper import threads
+from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.threads import regroup, spread, stack
+
+_QUERIES, _WARPS = 16, 4
+
+
+def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
+    (queries, limits, tokens), out = tree.unflatten(refs[:-1]), refs[-1]
+    (_, sets, runs, rows, _), index = out.shape, lax.axis_index("block")
+    own, run = (
+        (lax.div(index, sets * runs), lax.rem(lax.div(index, runs), sets)),
+        lax.rem(index, runs),
+    )
+    keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
+    (warp, g, t), q = threads.place(), load_queries(queries.at[own])
+    own_rows = stack([g, g + 8])
+    limit = threads.load(limits.at[own], own_rows * 4, 4, jnp.int32)
+
+    def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
+        start = (run * _WARPS + warp) * block_size + step * 32
+        (words, codes), at = (
+            keys.load_keys(start, last),
+            stack([start + t * 8 + i for i in range(8)]),
+        )
+        row_scales = keys.tokens.row_scales
+        scales = (
+            None
+            if row_scales is None
+            else threads.load(row_scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
+        )
+        threads.pin()
+        scores = threads.mma(q, keys.decode(words, codes, codes), threads.full((2, 4, 2), 0))
+        scores = regroup(lambda x: x.reshape(2, 8), scores)
+        if scales is not None:
+            scores *= spread(regroup(lambda x: x[:, 0], scales), scores, axis=1)
+        scores = jnp.where(spread(at, scores, axis=1) < spread(limit, scores), scores, -jnp.inf)
+        return jnp.maximum(best, threads.reduce(jnp.maximum, scores))
+
+    live = functools.reduce(jnp.maximum, (limits[*own, i] for i in range(rows)))
+    steps = (run * _WARPS * block_size < live).astype(jnp.int32) * (block_size // 32)
+    best = threads.across_quad(
+        jnp.maximum, lax.fori_loop(0, steps, add_keys, threads.full([2], -jnp.inf))
+    )
+    offsets = (own_rows * _WARPS + spread(warp, own_rows)) * 4
+    offsets = jnp.where((own_rows < rows) & (spread(t, own_rows) == 0), offsets, -1)
+    threads.store(out.at[*own, run], offsets, regroup(lambda x: x[:, None], best))
+
+
+def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.Array:
+    (batch, length, heads, _), blocks = q.shape, ceil_div(keys.length, block_size)
+
+    def in_sets(x: jax.Array) -> jax.Array:
+        padded = pad_to_multiple(lax.collapse(x, 1, 3), {1: _QUERIES})
+        return padded.reshape(batch, -1, _QUERIES, *x.shape[3:])
+
+    limits = in_sets(jnp.broadcast_to(limits[..., None], q.shape[:3]).astype(jnp.int32))
+    inputs, tree = jax.tree.flatten((in_sets(in_decoded_order(q, keys)), limits, keys))
+    runs = (*limits.shape[:2], ceil_div(blocks, _WARPS))
+    (scores,) = launch(
+        functools.partial(_kernel, tree, block_size),
+        inputs,
+        [jax.ShapeDtypeStruct((*runs, min(_QUERIES, length * heads), _WARPS), jnp.float32)],
+        grid=(runs[0] * runs[1] * runs[2],),
+        grid_names=("block",),
+        kernel_name="mxfp_block_scores",
+    )
+    scores = scores.swapaxes(2, 3).reshape(batch, -1, runs[2] * _WARPS)
+    return scores[:, : length * heads, :blocks].reshape(batch, length, heads, blocks)

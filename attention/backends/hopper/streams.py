@@ -1,0 +1,80 @@
+"""Loads cached tokens straight into registers, as operands of `threads.mma`.
+
+A warp takes 32 tokens. Lane 4g + t holds a quarter t of a key's channels, or an eighth g of a
+value's. Its scores are those of queries g and g + 8 with the keys 8t to 8t + 7.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import ceil_div
+from mxfp._formats import Element, element_of
+from mxfp.attention._tokens import Tokens
+from mxfp.backends.hopper import pairs, threads
+from mxfp.backends.hopper.launch import Ref
+from mxfp.backends.hopper.threads import regroup, spread, stack
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """One head's keys or values."""
+
+    tokens: Tokens  # Its leaves are Refs.
+
+    @property
+    def element(self) -> Element | None:
+        return element_of(self.tokens.format) if self.tokens.format else None
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.tokens.format is not None and self.tokens.format.block != "row"
+
+    def load(self, keys: jax.Array, part: jax.Array, parts: int) -> tuple[jax.Array, Any]:
+        """The words of one `part` of each of `keys`, and the bytes of its block scales."""
+        values, scales = self.tokens.values, self.tokens.scales
+        size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
+        words = threads.load(values, keys * size + part * (size // parts), size // parts)
+        if scales is None or not self.has_blocks:
+            return words, None
+        blocks = scales.shape[1]
+        first = keys * blocks + lax.div(part * blocks, parts)
+        codes = [threads.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
+        return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
+
+    def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
+        words = pairs.decode(words, self.element)
+        if low is None or self.tokens.format is None:
+            return words
+        return pairs.scaled(words, pairs.decode_scales(low, high, self.tokens.format.scale))
+
+    def load_row_scales(self, start: jax.Array) -> jax.Array | None:
+        """Those of the thread's eight logits."""
+        scales = self.tokens.row_scales
+        return (
+            None
+            if scales is None
+            else threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
+        )
+
+    def load_keys(self, start: jax.Array, last: int | None = None) -> tuple[jax.Array, Any]:
+        """`load`, for the warp's keys. Any past `last` repeat that one."""
+        _, g, t = threads.place()
+        keys = stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)])
+        return self.load(keys if last is None else jnp.minimum(keys, last), t, 4)
+
+
+def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
+    """Puts the channels of `q` in the order that `pairs.decode` gives those of `keys`."""
+    codes = 16 // element_of(keys.format).bits if keys.format else 1
+    return q.reshape(*q.shape[:-1], -1, 2, codes).mT.reshape(q.shape)
+
+
+def load_queries(ref: Ref) -> jax.Array:
+    """The thread's words of 16 bf16 queries."""
+    (_, g, t), quarter = threads.place(), ref.shape[1] // 2
+    return threads.load(ref, stack([((g + i) * 4 + t) * quarter for i in (0, 8)]), quarter)
