@@ -1,4 +1,6 @@
+import pathlib
 import re
+import shutil
 import sys
 
 import huggingface_hub
@@ -6,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import save_file
 
-from examples import quickstart, train_lm
+from examples import llama, quickstart, train_lm
 from examples.benchmarks import dot, harness
+
+CHECKPOINTS = pathlib.Path(__file__).parent / "data/checkpoints"
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +81,27 @@ def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run(monkeypatch, train_lm, "--text", text)
     assert "it has 5 bytes" in capsys.readouterr().err
+
+
+@jax.numpy_rank_promotion("allow")
+@jax.default_matmul_precision("highest")
+def test_llama_matches_transformers_only_with_the_right_pairing():
+    expected, tokens = np.load(CHECKPOINTS / "expected.npz")["llama"], np.arange(12)[None]
+    right, wrong = (
+        llama.load(CHECKPOINTS / "llama", jnp.float32, layout=x) for x in (None, "interleaved")
+    )
+    np.testing.assert_allclose(right(tokens), expected, atol=1e-3)
+    assert np.abs(wrong(tokens) - expected).max() > 0.1
+    assert next(llama.generate(right, tokens[0].tolist(), 1)) == expected[0, -1].argmax()
+
+
+@jax.numpy_rank_promotion("allow")
+def test_llama_prints_its_table(monkeypatch, tmp_path, capsys):
+    shutil.copytree(CHECKPOINTS / "llama", folder := tmp_path / "model")
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(i): i for i in range(16)}, "0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    run(monkeypatch, llama, folder, "--weights", "mxfp4", "--prompt", "3", "--tokens", 3)
+    assert re.search(r"\| mxfp4 \| fp8 \| \d+\.\d+ .* '\d+ \d+ \d+' \|", capsys.readouterr().out)

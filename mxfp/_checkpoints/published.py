@@ -69,6 +69,8 @@ class Reader:
 
     def _block(self, entry: Entry, scales: np.ndarray) -> tuple[int, int] | None:
         """The rows and columns that share a scale, or None if whole rows do."""
+        if scales.shape == (*entry.shape[:-1], 1) and scales.dtype != E8M0:
+            return None
         stated = [self.scheme.get("weight_block_size")]
         for group in (self.scheme.get("config_groups") or {}).values():
             weights = group.get("weights") or {}

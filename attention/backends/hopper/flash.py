@@ -107,7 +107,7 @@ def _copy_run(block: _Block, run: _Run) -> None:
     memory, shared = block.memory, block.shared
     head = lax.div(run.head, memory.q.shape[2] // memory.v.shape[1])
     channels = pl.ds(0, 128)  # The copy engine pads a head of 64 with zeros.
-    plgpu.barrier_wait(shared.q_empty)
+    plgpu.barrier_wait(shared.q_empty.at[0])
     queries = memory.q.at[run.batch, pl.ds(run.row, QUERIES), run.head, channels]
     plgpu.copy_gmem_to_smem(queries, shared.q, shared.q_full)
 
@@ -210,7 +210,7 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
     state = lax.fori_loop(0, run.whole_tiles, functools.partial(add_tile, None), state)
     limits, last = _load(memory.limits.at[run.batch, rows], 0), run.tiles - 1
     state = lax.fori_loop(run.whole_tiles, last, functools.partial(add_tile, limits), state)
-    plgpu.barrier_arrive(shared.q_empty)
+    plgpu.barrier_arrive(shared.q_empty.at[0])
     _, top, total, weighted = add_tile(limits, last, state, is_last=True)
 
     out = weighted * _spread(1 / jnp.where(total != 0, total, 1), 0, width)
@@ -246,7 +246,7 @@ def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
         terms=plgpu.SMEM((_STAGES, len(Term), KEYS), jnp.float32),
         buffers=warpgroups.store_buffers(WARPGROUPS, dtype),
         q_full=plgpu.Barrier(num_arrivals=1),
-        q_empty=plgpu.Barrier(num_arrivals=WARPGROUPS),
+        q_empty=plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=1),
         full=plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
         empty=plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=_STAGES),
     )._asdict()

@@ -30,8 +30,18 @@ def pack(x: jax.Array) -> jax.Array:
 
 
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    return instruction(
-        "mul.rn.bf16x2 $0, $1, $2;", lambda a, b: _from_halves(halves(a) * halves(b)), a, b
+    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:  # XLA flushes a subnormal `a`.
+        bits, x, y = lax.bitcast_convert_type(a, jnp.uint16), halves(a), halves(b)
+        fraction = jnp.copysign((bits & 0x7F).astype(jnp.float32) / 128, x)
+        small = fraction * lax.optimization_barrier(y * 2.0**-126)
+        return _from_halves(jnp.where(bits & 0x7F80 == 0, small, x * y))
+
+    return instruction("mul.rn.bf16x2 $0, $1, $2;", meaning, a, b)
+
+
+def times_power(words: jax.Array, exponent: int) -> jax.Array:
+    return multiply(
+        words, threads.full(words.shape[:-1], _BOTH * ((127 + exponent) << 7), jnp.uint32)
     )
 
 
@@ -54,25 +64,17 @@ def interleave(words: jax.Array) -> jax.Array:
     return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), low, high)
 
 
-def _rebias(words: jax.Array, element: Element) -> jax.Array:
-    exponent = 126 + element.min_exponent
-
-    def meaning(words: jax.Array) -> jax.Array:  # XLA flushes subnormals.
-        bits, x = lax.bitcast_convert_type(words, jnp.uint16), halves(words)
-        small = jnp.copysign((bits & 0x7F).astype(jnp.float32) * 2.0 ** (exponent - 133), x)
-        return _from_halves(jnp.where(bits & 0x7F80 == 0, small, x * 2.0**exponent))
-
-    factor = _BOTH * ((127 + exponent) << 7)
-    return instruction(
-        f"{{.reg .b32 f; mov.b32 f, {factor}; mul.rn.bf16x2 $0, $1, f;}}", meaning, words
-    )
+def bias_of(element: Element) -> int:
+    """The power of two by which `decode` must multiply."""
+    return 126 + element.min_exponent
 
 
-def decode(words: jax.Array, element: Element | None) -> jax.Array:
+def decode(words: jax.Array, element: Element | None, rebias: bool = True) -> jax.Array:
     """Registers [..., n] of e4m3 or e2m1 codes as [..., n * f], where 16 bits hold f codes.
 
     Each result has one code from either half of its word. With no `element`, they are bf16.
-    e4m3's NaN is read as 480: its scale carries the NaN.
+    e4m3's NaN is read as 480: its scale carries the NaN. Without `rebias`, that multiplication
+    is left to the caller.
     """
     if element is None:
         return words
@@ -86,7 +88,7 @@ def decode(words: jax.Array, element: Element | None) -> jax.Array:
             for shift in (0, 4)
         ]
     ordered = regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *fields)
-    return _rebias(ordered, element)
+    return times_power(ordered, bias_of(element)) if rebias else ordered
 
 
 def decode_scales(low: jax.Array, high: jax.Array, scale_type: str) -> jax.Array:
@@ -95,7 +97,7 @@ def decode_scales(low: jax.Array, high: jax.Array, scale_type: str) -> jax.Array
     if scale_type == "e8m0":
         return codes << 7
     is_nan = (((codes & 0x7F * _BOTH) + _BOTH) >> 7) & _BOTH
-    return _rebias(codes << 4, ELEMENTS["e4m3"]) | (is_nan * _NAN)
+    return times_power(codes << 4, bias_of(ELEMENTS["e4m3"])) | (is_nan * _NAN)
 
 
 def scaled(words: jax.Array, scales: jax.Array) -> jax.Array:

@@ -1,13 +1,14 @@
 """The GEMM of bf16 activations with a stored weight, which is decoded in registers.
 
 It computes the transposed product, so that the weight is the tensor cores' register operand
-and there can be as few as 8 tokens. A block has 256 of the weight's rows, and each step takes
+and there can be as few as 8 tokens. A tile has 256 of the weight's rows, and each step takes
 128 bytes of each. Lane 4g + t of a warp decodes quarter t of those, for its rows 2g and 2g + 1,
 whichever way round they are stored. The activations' columns are put in the order that results.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ from mxfp.backends.hopper.wgmma import SWIZZLE, tensor_core_product
 _WARPGROUPS, _BYTES, _PANEL = 4, 128, 64  # A panel is 128 bytes of each token's activations.
 _ROWS = _WARPGROUPS * SLAB
 _SCALE_BYTES = 16  # The narrowest strip that the copy engine reads.
+_E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
 _SHARED_BYTES, _MAX_STAGES, _MAX_TOKENS = 225 * 1024, 6, 128
 
 
@@ -52,6 +54,11 @@ class _Config:
         """How many block scales a row has in a step."""
         block = block_length(self.format)
         return self.step // block if block else 0
+
+    @property
+    def scales_rebias(self) -> bool:
+        """Bounded scales can take on the elements' bias, which saves a multiplication."""
+        return self.format.scale == "e4m3"
 
 
 class _Arrays(NamedTuple):
@@ -95,11 +102,13 @@ def _column_order(config: _Config) -> np.ndarray:
 
 
 class _Place(NamedTuple):
-    """A block's first token, first row of the weight, and first step."""
+    """A block's first token, first row of the weight, and first step, in one tile."""
 
     token: jax.Array
     row: jax.Array
     step: jax.Array
+    split: jax.Array
+    turn: jax.Array  # How many steps have gone round the ring before.
 
 
 def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
@@ -107,7 +116,7 @@ def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
 
     @pl.loop(0, config.steps)
     def _(index: jax.Array) -> None:
-        slot, step = ring.slot(index), place.step + index
+        slot, step = ring.slot(place.turn + index), place.step + index
 
         def copy(source: Ref, stage: Ref) -> None:
             plgpu.copy_gmem_to_smem(source, stage, ring.full.at[slot])
@@ -149,13 +158,12 @@ def _load_half(config: _Config, values: Ref, half: int) -> jax.Array:
 def _decode(config: _Config, words: jax.Array, panel: int) -> jax.Array:
     """One panel's [2 rows, 8] words of bf16, from a result of `_load_half`."""
     count = 4 * _BYTES // config.step
-    if not config.transposed:
-        return pairs.decode(
-            regroup(lambda x: x[:, panel * count :][:, :count], words), config.element
-        )
-    decoded = pairs.decode(
-        regroup(lambda x: x.reshape(-1, 2 * count)[panel], words), config.element
+    decode = functools.partial(
+        pairs.decode, element=config.element, rebias=not config.scales_rebias
     )
+    if not config.transposed:
+        return decode(regroup(lambda x: x[:, panel * count :][:, :count], words))
+    decoded = decode(regroup(lambda x: x.reshape(-1, 2 * count)[panel], words))
     return regroup(lambda x: x.reshape(2 * count, 2, -1).swapaxes(0, 1).reshape(2, 8), decoded)
 
 
@@ -167,14 +175,16 @@ def _load_scales(config: _Config, scales: Ref, step: jax.Array, block: int) -> j
     codes = threads.load_shared(
         scales, *((blocks, rows) if config.transposed else (rows, within_strip)), 1
     )
-    return pairs.decode_scales(codes, codes, config.format.scale)
+    words = pairs.decode_scales(codes, codes, config.format.scale)
+    shift = pairs.bias_of(config.element) - _E4M3_RANGE
+    return pairs.times_power(words, shift) if config.scales_rebias else words
 
 
 def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
     panels, owned = config.step // _PANEL, config.blocks // 4
 
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
-        slot, step = ring.slot(index), place.step + index
+        slot, step = ring.slot(place.turn + index), place.step + index
         plgpu.barrier_wait(ring.full.at[slot])
         values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
         halves = [_load_half(config, values, half) for half in range(2)]
@@ -190,7 +200,9 @@ def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
     return lax.fori_loop(0, config.steps, add_step, zeros)
 
 
-def _store(total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place) -> None:
+def _store(
+    config: _Config, total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place
+) -> None:
     """Writes the thread's two rows as neighbours in `out` [M, N]."""
     (m, n), size = out.shape, out.dtype.itemsize
     slab, row = place.row + lax.axis_index("warpgroup") * SLAB, _own_rows() & (SLAB - 1)
@@ -199,7 +211,9 @@ def _store(total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place) ->
     def _() -> None:
         sums = regroup(lambda x: x.reshape(2, -1).T, threads.from_matrix(total))
         if row_scales is not None:
-            sums *= spread(threads.load(row_scales, (slab + row) * 4, 8, jnp.float32), sums, axis=1)
+            scales = stack([slab + row + i for i in range(2)]) * 4
+            scales = regroup(lambda x: x[:, 0], threads.load(row_scales, scales, 4, jnp.float32))
+            sums *= spread(scales * 2.0 ** (_E4M3_RANGE * config.scales_rebias), sums, axis=1)
         if out.dtype == jnp.bfloat16:
             sums = regroup(lambda x: x[:, None], pairs.pack(sums))
         first = place.token + threads.place()[2] * 2
@@ -209,16 +223,27 @@ def _store(total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place) ->
 
 
 def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
-    index, split = lax.axis_index("block"), lax.axis_index("split")
-    memory, out = tree.unflatten(refs[:-1]), refs[-1].at[split]
-    runs = ceil_div(out.shape[0], config.tokens)  # Neighbouring blocks share rows of the weight.
-    token, row = lax.rem(index, runs) * config.tokens, lax.div(index, runs) * _ROWS
-    place = _Place(token, row, split * config.steps)
+    memory, out = tree.unflatten(refs[:-1]), refs[-1]
+    splits, m, n = out.shape
+
+    def for_each_tile(body: Callable[[_Place], None]) -> None:
+        """Tiles in flight share rows of the weight."""
+        grid = splits, ceil_div(n, _ROWS), ceil_div(m, config.tokens)
+
+        @plgpu.nd_loop(grid, collective_axes="worker")
+        def _(loop: Any) -> None:
+            split, rows, tokens = loop.index
+            corner = tokens * config.tokens, rows * _ROWS, split * config.steps
+            body(_Place(*corner, split, loop.local_index * config.steps))
+
+    def multiply(place: _Place) -> None:
+        _store(
+            config, _multiply(config, ring, place), memory.row_scales, out.at[place.split], place
+        )
+
+    copy = functools.partial(_copy, config, memory, ring)
     warpgroups.specialize(
-        _WARPGROUPS,
-        [ring.empty],
-        lambda: _copy(config, memory, ring, place),
-        lambda: _store(_multiply(config, ring, place), memory.row_scales, out, place),
+        _WARPGROUPS, [ring.empty], lambda: for_each_tile(copy), lambda: for_each_tile(multiply)
     )
 
 
@@ -268,8 +293,8 @@ def weight_only_gemm(
         inputs,
         [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
         scratch_types={"ring": _ring(config)},
-        grid=(tiles, splits),
-        grid_names=("block", "split"),
+        grid=(min(tiles * splits, multiprocessors),),
+        grid_names=("worker",),
         num_threads=_WARPGROUPS + 1,
         thread_name="warpgroup",
         kernel_name="mxfp_weight_only",

@@ -1,0 +1,229 @@
+"""Runs a Llama-family model on packed weights: generates text, and measures each format."""
+
+import argparse
+import json
+import pathlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+from flax import nnx
+
+import mxfp
+from mxfp.attention import GroupedQueryAttention
+from mxfp.rope import Rope
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FORMATS = ["none", "fp8", "mxfp8", "nvfp4", "mxfp4"]
+WINDOW = 256
+# Our parameters, by the names that they have in a checkpoint.
+RENAMES = {
+    "attention.query_ln.scale": "self_attn.q_norm.weight",
+    "attention.key_ln.scale": "self_attn.k_norm.weight",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.out": "self_attn.o_proj",
+    ".kernel": ".weight",
+    ".scale": ".weight",
+    ".embedding": ".weight",
+}
+
+
+class Mlp(nnx.Module):
+    def __init__(self, width: int, hidden: int, **options: Any):
+        self.gate_proj = nnx.Linear(width, hidden, use_bias=False, **options)
+        self.up_proj = nnx.Linear(width, hidden, use_bias=False, **options)
+        self.down_proj = nnx.Linear(hidden, width, use_bias=False, **options)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Mapping[str, Any], rope: Rope, cache: str | None, **options: Any):
+        width, heads, family = (
+            config["hidden_size"],
+            config["num_attention_heads"],
+            config["model_type"],
+        )
+        self.attention = GroupedQueryAttention(
+            heads,
+            width,
+            heads * rope.dim,
+            num_kv_heads=config.get("num_key_value_heads"),
+            use_bias=family == "qwen2" or bool(config.get("attention_bias")),
+            normalize_qk=family == "qwen3" and "rms",
+            window=config.get("sliding_window") if family == "mistral" else None,
+            rope=rope,
+            recipe=None,
+            format=cache,
+            **options,
+        )
+        if family == "qwen2":
+            self.attention.out.bias = None
+        self.mlp = Mlp(width, config["intermediate_size"], **options)
+        self.input_layernorm, self.post_attention_layernorm = (
+            nnx.RMSNorm(width, epsilon=config["rms_norm_eps"], **options) for _ in range(2)
+        )
+
+    def __call__(self, x: jax.Array, decode: bool) -> jax.Array:
+        x += self.attention(self.input_layernorm(x), decode=decode)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(nnx.Module):
+    def __init__(self, config: Mapping[str, Any], rope: Rope, cache: str | None, dtype: Any):
+        width, words = config["hidden_size"], config["vocab_size"]
+        options = {"dtype": dtype, "param_dtype": dtype, "rngs": nnx.Rngs(0)}
+        self.embed_tokens = nnx.Embed(words, width, **options)
+        self.layers = nnx.List(
+            Layer(config, rope, cache, **options) for _ in range(config["num_hidden_layers"])
+        )
+        self.norm = nnx.RMSNorm(width, epsilon=config["rms_norm_eps"], **options)
+        is_tied = config.get("tie_word_embeddings")
+        self.lm_head = None if is_tied else nnx.Linear(width, words, use_bias=False, **options)
+
+    def __call__(self, tokens: jax.Array, decode: bool = False) -> jax.Array:
+        x = self.embed_tokens(tokens)
+        for layer in self.layers:
+            x = layer(x, decode)
+        return (self.lm_head or self.embed_tokens.attend)(self.norm(x)).astype(jnp.float32)
+
+
+def load(
+    folder: pathlib.Path, dtype: Any, cache: str | None = None, layout: str | None = None
+) -> Llama:
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") not in FAMILIES or config.get("use_sliding_window"):
+        raise ValueError(
+            f"it is a {config.get('model_type')}; this runs plain {', '.join(FAMILIES)}"
+        )
+    tensors, rope = mxfp.load(folder), Rope.from_config(config, layout=layout)
+    model = nnx.eval_shape(lambda: Llama(config, rope, cache, dtype))
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        name = ".".join(map(str, path if path[0] == "lm_head" else ("model", *path)))
+        for ours, theirs in RENAMES.items():
+            name = name.replace(ours, theirs)
+        if name not in tensors:
+            raise ValueError(f"it has no tensor {name}")
+        tensor = tensors.pop(name)
+        tensor = (
+            tensor.dequantize(dtype) if isinstance(tensor, mxfp.QTensor) else tensor.astype(dtype)
+        )
+        variable.set_value((tensor.T if path[-1] == "kernel" else tensor).reshape(variable.shape))
+    return model
+
+
+def perplexity(model: Llama, tokens: np.ndarray) -> float:
+    """Over windows of `WINDOW` tokens, each read from its start."""
+
+    @nnx.jit
+    def loss(model: Llama, window: jax.Array) -> jax.Array:
+        logs = jax.nn.log_softmax(model(window[None, :-1])[0])
+        return -jnp.take_along_axis(logs, window[1:, None], axis=1).mean()
+
+    size = min(WINDOW, len(tokens))
+    return float(
+        np.exp(
+            np.mean(
+                [loss(model, w) for w in tokens[: len(tokens) // size * size].reshape(-1, size)]
+            )
+        )
+    )
+
+
+def generate(model: Llama, prompt: list[int], count: int) -> Iterator[int]:
+    """Greedy decoding. The caches are donated, and so updated in place."""
+    for layer in model.layers:
+        layer.attention.init_cache((1, len(prompt) + count, 0), model.norm.dtype)
+    graphdef, caches, weights = nnx.split(model, nnx.Cache, ...)
+
+    @jax.jit(donate_argnums=0)
+    def step(caches: Any, weights: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+        model = nnx.merge(graphdef, caches, weights)
+        best = model(tokens, decode=True)[:, -1:].argmax(axis=2)
+        return nnx.state(model, nnx.Cache), best
+
+    tokens = jnp.array([prompt])
+    for _ in range(count):
+        caches, tokens = step(caches, weights, tokens)
+        yield tokens.item()
+
+
+def measure(
+    model: Llama, text: np.ndarray, prompt: list[int], count: int
+) -> tuple[list[str], list[int]]:
+    """Cells of the table, and the generated tokens."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model)))
+    cells = [f"{perplexity(model, text):.2f}", f"{size / 1e6:.0f}"]
+    tokens, times = zip(
+        *((token, time.perf_counter()) for token in generate(model, prompt, count)), strict=True
+    )
+    caches = [layer.attention.cache.get_value() for layer in model.layers]
+    per_token = sum(cache.nbytes / cache.stored_keys.length for cache in caches)
+    # The first two steps compile.
+    return [*cells, f"{per_token:.0f}", f"{(count - 2) / (times[-1] - times[1]):.1f}"], list(tokens)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a hub id or a folder",
+    )
+    parser.add_argument("--weights", nargs="+", default=["none", "mxfp8", "nvfp4"], choices=FORMATS)
+    parser.add_argument("--caches", nargs="+", default=["fp8"], choices=FORMATS)
+    parser.add_argument("--prompt", default="The capital of France is")
+    parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
+    license = pathlib.Path(__file__).parents[1] / "LICENSE"
+    parser.add_argument(
+        "--text", type=pathlib.Path, default=license, metavar="FILE", help="for the perplexity"
+    )
+    arguments = parser.parse_args()
+    dtype, folder = (
+        jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16,
+        pathlib.Path(arguments.model),
+    )
+    try:
+        if not folder.is_dir():
+            files = ["config.json", "tokenizer.json", "model*.safetensors*"]
+            folder = pathlib.Path(
+                huggingface_hub.snapshot_download(arguments.model, allow_patterns=files)
+            )
+        tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        # From version 1.0, a tokenizer is compiled first. transformers still pins older ones.
+        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        text = np.array(tokenizer.encode(arguments.text.read_text("utf-8")).ids)
+        prompt = tokenizer.encode(arguments.prompt).ids
+        if len(text) < 2 or not prompt or arguments.tokens < 3:
+            parser.error("--prompt needs a token, --text needs two, and --tokens must be 3 or more")
+        load(folder, dtype)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot run {arguments.model}: {error}")
+
+    print(
+        "| weights | cache | perplexity | weights, MB | cache, bytes a token | tokens a second | text |"
+    )
+    print("| --- " * 7 + "|")
+    for weights in arguments.weights:
+        for cache in arguments.caches:
+            model = load(folder, dtype, None if cache == "none" else cache)
+            if weights != "none":
+                model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=weights)
+            cells, tokens = measure(model, text, prompt, arguments.tokens)
+            print(
+                f"| {' | '.join([weights, cache, *cells, repr(tokenizer.decode(tokens))])} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
