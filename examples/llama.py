@@ -210,7 +210,7 @@ def main() -> None:
         parser.error(f"cannot run {arguments.model}: {error}")
 
     print(
-        "| weights | cache | perplexity | weights, MB | cache, bytes a token | tokens a second | text |"
+        "| weights | cache | perplexity | weights, MB | cache, bytes a token | tokens/s | text |"
     )
     print("| --- " * 7 + "|")
     for weights in arguments.weights:

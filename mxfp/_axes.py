@@ -139,7 +139,8 @@ def _flatten_quantized(q: QTensor, axes: Axes) -> QTensor | None:
             dataclasses.replace(format, block=block or "row"),
         )
     if tensor_scale is not None:
-        tensor_scale = axes.flatten(for_each_row(tensor_scale))
+        is_one = tensor_scale.size == axes.sizes(shape)[0] == 1
+        tensor_scale = axes.flatten(tensor_scale if is_one else for_each_row(tensor_scale))
     values, scales = axes.flatten(q.values), axes.flatten(scales)
     cross_axis = -2 if stays_square else None
     return QTensor(values, scales, tensor_scale, format, -1, q.dtype, q.pad, cross_axis)

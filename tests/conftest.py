@@ -1,8 +1,17 @@
+import gc
+import importlib.metadata
 import os
 
 # The kernel interpreter blocks one XLA thread for each warpgroup, so it needs more than two.
 os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Compiling takes most of the time. This halves it, on the one jax that has these options.
+if importlib.metadata.version("jax").startswith("0.10."):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
 
 import hypothesis
 import jax
@@ -13,8 +22,14 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernels") and jax.__version_info__ < (0, 11):
+        pytest.skip("the kernels need jax 0.11")
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ H100 = "NVIDIA H100"
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability == "9.0"
 
-needs_kernels = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11), reason="the kernels need jax 0.11"
-)
+needs_kernels = pytest.mark.kernels
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="it needs an sm90 GPU")
 
 

@@ -10,7 +10,14 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose
 
 import mxfp
-from mxfp.attention import KVCache, cached_attention, dot_product_attention, explain
+from mxfp.attention import (
+    KVCache,
+    block_scores,
+    cached_attention,
+    dot_product_attention,
+    explain,
+    select_blocks,
+)
 from tests import hardware
 from tests.attention import oracle
 from tests.oracle import relative_error
@@ -126,6 +133,20 @@ def test_hopper_is_explained_and_lowered():
     assert "mxfp_decode" in hardware.lowered(
         decode, "cuda", LARGE.update(shape=(1, 1, 8, 128)), cache
     )
+
+
+@hardware.needs_kernels
+def test_hopper_lowers_the_sparse_and_weight_only_kernels():
+    def step(x, w):
+        options = {"backend": "hopper", "device": hardware.H100}
+        index = mxfp.quantized_dot(x[0, :, 0], w, recipe=None, **options)
+        scores = block_scores(x[:, :1], index[None], block_size=32, **options)
+        return select_blocks(scores, 4, 16, **options)
+
+    text = hardware.lowered(
+        step, "cuda", LARGE, mxfp.quantize(jnp.ones((128, 128), jnp.bfloat16), "mxfp4", 0)
+    )
+    assert all(f"mxfp_{name}" in text for name in ("weight_only", "block_scores", "select"))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,10 @@ def latent(**options):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: grouped(rope=Rope(32), window=3, use_sinks=True, normalize_qk="rms"), latent],
+    [
+        lambda: grouped(rope=Rope(32), window=3, use_sinks=True, normalize_qk="rms", recipe="fp8"),
+        lambda: latent(recipe=None),
+    ],
     ids=["grouped", "latent"],
 )
 def test_decoding_equals_the_whole_forward_pass(make):
@@ -89,7 +92,7 @@ def test_latent_attention_follows_deepseeks_formulas():
 
 
 def test_every_parameter_of_latent_attention_gets_a_gradient():
-    gradients = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X)).sum()))(latent())
+    gradients = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X)).sum()))(latent(recipe=None))
     assert all(np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))
 
 

@@ -63,7 +63,8 @@ def test_the_worked_example(route):
 @pytest.mark.parametrize("capacity", [1, 65, 74, 128, 129, 5000])
 def test_selection_against_a_python_sort(route, capacity, rng):
     is_interpreted = "backend" in route and not hardware.ON_HOPPER
-    shapes = [(4, 1)] if is_interpreted else itertools.product((1, 4, 8), (1, 2, 4))
+    shapes = [(4, 1)] if is_interpreted else list(itertools.product((1, 4, 8), (1, 2, 4)))
+    shapes = shapes if hardware.ON_GPU or capacity == 74 else shapes[::4]  # Each one compiles.
     select = functools.partial(select_blocks, k=16, init_blocks=2, local_blocks=3, **route)
     for index, (length, heads) in enumerate(shapes):
         scores = hard_scores(rng, (1 if is_interpreted else 3, length, heads, capacity))
@@ -77,7 +78,7 @@ def test_selection_against_a_python_sort(route, capacity, rng):
             for i in np.ndindex(scores.shape[:3])
         ]
         jitted = jax.jit(select)
-        for call in [select] + [jitted, jitted] * (index == 4):
+        for call in [select] + [jitted, jitted] * (index == 1):
             assert call(scores, visible=visible).reshape(-1, 16).tolist() == expected
 
 

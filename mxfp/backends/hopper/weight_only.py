@@ -8,6 +8,7 @@ whichever way round they are stored. The activations' columns are put in the ord
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,6 +57,18 @@ class _Config:
         return self.step // block if block else 0
 
     @property
+    def steps_a_strip(self) -> int:
+        """An [N, K] weight's scales come several steps at once: each row costs a request."""
+        widest = _SCALE_BYTES * (1 if self.tokens == _MAX_TOKENS else 2)
+        return (
+            1 if self.transposed or not self.blocks else math.gcd(self.steps, widest // self.blocks)
+        )
+
+    @property
+    def strip(self) -> int:
+        return max(_SCALE_BYTES, self.steps_a_strip * self.blocks)
+
+    @property
     def scales_rebias(self) -> bool:
         """Bounded scales can take on the elements' bias, which saves a multiplication."""
         return self.format.scale == "e4m3"
@@ -65,7 +78,7 @@ class _Arrays(NamedTuple):
     x: Any
     values: Any
     scales: Any  # None without blocks.
-    row_scales: Any  # [N], or None.
+    row_scales: Any  # [N], [1] for all, or None.
 
 
 class _Ring(NamedTuple):
@@ -79,6 +92,9 @@ class _Ring(NamedTuple):
 
     def slot(self, index: jax.Array) -> jax.Array:
         return lax.rem(index, self.x.shape[0])
+
+    def scales_at(self, config: _Config, index: jax.Array) -> Ref:
+        return self.scales.at[lax.rem(lax.div(index, config.steps_a_strip), self.scales.shape[0])]
 
 
 def _stored_row(matrix: Any, line: Any) -> Any:
@@ -131,11 +147,16 @@ def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
         for i in range(config.step // _PANEL):
             columns = pl.ds(step * config.step + i * _PANEL, _PANEL)
             copy(memory.x.at[tokens, columns], ring.x.at[slot, i])
-        if config.blocks:  # A last split may run past K. It reads zeros, and any scales will do.
-            block = jnp.minimum(step, memory.x.shape[1] // config.step - 1) * config.blocks
-            strip = rows, pl.ds(block & -_SCALE_BYTES, _SCALE_BYTES)
-            window = (pl.ds(block, config.blocks), rows) if config.transposed else strip
-            copy(memory.scales.at[window], ring.scales.at[slot])
+        if not config.blocks:
+            return
+        # A last split may run past K. It reads zeros, and any scales will do.
+        block = jnp.minimum(step, memory.x.shape[1] // config.step - 1) * config.blocks
+        strip = rows, pl.ds(block & -config.strip, config.strip)
+        window = (pl.ds(block, config.blocks), rows) if config.transposed else strip
+        is_first = index & (config.steps_a_strip - 1) == 0
+        scales = ring.scales_at(config, place.turn + index)
+        pl.when(is_first)(lambda: copy(memory.scales.at[window], scales))
+        pl.when(~is_first)(lambda: plgpu.barrier_arrive(ring.full.at[slot]))
 
 
 def _own_rows() -> jax.Array:
@@ -171,7 +192,7 @@ def _load_scales(config: _Config, scales: Ref, step: jax.Array, block: int) -> j
     """Both rows' scales, as words [2, 1], for one of the blocks in the thread's quarter."""
     rows = stack([_own_rows() + i for i in range(2)])
     blocks = spread(threads.place()[2] * (config.blocks // 4) + block, rows)
-    within_strip = blocks + (step * config.blocks & _SCALE_BYTES - 1)
+    within_strip = blocks + (step * config.blocks & config.strip - 1)
     codes = threads.load_shared(
         scales, *((blocks, rows) if config.transposed else (rows, within_strip)), 1
     )
@@ -188,7 +209,10 @@ def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
         plgpu.barrier_wait(ring.full.at[slot])
         values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
         halves = [_load_half(config, values, half) for half in range(2)]
-        scales = [_load_scales(config, ring.scales.at[slot], step, i) for i in range(owned)]
+        scales = [
+            _load_scales(config, ring.scales_at(config, place.turn + index), step, i)
+            for i in range(owned)
+        ]
         for panel in range(panels):
             words = _decode(config, halves[2 * panel // panels], panel % (panels // 2))
             words = pairs.scaled(words, scales[panel * owned // panels]) if scales else words
@@ -211,7 +235,7 @@ def _store(
     def _() -> None:
         sums = regroup(lambda x: x.reshape(2, -1).T, threads.from_matrix(total))
         if row_scales is not None:
-            scales = stack([slab + row + i for i in range(2)]) * 4
+            scales = stack([slab + row + i for i in range(2)]) * (4 * (row_scales.shape[0] > 1))
             scales = regroup(lambda x: x[:, 0], threads.load(row_scales, scales, 4, jnp.float32))
             sums *= spread(scales * 2.0 ** (_E4M3_RANGE * config.scales_rebias), sums, axis=1)
         if out.dtype == jnp.bfloat16:
@@ -248,13 +272,14 @@ def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
 
 
 def _ring(config: _Config) -> _Ring:
-    stage_bytes = config.tokens * config.step * 2 + _ROWS * (_BYTES + _SCALE_BYTES)
+    stage_bytes = config.tokens * config.step * 2 + _ROWS * (_BYTES + config.strip)
     stages, panels = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), config.step // _PANEL
-    scales = (config.blocks, _ROWS) if config.transposed else (_ROWS, _SCALE_BYTES)
+    scales = (config.blocks, _ROWS) if config.transposed else (_ROWS, config.strip)
+    strips = ceil_div(stages - 1, config.steps_a_strip) + 1
     return _Ring(
         plgpu.SMEM((stages, panels, config.tokens, _PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
         plgpu.SMEM((stages, 2, _BYTES, _BYTES), config.element.storage, transforms=(SWIZZLE,)),
-        plgpu.SMEM((stages, *scales), SCALE_DTYPES[config.format.scale]) if config.blocks else None,
+        plgpu.SMEM((strips, *scales), SCALE_DTYPES[config.format.scale]) if config.blocks else None,
         plgpu.Barrier(num_arrivals=panels + 2 + bool(config.blocks), num_barriers=stages),
         plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),
     )
@@ -268,11 +293,13 @@ def _arrays(config: _Config, x: jax.Array, weight: QTensor) -> _Arrays:
 
     x = pad_to_multiple(x, {1: config.step}).reshape(len(x), -1, config.step)
     row_scales = weight.tensor_scale if config.blocks else weight.scales
+    if row_scales is not None:
+        row_scales = pad_to_multiple(row_scales[:, 0], {0: SLAB if len(row_scales) > 1 else 1})
     return _Arrays(
         x[..., _column_order(config)].reshape(len(x), -1),
         as_stored(weight.values, 1),
         as_stored(weight.scales, config.blocks) if config.blocks else None,
-        None if row_scales is None else pad_to_multiple(row_scales[:, 0], {0: SLAB}),
+        row_scales,
     )
 
 

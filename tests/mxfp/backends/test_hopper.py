@@ -178,7 +178,7 @@ if hardware.ON_HOPPER:
 
 @pytest.mark.parametrize(("format", "axis", "m"), WEIGHT_ONLY)
 def test_weight_only_kernel(format, axis, m, rng):
-    k, n = (600, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
+    k, n = (1000, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
     x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
     w = rng.normal(size=(k, n)) * 2.0 ** rng.integers(-6, 6, (k // 10, n)).repeat(10, 0)
     expected = oracle.fake_quantize(w, format, 0)
@@ -192,3 +192,16 @@ def test_weight_only_kernel(format, axis, m, rng):
     assert not np.isfinite(actual[:, 7]).any()
     actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
     oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)
+
+
+@hardware.needs_hopper
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_weight_only_blocks_that_take_several_tiles(format):
+    x, w = (jax.random.normal(jax.random.key(n), (n, 3072), jnp.bfloat16) for n in (40, 40000))
+    q = mxfp.quantize(w * 2.0 ** (jnp.arange(3072, dtype=w.dtype)[None] // 32 % 5), format)
+    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "recipe": None}
+    ours, reference = (
+        mxfp.quantized_dot(x, q, preferred_element_type=jnp.float32, backend=name, **options)
+        for name in ("hopper", "reference")
+    )
+    np.testing.assert_allclose(ours, reference, atol=1e-4 * float(abs(reference).max()))
