@@ -209,9 +209,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(f"cannot run {arguments.model}: {error}")
 
-    print(
-        "| weights | cache | perplexity | weights, MB | cache, bytes a token | tokens/s | text |"
-    )
+    print("| weights | cache | perplexity | weights, MB | cache, bytes a token | tokens/s | text |")
     print("| --- " * 7 + "|")
     for weights in arguments.weights:
         for cache in arguments.caches:

@@ -12,7 +12,7 @@ from jax import lax
 from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks, repeat_to
 from mxfp._encoding import block_amax, per_tensor_shape
-from mxfp._formats import E4M3, E5M2, ELEMENTS, FORMATS, Format, element_of
+from mxfp._formats import E4M3, E5M2, ELEMENTS, FORMATS, SCALE_DTYPES, Format, element_of
 from mxfp._qtensor import QTensor, block_shape, blocks_of, carriers, multipliers
 
 if TYPE_CHECKING:
@@ -27,6 +27,14 @@ _NAMED_QTYPES = {name: FORMATS[name] for name in ("mxfp8", "mxfp4", "mxint8", "n
 
 def is_qarray(x: Any) -> bool:
     return "qwix" in sys.modules and isinstance(x, sys.modules["qwix"].QArray)
+
+
+def _is_e4m3(scales: jax.Array) -> bool:
+    """Whether `scales` are known to be e4m3 values. On a GPU, XLA can skip qwix's rounding."""
+    if isinstance(scales, jax.core.Tracer):
+        return False
+    known = np.asarray(scales).astype(np.float32)
+    return bool(((known.astype(E4M3).astype(np.float32) == known) | ~np.isfinite(known)).all())
 
 
 def _infer_format(
@@ -44,7 +52,8 @@ def _infer_format(
     if named:
         # A short axis is one partial block of the named size.
         is_partial = counts[axis] == 1 and isinstance(named.block, int) and tile < named.block
-        return Format(element, named.block if is_partial else tile, named.scale), axis, None
+        scale = "f32" if named.scale == "e4m3" and not _is_e4m3(qarray.scale) else named.scale
+        return Format(element, named.block if is_partial else tile, scale), axis, None
     if math.prod(counts) == 1 and ELEMENTS[element].is_fp8:
         return Format(element, "tensor", "f32"), axis, None
     squares = [i for i in cut if i != axis and tiles[i] == tile]
@@ -55,12 +64,9 @@ def _infer_format(
 
 def _store_scales(scales: jax.Array, qtype: Any, format: Format) -> jax.Array:
     """Float32 `scales` in the format's scale type, which must hold them."""
-    if format.scale == "f32":
-        return scales
-    if format.scale == "e4m3":
-        stored, nan = scales.astype(E4M3), 0x7F
-    else:
-        stored, nan = _rounding.to_e8m0(scales), 0xFF
+    if format.scale != "e8m0":
+        return scales.astype(SCALE_DTYPES[format.scale])
+    stored = _rounding.to_e8m0(scales)
     exact = (_rounding.multiplier(stored) == scales) | ~jnp.isfinite(scales)
     if not isinstance(exact, jax.core.Tracer) and not exact.all():
         raise ValueError(
@@ -69,7 +75,7 @@ def _store_scales(scales: jax.Array, qtype: Any, format: Format) -> jax.Array:
         )
     # A traced value cannot raise, and must not pass for the right one.
     stored_bits = lax.bitcast_convert_type(stored, jnp.uint8)
-    return lax.bitcast_convert_type(jnp.where(exact, stored_bits, nan), stored.dtype)
+    return lax.bitcast_convert_type(jnp.where(exact, stored_bits, 0xFF), stored.dtype)
 
 
 def from_qwix(qarray: "qwix.QArray", axis: int | None = None) -> QTensor:

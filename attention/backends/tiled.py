@@ -83,6 +83,11 @@ def _over_keys(
     )
 
 
+def _queries(problem: Problem, rows: Span, dtype: np.dtype) -> Tile:
+    # If XLA sees that both operands were fp8, a GPU sums in its short accumulator.
+    return lax.optimization_barrier(problem.q.window(rows.start, rows.size).tile(dtype))
+
+
 def _product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
     """An einsum of `x` [B, N, rows, ...], whose heads join its rows, and `y` [B, K, ...]."""
     grouped = x.astype(y.dtype).reshape(*y.shape[:2], -1, x.shape[3])
@@ -138,7 +143,7 @@ def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
     visibility, length = problem.visibility, problem.k.length
     assert visibility.blocks is not None
     q, ids = (
-        problem.q.window(rows.start, rows.size).tile(dtype),
+        _queries(problem, rows, dtype),
         rows.of(visibility.blocks, 1).swapaxes(1, 2),
     )
     low, high = (bound[:, None, :, None] for bound in visibility.bounds(rows.indices, length))
@@ -176,7 +181,7 @@ def _run(problem: Problem, target: Target) -> Solution:
         )
 
     def solve(rows: Span) -> Softmax:
-        q = problem.q.window(rows.start, rows.size).tile(tiling.dtype)
+        q = _queries(problem, rows, tiling.dtype)
 
         def step(columns: Span, softmax: Softmax) -> Softmax:
             k, v = problem.keys_and_values(columns, tiling.dtype)
@@ -211,7 +216,7 @@ def gradients(
 
     def add_rows(index: jax.Array, sums: Gradients) -> Gradients:
         rows = span_at(index, tiling.rows, problem.q.length)
-        q = problem.q.window(rows.start, rows.size).tile(tiling.dtype)
+        q = _queries(problem, rows, tiling.dtype)
         pull = rows.of(cotangent, 1).swapaxes(1, 2).astype(tiling.dtype)
         lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, mean_pull))
         counts = (rows.indices >= rows.first)[None, None, :, None] & (lse > -jnp.inf)

@@ -130,7 +130,8 @@ def _pack_nnx(fn: Callable[[Any], Any], model: Any, settings: Settings) -> Any:
     model = nnx.clone(model)
     for _, module in modules(model):
         set_class(module, plain_class(module))
-    graphdef, weights, rest = nnx.split(model, WEIGHTS, ...)
+    graphdef, state = nnx.split(model)
+    weights, rest = nnx.split_state(state, WEIGHTS, ...)
 
     def call(weights: Any) -> None:
         fn(nnx.merge(graphdef, weights, rest, copy=True))

@@ -136,7 +136,8 @@ def test_hopper_is_explained_and_lowered():
 
 
 @hardware.needs_kernels
-def test_hopper_lowers_the_sparse_and_weight_only_kernels():
+@jax.enable_x64()
+def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
     def step(x, w):
         options = {"backend": "hopper", "device": hardware.H100}
         index = mxfp.quantized_dot(x[0, :, 0], w, recipe=None, **options)

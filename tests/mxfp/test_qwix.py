@@ -31,7 +31,12 @@ def test_there_and_back_keeps_every_value(format, rng):
         ("mxfp8", {"channelwise_axes": [0], "tiled_axes": {1: 32}}, "mxfp8", -1),
         ("mxfp4", {"channelwise_axes": [1], "tiled_axes": {0: 32}}, "mxfp4", -2),
         ("mxint8", {"channelwise_axes": [0], "tiled_axes": {1: 32}}, "mxint8", -1),
-        ("nvfp4", {"channelwise_axes": [0], "tiled_axes": {1: 16}}, "nvfp4", -1),
+        (
+            "nvfp4",
+            {"channelwise_axes": [0], "tiled_axes": {1: 16}},
+            "e2m1 with an f32 scale per 16",
+            -1,
+        ),
         (jnp.float8_e4m3fn, {"channelwise_axes": [1]}, "fp8", -2),
         (jnp.float8_e4m3fn, {}, "fp8_tensor", -1),
         (jnp.float8_e4m3fn, {"tiled_axes": {0: 128, 1: 128}}, "fp8_block2d", -1),
@@ -45,6 +50,14 @@ def test_what_qwix_makes_keeps_its_values_and_format(qtype, options, format, axi
     q = jax.jit(mxfp.from_qwix)(qarray)
     assert (q.format.name, q.axis, q.dtype) == (format, axis, jnp.bfloat16)
     np.testing.assert_array_equal(oracle.f64(q.dequantize()), oracle.f64(qwix.dequantize(qarray)))
+
+
+def test_nvfp4_scales_that_were_never_rounded_are_kept(rng):
+    x = jnp.asarray(rng.normal(size=(2, 32)), jnp.float32)
+    qarray = qwix.quantize(x, "nvfp4", channelwise_axes=[0], tiled_axes={1: 16})
+    assert mxfp.from_qwix(qarray).format.name == "nvfp4"
+    qarray = qarray.replace(scale=qarray.scale * 1.01)
+    np.testing.assert_array_equal(mxfp.from_qwix(qarray).dequantize(), qwix.dequantize(qarray))
 
 
 def test_a_qarray_is_an_operand_and_its_zero_blocks_do_not_spoil_folding(rng):

@@ -62,7 +62,8 @@ def step(fn, params, x, hidden):
 
 @functools.cache
 def on_one_device(recipe):
-    return jax.jit(functools.partial(step, mxfp.quantize_fn(layers, recipe)))(*inputs())
+    with jax.default_device(jax.devices("cpu")[0]):  # As the mesh: noise follows the data's bits.
+        return jax.jit(functools.partial(step, mxfp.quantize_fn(layers, recipe)))(*inputs())
 
 
 def assert_all_close(actual, expected):

@@ -26,4 +26,6 @@ def launch(
         unsafe_no_auto_barriers=True,
     )
     kernel = plgpu.kernel(body, out_type=tuple(outputs), compiler_params=params, **options)
-    return _compat.vary_like(list(kernel(*inputs)), inputs)
+    with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
+        results = kernel(*inputs)
+    return _compat.vary_like(list(results), inputs)

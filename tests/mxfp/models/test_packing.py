@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import mxfp
 from mxfp import QTensor, quantize_fn, quantize_params
-from tests import oracle
+from tests import hardware, oracle
 
 rng = np.random.default_rng(0)
 X, W = rng.normal(size=(4, 64)).astype("f"), rng.normal(size=(2, 64, 64)).astype("f") / 8
@@ -77,6 +77,7 @@ def assert_floats(tree):
     return tree
 
 
+@pytest.mark.skipif(hardware.ON_GPU, reason="cuBLAS's workspace would hide the weights")
 def test_a_stack_is_never_decoded_whole():
     w = jax.eval_shape(
         lambda w: quantize_params(scanned, w, X), jax.ShapeDtypeStruct((256, 64, 64), "float32")
