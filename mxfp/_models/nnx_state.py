@@ -53,13 +53,17 @@ def call_stateful(
         structure, before = nnx.split(copies)
         values = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(before)}
         # The model's parts run plainly here, as this call quantizes them all.
-        classes = [(module, type(module)) for _, module in modules(model)]
-        for module, _ in classes:
-            set_class(module, plain_class(module))
+        classes = [
+            (node, type(node))
+            for _, node in nnx.iter_graph(model)
+            if isinstance(node, nnx.Module | Packed)
+        ]
+        for node, cls in classes:  # A packed weight is floats here, and filters must find it.
+            set_class(node, nnx.Param if cls is Packed else plain_class(node))
         args, kwargs = jax.tree.unflatten(tree, replaced(leaves, stateful, others))
         result = fn(model if is_module else weights, *args, **kwargs)
-        for module, cls in classes:
-            set_class(module, cls)
+        for node, cls in classes:
+            set_class(node, cls)
         new_structure, after = nnx.split(copies)
         if new_structure != structure:
             with nnx.split_context(tag) as context:

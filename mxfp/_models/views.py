@@ -16,6 +16,10 @@ from mxfp._models.provenance import Equation
 from mxfp._qtensor import QTensor
 
 _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient"}
+_REARRANGEMENTS = {
+    "broadcast_in_dim", "dynamic_slice", "gather", "reshape", "slice", "split", "squeeze",
+    "unstack",
+}  # fmt: skip
 
 
 def as_floats(tree: Any) -> Any:
@@ -102,22 +106,12 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[QTensor] | None:
         return [q]
     if name == "transpose":
         return [q.transpose(eqn.params["permutation"])]
-    if name == "convert_element_type" and jnp.issubdtype(
-        dtype := eqn.params["new_dtype"], jnp.floating
-    ):
-        return [dataclasses.replace(q, dtype=dtype)] if dtype.itemsize > 1 else None
-    rearranges = (
-        "broadcast_in_dim",
-        "dynamic_slice",
-        "gather",
-        "reshape",
-        "slice",
-        "split",
-        "squeeze",
-        "unstack",
-    )
+    if name == "convert_element_type":
+        dtype = eqn.params["new_dtype"]
+        is_wide_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+        return [dataclasses.replace(q, dtype=dtype)] if is_wide_float else None
     axis = q.axis + q.ndim
-    if name not in rearranges or (moved := follow(eqn, axis)) is None:
+    if name not in _REARRANGEMENTS or (moved := follow(eqn, axis)) is None:
         return None
     old, shape = q.shape[axis], eqn.outvars[0].aval.shape
     block = math.lcm(block_length(q.format) or old, element_of(q.format).group)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,6 +121,24 @@ def test_lora_on_a_packed_nnx_model():
     actual, expected = step(packed), step(model)
     assert set(actual) == {"bias", "lora"}
     assert_allclose(actual["lora"]["lora_b"][...], expected["lora"]["lora_b"][...], atol=1e-4)
+
+
+def test_an_nnx_stack_under_scan():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.asarray(W))
+
+        def __call__(self, x):
+            axes = nnx.StateAxes({nnx.Param: 0}), nnx.Carry
+            return nnx.scan(lambda self, x: x @ self.w[...], in_axes=axes, out_axes=nnx.Carry)(
+                self, x
+            )
+
+    packed, (first, second) = quantize_params(Stack(), X), oracle.fake_quantize(W, "mxfp4", 1)
+    for call in (packed, functools.partial(nnx.jit(lambda model, x: model(x)), packed)):
+        assert_allclose(call(X), X @ first @ second, atol=1e-5)
+        assert isinstance(packed.w.get_value(), QTensor)
+        assert not nnx.state(packed, nnx.Param)
 
 
 def test_linen():
