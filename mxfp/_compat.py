@@ -17,6 +17,14 @@ def interpreting_kernels() -> bool:
     return _config.pallas_tpu_interpret_mode_context_manager.value is not None
 
 
+def inline_ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
+    """A Ref's type for `inline_mgpu`. From jax 0.12, it must say that it only reads an input."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    access: Any = {"write": write} if jax.__version_info__ >= (0, 12) else {}
+    return plgpu.RefType(transforms, **access)
+
+
 def store_in_any_layout(ref: Any, x: jax.Array) -> None:
     """`ref[...] = x` in a kernel. From jax 0.12, that refuses to write part of a cache line."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -49,6 +57,7 @@ def cudnn_attention_gradients(
             mask_type=cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
             layout=cudnn.AttentionLayout.BTNH.value,
             sliding_window_length=None,
+            **({"score_mod": None} if jax.__version_info__ >= (0, 12) else {}),
         )
     )
 

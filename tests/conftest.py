@@ -32,6 +32,10 @@ def pytest_runtest_setup(item):
         pytest.skip("the kernels need jax 0.11")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Or pytest searches JAX's caches for garbage, until xdist interrupts it.
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

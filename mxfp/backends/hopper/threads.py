@@ -51,13 +51,15 @@ def _inline(
     is_array = [isinstance(x, jax.Array) and not isinstance(x, jax.Ref) for x in arguments]
     result = dtype and plgpu.ShapeDtypeStruct((*shape, THREADS), dtype, _LAYOUT)
 
+    ref_type = _compat.inline_ref_type((SWIZZLE,) * swizzled, write=dtype is None)
+
     def view(x: Any) -> Any:
         if isinstance(x, mgpu.FragmentedArray):
             return np.fromiter(scalars_of(x), object).reshape(x.shape[:-1])
         return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(x))
 
     @plgpu.inline_mgpu(
-        arg_types=[_LAYOUT if flag else plgpu.RefType((SWIZZLE,) * swizzled) for flag in is_array],
+        arg_types=[_LAYOUT if flag else ref_type for flag in is_array],
         return_type=result,
     )
     def emit(_: Any, *values: Any) -> Any:
@@ -99,6 +101,19 @@ def instruction(
     return _inline(each, xs, xs[0].shape[:-1], dtype)
 
 
+def _take_rows(x: jax.Array, rows: list[int]) -> jax.Array:
+    """For the interpreter: `x[rows]` by slices of even steps, as a kernel holds no constants."""
+    parts = []
+    while rows:
+        first, step = rows[0], rows[min(1, len(rows) - 1)] - rows[0]
+        count = next((i for i, row in enumerate(rows) if row != first + i * step), len(rows))
+        count = count if step >= 0 else 1
+        part = lax.slice_in_dim(x, first, first + (count - 1) * step + 1, max(step, 1))
+        parts.append(jnp.broadcast_to(part, (count, THREADS)))
+        rows = rows[count:]
+    return jnp.concatenate(parts)
+
+
 def regroup(fn: Callable[..., np.ndarray], *xs: jax.Array) -> jax.Array:
     """Renames registers, for free. `fn` indexes, reshapes or stacks NumPy stand-ins for `xs`."""
     ends = np.cumsum([x.size // THREADS for x in xs])
@@ -106,7 +121,7 @@ def regroup(fn: Callable[..., np.ndarray], *xs: jax.Array) -> jax.Array:
     sources = np.asarray(fn(*(part.reshape(x.shape[:-1]) for part, x in parts)))
     if _compat.interpreting_kernels():
         flat = jnp.concatenate([x.reshape(-1, THREADS) for x in xs])
-        return jnp.stack([flat[i] for i in sources.flat]).reshape(*sources.shape, THREADS)
+        return _take_rows(flat, sources.ravel().tolist()).reshape(*sources.shape, THREADS)
 
     def pick(*values: np.ndarray) -> np.ndarray:
         return np.concatenate([v.ravel() for v in values])[sources.ravel()]
