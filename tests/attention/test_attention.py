@@ -124,7 +124,7 @@ def test_hopper_is_explained_and_lowered():
     assert (plan.backend, plan.declined["hopper"]) == ("tiled", "its flash kernel has no softcap")
     attend = functools.partial(dot_product_attention, is_causal=True, device=hardware.H100)
     gradient = jax.grad(lambda x: attend(x, x, x).sum())
-    text = hardware.lowered(gradient, "cuda", LARGE)
+    text = hardware.lowered(gradient, "cuda", LARGE.update(shape=(1, 9, 2, 64)))
     assert "mxfp_flash" in text
     assert "__cudnn$fmha" in text
     assert "mosaic" not in hardware.lowered(gradient, "tpu", LARGE)

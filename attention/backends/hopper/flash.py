@@ -106,7 +106,8 @@ class _Block:
 def _copy_run(block: _Block, run: _Run) -> None:
     memory, shared = block.memory, block.shared
     head = lax.div(run.head, memory.q.shape[2] // memory.v.shape[1])
-    channels = pl.ds(0, 128)  # The copy engine pads a head of 64 with zeros.
+    # The copy engine pads a head of 64 with zeros. Pallas allows that only from a traced start.
+    channels = pl.ds(0 * run.batch, 128)
     plgpu.barrier_wait(shared.q_empty.at[0])
     queries = memory.q.at[run.batch, pl.ds(run.row, QUERIES), run.head, channels]
     plgpu.copy_gmem_to_smem(queries, shared.q, shared.q_full)
