@@ -17,6 +17,7 @@ from flax import nnx
 import mxfp
 
 HEAD = 32
+TUNED = "mxfp4-tuned"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,15 @@ SIZES = {
         width=384, hidden=1024, layers=6, batch=32, length=256, steps=1000, held_out_batches=32
     ),
 }
+
+
+def rules_for(recipe: str, layers: int) -> dict[str, mxfp.Recipe | str | None]:
+    if recipe != TUNED:
+        return {"blocks/.*": recipe}
+    # With two bits of magnitude, clipping a block's largest value costs less than coarser steps.
+    floor, noisy = mxfp.Quantizer("mxfp4", "floor"), mxfp.Quantizer("mxfp4", stochastic=True)
+    tuned = mxfp.Recipe(floor, (noisy, floor), ("mxfp4", noisy), hadamard=32)
+    return {f"blocks/layers/{layers - 1}/.*": None, "blocks/.*": tuned}
 
 
 class Run(NamedTuple):
@@ -113,8 +123,8 @@ def split_windows(text: bytes, size: Size) -> tuple[np.ndarray, np.ndarray]:
 
 def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.ndarray) -> Run:
     model = Transformer(size, nnx.Rngs(seed))
-    if recipe != "bf16":
-        model = mxfp.quantize_model(model, {"blocks/.*": recipe})  # The only line that differs.
+    if recipe != "bf16":  # The only difference between the runs.
+        model = mxfp.quantize_model(model, rules_for(recipe, size.layers))
     schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, size.steps // 10, size.steps, 1e-4)
     adam = optax.chain(
         optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.1)
@@ -165,7 +175,7 @@ def main() -> None:
         "--text", type=pathlib.Path, metavar="FILE", help="default: Python's library"
     )
     parser.add_argument(
-        "--recipes", nargs="+", default=["mxfp8"], choices=mxfp.RECIPES, metavar="NAME"
+        "--recipes", nargs="+", default=["mxfp8"], choices=[*mxfp.RECIPES, TUNED], metavar="NAME"
     )
     parser.add_argument(
         "--size", default="small", choices=SIZES, help="large: 10.8M parameters, for a GPU"

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md."""
+"""Prints rows of the table in docs/performance.md."""
 
 import argparse
 import importlib.metadata
@@ -9,54 +9,63 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from examples.benchmarks import attention, dot, rope, sparse, training, weights
+from examples.benchmarks import attention, dot, rope, sparse, table, training, weights
+from examples.benchmarks.harness import Shape, measure
 
+# Each suite makes the race for a shape, and has shapes of its own.
 SUITES = {
-    "dot": dot.against_peers,
-    "routes": dot.routes,
-    "quantize": dot.quantize,
-    "training": training.mlp,
-    "tracing": training.tracing,
-    "rope": rope.layouts,
-    "forward": attention.forward,
-    "backward": attention.backward,
-    "decode": attention.decode,
-    "cpu-cache": attention.cpu,
-    "weights": weights.weight_only,
-    "select": sparse.selection,
-    "sparse": sparse.decode,
+    "dot": (dot.against_peers, dot.LARGE),
+    "routes": (dot.routes, dot.OTHER),
+    "quantize": (dot.quantize, [(1, 8192, 8192)]),
+    "mlp": (training.mlp, [training.LLAMA_8B]),
+    "block": (training.block, [training.LLAMA_8B]),
+    "tracing": (training.tracing, [(4, 14336, 4096), (40, 14336, 4096)]),
+    "rope": (rope.layouts, [(8192, 32, 128)]),
+    "forward": (attention.forward, [(2, 8192, 128)]),
+    "backward": (attention.backward, [(2, 8192, 128)]),
+    "decode": (attention.decode, [(16, 16384, 128)]),
+    "cache": (attention.on_cpu, attention.CPU_CASES),
+    "weights": (weights.weight_only, weights.SHAPES),
+    "select": (sparse.selection, [(256, 74, 16), (256, 1024, 16)]),
+    "sparse": (sparse.decode, [(16, 131072, 128)]),
 }
 
 
-def shape(text: str) -> dot.Shape:
-    m, n, k = map(int, text.split("x"))
-    if min(m, n, k) < 1:
+def shape(text: str) -> Shape:
+    a, b, c = map(int, text.split("x"))
+    if min(a, b, c) < 0:
         raise ValueError(text)
-    return m, n, k
+    return a, b, c
+
+
+def run(suite: str, shapes: list[Shape] | None = None) -> None:
+    make_race, own_shapes = SUITES[suite]
+    for size in shapes or own_shapes:
+        race = make_race(*size)
+        for cells in table.rows(race, measure(race.contenders)):
+            print(table.markdown([f"`{suite}`" if cells[0] else "", *cells]), flush=True)
 
 
 def main() -> None:
-    epilog = "\n".join(f"{name:10}{suite.__doc__}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         "python -m examples.benchmarks",
         description=__doc__,
-        epilog=epilog,
+        epilog="\n".join(f"{name:10}{suite.__doc__}" for name, (suite, _) in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument(
-        "--shape",
-        type=shape,
-        action="append",
-        metavar="MxNxK",
-        help="in place of a suite's own; may be repeated",
+        "--shape", type=shape, action="append", metavar="AxBxC", help="in place of a suite's own"
     )
     arguments = parser.parse_args()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "qwix"))
-    flags = os.environ.get("XLA_FLAGS", "default XLA flags")
+    flags, rates = os.environ.get("XLA_FLAGS", "default XLA flags"), table.ceilings()
     print(f"{jax.devices()[0].device_kind}, {versions}, {flags}")
-    for name in arguments.suites:
-        SUITES[name](arguments.shape)
+    print(f"Memory: {rates.bytes / 1e9:.0f} GB/s.", end=" ")
+    print(f"fp8: {rates.fp8_flops / 1e12:.4g} TFLOP/s. bf16: {rates.bf16_flops / 1e12:.4g}.\n")
+    print(table.markdown(table.HEADER), table.markdown(["---"] * len(table.HEADER)), sep="\n")
+    for suite in arguments.suites:
+        run(suite, arguments.shape)
 
 
 if __name__ == "__main__":

@@ -10,154 +10,100 @@ from jax import lax
 
 import mxfp
 from examples.benchmarks import peers
-from examples.benchmarks.harness import Contender, close_to, microseconds, print_table, race
+from examples.benchmarks.harness import Contender, Race, Work, close_to, label, nbytes, random
 from examples.benchmarks.peers import CONTRACT_LAST
 
-Shape = tuple[int, int, int]  # M, N, K
-
 LARGE = [(8192, 8192, 8192), (8192, 14336, 4096)]
-OTHER = [
-    (4096, 4096, 4096),
-    (128, 128, 128),
-    (16, 8192, 8192),
-    (64, 64, 32768),
-    (5743, 2880, 2881),
-]
-BACKENDS = ("auto", "hopper", "scaled_matmul", "tiled", "reference")
+OTHER = [(4096, 4096, 4096), (128, 128, 128), (64, 64, 32768), (5743, 2880, 2881)]
 ROUTE_TOLERANCE = 4e-3  # Rounding the result to bf16 takes up to half of this.
 OTHER_ROUNDING_TOLERANCE = 0.08  # Between two 8-bit roundings of the same operands.
 
 
-def _operands(m: int, n: int, k: int) -> tuple[jax.Array, jax.Array]:
-    a, b = (
-        jax.random.normal(jax.random.key(i), (r, k), jnp.bfloat16) for i, r in enumerate((m, n))
-    )
-    return a, b
-
-
-def _dot(**options: Any) -> Callable[..., jax.Array]:
+def dot(**options: Any) -> Callable[..., jax.Array]:
     return functools.partial(mxfp.quantized_dot, dimension_numbers=CONTRACT_LAST, **options)
 
 
-def _reference(a: Any, b: Any, recipe: str | None) -> jax.Array:
-    dot = _dot(recipe=recipe, backend="reference", preferred_element_type=jnp.float32)
-    return jax.jit(dot, compiler_options={"xla_gpu_enable_triton_gemm": False})(a, b)
+def reference(a: Any, b: Any, recipe: str | None) -> jax.Array:
+    exact = dot(recipe=recipe, backend="reference", preferred_element_type=jnp.float32)
+    return jax.jit(exact, compiler_options={"xla_gpu_enable_triton_gemm": False})(a, b)
 
 
-def _stored(a: jax.Array, b: jax.Array, recipe: str) -> tuple[mxfp.QTensor, mxfp.QTensor]:
-    lhs, rhs = mxfp.RECIPES[recipe].forward
-    return mxfp.quantize(a, lhs.format), mxfp.quantize(b, rhs.format)
+def plain_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return lax.dot_general(a, b, CONTRACT_LAST)
 
 
 def _bf16(a: jax.Array, b: jax.Array) -> Contender:
-    plain = functools.partial(lax.dot_general, dimension_numbers=CONTRACT_LAST)
-    return Contender("bf16 `dot_general`", plain, (a, b), close_to(_reference(a, b, None), 4e-3))
+    return Contender("bf16", plain_dot, (a, b), close_to(reference(a, b, None), ROUTE_TOLERANCE))
 
 
-def _contenders(shape: Shape) -> Iterator[Contender]:
-    a, b = _operands(*shape)
-    yield _bf16(a, b)
-    roughly = close_to(_reference(a, b, None), OTHER_ROUNDING_TOLERANCE)
-    for recipe in ("mxfp8", "mxfp4", "fp8", "fp8_block"):
-        check, (qa, qb) = close_to(_reference(a, b, recipe), ROUTE_TOLERANCE), _stored(a, b, recipe)
-        dot = functools.partial(mxfp.quantized_dot, recipe=recipe)
-        yield Contender(f"**stored `{recipe}`**", _dot(), (qa, qb), check)
-        yield Contender(f"**stored `{recipe}`, rhs [K, N]**", dot, (qa, qb.T), check)
-        if recipe == "mxfp8":
-            yield Contender(
-                "`jax.nn.scaled_matmul`, stored `mxfp8`", peers.scaled_matmul, (qa, qb), check
-            )
-        if recipe.startswith("fp8"):
-            yield from peers.torch_scaled_mm(
-                f"`torch._scaled_mm`, stored `{recipe}`", qa, qb, check
-            )
-        yield Contender(f"**`{recipe}` from bf16**", _dot(recipe=recipe), (a, b), check)
-        yield Contender(f"**`{recipe}` from bf16, rhs [K, N]**", dot, (a, b.T), check)
-        if recipe in ("mxfp8", "fp8"):
-            quantize = functools.partial(peers.qwix_quantize, format=recipe)
-            yield Contender(
-                f"qwix, `{recipe}` from bf16",
-                lambda a, b, quantize=quantize: peers.qwix_dot(quantize(a), quantize(b)),
-                (a, b),
-                roughly,
-            )
+def _work(a: Any, b: Any) -> Work:
+    (m, k), n = a.shape, b.shape[0]
+    return Work(nbytes(a, b) + 2 * m * n, fp8_flops=2 * m * n * k)
 
 
-def _label(shape: Shape) -> str:
-    return "x".join(map(str, shape))
-
-
-def against_peers(shapes: list[Shape] | None) -> None:
-    """Stored and bf16 operands, beside bf16, scaled_matmul, qwix and torch."""
-    header, rows = (
-        [
-            "",
-        ],
-        {},
+def _contenders(a: jax.Array, b: jax.Array, recipe: str) -> Iterator[Contender]:
+    check, (left, right) = (
+        close_to(reference(a, b, recipe), ROUTE_TOLERANCE),
+        mxfp.RECIPES[recipe].forward,
     )
-    for shape in shapes or LARGE:
-        timings = race(list(_contenders(shape)))
-        bf16 = next(iter(timings.values()))
-        header += [f"{_label(shape)}: µs", "x bf16", "by wall clock"]
-        for name, timing in timings.items():
-            rows.setdefault(name, [name]).extend(
-                [
-                    microseconds(timing.seconds),
-                    f"{bf16.seconds / timing.seconds:.2f}",
-                    f"{bf16.wall_seconds / timing.wall_seconds:.2f}",
-                ]
-            )
-    print_table("Against the peers", header, rows.values())
+    stored = mxfp.quantize(a, left.format), mxfp.quantize(b, right.format)
+    turned = functools.partial(mxfp.quantized_dot, recipe=recipe)
+    for name, (x, w) in {f"stored `{recipe}`": stored, f"`{recipe}` from bf16": (a, b)}.items():
+        yield Contender(name, dot(recipe=recipe), (x, w), check, _work(x, w))
+        yield Contender(name, turned, (x, w.T), check, _work(x, w))
+    if recipe == "mxfp8":
+        yield Contender("`scaled_matmul`, stored `mxfp8`", peers.scaled_matmul, stored, check)
+    if recipe.startswith("fp8"):
+        yield from peers.torch_scaled_mm(f"torch, stored `{recipe}`", *stored, check)
+    if recipe in ("mxfp8", "fp8"):
+        roughly = close_to(reference(a, b, None), OTHER_ROUNDING_TOLERANCE)
+        by_qwix = functools.partial(peers.qwix_dot, format=recipe)
+        yield Contender(f"qwix, `{recipe}` from bf16", by_qwix, (a, b), roughly)
 
 
-def _route_rows(shape: Shape) -> Iterator[list[str]]:
-    a, b = _operands(*shape)
-    contenders, plans = [_bf16(a, b)], {}
+def against_peers(m: int, n: int, k: int) -> Race:
+    """M x N x K, from stored and bf16 operands, beside scaled_matmul, qwix and torch."""
+    a, b = random(0, m, k), random(1, n, k)
+    ours = (c for r in ("mxfp8", "mxfp4", "fp8", "fp8_block") for c in _contenders(a, b, r))
+    return Race(f"{label((m, n, k))}, rhs [N, K] / [K, N]", [_bf16(a, b), *ours])
+
+
+def routes(m: int, n: int, k: int) -> Race:
+    """M x N x K from bf16: `auto`, and then each other back end that can run."""
+    a, b = random(0, m, k), random(1, n, k)
+    contenders = [_bf16(a, b)]
     for recipe in ("mxfp8", "fp8", "fp8_block"):
-        check = close_to(_reference(a, b, recipe), ROUTE_TOLERANCE)
-        plans[recipe] = mxfp.explain(a, b, CONTRACT_LAST, recipe)
-        for backend in ("auto", *plans[recipe].able):
-            dot = _dot(recipe=recipe, backend=backend)
-            contenders.append(Contender(f"{recipe} {backend}", dot, (a, b), check))
-    times = {name: microseconds(t.seconds) for name, t in race(contenders).items()}
-    for recipe, plan in plans.items():
-        cells = [times.get(f"{recipe} {backend}", "") for backend in BACKENDS]
-        yield [_label(shape), f"`{recipe}`", plan.backend, *cells, times[contenders[0].name]]
+        check = close_to(reference(a, b, recipe), ROUTE_TOLERANCE)
+        plan = mxfp.explain(a, b, CONTRACT_LAST, recipe)
+        others = [name for name in plan.able if name != plan.backend]
+        note = " / ".join([f"auto: {plan.backend}", *others])
+        contenders += [
+            Contender(
+                f"`{recipe}`",
+                dot(recipe=recipe, backend=name),
+                (a, b),
+                check,
+                _work(a, b),
+                note=note,
+            )
+            for name in ("auto", *others)
+        ]
+    return Race(label((m, n, k)), contenders)
 
 
-def routes(shapes: list[Shape] | None) -> None:
-    """`auto` beside each back end, on small, skinny and unaligned shapes."""
-    rows = (row for shape in shapes or OTHER for row in _route_rows(shape))
-    header = ["MxNxK", "recipe", "`auto` takes", *BACKENDS, "bf16"]
-    print_table("Routes from bf16 operands, µs", header, rows)
+def quantize(batch: int, rows: int, columns: int) -> Race:
+    """`quantize` of batch x rows x columns along either of the last two, beside a copy."""
+    x = random(0, batch, rows, columns)
 
+    def contender(format: str, axis: int) -> Contender:
+        fn = functools.partial(mxfp.quantize, format=format, axis=axis)
+        expected = fn(x, backend="reference")
 
-def quantize(shapes: list[Shape] | None) -> None:
-    """`quantize` along either axis, as a share of a copy's bandwidth."""
-    m, _, k = (shapes or LARGE)[0]
-    x, _ = _operands(m, 1, k)
-    contenders, traffic = (
-        [Contender("copy", jnp.negative, (x,), close_to(-x, 0))],
-        {"copy": 2 * x.nbytes},
-    )
-    for format in mxfp.FORMATS:
-        for axis in (-1, 0):
-            fn = functools.partial(mxfp.quantize, format=format, axis=axis)
-            expected = fn(x, backend="reference")
-            traffic[f"{format} {axis}"] = x.nbytes + expected.nbytes
+        def check(q: mxfp.QTensor) -> None:
+            close_to(expected.dequantize(jnp.float32), 0)(q.dequantize(jnp.float32))
 
-            def check(q: mxfp.QTensor, expected: mxfp.QTensor = expected) -> None:
-                close_to(expected.dequantize(jnp.float32), 0)(q.dequantize(jnp.float32))
+        return Contender(f"`{format}`", fn, (x,), check, Work(nbytes(x, expected)))
 
-            contenders.append(Contender(f"{format} {axis}", fn, (x,), check))
-    timings = race(contenders)
-    bandwidth = {name: traffic[name] / timing.seconds for name, timing in timings.items()}
-
-    def cells(name: str) -> list[str]:
-        return [microseconds(timings[name].seconds), f"{bandwidth[name] / bandwidth['copy']:.0%}"]
-
-    print_table(
-        f"`quantize` of bf16 [{m}, {k}], where a copy moves {bandwidth['copy'] / 1e9:.0f} GB/s",
-        ["format", "last axis: µs", "of copy bandwidth", "first axis: µs", "of copy bandwidth"],
-        ([f"`{name}`", *cells(f"{name} -1"), *cells(f"{name} 0")] for name in mxfp.FORMATS),
-    )
+    ours = (contender(format, axis) for format in mxfp.FORMATS for axis in (-1, -2))
+    copy = Contender("copy", jnp.negative, (x,), close_to(-x, 0))
+    return Race(f"bf16 {list(x.shape)}, axis -1 / -2", [copy, *ours])

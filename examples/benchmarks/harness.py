@@ -1,26 +1,34 @@
-"""Checks contenders, times them in turns, and prints Markdown tables."""
+"""Checks contenders, and times them in turns."""
 
 import concurrent.futures
 import dataclasses
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+Shape = tuple[int, int, int]
 
 ROUNDS, CALLS = 5, 8
 REST_SECONDS = 0.03  # So that no contender inherits clocks that the last one throttled.
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
+class Timing(NamedTuple):
     """Seconds a call: in kernels (on a GPU), and by the wall clock, back to back."""
 
     seconds: float
     wall_seconds: float
+
+
+class Work(NamedTuple):
+    """What a job cannot avoid: reading its inputs, writing its results, and multiplying."""
+
+    bytes: float = 0
+    fp8_flops: float = 0
+    bf16_flops: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Contender:
 
     Attributes:
       check: takes its result and raises if that is wrong.
+      work: sets its floor. Peers have none.
       timer: times a function outside JAX. Without one, `fn` is compiled and timed here.
     """
 
@@ -36,7 +45,28 @@ class Contender:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     check: Callable[[Any], None]
+    work: Work | None = None
     timer: Callable[[], Timing] | None = None
+    note: str = ""
+
+
+class Race(NamedTuple):
+    """Ways to do one job. The first is the peer that the others are held against."""
+
+    job: str
+    contenders: Sequence[Contender]
+
+
+def random(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape, dtype)
+
+
+def nbytes(*trees: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(trees))
+
+
+def label(shape: Shape) -> str:
+    return "x".join(map(str, shape))
 
 
 @jax.jit
@@ -46,21 +76,23 @@ def _worst_row_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.nan_to_num(errors, nan=jnp.inf).max()
 
 
-def close_to(expected: jax.Array, tolerance: float) -> Callable[[Any], None]:
+def close_to(expected: Any, tolerance: float) -> Callable[[Any], None]:
     """A check of every row's relative error, so that one bad tile cannot hide."""
 
-    def check(actual: jax.Array) -> None:
-        error = float(_worst_row_error(actual, expected))
+    def check(actual: Any) -> None:
+        error = max(jax.tree.leaves(jax.tree.map(_worst_row_error, actual, expected)))
         if error > tolerance:
             raise AssertionError(f"a row is off by {error:.2g}, more than {tolerance:.2g}")
 
     return check
 
 
-def _time(fn: jax.stages.Compiled, args: tuple[Any, ...]) -> Timing:
+def _time(fn: Callable[..., Any], args: tuple[Any, ...]) -> Timing:
     calls = CALLS if jax.default_backend() == "gpu" else 1
     start = time.perf_counter()
-    jax.block_until_ready([fn(*args) for _ in range(calls)])
+    for _ in range(calls):
+        result = fn(*args)
+    jax.block_until_ready(result)
     wall = (time.perf_counter() - start) / calls
     if jax.default_backend() != "gpu":
         return Timing(wall, wall)
@@ -73,13 +105,24 @@ def _time(fn: jax.stages.Compiled, args: tuple[Any, ...]) -> Timing:
 def _compile(contenders: Sequence[Contender]) -> list[Callable[..., Any]]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = [
-            None if c.timer else pool.submit(jax.jit(c.fn).lower(*c.args).compile)
+            None
+            if c.timer or isinstance(c.fn, jax.stages.Compiled)
+            else pool.submit(jax.jit(c.fn).lower(*c.args).compile)
             for c in contenders
         ]
         return [job.result() if job else c.fn for job, c in zip(jobs, contenders, strict=True)]
 
 
-def race(contenders: Sequence[Contender]) -> dict[str, Timing]:
+def _sample(entries: Sequence[tuple[Contender, Any]], rounds: int) -> list[Timing]:
+    samples: list[list[Timing]] = [[] for _ in entries]
+    for _ in range(rounds):
+        for (contender, fn), timings in zip(entries, samples, strict=True):
+            time.sleep(REST_SECONDS)
+            timings.append(contender.timer() if contender.timer else _time(fn, contender.args))
+    return [Timing(*map(statistics.median, zip(*timings, strict=True))) for timings in samples]
+
+
+def measure(contenders: Sequence[Contender], rounds: int | None = None) -> list[Timing]:
     """Checks each contender, then times them in turns and takes the medians."""
     entries = list(zip(contenders, _compile(contenders), strict=True))
     for contender, fn in entries:
@@ -88,22 +131,4 @@ def race(contenders: Sequence[Contender]) -> dict[str, Timing]:
         except AssertionError as error:
             error.add_note(f"Wrong result from {contender.name!r}.")
             raise
-    samples: dict[str, list[Timing]] = {c.name: [] for c in contenders}
-    for _ in range(ROUNDS):
-        for c, fn in entries:
-            time.sleep(REST_SECONDS)
-            samples[c.name].append(c.timer() if c.timer else _time(fn, c.args))
-    return {
-        name: Timing(*map(statistics.median, zip(*map(dataclasses.astuple, timings), strict=True)))
-        for name, timings in samples.items()
-    }
-
-
-def microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:.{0 if seconds >= 1e-4 else 1}f}"
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n### {title}\n")
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print(f"| {' | '.join(row)} |", flush=True)
+    return _sample(entries, rounds or ROUNDS)

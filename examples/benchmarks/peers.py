@@ -1,4 +1,4 @@
-"""Other ways to multiply fp8 and MX operands."""
+"""Other ways to multiply fp8 and MX operands, and to attend."""
 
 import importlib.util
 import itertools
@@ -18,19 +18,20 @@ from examples.benchmarks.harness import CALLS, Contender, Timing
 CONTRACT_LAST = (((1,), (1,)), ((), ()))
 
 
+def attention(*operands: jax.Array, **options: Any) -> jax.Array:
+    implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    return jax.nn.dot_product_attention(*operands, implementation=implementation, **options)
+
+
 def scaled_matmul(a: mxfp.QTensor, b: mxfp.QTensor) -> jax.Array:
     operands = (x[None] for x in (a.values, b.values, a.scales, b.scales))
     return jax.nn.scaled_matmul(*operands, preferred_element_type=jnp.bfloat16)[0]
 
 
-def qwix_dot(a: qwix.QArray, b: qwix.QArray) -> jax.Array:
-    return qwix.dot_general(a, b, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
-
-
-def qwix_quantize(x: jax.Array, format: str) -> qwix.QArray:
-    if format == "mxfp8":
-        return qwix.quantize(x, "mxfp8", channelwise_axes=[0], tiled_axes={1: 32})
-    return qwix.quantize(x, jnp.float8_e4m3fn, channelwise_axes=[0])
+def qwix_dot(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
+    qtype, tiles = ("mxfp8", {1: 32}) if format == "mxfp8" else (jnp.float8_e4m3fn, {})
+    lhs, rhs = (qwix.quantize(x, qtype, channelwise_axes=[0], tiled_axes=tiles) for x in (a, b))
+    return qwix.dot_general(lhs, rhs, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
 
 
 def qwix_training_dot(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -73,4 +74,4 @@ def torch_scaled_mm(
         milliseconds = [a.elapsed_time(b) for a, b in itertools.pairwise(events)]
         return Timing(statistics.median(milliseconds) / 1e3, wall)
 
-    return [Contender(name, multiply, (), lambda y: check(jnp.from_dlpack(y)), timer)]
+    return [Contender(name, multiply, (), lambda y: check(jnp.from_dlpack(y)), timer=timer)]

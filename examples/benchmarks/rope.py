@@ -1,11 +1,13 @@
 """RoPE beside a copy, and beside YaRN by complex numbers."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from examples.benchmarks.dot import Shape
-from examples.benchmarks.harness import Contender, close_to, microseconds, print_table, race
+from examples.benchmarks.harness import Contender, Race, Work, close_to, random
 from mxfp.rope import Rope, YarnRotaryEmbedding
 
 
@@ -18,28 +20,24 @@ def by_complex_numbers(x: jax.Array, positions: jax.Array, rope: Rope) -> jax.Ar
     return pairs.reshape(x.shape).astype(x.dtype)
 
 
-def layouts(shapes: list[Shape] | None) -> None:
-    """Each layout on bf16 [2, T, N, H]; a shape is T x N x H."""
-    for length, heads, dim in shapes or [(8192, 32, 128)]:
-        x = jax.random.normal(jax.random.key(0), (2, length, heads, dim), jnp.bfloat16)
-        arguments = x, jnp.tile(jnp.arange(length), (2, 1))
-        pairwise = YarnRotaryEmbedding(dim, pairwise=True)
-        entries = {
-            f"**`{layout}`**": (Rope(dim, layout=layout),) * 2
-            for layout in ("half", "interleaved", "interleaved_to_half")
-        }
-        entries["**YaRN, `pairwise=True`**"] = pairwise, pairwise.rope
-        entries["YaRN by complex numbers"] = (
-            lambda x, positions, rope=pairwise.rope: by_complex_numbers(x, positions, rope),
-            pairwise.rope,
+def layouts(length: int, heads: int, dim: int) -> Race:
+    """Each layout on two sequences, cos and sin included: length x heads x head_dim."""
+    x, yarn = random(0, 2, length, heads, dim), YarnRotaryEmbedding(dim, pairwise=True)
+    args, work = (x, jnp.tile(jnp.arange(length), (2, 1))), Work(2 * x.nbytes)
+
+    def contender(
+        name: str, fn: Callable[..., jax.Array], rope: Rope, work: Work | None
+    ) -> Contender:
+        return Contender(
+            name, fn, args, close_to(jax.jit(by_complex_numbers)(*args, rope), 0.01), work
         )
-        contenders = [Contender("copy", jnp.negative, (x,), close_to(-x, 0))]
-        for name, (fn, rope) in entries.items():
-            expected = jax.jit(by_complex_numbers)(*arguments, rope)
-            contenders.append(Contender(name, fn, arguments, close_to(expected, 0.01)))
-        timings = race(contenders)
-        rows = (
-            [name, microseconds(timing.seconds), f"{timings['copy'].seconds / timing.seconds:.0%}"]
-            for name, timing in timings.items()
-        )
-        print_table(f"RoPE on bf16 {list(x.shape)}", ["", "µs", "of copy bandwidth"], rows)
+
+    ropes = (Rope(dim, layout=name) for name in ("half", "interleaved", "interleaved_to_half"))
+    usual = functools.partial(by_complex_numbers, rope=yarn.rope)
+    contenders = [
+        Contender("copy", jnp.negative, (x,), close_to(-x, 0)),
+        *(contender(f"`{rope.layout}`", rope, rope, work) for rope in ropes),
+        contender("YaRN, `pairwise=True`", yarn, yarn.rope, work),
+        contender("YaRN by complex numbers", usual, yarn.rope, None),
+    ]
+    return Race(f"bf16 {list(x.shape)}", contenders)

@@ -8,30 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 
 import mxfp
-from examples.benchmarks.attention import each_token_close_to, peer, print_speeds, random_heads
-from examples.benchmarks.dot import Shape
-from examples.benchmarks.harness import Contender, race
+from examples.benchmarks import peers
+from examples.benchmarks.attention import each_token_close_to
+from examples.benchmarks.harness import Contender, Race, Work, nbytes, random
 from mxfp.attention import KVCache, block_scores, cached_attention, select_blocks
 
 K, BLOCK, HEADS, KV_HEADS = 16, 128, 64, 4
 
 
-def selection(shapes: list[Shape] | None) -> None:
-    """The best blocks of each row; a shape is rows x blocks x k."""
-    for rows, blocks, k in shapes or [(256, 74, K), (256, 1024, K)]:
-        scores, visible = random_heads(0, rows, blocks, dtype=jnp.float32), jnp.full(rows, blocks)
-        expected = np.argsort(-np.asarray(scores), kind="stable")[:, :k]
-        check = functools.partial(np.testing.assert_array_equal, desired=expected)
-        contenders = [
-            Contender("`lax.top_k`", lambda x, k=k: jax.lax.top_k(x, k)[1], (scores,), check),
-            Contender(
-                "**`select_blocks`**",
-                lambda x, n, k=k: select_blocks(x, k, n, 0, 0),
-                (scores, visible),
-                check,
-            ),
-        ]
-        print_speeds(f"{k} of {blocks} blocks, in {rows} rows", race(contenders))
+def selection(rows: int, blocks: int, k: int) -> Race:
+    """The best blocks of each row: rows x blocks x k."""
+    scores, visible = random(0, rows, blocks, dtype=jnp.float32), jnp.full(rows, blocks)
+    expected = np.argsort(-np.asarray(scores), kind="stable")[:, :k]
+    check, work = (
+        functools.partial(np.testing.assert_array_equal, desired=expected),
+        Work(scores.nbytes),
+    )
+    contenders = [
+        Contender("`lax.top_k`", lambda x: jax.lax.top_k(x, k)[1], (scores,), check),
+        Contender(
+            "ours", lambda x, n: select_blocks(x, k, n, 0, 0), (scores, visible), check, work
+        ),
+    ]
+    return Race(f"{k} of {blocks} blocks, in {rows} rows", contenders)
 
 
 def _attend(q: jax.Array, cache: KVCache, index_q: jax.Array, index_k: Any) -> jax.Array:
@@ -60,22 +59,20 @@ def _expected(
     )
 
 
-def decode(shapes: list[Shape] | None) -> None:
-    """Score, select and attend, over an fp8 cache; a shape is batch x keys x head_dim."""
-    for batch, keys, dim in shapes or [(16, 131072, 128)]:
-        q, index_q = (random_heads(i, batch, 1, n, dim) for i, n in enumerate((HEADS, KV_HEADS)))
-        k, v = (random_heads(i, batch, keys, KV_HEADS, dim) for i in (2, 3))
-        index, cache = (
-            random_heads(4, batch, keys, dim),
-            KVCache.create(batch, keys, KV_HEADS, dim).append(k, v),
-        )
-        # On random data the result is a small mean, beside which fp8's noise is large.
-        dense = each_token_close_to(cached_attention(q, cache), 0.25)
-        contenders = [Contender("dense bf16", peer, (q, k, v), dense)]
-        for format in (None, "fp8"):
-            stored: Any = mxfp.quantize(index, format) if format else index
-            floats = stored.dequantize(jnp.float32) if format else index
-            check = each_token_close_to(_expected(q, k, v, index_q, floats), 0.15)
-            name = f"**sparse, {format or 'bf16'} index**"
-            contenders.append(Contender(name, _attend, (q, cache, index_q, stored), check))
-        print_speeds(f"B={batch}, {keys} keys, {HEADS}/{KV_HEADS} heads of {dim}", race(contenders))
+def decode(batch: int, keys: int, dim: int) -> Race:
+    """Score, select and attend, over an fp8 cache: batch x keys x head_dim."""
+    q, index_q = (random(i, batch, 1, n, dim) for i, n in enumerate((HEADS, KV_HEADS)))
+    k, v = (random(i, batch, keys, KV_HEADS, dim) for i in (2, 3))
+    index = random(4, batch, keys, dim)
+    cache = KVCache.create(batch, keys, KV_HEADS, dim).append(k, v)
+    # On random data the result is a small mean, beside which fp8's noise is large.
+    dense = each_token_close_to(cached_attention(q, cache), 0.25)
+    contenders = [Contender("dense bf16, cuDNN", peers.attention, (q, k, v), dense)]
+    for format in (None, "fp8"):
+        stored: Any = mxfp.quantize(index, format) if format else index
+        floats = stored.dequantize(jnp.float32) if format else index
+        check = each_token_close_to(_expected(q, k, v, index_q, floats), 0.15)
+        name, args = f"{format or 'bf16'} index", (q, cache, index_q, stored)
+        work = Work(nbytes(stored) + nbytes(cache) * min(K * BLOCK / keys, 1))
+        contenders.append(Contender(name, _attend, args, check, work))
+    return Race(f"B={batch}, {keys} keys, {HEADS}/{KV_HEADS} heads of {dim}", contenders)

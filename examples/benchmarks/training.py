@@ -1,6 +1,7 @@
-"""A training step of a wrapped MLP, and the time that wrapping adds to tracing."""
+"""Training steps of a wrapped MLP and of a Llama block, and the time that tracing takes."""
 
 import functools
+import time
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,15 @@ import jax.numpy as jnp
 
 import mxfp
 from examples.benchmarks import peers
-from examples.benchmarks.dot import Shape
-from examples.benchmarks.harness import Contender, close_to, microseconds, print_table, race
+from examples.benchmarks.harness import Contender, Race, Timing, Work, close_to, random
+from mxfp.attention import dot_product_attention
+from mxfp.rope import Rope
 
 Params = dict[str, jax.Array]
 
+LLAMA_8B = (8192, 14336, 4096)  # Tokens, hidden, width.
+HEAD, QUERIES_A_KEY = 128, 4
+ROPE = Rope(HEAD, theta=5e5)
 # How far a row of a gradient may be from bf16's, after several GEMMs in a format.
 TOLERANCES = {"mxfp8": 0.15, "fp8": 0.15, "fp8_block": 0.15, "mxfp4": 0.8}
 
@@ -23,84 +28,110 @@ def swiglu(params: Params, x: jax.Array, dot: Callable[..., jax.Array] = jnp.dot
     return dot(jax.nn.silu(dot(x, params["gate"])) * dot(x, params["up"]), params["down"])
 
 
-def _inputs(tokens: int, hidden: int, width: int) -> tuple[Params, jax.Array]:
-    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-    params = {
-        name: jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) * shape[0] ** -0.5
-        for i, (name, shape) in enumerate(shapes.items())
-    }
-    return params, jax.random.normal(jax.random.key(3), (tokens, width), jnp.bfloat16)
+def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)).astype(
+        x.dtype
+    ) * gain
+
+
+def llama_block(params: Params, x: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
+    normed = rms_norm(x, params["attention_norm"])
+    q, k, v = ((normed @ params[name]).reshape(1, len(x), -1, HEAD) for name in "qkv")
+    x += attend(ROPE(q), ROPE(k), v, is_causal=True).reshape(x.shape) @ params["out"]
+    return x + swiglu(params, rms_norm(x, params["mlp_norm"]))
+
+
+def _weights(hidden: int, width: int, **others: tuple[int, int]) -> Params:
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width), **others}
+    return {name: random(i + 1, *s) * s[0] ** -0.5 for i, (name, s) in enumerate(shapes.items())}
 
 
 def _gradients(model: Callable[..., jax.Array]) -> Callable[..., Any]:
     return jax.grad(lambda params, x: jnp.square(model(params, x)).sum(), argnums=(0, 1))
 
 
+def _flops(weights: Params, tokens: int) -> int:
+    return 6 * tokens * sum(w.size for w in weights.values())
+
+
 def _saved_share(recipe: str, x: jax.Array, w: jax.Array) -> str:
     dot = functools.partial(mxfp.quantized_dot, recipe=recipe)
     saved = jax.tree.leaves(jax.eval_shape(lambda x, w: jax.vjp(dot, x, w)[1], x, w))
-    return f"{sum(s.size * s.dtype.itemsize for s in saved) / (x.nbytes + w.nbytes):.1%}"
+    share = sum(s.size * s.dtype.itemsize for s in saved) / (x.nbytes + w.nbytes)
+    return f"a dot saves {share:.1%} of bf16's bytes"
 
 
-def mlp(shapes: list[Shape] | None) -> None:
-    """Forward and backward through a SwiGLU MLP; a shape is tokens x hidden x width."""
-    for tokens, hidden, width in shapes or [(8192, 14336, 4096)]:
-        params, x = _inputs(tokens, hidden, width)
-        plain = _gradients(swiglu)
-        expected = jax.tree.leaves(jax.jit(plain)(params, x))
-
-        def check(gradients: Any, tolerance: float, expected: Any = expected) -> None:
-            for actual, wanted in zip(jax.tree.leaves(gradients), expected, strict=True):
-                close_to(wanted, tolerance)(actual)
-
-        def contender(
-            name: str, model: Any, tolerance: float, args: Any = (params, x)
-        ) -> Contender:
-            return Contender(
-                name, _gradients(model), args, functools.partial(check, tolerance=tolerance)
-            )
-
-        timings = race(
-            [
-                contender("bf16", swiglu, 0.01),
-                *(contender(r, mxfp.quantize_fn(swiglu, r), t) for r, t in TOLERANCES.items()),
-                contender(
-                    "qwix, fp8 per row",
-                    functools.partial(swiglu, dot=peers.qwix_training_dot),
-                    0.15,
-                ),
-            ]
+def mlp(tokens: int, hidden: int, width: int) -> Race:
+    """Forward and backward through a SwiGLU MLP: tokens x hidden x width."""
+    params, x = args = _weights(hidden, width), random(0, tokens, width)
+    expected, work = jax.jit(_gradients(swiglu))(*args), Work(fp8_flops=_flops(params, tokens))
+    ours = (
+        Contender(
+            f"`{recipe}`",
+            _gradients(mxfp.quantize_fn(swiglu, recipe)),
+            args,
+            close_to(expected, tolerance),
+            work,
+            note=_saved_share(recipe, x, params["up"]),
         )
-        bf16 = timings["bf16"]
-        rows = (
-            [
-                f"**`{name}`**" if name in TOLERANCES else name,
-                microseconds(timing.seconds),
-                f"{bf16.seconds / timing.seconds:.2f}",
-                f"{bf16.wall_seconds / timing.wall_seconds:.2f}",
-                _saved_share(name, x, params["up"]) if name in TOLERANCES else "",
-            ]
-            for name, timing in timings.items()
-        )
-        header = ["", "µs", "x bf16", "by wall clock", "bytes saved by a dot, over bf16's"]
-        print_table(f"SwiGLU MLP of {width} x {hidden}, {tokens} tokens", header, rows)
+        for recipe, tolerance in TOLERANCES.items()
+    )
+    by_qwix = _gradients(functools.partial(swiglu, dot=peers.qwix_training_dot))
+    contenders = [
+        Contender("bf16", _gradients(swiglu), args, close_to(expected, 0.01)),
+        *ours,
+        Contender("qwix, `fp8`", by_qwix, args, close_to(expected, TOLERANCES["fp8"])),
+    ]
+    return Race(f"MLP of {width} x {hidden}, {tokens} tokens, with gradients", contenders)
 
 
-def tracing(shapes: list[Shape] | None) -> None:
-    """Tracing the gradient of 4 and of 40 MLPs, plain and wrapped."""
-    params, x = jax.eval_shape(lambda: _inputs(*(shapes or [(8192, 14336, 4096)])[0]))
+def _compiled(model: Callable[..., jax.Array], args: Any) -> tuple[jax.stages.Compiled, str]:
+    """The gradient of `model`, and what it costs in memory and to compile."""
+    start = time.perf_counter()
+    compiled = jax.jit(_gradients(model)).lower(*args).compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return compiled, f"peak {peak / 1e9:.2f} GB; compiles in {seconds:.0f} s"
 
-    def model(layers: list[Params], x: jax.Array) -> jax.Array:
+
+def block(tokens: int, hidden: int, width: int) -> Race:
+    """Forward and backward through a Llama block: tokens x hidden x width."""
+    square, narrow = (width, width), (width, width // QUERIES_A_KEY)
+    weights = _weights(hidden, width, q=square, k=narrow, v=narrow, out=square)
+    gains = dict.fromkeys(("attention_norm", "mlp_norm"), jnp.ones(width, jnp.bfloat16))
+    args = weights | gains, random(0, tokens, width)
+    plain, note = _compiled(functools.partial(llama_block, attend=peers.attention), args)
+    expected = plain(*args)
+    contenders = [Contender("bf16, cuDNN", plain, args, close_to(expected, 0.02), note=note)]
+    scores = 2 * tokens**2 * width  # Causal attention's FLOPs. Its backward pass is in bf16.
+    work = Work(fp8_flops=_flops(weights, tokens) + scores, bf16_flops=2.5 * scores)
+    for recipe in ("mxfp8", "fp8"):
+        model = functools.partial(llama_block, attend=dot_product_attention)
+        ours, note = _compiled(mxfp.quantize_fn(model, recipe), args)
+        check = close_to(expected, 2 * TOLERANCES[recipe])
+        contenders.append(Contender(f"`{recipe}`", ours, args, check, work, note=note))
+    return Race(f"Llama block of {width} x {hidden}, {tokens} tokens, with gradients", contenders)
+
+
+def tracing(layers: int, hidden: int, width: int) -> Race:
+    """Tracing the gradient of a stack of MLPs from cold caches: layers x hidden x width."""
+    params, x = jax.eval_shape(lambda: (_weights(hidden, width), random(0, 8192, width)))
+
+    def stack(layers: list[Params], x: jax.Array) -> jax.Array:
         return functools.reduce(lambda x, layer: x + swiglu(layer, x), layers, x)
 
-    def seconds(wrap: Callable[..., Any], layers: int) -> str:
-        def trace() -> None:
+    def contender(name: str, model: Callable[..., jax.Array]) -> Contender:
+        def trace() -> Any:
             jax.clear_caches()
-            jax.make_jaxpr(_gradients(wrap(model)))([params] * layers, x)
+            return jax.eval_shape(_gradients(model), [params] * layers, x)
 
-        return f"{min(timeit.repeat(trace, number=1, repeat=3)):.2f}"
+        def check(gradients: Any) -> None:
+            assert gradients == ([params] * layers, x)
 
-    rows = ([str(n), seconds(lambda fn: fn, n), seconds(mxfp.quantize_fn, n)] for n in (4, 40))
-    print_table(
-        "Seconds to trace a gradient, from cold caches", ["layers", "plain", "wrapped"], rows
-    )
+        return Contender(
+            name, trace, (), check, timer=lambda: Timing(*[timeit.timeit(trace, number=1)] * 2)
+        )
+
+    contenders = [contender("plain", stack), contender("wrapped", mxfp.quantize_fn(stack))]
+    return Race(f"tracing {layers} MLPs", contenders)

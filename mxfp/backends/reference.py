@@ -49,6 +49,9 @@ def run(problem: Problem, target: Target) -> jax.Array:
     if not narrow:
         lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
     precision = lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST
+    if narrow and lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
+        # This sums in float32 too, and spares a pass that would only round the result.
+        return lax.dot_general(lhs, rhs, CONTRACT_LAST, precision)
     product = lax.dot_general(lhs, rhs, CONTRACT_LAST, precision, jnp.float32)
     if lhs_scale is not None and rhs_scale is not None:
         product = apply_row_scales(product, lhs_scale, rhs_scale)

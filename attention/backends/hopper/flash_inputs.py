@@ -107,7 +107,7 @@ def folded(problem: Problem) -> Problem:
         return problem
     (q, k, v), format = problem.floats, problem.q.format
     assert format is not None
-    rows = passes.quantize_to_rows(Operand(q.reshape(1, -1, q.shape[3]), Quantizer(format)))
+    (rows,) = passes.quantize_to_rows(Operand(q.reshape(1, -1, q.shape[3]), Quantizer(format)))
     leaves = rows.values.view(jnp.uint8).reshape(q.shape), rows.scales.reshape(*q.shape[:3], 1)
     queries = Tokens(*leaves, None, rows.format, q.dtype, q.shape[3])
     return dataclasses.replace(problem, q=queries, k=_by_tiles(k), v=_by_tiles(v))

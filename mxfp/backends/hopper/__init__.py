@@ -4,6 +4,8 @@
 kernels are imported on first use, as they need jax 0.11.
 """
 
+from collections.abc import Sequence
+
 import jax
 
 from mxfp._devices import Target
@@ -45,7 +47,7 @@ def _run(problem: Problem, target: Target) -> jax.Array:
     return run.run(problem, target)
 
 
-def prepare(first: Operand, second: Operand) -> tuple[QTensor, QTensor]:
+def prepare(first: Operand, second: Operand) -> Sequence[QTensor]:
     from mxfp.backends.hopper import run
 
     return run.prepare(first, second)

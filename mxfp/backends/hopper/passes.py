@@ -21,11 +21,11 @@ from mxfp._encoding import (
     tensor_scale_of,
     widen_for_rounding,
 )
-from mxfp._formats import SCALE_DTYPES, Quantizer, block_length, element_of
+from mxfp._formats import SCALE_DTYPES, Format, Quantizer, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends import folding
 from mxfp.backends.hopper import bodies, geometry
-from mxfp.backends.hopper.chunks import Buffer, run_pass
+from mxfp.backends.hopper.chunks import Buffer, Pass, run_pass, run_passes
 from mxfp.backends.hopper.geometry import Geometry
 from mxfp.backends.protocol import Operand
 
@@ -62,8 +62,14 @@ def _row_amax(operand: Operand) -> jax.Array:
     return share_amax(amax, operand.shared_over) * growth
 
 
-def quantize_to_rows(operand: Operand, keep_order: bool = False) -> QTensor:
-    """Quantizes to row- or tensor-scaled fp8, or to an MX format and folds that in one pass."""
+def _row_format(operand: Operand) -> Format:
+    format = _floats(operand)[1].format
+    if folding.can_fold(format):
+        return folding.folded_format(format)
+    return dataclasses.replace(format, block="row")
+
+
+def _row_pass(operand: Operand, keep_order: bool) -> Pass:
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, source = quantizer.format, Buffer(x, MX_BLOCK, transposed)
     inputs = {"source": source}
@@ -76,19 +82,29 @@ def quantize_to_rows(operand: Operand, keep_order: bool = False) -> QTensor:
         inputs["seeds"] = Buffer(_noise.row_seeds(operand.seed, x.shape[:2]), 0)
     if folding.can_fold(format):
         body = functools.partial(bodies.quantize_and_fold, quantizer, operand.hadamard)
-        result = folding.folded_format(format)
     else:
         body = functools.partial(bodies.quantize_rows, quantizer)
-        result = dataclasses.replace(format, block="row")
     split = _choose_geometry(source, MX_BLOCK, not keep_order, holds_rows)
+    storage = element_of(_row_format(operand)).storage
     outputs = {
-        "values": Buffer(element_of(result).storage, MX_BLOCK, transposed and keep_order),
+        "values": Buffer(storage, MX_BLOCK, transposed and keep_order),
         "scales": Buffer(jnp.float32, 0),
     }
-    values, scales = run_pass(
-        body, geometry.WHOLE_BLOCKS if operand.hadamard else split, inputs, outputs
-    )
-    return QTensor(crop(values, x.shape), scales[..., None], None, result, -1, operand.data.dtype)
+    return Pass(body, geometry.WHOLE_BLOCKS if operand.hadamard else split, inputs, outputs)
+
+
+def quantize_to_rows(*operands: Operand, keep_order: bool = False) -> list[QTensor]:
+    """Quantizes to row- or tensor-scaled fp8, or to an MX format and folds that in one pass.
+
+    Several operands should be views of one array, which is then read from memory once.
+    """
+    results = run_passes(*(_row_pass(operand, keep_order) for operand in operands))
+    return [
+        QTensor(
+            crop(values, x.data.shape), scales[..., None], None, _row_format(x), -1, x.data.dtype
+        )
+        for x, (values, scales) in zip(operands, results, strict=True)
+    ]
 
 
 def _blocked(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from mxfp._arrays import ceil_div, repeat_to
 from mxfp._devices import Target
 from mxfp._encoding import default_cross_axis, per_tensor_shape
-from mxfp._formats import Format, Quantizer, block_length
+from mxfp._formats import Quantizer, block_length
 from mxfp._qtensor import QTensor
 from mxfp.backends import folding, prepared
 from mxfp.backends.hopper import passes
@@ -20,44 +21,51 @@ from mxfp.backends.hopper.weight_only import weight_only_gemm
 from mxfp.backends.protocol import Operand, Problem
 
 
-def _quantize(operand: Operand, format: Format) -> QTensor | None:
-    """Floats as `_to_fp8` gives them, if a pass can do that."""
-    folds = folding.can_fold(format)
-    rotates = folds and operand.transposed and (operand.hadamard or 0) <= passes.MX_BLOCK
-    operand = operand if rotates else operand.rotated()
-    if folds:
-        return passes.quantize_to_rows(operand)
-    if operand.seed is not None or declines_format(format):
-        return None
-    return (passes.quantize_to_blocks if block_length(format) else passes.quantize_to_rows)(operand)
+def _as_a_pass_takes_it(operand: Operand) -> Operand:
+    """Floats, with the rotation done by XLA unless the pass has it."""
+    assert operand.format is not None
+    is_narrow = (operand.hadamard or 0) <= passes.MX_BLOCK
+    pass_rotates = folding.can_fold(operand.format) and operand.transposed and is_narrow
+    return operand if pass_rotates else operand.rotated()
+
+
+def _has_row_pass(operand: Operand) -> bool:
+    assert operand.format is not None
+    is_row_scaled = operand.seed is None and not block_length(operand.format)
+    return is_row_scaled or folding.can_fold(operand.format)
+
+
+def _quantize(operand: Operand) -> QTensor:
+    assert operand.format is not None
+    if _has_row_pass(operand):
+        return passes.quantize_to_rows(_as_a_pass_takes_it(operand))[0]
+    if operand.seed is None and not declines_format(operand.format):
+        return passes.quantize_to_blocks(operand.rotated())
+    return operand.quantized()
 
 
 def _to_fp8(operand: Operand) -> QTensor:
     """The operand as fp8 with float32 scales, with K contiguous."""
     q = operand.data
     if not isinstance(q, QTensor):
-        assert operand.format is not None
-        return _quantize(operand, operand.format) or operand.quantized()
+        return _quantize(operand)
     if folding.can_fold(q.format):
         return prepared.as_rows(q) if operand.folded else passes.fold(q, operand.transposed)
-    return (
-        dataclasses.replace(q, values=passes.make_contiguous(q.values)) if operand.transposed else q
-    )
+    if operand.transposed:
+        return dataclasses.replace(q, values=passes.make_contiguous(q.values))
+    return q
 
 
-def prepare(first: Operand, second: Operand) -> tuple[QTensor, QTensor]:
-    """`_to_fp8` of a tensor and of its transpose, in one pass where blocks allow."""
-    format = first.format
+def prepare(first: Operand, second: Operand) -> Sequence[QTensor]:
+    """`_to_fp8` of floats and of their transpose, reading them once where the formats allow."""
+    assert first.format is not None
+    if _has_row_pass(first) and _has_row_pass(second):
+        return passes.quantize_to_rows(*map(_as_a_pass_takes_it, (first, second)))
     is_plain = first.quantizer == second.quantizer and first.seed is None and not second.hadamard
-    if (
-        is_plain
-        and format
-        and block_length(format) == STEP
-        and first.transposed != second.transposed
-    ):
+    if is_plain and block_length(first.format) == STEP and first.transposed != second.transposed:
         turned, in_place = passes.quantize_both_ways(first if first.transposed else second)
         return (turned, in_place) if first.transposed else (in_place, turned)
-    return _to_fp8(first), _to_fp8(second)
+    return _quantize(first), _quantize(second)
 
 
 def _step_scales(q: QTensor, steps: int) -> jax.Array:
@@ -101,8 +109,11 @@ def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
         view = x.reshape(-1, *x.shape[-2:])
     else:
         view = x.reshape(1, -1, x.shape[axis])
-    run_pass = passes.quantize_to_blocks if block_length(format) else passes.quantize_to_rows
-    q = run_pass(Operand(view, quantizer, transposed=in_place), keep_order=in_place)
+    operand = Operand(view, quantizer, transposed=in_place)
+    if block_length(format):
+        q = passes.quantize_to_blocks(operand, keep_order=in_place)
+    else:
+        (q,) = passes.quantize_to_rows(operand, keep_order=in_place)
 
     def restore(leaf: jax.Array, is_square: bool = False) -> jax.Array:
         if in_place:

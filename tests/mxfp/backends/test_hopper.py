@@ -75,9 +75,20 @@ def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
     q = mxfp.quantize(x, format, backend="reference")
     expected = jax.jit(folding.fold)(unpacked(q))
     assert_same(jax.jit(passes.fold, static_argnums=1)(q, transposed), expected)
-    assert_same(
-        jax.jit(passes.quantize_to_rows)(Operand(x, mxfp.Quantizer(format), transposed)), expected
-    )
+    (fused,) = jax.jit(passes.quantize_to_rows)(Operand(x, mxfp.Quantizer(format), transposed))
+    assert_same(fused, expected)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("format", ["mxfp8", "fp8"])
+def test_two_passes_share_a_kernel(format, shape, rng):
+    from mxfp.backends.hopper import passes
+
+    x, quantizer = jnp.asarray(awkward(rng, shape))[None], mxfp.Quantizer(format)
+    operands = Operand(x, quantizer), Operand(x.mT, quantizer, transposed=True)
+    for q, operand in zip(jax.jit(passes.quantize_to_rows)(*operands), operands, strict=True):
+        expected = mxfp.quantize(operand.data, format, backend="reference")
+        assert_same(q, jax.jit(folding.fold)(expected) if format == "mxfp8" else expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -99,7 +110,9 @@ def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, sh
     x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
     operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, jnp.uint32(7))
     operand = operand.with_hadamard(hadamard) if hadamard else operand
-    by_kernel, by_xla = (jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized))
+    (by_kernel,), by_xla = (
+        jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized)
+    )
     np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 
@@ -167,8 +180,8 @@ def test_an_activation_that_feeds_two_weights_is_quantized_once():
 
     x = jnp.ones((256, 256), jnp.bfloat16)
     text = jax.jit(jax.grad(loss, (0, 1))).lower(x, x, x).compile().as_text()
-    # Six passes (x both ways, two weights, two cotangents), and four GEMMs.
-    assert text.count('custom_call_target="mosaic_gpu') == 10
+    # Five passes (x, two weights, two cotangents), and four GEMMs.
+    assert text.count('custom_call_target="mosaic_gpu') == 9
 
 
 WEIGHT_ONLY = [("mxfp4", 0, 3), ("nvfp4", 1, 16), ("mxfp8", 1, 9), ("fp8", 0, 130)]
