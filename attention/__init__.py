@@ -2,7 +2,7 @@
 
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
-from mxfp.attention._explain import Plan, explain
+from mxfp.attention._explain import explain
 from mxfp.attention._flax import attention_fn
 from mxfp.attention._latent import LatentAttention
 from mxfp.attention._layers import GroupedQueryAttention
@@ -16,7 +16,6 @@ __all__ = [
     "GroupedQueryAttention",
     "KVCache",
     "LatentAttention",
-    "Plan",
     "attention_fn",
     "block_scores",
     "cached_attention",

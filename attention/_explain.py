@@ -1,36 +1,14 @@
 """`explain`: which back end a call of attention takes, and why."""
 
-import dataclasses
 from typing import Any
 
 import jax
 
+from mxfp._plan import Plan
 from mxfp._pytrees import trace_abstractly
 from mxfp.attention import _solve
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
-    """The route of a call of attention. The attributes are as in `mxfp.Plan`.
-
-    Attributes:
-      operands: the formats or dtypes of the queries and the keys.
-    """
-
-    backend: str
-    method: str
-    folds: bool
-    declined: dict[str, str]
-    able: tuple[str, ...]
-    device: str
-    operands: tuple[str, str]
-
-    def __repr__(self) -> str:
-        lines = [f"{self.operands[0]} queries and {self.operands[1]} keys on {self.device}"]
-        lines += [f"runs on {self.backend}: {self.method}"]
-        return "\n".join(lines + [f"not {name}: {why}" for name, why in self.declined.items()])
 
 
 def explain(q: Any, k: Any, *args: Any, **options: Any) -> Plan:
@@ -51,11 +29,9 @@ def explain(q: Any, k: Any, *args: Any, **options: Any) -> Plan:
     finally:
         _solve.observer.reset(token)
     ((call, operands),) = seen
-    problem, router = jax.eval_shape(call.problem, operands), _solve.ATTENTION
-    chosen, declined = router.choose(problem, call.placement, call.backend)
-    method, able = (
-        chosen.describe(problem, call.placement.target),
-        router.able(problem, call.placement),
-    )
-    facts = able, call.placement.target.kind, (problem.q.kind, problem.k.kind)
-    return Plan(chosen.name, method.description, method.folds, declined, *facts)
+    problem = jax.eval_shape(call.problem, operands)
+    queries, keys = problem.q, problem.k
+    sizes = {"batch": problem.batch, "queries": queries.length, "keys": keys.length}
+    sizes |= {"heads": queries.heads, "kv_heads": keys.heads, "head_dim": keys.dim}
+    kinds = queries.kind, keys.kind
+    return _solve.ATTENTION.plan(problem, call.placement, call.backend, kinds, sizes)

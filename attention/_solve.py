@@ -12,7 +12,7 @@ from mxfp import _compat, _meshes
 from mxfp._devices import Placement
 from mxfp._formats import Format
 from mxfp._qtensor import QTensor
-from mxfp._routing import Router
+from mxfp._routing import Router, on_kernels
 from mxfp.attention._sharding import Shards
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper, reference, tiled
@@ -57,9 +57,17 @@ class Call:
             return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
         q, k, v = map(tokens, operands[:3], (self.query_format, self.format, self.format))
-        floats = operands[:3] if self.may_fold else None
-        settings = floats, self.scale, self.softcap, self.value_dim, q.dtype
-        return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
+        settings = self.may_fold, self.scale, self.softcap, self.value_dim, q.dtype
+        problem = Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
+        if (
+            self.may_fold
+            and ATTENTION.choose(problem, self.placement, self.backend)[0] is hopper.BACKEND
+        ):
+            fold = functools.partial(hopper.fold, *operands[:3], self.format)
+            q, k, v = on_kernels(
+                fold, lambda: (problem.q, problem.k, problem.v), self.placement, self.backend
+            )
+        return dataclasses.replace(problem, q=q, k=k, v=v)
 
 
 def _forward(call: Call, frozen: tuple[bool, ...], operands: Operands) -> tuple[jax.Array, Any]:
@@ -85,11 +93,10 @@ def _backward(call: Call, frozen: tuple[bool, ...], saved: Any, cotangent: jax.A
         )
     sinks = None
     if problem.sinks is not None:
-        mean_pull = (
-            (cotangent.astype(jnp.float32) * solution.out.astype(jnp.float32)).sum(axis=3).mT
-        )
         share = jnp.exp(problem.sinks[None, :, None] - solution.lse)
-        sinks = -jnp.where(solution.lse == -jnp.inf, 0, share * mean_pull).sum(axis=(0, 2))
+        sinks = -jnp.where(solution.lse == -jnp.inf, 0, share * solution.mean_pull(cotangent)).sum(
+            axis=(0, 2)
+        )
     q, k, v = (None if is_frozen else x for x, is_frozen in zip((q, k, v), frozen, strict=True))
     return (Operands(q, k, v, bias, sinks, None),)  # type: ignore[arg-type]
 

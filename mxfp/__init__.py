@@ -3,14 +3,18 @@
 import pkgutil
 
 from mxfp._checkpoints.files import load, save
+from mxfp._compare.results import Comparison
+from mxfp._compare.run import compare
 from mxfp._dot import quantized_dot
 from mxfp._einsum import quantized_einsum
-from mxfp._explain import Plan, explain
+from mxfp._explain import explain
 from mxfp._formats import FORMATS, Format, Quantizer
+from mxfp._models.capture import capture
 from mxfp._models.functions import quantize_fn
 from mxfp._models.modules import quantize_model
 from mxfp._models.packing import quantize_params
 from mxfp._models.report import Report, report
+from mxfp._plan import Plan
 from mxfp._qtensor import QTensor
 from mxfp._quantize import quantize
 from mxfp._qwix import from_qwix, to_qwix
@@ -23,12 +27,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __all__ = [
     "FORMATS",
     "RECIPES",
+    "Comparison",
     "Format",
     "Plan",
     "QTensor",
     "Quantizer",
     "Recipe",
     "Report",
+    "capture",
+    "compare",
     "explain",
     "from_qwix",
     "load",

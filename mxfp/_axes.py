@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from mxfp._arrays import repeat_to
 from mxfp._formats import Quantizer, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends.protocol import Operand
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Axes:
         groups = self.batch, self.free, self.contracted
         return tuple(math.prod(shape[axis] for axis in group) for group in groups)
 
-    def flatten(self, x: jax.Array) -> jax.Array:
+    def flatten(self, x: Array) -> Array:
         """[batch, rows, K]. A transposed operand stays a view that XLA can see through."""
         axes = self.swapped if self.transposed else self
         flat = x.transpose(axes.batch + axes.free + axes.contracted).reshape(axes.sizes(x.shape))

@@ -11,45 +11,10 @@ from mxfp._devices import DeviceLike
 from mxfp._dispatch import DOTS
 from mxfp._dot import describe_call
 from mxfp._inputs import as_operand
+from mxfp._plan import Plan
 from mxfp._qtensor import QTensor
 from mxfp._recipes import RecipeLike
 from mxfp.backends.protocol import Operand
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
-    """The route of a dot's forward GEMM.
-
-    Attributes:
-      backend: the name of the back end that runs.
-      method: what it does, in words.
-      folds: whether it folds MX scales in a way that can lose low bits.
-      declined: for each other back end, why it does not run.
-      able: the back ends that would run if asked for by name.
-      device: the kind of device.
-      operands: how lhs and rhs reach the back end.
-      sizes: the batch, M, N and K of the flattened problem.
-    """
-
-    backend: str
-    method: str
-    folds: bool
-    declined: dict[str, str]
-    able: tuple[str, ...]
-    device: str
-    operands: tuple[str, str]
-    sizes: tuple[int, ...]
-
-    def __repr__(self) -> str:
-        batch, m, n, k = self.sizes
-        sizes = f"M={m}, N={n}, K={k}" + (f", batch={batch}" if batch != 1 else "")
-        lines = [f"{' x '.join(self.operands)} ({sizes}) on {self.device}"]
-        lines += [f"runs on {self.backend}: {self.method}"]
-        if self.folds:
-            lines += ["  folding can drop values far below their row's largest;"]
-            lines += ["  precision='highest' forbids that"]
-        lines += [f"not {name}: {reason}" for name, reason in self.declined.items()]
-        return "\n".join(lines)
 
 
 def _describe(given: Any, operand: Operand) -> str:
@@ -87,12 +52,12 @@ def explain(
         lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
     )
     problem = jax.eval_shape(dot.forward_problem, *jax.tree.map(_unsharded, (lhs, rhs)))
-    left, right, target = problem.lhs, problem.rhs, dot.placement.target
-    able = DOTS.able(problem, dot.placement)
-    facts = able, target.kind, (_describe(lhs, left), _describe(rhs, right)), problem.sizes
-    if dot.is_empty:
-        others = {name: "an operand is empty" for name in DOTS.names if name != "reference"}
-        return Plan("reference", "zeros, as there is nothing to multiply", False, others, *facts)
-    chosen, declined = DOTS.choose(problem, dot.placement, backend)
-    method = chosen.describe(problem, target)
-    return Plan(chosen.name, method.description, method.folds, declined, *facts)
+    operands = _describe(lhs, problem.lhs), _describe(rhs, problem.rhs)
+    sizes = dict(zip(("batch", "M", "N", "K"), problem.sizes, strict=True))
+    if not dot.is_empty:
+        return DOTS.plan(problem, dot.placement, backend, operands, sizes)
+    plan = DOTS.plan(problem, dot.placement, "reference", operands, sizes)
+    declined = dict.fromkeys(plan.declined, "an operand is empty")
+    return dataclasses.replace(
+        plan, method="zeros, as there is nothing to multiply", declined=declined
+    )

@@ -206,3 +206,7 @@ class Quantizer:
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale_rule", scale_rule)
         object.__setattr__(self, "stochastic", stochastic)
+
+    def __str__(self) -> str:
+        options = ["floor"] * (self.scale_rule == "floor") + ["stochastic"] * self.stochastic
+        return f"{self.format} ({', '.join(options)})" if options else str(self.format)

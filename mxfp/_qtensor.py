@@ -15,6 +15,7 @@ from mxfp._arrays import map_blocks, materialize_on_cpu
 from mxfp._formats import Format, block_length, element_of
 from mxfp._meshes import keeping_sharding
 from mxfp._pytrees import static
+from mxfp._tables import Table, as_html
 
 
 def block_shape(
@@ -129,6 +130,18 @@ class QTensor:
         # Transformations put placeholders without shapes in the leaves.
         shape = ",".join(map(str, self.shape)) if hasattr(self.values, "shape") else "?"
         return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
+
+    def _repr_html_(self) -> str:
+        leaves = {"values": self.values, "scales": self.scales, "tensor_scale": self.tensor_scale}
+        rows = [
+            (name, str(leaf.dtype), str(leaf.shape), f"{leaf.size * leaf.dtype.itemsize:,}")
+            for name, leaf in leaves.items()
+            if leaf is not None
+        ]
+        bits = f"{8 * self.nbytes / max(self.size, 1):.3g} bits a value"
+        return as_html(
+            [f"{self}: {bits}", Table(("leaf", "dtype", "shape", "bytes"), rows, ["bytes"])]
+        )
 
 
 def blocks_of(q: QTensor) -> tuple[int, ...]:

@@ -81,7 +81,7 @@ class Recipe:
     @property
     def name(self) -> str:
         """The name in `mxfp.RECIPES`, or else the forward formats."""
-        formats = " x ".join(str(entry.format) if entry else "float" for entry in self.forward)
+        formats = " x ".join(str(entry or "float") for entry in self.forward)
         return next((name for name, recipe in RECIPES.items() if recipe == self), formats)
 
 

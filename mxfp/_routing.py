@@ -9,6 +9,7 @@ from jax import lax
 from mxfp import _compat
 from mxfp._devices import Placement
 from mxfp._formats import check_name
+from mxfp._plan import Plan
 from mxfp.backends.protocol import Backend
 
 _KERNELS = "hopper"
@@ -84,6 +85,18 @@ class Router:
             )
         chosen = self.backends[self.names.index(name)]
         return chosen, {n: reason or otherwise for n, reason in reasons.items()}
+
+    def plan(
+        self,
+        problem: Any,
+        placement: Placement,
+        name: str,
+        operands: tuple[str, str],
+        sizes: dict[str, int],
+    ) -> Plan:
+        chosen, declined = self.choose(problem, placement, name)
+        method, able = chosen.describe(problem, placement.target), self.able(problem, placement)
+        return Plan(chosen.name, *method, declined, able, placement.target.kind, operands, sizes)
 
     def run(
         self,

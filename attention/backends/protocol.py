@@ -98,7 +98,7 @@ class Problem:
       v: None if the values are the first `value_dim` channels of the keys.
       bias: float32 that broadcasts to [B, N, T, S].
       sinks: [N] logits that join each softmax, and have no value.
-      floats: q, k and v before quantizing, if a kernel may share scales between tokens instead.
+      folded: if the flash kernel runs, each query and each tile of keys or values has one scale.
     """
 
     q: Tokens
@@ -107,7 +107,7 @@ class Problem:
     bias: jax.Array | None
     sinks: jax.Array | None
     visibility: Visibility
-    floats: tuple[jax.Array, jax.Array, jax.Array] | None
+    folded: bool = static()
     scale: float = static()
     softcap: float | None = static()
     value_dim: int = static()
@@ -151,9 +151,8 @@ class Problem:
 
     def _read_both(self, read: Callable[[Tokens], Tile]) -> tuple[Tile, Tile]:
         k = read(self.k)
-        return k, k._replace(values=k.values[..., : self.value_dim]) if self.v is None else read(
-            self.v
-        )
+        v = k._replace(values=k.values[..., : self.value_dim]) if self.v is None else read(self.v)
+        return k, v
 
     def adjust(self, scores: jax.Array, bias: jax.Array | None) -> jax.Array:
         """Caps scaled scores, and then adds their part of the bias."""
@@ -165,6 +164,10 @@ class Problem:
 class Solution(NamedTuple):
     out: jax.Array  # [B, T, N, value_dim]
     lse: jax.Array  # [B, N, T]: the log of each softmax's denominator, or -inf.
+
+    def mean_pull(self, cotangent: jax.Array) -> jax.Array:
+        """[B, N, T]: each query's mean, by its weights, of the cotangent times a value."""
+        return (cotangent.astype(jnp.float32) * self.out.astype(jnp.float32)).sum(axis=3).mT
 
 
 class Gradients(NamedTuple):

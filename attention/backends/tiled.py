@@ -212,7 +212,7 @@ def gradients(
 ) -> Gradients:
     """Recomputes each tile's weights from the saved logs of the denominators."""
     tiling, kv_heads = _tiling(problem, target), problem.k.heads
-    mean_pull = (cotangent.astype(jnp.float32) * solution.out.astype(jnp.float32)).sum(axis=3).mT
+    mean_pull = solution.mean_pull(cotangent)
 
     def add_rows(index: jax.Array, sums: Gradients) -> Gradients:
         rows = span_at(index, tiling.rows, problem.q.length)

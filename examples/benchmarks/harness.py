@@ -69,26 +69,32 @@ def label(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-@jax.jit
-def _worst_row_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=2)
+def _worst_row_error(actual: jax.Array, expected: jax.Array, typical: bool) -> jax.Array:
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    errors = jnp.linalg.norm(actual - expected, axis=-1) / jnp.linalg.norm(expected, axis=-1)
+    norms = jnp.linalg.norm(expected, axis=-1)
+    norms = jnp.maximum(norms, jnp.sqrt(jnp.square(norms).mean())) if typical else norms
+    errors = jnp.linalg.norm(actual - expected, axis=-1) / norms
     return jnp.nan_to_num(errors, nan=jnp.inf).max()
 
 
-def close_to(expected: Any, tolerance: float) -> Callable[[Any], None]:
-    """A check of every row's relative error, so that one bad tile cannot hide."""
+def close_to(expected: Any, tolerance: float, typical: bool = False) -> Callable[[Any], None]:
+    """A check of every row's relative error, so that one bad tile cannot hide.
+
+    With `typical`, a row whose terms cancel is held to the size of a typical row.
+    """
 
     def check(actual: Any) -> None:
-        error = max(jax.tree.leaves(jax.tree.map(_worst_row_error, actual, expected)))
+        errors = jax.tree.map(lambda *xs: _worst_row_error(*xs, typical), actual, expected)
+        error = max(jax.tree.leaves(errors))
         if error > tolerance:
             raise AssertionError(f"a row is off by {error:.2g}, more than {tolerance:.2g}")
 
     return check
 
 
-def _time(fn: Callable[..., Any], args: tuple[Any, ...]) -> Timing:
-    calls = CALLS if jax.default_backend() == "gpu" else 1
+def _time(fn: Callable[..., Any], args: tuple[Any, ...], calls: int) -> Timing:
+    calls = calls if jax.default_backend() == "gpu" else 1
     start = time.perf_counter()
     for _ in range(calls):
         result = fn(*args)
@@ -98,7 +104,7 @@ def _time(fn: Callable[..., Any], args: tuple[Any, ...]) -> Timing:
         return Timing(wall, wall)
     from jax.experimental.mosaic.gpu import profiler
 
-    _, milliseconds = profiler.Cupti(finalize=False).measure(fn, iterations=CALLS)(*args)
+    _, milliseconds = profiler.Cupti(finalize=False).measure(fn, iterations=calls)(*args)
     return Timing(statistics.median(milliseconds) / 1e3, wall)
 
 
@@ -113,16 +119,20 @@ def _compile(contenders: Sequence[Contender]) -> list[Callable[..., Any]]:
         return [job.result() if job else c.fn for job, c in zip(jobs, contenders, strict=True)]
 
 
-def _sample(entries: Sequence[tuple[Contender, Any]], rounds: int) -> list[Timing]:
+def _sample(entries: Sequence[tuple[Contender, Any]], rounds: int, calls: int) -> list[Timing]:
     samples: list[list[Timing]] = [[] for _ in entries]
     for _ in range(rounds):
         for (contender, fn), timings in zip(entries, samples, strict=True):
-            time.sleep(REST_SECONDS)
-            timings.append(contender.timer() if contender.timer else _time(fn, contender.args))
+            timings.append(
+                contender.timer() if contender.timer else _time(fn, contender.args, calls)
+            )
+            time.sleep(min(REST_SECONDS, 100 * timings[-1].seconds))
     return [Timing(*map(statistics.median, zip(*timings, strict=True))) for timings in samples]
 
 
-def measure(contenders: Sequence[Contender], rounds: int | None = None) -> list[Timing]:
+def measure(
+    contenders: Sequence[Contender], rounds: int | None = None, calls: int = CALLS
+) -> list[Timing]:
     """Checks each contender, then times them in turns and takes the medians."""
     entries = list(zip(contenders, _compile(contenders), strict=True))
     for contender, fn in entries:
@@ -131,4 +141,4 @@ def measure(contenders: Sequence[Contender], rounds: int | None = None) -> list[
         except AssertionError as error:
             error.add_note(f"Wrong result from {contender.name!r}.")
             raise
-    return _sample(entries, rounds or ROUNDS)
+    return _sample(entries, rounds or ROUNDS, calls)

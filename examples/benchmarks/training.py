@@ -109,7 +109,7 @@ def block(tokens: int, hidden: int, width: int) -> Race:
     for recipe in ("mxfp8", "fp8"):
         model = functools.partial(llama_block, attend=dot_product_attention)
         ours, note = _compiled(mxfp.quantize_fn(model, recipe), args)
-        check = close_to(expected, 2 * TOLERANCES[recipe])
+        check = close_to(expected, 2 * TOLERANCES[recipe], typical=True)
         contenders.append(Contender(f"`{recipe}`", ours, args, check, work, note=note))
     return Race(f"Llama block of {width} x {hidden}, {tokens} tokens, with gradients", contenders)
 

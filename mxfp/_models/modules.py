@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 import types
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -15,6 +17,26 @@ from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import named_leaves
 
 Model = TypeVar("Model")
+
+
+def is_module(x: Any, api: str) -> bool:
+    """Whether `x` is a module of "nnx" or "linen". This imports neither."""
+    return isinstance(x, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
+
+
+def as_function(
+    caller: str, fn: Any, args: Sequence[Any]
+) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
+    """A call of a function or a module as `fn(params, *rest)`. In NNX, the module is `params`."""
+    if is_module(fn, "nnx"):
+        return lambda model, /, *args, **kwargs: model(*args, **kwargs), fn, args
+    fn = fn.apply if is_module(fn, "linen") else fn
+    if not callable(fn) or not args:
+        raise TypeError(
+            f"{caller} got a {type(fn).__name__} and {len(args)} arguments, but needs a call. "
+            "Pass a function or a Flax module, and then its arguments, parameters first."
+        )
+    return fn, args[0], args[1:]
 
 
 def _subclass(cls: type, methods: dict[str, Any], **options: Any) -> type:
@@ -117,12 +139,10 @@ def quantize_model(
     >>> model(jnp.ones((2, 64))).shape
     (2, 8)
     """
-    from flax import linen, nnx
-
     settings = Settings.of(recipe, backend, device, key)
-    if isinstance(model, nnx.Module):
+    if is_module(model, "nnx"):
         return _quantize_nnx(model, settings)
-    if isinstance(model, linen.Module):
+    if is_module(model, "linen"):
         return _quantize_linen(model, settings)
     raise TypeError(
         f"model is a {type(model).__name__}, not a Flax NNX or Linen module. "

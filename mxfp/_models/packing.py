@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jax.extend import core
 from mxfp._formats import FormatLike, Quantizer
 from mxfp._models import views
 from mxfp._models.matmuls import dimension_numbers, obstacle
-from mxfp._models.modules import quantize_model
+from mxfp._models.modules import as_function, is_module, quantize_model
 from mxfp._models.provenance import Equation, Matmul, Program, is_view, scan_counts
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import named_leaves, trace
@@ -181,16 +180,6 @@ def quantize_params(
         else as_recipe(format)
     )
     settings = Settings.of(rules, "auto", None, None)
-    nnx, linen = (
-        getattr(sys.modules.get(f"flax.{name}"), "Module", ()) for name in ("nnx", "linen")
-    )
-    if isinstance(fn, nnx):
-        fn, args = lambda model, *args, **kwargs: model(*args, **kwargs), (fn, *args)
-    fn = fn.apply if isinstance(fn, linen) else fn
-    if not callable(fn) or not args:
-        raise TypeError(
-            "quantize_params takes a function and then its arguments, parameters first."
-        )
-    params, *rest = args
-    pack = _pack_nnx if isinstance(params, nnx) else _pack
+    fn, params, rest = as_function("quantize_params", fn, args)
+    pack = _pack_nnx if is_module(params, "nnx") else _pack
     return pack(lambda params: fn(params, *rest, **kwargs), params, settings)

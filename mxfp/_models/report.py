@@ -7,15 +7,17 @@ from typing import Any
 import jax
 
 from mxfp._devices import resolve_target
-from mxfp._explain import Plan, explain
+from mxfp._explain import explain
 from mxfp._formats import Format
 from mxfp._models.matmuls import decide, dimension_numbers, is_ragged, obstacle, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import observing
+from mxfp._plan import Plan
 from mxfp._pytrees import trace_abstractly
 from mxfp._quantize import quantize
 from mxfp._ragged import check_ragged_backend
+from mxfp._tables import Part, Printable, Table
 
 # An H100's rates, which place the break-even well enough for other accelerators too.
 _SECONDS_SAVED_PER_FLOP = 1 / 830e12 - 1 / 1480e12
@@ -50,14 +52,22 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """A model's matmuls, in the order that they run. It prints as a table."""
+class Report(Printable):
+    """The result of `mxfp.report`. It prints as a table, and shows as one in a notebook.
+
+    Attributes:
+      rows: a dataclass for each matmul, in the order that they run.
+
+    >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], "fp8")
+    >>> (row,) = mxfp.report(qfn, {"w": jnp.ones((64, 2))}, jnp.ones((8, 64))).rows
+    >>> row.path, row.shape, row.recipe, row.share
+    ('w', (64, 2), 'fp8', 1.0)
+    """
 
     rows: list[Row]
 
-    def __repr__(self) -> str:
-        table = [("path", "shape", "recipe", "backend", "FLOPs", "note")]
-        table += [
+    def _parts(self) -> list[Part]:
+        cells = [
             (
                 r.path or "-",
                 str(r.shape),
@@ -68,12 +78,11 @@ class Report:
             )
             for r in self.rows
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        quantized = [row for row in self.rows if row.recipe]
-        share = sum(row.share for row in quantized)
-        total = f"{len(quantized)} of {len(self.rows)} matmuls, {share:.1%} of the FLOPs"
-        return "\n".join([*lines, f"Quantized: {total}."])
+        shares = [row.share for row in self.rows if row.recipe]
+        return [
+            Table(("path", "shape", "recipe", "backend", "FLOPs", "note"), cells, ["FLOPs"]),
+            f"Quantized: {len(shares)} of {len(cells)} matmuls, {sum(shares):.1%} of the FLOPs.",
+        ]
 
 
 def _sizes(matmul: Matmul) -> tuple[int, ...]:
@@ -90,7 +99,7 @@ def _sizes(matmul: Matmul) -> tuple[int, ...]:
 
 
 def _why_not_faster(plan: Plan, settings: Settings) -> str:
-    target, (batch, m, n, k) = resolve_target(settings.device, ()), plan.sizes
+    target, (batch, m, n, k) = resolve_target(settings.device, ()), plan.sizes.values()
     unfused = plan.backend == "scaled_matmul" and (target.sm or 100) < 100
     if target.platform == "cpu" or plan.backend == "reference" or unfused:
         return f"will not pay: no fp8 speed on {plan.device} by this route"
@@ -153,7 +162,7 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
     >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], device="TPU v6e")
     >>> x = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
     >>> mxfp.report(qfn, {"w": x}, x)
-    path  shape         recipe  backend  FLOPs   note
+    path  shape         recipe  backend   FLOPs  note
     w     (8192, 8192)  mxfp8   tiled    100.0%
     Quantized: 1 of 1 matmuls, 100.0% of the FLOPs.
     """

@@ -106,7 +106,9 @@ def _apply(
     is_packed = any(isinstance(x, QTensor) for x in operands)
     if isinstance(found, Matmul):
         recipe = matmuls.decide(found, settings).recipe
-        if recipe or (is_packed and not matmuls.obstacle(found)):
+        if recipe and settings.tap:
+            settings.tap(found, *as_floats(operands))
+        elif recipe or (is_packed and not matmuls.obstacle(found)):
             return [matmuls.multiply(found, recipe, settings, *operands)]
     elif found:
         inner = (m for program in found for m in program.matmuls())

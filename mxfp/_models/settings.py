@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -45,6 +45,7 @@ class Settings:
       rules: patterns and their recipes, in order. A pattern of None matches every path.
       prefix: the path of the parameters in their model, if they are only a part of it.
       stored: for a report, the paths and formats of the packed parameters.
+      tap: for `capture`, it is shown each matmul and its operands, and nothing is quantized.
     """
 
     rules: tuple[tuple[re.Pattern[str] | None, Recipe | None], ...]
@@ -53,6 +54,7 @@ class Settings:
     key: jax.Array | None
     prefix: str = ""
     stored: tuple[tuple[str, Format], ...] = ()
+    tap: Callable[..., None] | None = None
 
     @classmethod
     def of(cls, recipe: Rules, backend: str, device: DeviceLike | None, key: Any) -> "Settings":

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -110,8 +110,7 @@ class Problem:
         return tuple(op.format for op in (self.lhs, self.rhs) if op.format is not None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """What a back end does with a problem, in words, and whether its folding can lose bits."""
 
     description: str

@@ -171,3 +171,19 @@ def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
 def test_bad_input(options, error, words):
     with pytest.raises(error, match=words):
         dot_product_attention(**{"q": Q, "k": K, "v": V} | options)
+
+
+@hardware.needs_kernels
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_a_trace_for_hopper_saves_only_fp8_and_still_runs_on_a_cpu(format, rng):
+    operands = jax.device_put(rng.normal(size=(3, 1, 40, 2, 64)).astype("f"), jax.devices("cpu")[0])
+
+    def pull_back(device, operands):
+        attend = functools.partial(dot_product_attention, format=format, device=device)
+        return jax.vjp(attend, *operands)[1]
+
+    saved = jax.tree.leaves(jax.eval_shape(functools.partial(pull_back, hardware.H100), operands))
+    large = sorted(str(x.dtype) for x in saved if x.shape == operands.shape[1:])
+    assert large == ["float32", "uint8", "uint8", "uint8"]  # The result, and q, k and v.
+    gradients = jax.jit(lambda device, x: pull_back(device, x)(x[0]), static_argnums=0)
+    np.testing.assert_array_equal(gradients(hardware.H100, operands), gradients("cpu", operands))

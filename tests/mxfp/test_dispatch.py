@@ -44,7 +44,7 @@ def test_routes(device, recipe, backend):
     plan = mxfp.explain(X, X, recipe=recipe, device=device)
     assert plan.backend == backend
     assert {backend, *plan.declined} == {"hopper", "scaled_matmul", "tiled", "reference"}
-    assert all(f"not {name}: {reason}" in str(plan) for name, reason in plan.declined.items())
+    assert all(f"{name:13}  no    {why}" in str(plan) for name, why in plan.declined.items())
 
 
 @pytest.mark.parametrize("device", [H100, "TPU v6e"])

@@ -1,7 +1,11 @@
 """Hopper's kernels: what they take, and which one runs. Mosaic is imported only to run one."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mxfp import _compat
 from mxfp._devices import Target
@@ -18,9 +22,8 @@ _DECODE_FORMATS = [*_FLASH_FORMATS, FORMATS["nvfp4"]]
 _FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
 
 
-def _lacks(kernel: str, options: dict[str, object]) -> str | None:
-    given = (name for name, value in options.items() if value is not None)
-    return next((f"its {kernel} no {name}" for name in given), None)
+def _first_given(options: Mapping[str, object]) -> str | None:
+    return next((name for name, value in options.items() if value is not None), None)
 
 
 def _flash_declines(problem: Problem) -> str | None:
@@ -28,9 +31,15 @@ def _flash_declines(problem: Problem) -> str | None:
         if tokens.format not in _FLASH_FORMATS:
             return f"its flash kernel takes fp8, mxfp8 or mxfp4, not {tokens.kind}"
     visibility = problem.visibility
-    window = visibility.right or None if visibility.left is None else visibility.left
-    options = {"window": window, "softcap": problem.softcap, "sinks": problem.sinks}
-    return _lacks("flash kernel has", options | {"blocks": visibility.blocks})
+    options = {
+        "window": visibility.left,
+        "window that looks ahead": visibility.right or None,  # 0 is causal.
+        "softcap": problem.softcap,
+        "sinks": problem.sinks,
+        "blocks": visibility.blocks,
+    }
+    lacking = _first_given(options)
+    return lacking and f"its flash kernel has no {lacking}"
 
 
 def declines_stream(tokens: Tokens) -> str | None:
@@ -63,9 +72,9 @@ def _declines(problem: Problem, target: Target) -> str | None:
         return f"it needs keys and values of 64 or 128, not {problem.q.dim} and {problem.value_dim}"
     visibility = problem.visibility
     options = {"bias": problem.bias, "mask": visibility.mask, "segment ids": visibility.segments}
-    return _lacks("kernels have", {**options}) or (
-        _decode_declines if _decodes(problem) else _flash_declines
-    )(problem)
+    if lacking := _first_given(options):
+        return f"its kernels have no {lacking}"
+    return _decode_declines(problem) if _decodes(problem) else _flash_declines(problem)
 
 
 def _slower(problem: Problem, target: Target) -> str | None:
@@ -73,6 +82,12 @@ def _slower(problem: Problem, target: Target) -> str | None:
     if _decodes(problem) and is_dense_prefill:
         return f"{_flash_declines(problem)}, and its decode kernel is for a few queries"
     return None
+
+
+def fold(q: jax.Array, k: jax.Array, v: jax.Array, format: Any) -> tuple[Tokens, Tokens, Tokens]:
+    from mxfp.attention.backends.hopper import flash_inputs
+
+    return flash_inputs.fold(q, k, v, format)
 
 
 def _run(problem: Problem, target: Target) -> Solution:
@@ -91,11 +106,10 @@ def _cudnn_serves(problem: Problem) -> bool:
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
-    from mxfp.attention.backends.hopper.flash_inputs import folded
-
-    problem = folded(problem)
     if not _cudnn_serves(problem) or _compat.interpreting_kernels():
         return tiled.gradients(problem, target, solution, cotangent)
+    # Or XLA dequantizes during the forward pass, and keeps that in memory.
+    problem, cotangent = lax.optimization_barrier((problem, cotangent))
     tensors = (tokens.tensor() for tokens in (problem.q, problem.k, problem.v) if tokens)
     operands = tuple(x.dequantize(jnp.bfloat16) for x in tensors if isinstance(x, QTensor))
     out, cotangent = solution.out.astype(jnp.bfloat16), cotangent.astype(jnp.bfloat16)
@@ -110,9 +124,9 @@ def _describe(problem: Problem, target: Target) -> Method:
         return Method("a split-key kernel that decodes the cache in registers")
     backward = "cuDNN's bf16 kernel" if _cudnn_serves(problem) else "tiled"
     is_mx = any(tokens.row_scales is None for tokens in (problem.q, problem.k, problem.v) if tokens)
-    scales = "token" if problem.floats is None else "tile of keys"
+    scales = "tile of keys" if problem.folded else "token"
     kernel = f"an fp8 flash kernel, with a scale for each {scales}"
-    return Method(f"{kernel}; backward, {backward}", is_mx or problem.floats is not None)
+    return Method(f"{kernel}; backward, {backward}", is_mx or problem.folded)
 
 
 BACKEND = Backend(

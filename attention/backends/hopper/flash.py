@@ -31,7 +31,6 @@ from mxfp.attention.backends.hopper.flash_inputs import (
     WARPGROUPS,
     Arrays,
     Term,
-    folded,
     to_arrays,
 )
 from mxfp.attention.backends.protocol import Problem, Solution
@@ -254,10 +253,10 @@ def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
 
 
 def run(problem: Problem, target: Target) -> Solution:
-    arrays, length = to_arrays(folded(problem)), problem.q.length
+    arrays, length = to_arrays(problem), problem.q.length
     dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
     out, lse = launch(
-        functools.partial(_kernel, problem.k.head_major, problem.floats is not None),
+        functools.partial(_kernel, problem.k.head_major, problem.folded),
         arrays,
         [
             jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), dtype),

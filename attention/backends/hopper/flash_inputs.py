@@ -1,6 +1,5 @@
 """Puts a problem's operands in the forms that the flash kernel reads."""
 
-import dataclasses
 import enum
 import math
 from typing import Any, NamedTuple
@@ -10,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
-from mxfp._formats import E4M3, FORMATS, Format, Quantizer
+from mxfp._formats import E4M3, Format, Quantizer
 from mxfp._qtensor import QTensor, multipliers
+from mxfp._rounding import to_e8m0
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Problem
+from mxfp.backends import prepared
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.tiling import SLAB
 from mxfp.backends.hopper.wgmma import register_order
@@ -40,12 +41,14 @@ class Arrays(NamedTuple):
     tiles: Any  # [B, runs, 2]: how many tiles a run sees unmasked, and in all.
 
 
-def _row_scaled(tokens: Tokens) -> tuple[jax.Array, jax.Array]:
+def _row_scaled(tokens: Tokens, folded: bool) -> tuple[jax.Array, jax.Array]:
     """e4m3 values with the leaves' axes, and a scale for each token as [B, heads, length]."""
     q = tokens.tensor()
     assert isinstance(q, QTensor)
     shape = q.shape
-    if q.format.scale == "e8m0":
+    if q.format.scale == "e8m0" and folded:
+        q = prepared.as_rows(q)
+    elif q.format.scale == "e8m0":
         q = passes.fold(jax.tree.map(lambda x: x.reshape(1, -1, x.shape[3]), q), transposed=False)
     scales = q.scales.reshape(shape[:3])
     return q.values.reshape(shape), scales if tokens.head_major else scales.mT
@@ -86,37 +89,39 @@ def _limits(problem: Problem) -> tuple[jax.Array, jax.Array]:
     return limits.astype(jnp.float32), jnp.stack([whole, tiles], axis=2).astype(jnp.int32)
 
 
-def _by_tiles(x: jax.Array) -> Tokens:
+def _typed_as(format: Format, x: jax.Array, values: jax.Array, scales: jax.Array) -> Tokens:
+    """`x`'s e4m3 `values`, with `scales` [B, S, K], in the type that XLA's rounding of it has."""
+    scales = scales[..., None]
+    if format.scale == "e8m0":
+        scales = to_e8m0(scales).view(jnp.uint8).repeat(x.shape[3] // passes.MX_BLOCK, axis=3)
+    return Tokens(
+        values.view(jnp.uint8).reshape(x.shape), scales, None, format, x.dtype, x.shape[3]
+    )
+
+
+def _by_tiles(x: jax.Array, format: Format) -> Tokens:
     """Floats [B, S, K, H] in e4m3, with one power-of-two scale for each tile of 128 tokens."""
     flat = Operand(lax.collapse(x, 2).mT, Quantizer(Format("e4m3", (KEYS, KEYS), "e8m0")), True)
     q = passes.quantize_to_blocks(flat, keep_order=True).mT
     scales = repeat_to(multipliers(q), KEYS, 1, x.shape[1])
-    scales = repeat_to(scales, KEYS // x.shape[3], 2, x.shape[2])[..., None]
-    return Tokens(
-        q.values.reshape(x.shape).view(jnp.uint8), scales, None, FORMATS["fp8"], x.dtype, x.shape[3]
-    )
+    return _typed_as(format, x, q.values, repeat_to(scales, KEYS // x.shape[3], 2, x.shape[2]))
 
 
-def folded(problem: Problem) -> Problem:
-    """`problem` with the operands that the kernel multiplies.
+def fold(q: jax.Array, k: jax.Array, v: jax.Array, format: Format) -> tuple[Tokens, Tokens, Tokens]:
+    """The operands of a `folded` problem.
 
-    A scale for each key costs it a quarter more time. So from floats, tiles share a power of
-    two, which rounds as MXFP8's does until an element is 2^14 below its tile's largest.
+    A scale for each key costs the kernel a quarter more time. So from floats, tiles share a power
+    of two, which rounds as MXFP8's does until an element is 2^14 below its tile's largest.
     """
-    if problem.floats is None:
-        return problem
-    (q, k, v), format = problem.floats, problem.q.format
-    assert format is not None
     (rows,) = passes.quantize_to_rows(Operand(q.reshape(1, -1, q.shape[3]), Quantizer(format)))
-    leaves = rows.values.view(jnp.uint8).reshape(q.shape), rows.scales.reshape(*q.shape[:3], 1)
-    queries = Tokens(*leaves, None, rows.format, q.dtype, q.shape[3])
-    return dataclasses.replace(problem, q=queries, k=_by_tiles(k), v=_by_tiles(v))
+    queries = _typed_as(format, q, rows.values, rows.scales.reshape(q.shape[:3]))
+    return queries, _by_tiles(k, format), _by_tiles(v, format)
 
 
 def to_arrays(problem: Problem) -> Arrays:
     assert problem.v is not None
-    (q, q_scales), (k, k_scales), (v, v_scales) = map(
-        _row_scaled, (problem.q, problem.k, problem.v)
+    (q, q_scales), (k, k_scales), (v, v_scales) = (
+        _row_scaled(tokens, problem.folded) for tokens in (problem.q, problem.k, problem.v)
     )
     lengths = problem.visibility.key_lengths
     q_scales = pad_to_multiple(q_scales * (problem.scale / math.log(2)), {2: QUERIES})

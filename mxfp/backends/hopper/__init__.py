@@ -16,7 +16,8 @@ from mxfp.backends.hopper.support import (
     declines_operand,
     declines_quantize,
     declines_target,
-    stored_side,
+    slower,
+    tokens_and_weight,
 )
 from mxfp.backends.protocol import Backend, Method, Operand, Problem
 
@@ -31,7 +32,7 @@ __all__ = [
 
 
 def _describe(problem: Problem, target: Target) -> Method:
-    if stored_side(problem) is not None:
+    if tokens_and_weight(problem):
         return Method("the weight-only kernel, which decodes in registers")
     folds = any(map(is_mx_float, problem.formats))
     has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
@@ -59,4 +60,4 @@ def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
     return run.quantize(x, quantizer, axis)
 
 
-BACKEND = Backend("hopper", declines, _run, _describe)
+BACKEND = Backend("hopper", declines, _run, _describe, slower)

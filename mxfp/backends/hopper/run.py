@@ -15,7 +15,7 @@ from mxfp._qtensor import QTensor
 from mxfp.backends import folding, prepared
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
-from mxfp.backends.hopper.support import declines_format, stored_side
+from mxfp.backends.hopper.support import declines_format, tokens_and_weight
 from mxfp.backends.hopper.tiling import STEP, choose_tiling
 from mxfp.backends.hopper.weight_only import weight_only_gemm
 from mxfp.backends.protocol import Operand, Problem
@@ -77,18 +77,18 @@ def _step_scales(q: QTensor, steps: int) -> jax.Array:
     return jnp.broadcast_to(scales, (batch, steps, rows))
 
 
-def _weight_only(problem: Problem, side: int, target: Target) -> jax.Array:
-    floats, stored = (problem.lhs, problem.rhs) if side else (problem.rhs, problem.lhs)
-    x, weight = jax.tree.map(lambda leaf: leaf[0], (floats.data, stored.data))
+def _weight_only(problem: Problem, tokens: Operand, stored: Operand, target: Target) -> jax.Array:
+    floats = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
+    x, weight = jax.tree.map(lambda leaf: leaf[0], (floats, stored.data))
     product = weight_only_gemm(
         x, weight, stored.transposed, problem.out_dtype, target.multiprocessors
     )
-    return (product if side else product.T)[None]
+    return (product if stored is problem.rhs else product.T)[None]
 
 
 def run(problem: Problem, target: Target) -> jax.Array:
-    if (side := stored_side(problem)) is not None:
-        return _weight_only(problem, side, target)
+    if pair := tokens_and_weight(problem):
+        return _weight_only(problem, *pair, target)
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
     tiling, splits = choose_tiling(problem.sizes, target.multiprocessors, block_scaled=steps > 1)

@@ -8,7 +8,9 @@ from mxfp._devices import Target
 from mxfp._formats import Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._qtensor import QTensor
 from mxfp.backends.hopper.tiling import STEP
-from mxfp.backends.protocol import Problem, declines_floats
+from mxfp.backends.protocol import Operand, Problem, declines_floats
+
+_FEW_TOKENS, _LARGE_WEIGHT = 256, 2**22
 
 
 def declines_target(target: Target) -> str | None:
@@ -50,26 +52,53 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     return None
 
 
-def stored_side(problem: Problem) -> int | None:
-    """For a weight-only problem, which operand is the weight."""
-    is_stored = [isinstance(operand.data, QTensor) for operand in (problem.lhs, problem.rhs)]
-    return is_stored.index(True) if any(is_stored) and len(problem.formats) == 1 else None
-
-
-def _declines_weight_only(problem: Problem, side: int) -> str | None:
-    (format,), (batch, m, n, _) = problem.formats, problem.sizes
-    dtype = (problem.lhs if side else problem.rhs).data.dtype
-    if format.name not in ("mxfp4", "nvfp4", "mxfp8", "fp8"):
-        return f"its weight-only kernel decodes mxfp4, nvfp4, mxfp8 and fp8, not {format}"
-    if dtype != jnp.bfloat16:
-        return f"its weight-only kernel takes bfloat16 activations, not {dtype}"
+def _declines_weight_only(problem: Problem, weight: Operand) -> str | None:
+    batch, m, n, _ = problem.sizes
+    if str(weight.format) not in ("mxfp4", "nvfp4", "mxfp8", "fp8"):
+        return f"its weight-only kernel decodes mxfp4, nvfp4, mxfp8 and fp8, not {weight.format}"
     if batch > 1 or (m + 128) * (n + 256) >= 2**29:
         return "its weight-only kernel takes one matrix, and a result of under 2^29 values"
     return None
 
 
+def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> bool:
+    """A few MX tokens are exact in bf16, and decoding a large weight beats a pass to fold it."""
+    return (
+        all(map(is_mx_float, problem.formats))
+        and not weight.folded
+        and tokens.data.shape[1] <= _FEW_TOKENS < weight.data.shape[1]
+        and weight.data.size >= _LARGE_WEIGHT
+        and not _declines_weight_only(problem, weight)
+    )
+
+
+def tokens_and_weight(problem: Problem) -> tuple[Operand, Operand] | None:
+    """The operands in that order, if the problem is one for the weight-only kernel."""
+    for tokens, weight in ((problem.lhs, problem.rhs), (problem.rhs, problem.lhs)):
+        is_stored = isinstance(weight.data, QTensor)
+        if is_stored and (not tokens.format or _folding_costs_more(problem, tokens, weight)):
+            return tokens, weight
+    return None
+
+
 def declines(problem: Problem, target: Target) -> str | None:
-    if (side := stored_side(problem)) is not None:
-        return declines_target(target) or _declines_weight_only(problem, side)
+    if reason := declines_target(target):
+        return reason
+    if operands := tokens_and_weight(problem):
+        tokens, weight = operands
+        if not tokens.format and tokens.data.dtype != jnp.bfloat16:
+            return f"its weight-only kernel takes bfloat16 activations, not {tokens.data.dtype}"
+        return _declines_weight_only(problem, weight)
     reasons = (declines_operand(format, problem.highest) for format in problem.formats)
-    return declines_target(target) or declines_floats(problem) or next(filter(None, reasons), None)
+    return declines_floats(problem) or next(filter(None, reasons), None)
+
+
+def slower(problem: Problem, target: Target) -> str | None:
+    if len(problem.formats) == 2 or not (operands := tokens_and_weight(problem)):
+        return None
+    m, n = (operand.data.shape[1] for operand in operands)
+    # In picoseconds for each value of the weight. The kernel trails cuBLAS a little, and needs
+    # a pass that reorders the tokens. Float32 scales cost `reference` a pass over the result.
+    kernel = m * (2e-4 + 1.4 / n)
+    dequantizing = 1.3 + (0 if is_mx_float(problem.formats[0]) else 2 * m / problem.sizes[3])
+    return f"for {m} tokens, dequantizing once is faster" if kernel > dequantizing else None

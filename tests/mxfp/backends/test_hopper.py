@@ -8,6 +8,7 @@ import pytest
 import mxfp
 from mxfp._qtensor import unpacked
 from mxfp.backends import folding
+from mxfp.backends.hopper import support
 from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
 from mxfp.backends.protocol import Operand
 from tests import hardware, oracle
@@ -205,6 +206,23 @@ def test_weight_only_kernel(format, axis, m, rng):
     assert not np.isfinite(actual[:, 7]).any()
     actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
     oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)
+
+
+@pytest.mark.parametrize("weight_first", [False, True])
+def test_a_few_mx_tokens_spare_a_large_weight_its_fold(weight_first, monkeypatch, rng):
+    n, k = (2100, 2050) if hardware.ON_HOPPER else (260, 70)
+    monkeypatch.setattr(support, "_LARGE_WEIGHT", min(support._LARGE_WEIGHT, n * k))
+    # Folding would lose the tiny blocks, and with them half of the product.
+    sizes = 2.0 ** (np.arange(k) // 32 % 2 * 30)
+    x, w = rng.normal(size=(3, k)) * sizes, rng.normal(size=(n, k)) / sizes
+    operands = [x.astype(np.float32), mxfp.quantize(w, "mxfp4", backend="reference")]
+    operands = operands[::-1] if weight_first else operands
+    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": hardware.H100}
+    plan = mxfp.explain(*operands, precision="highest", **options)
+    assert (plan.backend, plan.folds) == ("hopper", False)
+    product = mxfp.quantized_dot(*operands, **options)
+    expected = oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp4").T
+    oracle.assert_product(product.T if weight_first else product, *expected, 1e-5)
 
 
 @hardware.needs_hopper

@@ -1,0 +1,159 @@
+"""The ways to multiply one pair of operands: in bf16, by qwix, and by our back ends."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._axes import Axes, parse_dimension_numbers
+from mxfp._dot import describe_call, quantized_dot
+from mxfp._explain import explain
+from mxfp._formats import Format, Quantizer, block_length, element_of
+from mxfp._gemms import Dot
+from mxfp._qtensor import QTensor
+from mxfp._quantize import quantize
+from mxfp._qwix import from_qwix
+from mxfp._recipes import Recipe
+from mxfp.backends.protocol import CONTRACT_LAST
+
+_QWIX_NAMES = ("mxfp8", "mxfp4", "mxint8", "nvfp4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A dot of float operands. With `packed`, rhs is quantized before the timing starts."""
+
+    lhs: jax.Array
+    rhs: jax.Array
+    dimension_numbers: Any
+    precision: lax.PrecisionLike
+    packed: bool
+
+    @property
+    def axes(self) -> tuple[Axes, Axes]:
+        return parse_dimension_numbers(self.dimension_numbers, self.lhs.shape, self.rhs.shape)
+
+    @property
+    def numbers(self) -> Any:
+        left, right = self.axes
+        return (left.contracted, right.contracted), (left.batch, right.batch)
+
+    @property
+    def device(self) -> Any:
+        """The one device that has the operands, or None if they are sharded."""
+        first, *others = self.lhs.devices() | self.rhs.devices()
+        return None if others else first
+
+    @functools.cached_property
+    def flat(self) -> tuple[jax.Array, jax.Array]:
+        """Both operands as [B, rows, K]."""
+        return self.axes[0].flatten(self.lhs), self.axes[1].flatten(self.rhs)
+
+
+class Entry(NamedTuple):
+    """A compiled call.
+
+    Attributes:
+      rounded: the [B, rows, K] operands that it multiplies.
+      folds: it folds their scales first.
+    """
+
+    call: Callable[[], jax.Array]
+    rounded: tuple[Any, Any]
+    folds: bool = False
+
+
+# These are jitted once, so that layers of one shape share their programs.
+_plain_dot = jax.jit(lax.dot_general, static_argnums=2)
+_our_dot = jax.jit(
+    quantized_dot, static_argnums=(2, 3), static_argnames=("recipe", "backend", "device")
+)
+
+
+def in_bf16(job: Job) -> Entry:
+    lhs, rhs, *flat = (x.astype(jnp.bfloat16) for x in (job.lhs, job.rhs, *job.flat))
+    return Entry(functools.partial(_plain_dot, lhs, rhs, job.numbers), (flat[0], flat[1]))
+
+
+@jax.jit(static_argnums=0)
+def _round(dot: Dot, lhs: jax.Array, rhs: jax.Array | QTensor) -> tuple[Any, Any]:
+    problem = dot.forward_problem(lhs, rhs)
+    left, right = (x.quantized() if x.format else x.data for x in (problem.lhs, problem.rhs))
+    return left, right
+
+
+def by_backend(job: Job, recipe: Recipe, backend: str) -> tuple[str, bool, Entry | str]:
+    """The back end's own name, whether `auto` takes it, and its entry or why it declines."""
+    rhs: Any = job.rhs
+    if job.packed and (entry := recipe.forward[1]):
+        rhs = quantize(rhs, entry.format, job.axes[1].contracted[-1], entry.scale_rule)
+    arguments = job.lhs, rhs, job.numbers
+    plan_for = functools.partial(explain, *arguments, recipe, job.device, precision=job.precision)
+    auto = plan_for()
+    backend = auto.backend if backend == "auto" else backend
+    if backend not in auto.able:
+        return backend, False, auto.declined[backend]
+    options: dict[str, Any] = {"recipe": recipe, "backend": backend, "device": job.device}
+    call = functools.partial(_our_dot, *arguments, job.precision, **options)
+    rounded = _round(
+        describe_call(*arguments, None, None, recipe, "auto", job.device), job.lhs, rhs
+    )
+    return backend, backend == auto.backend, Entry(call, rounded, plan_for(backend=backend).folds)
+
+
+def _qwix_declines(entry: Quantizer, shape: tuple[int, ...]) -> str | None:
+    format, block = entry.format, block_length(entry.format) or 1
+    is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
+    if entry != Quantizer(format) or not (is_scaled_fp8 or format.name in _QWIX_NAMES):
+        return f"it has no {entry}"
+    if shape[2] % block or (isinstance(format.block, tuple) and shape[1] % block):
+        return f"it needs sizes that are multiples of {block}"
+    return None
+
+
+@jax.jit(static_argnums=1)
+def _qwix_quantize(x: jax.Array, format: Format | None) -> Any:
+    import qwix
+
+    if format is None:
+        return x
+    qtype = format.name if format.name in _QWIX_NAMES else np.dtype(element_of(format).carrier).type
+    if format.block == "tensor":
+        return qwix.quantize(x, qtype)
+    tiled = (1, 2) if isinstance(format.block, tuple) else (2,) if block_length(format) else ()
+    whole = [axis for axis in (0, 1) if axis not in tiled]
+    return qwix.quantize(
+        x, qtype, channelwise_axes=whole, tiled_axes=dict.fromkeys(tiled, block_length(format))
+    )
+
+
+@jax.jit(static_argnums=(2, 3))
+def _qwix_dot(lhs: jax.Array, rhs: Any, axes: tuple[Axes, Axes], formats: Any) -> jax.Array:
+    import qwix
+
+    if not isinstance(rhs, qwix.QArray):
+        rhs = _qwix_quantize(axes[1].flatten(rhs), formats[1])
+    return qwix.dot_general(_qwix_quantize(axes[0].flatten(lhs), formats[0]), rhs, CONTRACT_LAST)
+
+
+def by_qwix(job: Job, recipe: Recipe) -> Entry | str:
+    """qwix's own rounding and dot in the recipe's forward formats, or why it has none."""
+    for entry, x in zip(recipe.forward, job.flat, strict=True):
+        if entry and (reason := _qwix_declines(entry, x.shape)):
+            return reason
+    formats = tuple(entry and entry.format for entry in recipe.forward)
+    arrays = list(map(_qwix_quantize, job.flat, formats))
+    arguments = job.lhs, arrays[1] if job.packed and formats[1] else job.rhs, job.axes, formats
+    # It keeps a whole product for each tile of K.
+    analysis = _qwix_dot.lower(*arguments).compile().memory_analysis()
+    needed = analysis.temp_size_in_bytes if analysis else 0
+    memory = (job.device and job.device.memory_stats()) or {}
+    if needed > memory.get("bytes_limit", np.inf) - memory.get("bytes_in_use", 0):
+        return f"it needs {needed / 1e9:.0f} GB, more than is free"
+    left, right = (from_qwix(x, 2) if f else x for x, f in zip(arrays, formats, strict=True))
+    return Entry(functools.partial(_qwix_dot, *arguments), (left, right))

@@ -1,0 +1,90 @@
+"""What rounding does to operands and to their product."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp._arrays import map_blocks
+from mxfp._formats import element_of
+from mxfp._qtensor import QTensor, blocks_of, multipliers, unpacked
+from mxfp.backends import folding
+from mxfp.backends.protocol import CONTRACT_LAST
+
+# A float32 scale is a rounded quotient, so it can miss its block's largest value by this much.
+_SLACK = 1 + 2.0**-20
+
+
+class Losses(NamedTuple):
+    """Shares of all the values in both operands."""
+
+    underflow: jax.Array
+    saturated: jax.Array
+
+
+def exact_product(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """[B, M, K] x [B, N, K], in float32 or wider."""
+    dtype = jnp.float64 if jnp.float64 in (lhs.dtype, rhs.dtype) else jnp.float32
+    return lax.dot_general(lhs.astype(dtype), rhs.astype(dtype), CONTRACT_LAST, "highest")
+
+
+def _relative(error: jax.Array, exact: jax.Array) -> jax.Array:
+    """The ratio of norms. Dividing first keeps the squares within range."""
+    unit = jnp.maximum(jnp.abs(exact).max(), jnp.finfo(exact.dtype).tiny)
+    noise, signal = (jnp.linalg.norm((x / unit).ravel()) for x in (error, exact))
+    return jnp.where(noise == 0, 0, noise / signal)
+
+
+@jax.jit
+def product_errors(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The SQNR in dB, and the largest absolute error. A result that overflowed has -inf and inf."""
+    error = actual.reshape(exact.shape).astype(exact.dtype) - exact
+    error = jnp.where(jnp.isfinite(error), error, jnp.inf)
+    return -20 * jnp.log10(_relative(error, exact)), jnp.abs(error).max()
+
+
+def _values(x: jax.Array | QTensor, fold: bool = False) -> jax.Array:
+    if not isinstance(x, QTensor):
+        return x.astype(jnp.float32)
+    return (folding.fold(unpacked(x)) if fold and folding.can_fold(x.format) else x).dequantize(
+        jnp.float32
+    )
+
+
+def _is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:
+    if not isinstance(rounded, QTensor):
+        return jnp.isinf(rounded)
+    element = element_of(rounded.format)
+
+    def is_outside(x: jax.Array, scale: jax.Array) -> jax.Array:
+        # With a scale of zero, the whole block is flushed instead.
+        return (scale > 0) & ((x > element.max * scale) | (x < element.min * scale))
+
+    return map_blocks(is_outside, x, blocks_of(rounded), multipliers(rounded) * _SLACK)
+
+
+@jax.jit(static_argnums=2)
+def operand_losses(
+    floats: tuple[jax.Array, ...], rounded: tuple[jax.Array | QTensor, ...], fold: bool
+) -> Losses:
+    """How many of the [B, rows, K] `floats` became zero, and how many were clipped."""
+    pairs = [(x.astype(jnp.float32), q) for x, q in zip(floats, rounded, strict=True)]
+    flushed = [(x != 0) & (_values(q, fold) == 0) for x, q in pairs]
+    clipped = [_is_saturated(x, q) for x, q in pairs]
+    total = float(sum(x.size for x in floats))
+    return Losses(
+        *(
+            (a.sum(dtype=jnp.float32) + b.sum(dtype=jnp.float32)) / total
+            for a, b in (flushed, clipped)
+        )
+    )
+
+
+@jax.jit
+def fold_error(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor) -> jax.Array:
+    """How far folding moves the product of rounded operands, relative to that product."""
+    (a, b), (folded_a, folded_b) = ((_values(lhs, f), _values(rhs, f)) for f in (False, True))
+    # Subtracting the two products instead would leave mostly their rounding.
+    moved = exact_product(folded_a - a, folded_b) + exact_product(a, folded_b - b)
+    return _relative(moved, exact_product(a, b))

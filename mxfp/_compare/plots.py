@@ -1,0 +1,87 @@
+"""The figures of a comparison. Importing this loads matplotlib."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxfp._compare.results import Row
+
+try:
+    from matplotlib import pyplot, ticker
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "Plots need matplotlib. Install it with: python -m pip install 'mxfp-jax[plot]'",
+        name=error.name,
+    ) from error
+
+_MARKERS = {"dot_general": "*", "hopper": "o", "scaled_matmul": "D", "tiled": "s", "reference": "^"}
+_INCHES_A_LAYER = 0.19
+_LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0.2}
+
+
+def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
+    for row in totals:
+        point: Any = row.speedup, row.sqnr_db
+        marker = _MARKERS.get(row.backend, "x")
+        axes.plot(*point, marker, color=colors[row.recipe], markersize=8, alpha=0.8)
+    axes.axvline(1, color="0.6", linewidth=1, linestyle="--", zorder=0)
+    axes.set(xscale="log", xlabel="speed over bf16")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+    axes.grid(alpha=0.2)
+    backends = list(dict.fromkeys(row.backend for row in totals))
+    handles = [pyplot.Line2D([], [], color=c, linewidth=6) for c in colors.values()]
+    handles += [
+        pyplot.Line2D([], [], color="0.3", marker=_MARKERS.get(b, "x"), ls="") for b in backends
+    ]
+    labels = [*colors, *backends]
+    axes.legend(
+        handles,
+        labels,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=1 + len(labels) // 15,
+        **_LEGEND,
+    )
+
+
+def _layers(
+    axes: Axes, layers: Mapping[str, Sequence[Row]], order: Sequence[str], colors: Mapping[str, Any]
+) -> None:
+    places = {name: i for i, name in enumerate(order)}
+    for recipe, rows in layers.items():
+        points = [(row.sqnr_db, places[row.name]) for row in rows if row.name in places]
+        axes.plot(*zip(*points, strict=True), "o", color=colors[recipe], markersize=5)
+    axes.set_yticks(range(len(order)), order, fontsize="small")
+    axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="SQNR in dB", title="Each matmul, worst first")
+    axes.grid(alpha=0.2)
+
+
+def plot(
+    totals: Sequence[Row], layers: Mapping[str, Sequence[Row]], order: Sequence[str], device: str
+) -> Figure:
+    """Error against speed, over the error of each of the `layers`, if there are any."""
+    palette = pyplot.color_sequences["tab20"]
+    cycle = itertools.chain(["black"], itertools.cycle(palette[::2] + palette[1::2]))
+    colors = dict(zip(dict.fromkeys(row.recipe for row in totals), cycle, strict=False))
+    heights = [3.8] + [1 + _INCHES_A_LAYER * len(order)] * bool(layers and order)
+    with pyplot.rc_context({"text.parse_math": False}):  # Names are text.
+        figure, panels = pyplot.subplots(
+            len(heights),
+            figsize=(8, sum(heights)),
+            height_ratios=heights,
+            squeeze=False,
+            layout="constrained",
+        )
+        _speed(panels[0, 0], totals, colors)
+        panels[0, 0].set(
+            title=f"Error against speed on {device}", ylabel="worst " * bool(layers) + "SQNR in dB"
+        )
+        if len(heights) > 1:
+            _layers(panels[1, 0], layers, order, colors)
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)  # Or a notebook shows it twice.
+    return figure

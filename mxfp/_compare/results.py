@@ -1,0 +1,202 @@
+"""The rows of a comparison, and what users ask of them."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from mxfp._formats import check_name
+from mxfp._models.capture import paths_in
+from mxfp._recipes import RECIPES, Recipe
+from mxfp._tables import Part, Printable, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BASELINE, PEER = "bf16", "qwix"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One recipe on one back end, for one pair of operands. If it declined, figures are None.
+
+    Attributes:
+      name: of the operands; "" for a lone pair.
+      recipe, backend: their names. The baselines are the recipe "bf16" and the back end "qwix".
+      sqnr_db: the exact product's norm over the error's, in decibels. 20 dB is 10%, and 40 is 1%.
+      max_error: the largest absolute error of an element.
+      underflow: the share of both operands' values that were not zero, and became zero.
+      saturated: the share that lay beyond their block's range, and were clipped.
+      bits: for each value of both operands, block scales included.
+      seconds: the median of warm, compiled calls, by the wall clock.
+      speedup: bf16's time over this row's.
+      declined: why the back end cannot run this, or None.
+      auto: `backend="auto"` takes this back end.
+      folds: it folds MX scales in a way that can lose bits.
+      fold_error: how far such folding moves the product, relative to its norm, whether or not
+        this back end folds. None if the formats do not fold.
+    """
+
+    name: str
+    recipe: str
+    backend: str
+    sqnr_db: float | None = None
+    max_error: float | None = None
+    underflow: float | None = None
+    saturated: float | None = None
+    bits: float | None = None
+    seconds: float | None = None
+    speedup: float | None = None
+    declined: str | None = None
+    auto: bool = False
+    folds: bool = False
+    fold_error: float | None = None
+
+
+def _figures(rows: Iterable[Row], field: str) -> list[float]:
+    return [value for row in rows if (value := getattr(row, field)) is not None]
+
+
+def _cells(row: Row) -> list[str]:
+    fold = "" if row.fold_error is None else f"{row.fold_error:.1g}"
+    return [
+        row.recipe,
+        row.backend + " *" * row.auto,
+        f"{row.sqnr_db:.1f}",
+        f"{row.max_error:.3g}",
+        f"{row.underflow:.2%}",
+        f"{row.saturated:.2%}",
+        f"({fold})" if fold and not row.folds else fold,
+        f"{row.bits:.3g}",
+        f"{1e3 * (row.seconds or 0):.3f}",
+        f"{row.speedup:.2f}",
+    ]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Printable):
+    """The result of `mxfp.compare`. It prints as a table, and shows as one in a notebook.
+
+    Attributes:
+      rows: a dataclass for each measurement, ready for `pandas.DataFrame(c.rows)`.
+      recipes: those that were compared, by the names that the rows use.
+      device: the kind of device that they ran on.
+
+    >>> x = jax.random.normal(jax.random.key(0), (64, 64))
+    >>> layers = {"noisy": (x, x), "exact": (jnp.sign(x), jnp.sign(x))}
+    >>> c = mxfp.compare(layers, ["mxfp4"], ["reference"], progress=False)
+    >>> [row.name for row in c.ranking()]
+    ['noisy', 'exact']
+    >>> c.rules(min_sqnr_db=20)
+    {'noisy': None, 'exact': 'mxfp4'}
+    """
+
+    rows: list[Row]
+    recipes: dict[str, Recipe]
+    device: str
+
+    def ranking(self, recipe: str | None = None) -> list[Row]:
+        """A row for each name, from the largest error down.
+
+        The rows are `recipe`'s (by default, the least exact one's) on the back end that `auto`
+        takes, or else on the first that ran.
+        """
+        if recipe is not None:
+            check_name("recipe", recipe, self.recipes)
+        best: dict[tuple[str, str], Row] = {}
+        for row in sorted(self.rows, key=lambda row: not row.auto):
+            if row.recipe in self.recipes and row.backend != PEER and not row.declined:
+                best.setdefault((row.name, row.recipe), row)
+        ranked = sorted(best.values(), key=lambda row: row.sqnr_db or 0)
+        return [row for row in ranked if row.recipe == (recipe or ranked[0].recipe)]
+
+    def rules(self, min_sqnr_db: float) -> dict[str, Recipe | str | None]:
+        """Rules for `quantize_model` or `quantize_fn`, from the operands of `mxfp.capture`.
+
+        Each path gets the recipe with the fewest bits that reaches `min_sqnr_db` in all of its
+        matmuls, or None.
+        """
+        found: dict[str, dict[str, list[Row]]] = {
+            p: {} for r in self.rows for p in paths_in(r.name)
+        }
+        for label in self.recipes:
+            for row in self.ranking(label):
+                for path in paths_in(row.name):
+                    found[path].setdefault(label, []).append(row)
+
+        def cheapest(by_recipe: dict[str, list[Row]]) -> Recipe | str | None:
+            costs = [
+                (max(_figures(rows, "bits")), -worst, label)
+                for label, rows in by_recipe.items()
+                if (worst := min(_figures(rows, "sqnr_db"))) >= min_sqnr_db
+            ]
+            if not costs:
+                return None
+            recipe = self.recipes[min(costs)[2]]
+            return recipe.name if RECIPES.get(recipe.name) == recipe else recipe
+
+        return {re.escape(path): cheapest(by_recipe) for path, by_recipe in found.items()}
+
+    def plot(self) -> "Figure":
+        """Plots error against speed and, for several names, the error of each. Needs matplotlib."""
+        from mxfp._compare import plots
+
+        layers = {label: self.ranking(label) for label in self.recipes} if self._has_layers else {}
+        return plots.plot(self._totals(), layers, [row.name for row in self.ranking()], self.device)
+
+    @property
+    def _has_layers(self) -> bool:
+        return len({row.name for row in self.rows}) > 1
+
+    def _totals(self) -> list[Row]:
+        """For each recipe and back end: its worst errors over the names, and its whole time."""
+        baselines = {row.name: row for row in self.rows if row.backend == "dot_general"}
+        groups: dict[tuple[str, str], dict[str, Row]] = {}
+        for row in self.rows:
+            if not row.declined:
+                groups.setdefault((row.recipe, row.backend), {})[row.name] = row
+
+        def total(rows: list[Row]) -> Row:
+            fields = "max_error", "underflow", "saturated", "bits", "fold_error", "auto", "folds"
+            worst: Any = {field: max(_figures(rows, field), default=None) for field in fields}
+            seconds = sum(_figures(rows, "seconds"))
+            speedup = sum(_figures((baselines[row.name] for row in rows), "seconds")) / seconds
+            sqnr = min(_figures(rows, "sqnr_db"))
+            return dataclasses.replace(
+                rows[0], sqnr_db=sqnr, seconds=seconds, speedup=speedup, **worst
+            )
+
+        return [total(list(rows.values())) for rows in groups.values()]
+
+    def _layer_table(self) -> Table:
+        sqnr = {
+            (r.name, r.recipe): f"{r.sqnr_db:.1f}" for k in self.recipes for r in self.ranking(k)
+        }
+        rows = [
+            [r.name, *(sqnr.get((r.name, k), "") for k in self.recipes)] for r in self.ranking()
+        ]
+        return Table(["SQNR in dB, worst first", *self.recipes], rows, list(self.recipes))
+
+    def _parts(self) -> list[Part]:
+        totals, count = self._totals(), len({row.name for row in self.rows})
+        numeric = "SQNR dB", "max error", "flushed", "clipped", "fold", "bits", "ms", "x bf16"
+        scope = (
+            f"The worst errors and the total time of {count} matmuls"
+            if self._has_layers
+            else self.rows[0].name
+        )
+        parts: list[Part] = [
+            f"{scope} on {self.device}" if scope else f"On {self.device}",
+            Table(("recipe", "back end", *numeric), list(map(_cells, totals)), numeric),
+            "* is auto's choice. A fold error in brackets is avoided on this route.",
+        ]
+        declined: dict[tuple[str, str], dict[str, None]] = {}
+        for row in self.rows:
+            if row.declined:
+                declined.setdefault((row.backend, row.declined), {})[row.recipe] = None
+        if declined:
+            reasons = [
+                (name, why, ", ".join(labels)) for (name, why), labels in sorted(declined.items())
+            ]
+            parts += ["", Table(("declined", "because", "recipes"), reasons)]
+        return parts + ["", self._layer_table()] * self._has_layers

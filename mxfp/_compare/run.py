@@ -1,0 +1,173 @@
+"""`compare`: checks its arguments, and measures each row."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp._compare import contenders, losses
+from mxfp._compare.contenders import Entry, Job
+from mxfp._compare.results import BASELINE, PEER, Comparison, Row
+from mxfp._devices import resolve_target
+from mxfp._dispatch import DOTS
+from mxfp._inputs import as_floats
+from mxfp._qtensor import QTensor
+from mxfp._qwix import is_qarray
+from mxfp._recipes import RECIPES, Recipe, RecipeLike, as_recipe
+from mxfp.backends import folding
+
+_SAMPLES = 5
+_SAMPLE_SECONDS = 2e-3  # Shorter calls run back to back for this long, to hide the dispatch.
+_QUIET_SECONDS = 2  # A comparison that ends sooner shows no progress.
+
+
+def _median_seconds(call: Callable[[], jax.Array]) -> float:
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        result.block_until_ready()
+        return (time.perf_counter() - start) / count
+
+    count = max(1, int(_SAMPLE_SECONDS / sample(1)))
+    return statistics.median(sample(count) for _ in range(_SAMPLES))
+
+
+def _bits(rounded: Sequence[Any]) -> float:
+    a, b = (
+        x.format.bits_per_value if isinstance(x, QTensor) else 8 * x.dtype.itemsize for x in rounded
+    )
+    return a + (b - a) * rounded[1].size / (rounded[0].size + rounded[1].size)
+
+
+def _measure(job: Job, entry: Entry, exact: jax.Array) -> dict[str, Any]:
+    sqnr, largest = losses.product_errors(entry.call(), exact)  # This compiles it, too.
+    shares = losses.operand_losses(job.flat, entry.rounded, entry.folds)
+    figures = {"sqnr_db": sqnr, "max_error": largest, **shares._asdict()}
+    figures = {name: float(value) for name, value in figures.items()}
+    return figures | {"bits": _bits(entry.rounded), "seconds": _median_seconds(entry.call)}
+
+
+def _rows(name: str, job: Job, recipes: Mapping[str, Recipe], backends: list[str]) -> Iterator[Row]:
+    exact = losses.exact_product(*job.flat)
+    baseline = _measure(job, contenders.in_bf16(job), exact)
+    yield Row(name, BASELINE, "dot_general", speedup=1.0, **baseline)
+
+    def row(label: str, backend: str, entry: Entry | str, **others: Any) -> Row:
+        if isinstance(entry, str):
+            return Row(name, label, backend, declined=entry)
+        figures = _measure(job, entry, exact)
+        speedup = baseline["seconds"] / figures["seconds"]
+        return Row(name, label, backend, speedup=speedup, folds=entry.folds, **figures, **others)
+
+    for label, recipe in recipes.items():
+        can_fold = all(recipe.forward) and any(
+            e and folding.can_fold(e.format) for e in recipe.forward
+        )
+        fold_error = None
+        for asked in backends:
+            backend, is_auto, entry = contenders.by_backend(job, recipe, asked)
+            if can_fold and fold_error is None and isinstance(entry, Entry):
+                fold_error = float(losses.fold_error(*entry.rounded))
+            yield row(label, backend, entry, auto=is_auto, fold_error=fold_error)
+        yield row(label, PEER, contenders.by_qwix(job, recipe))
+
+
+def _as_job(name: str, pair: Any, *options: Any) -> Job:
+    of = f" of {name!r}" if name else ""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            f"The operands{of} are a {type(pair).__name__}, but must be a pair. "
+            "Pass (lhs, rhs), or {name: (lhs, rhs)} as mxfp.capture returns."
+        )
+    arrays = []
+    for side, x in zip((f"lhs{of}", f"rhs{of}"), pair, strict=True):
+        if isinstance(x, QTensor | jax.ShapeDtypeStruct | jax.core.Tracer) or is_qarray(x):
+            raise TypeError(
+                f"{side} is a {type(x).__name__}, but errors are measured against real floats. "
+                "Pass those, outside jit. To time a stored weight, add packed=True."
+            )
+        arrays.append(x := as_floats(side, x))
+        if not x.size or not jnp.isfinite(x.astype(jnp.float32)).all():
+            fault = "holds NaN or infinity" if x.size else f"is empty, of shape {x.shape}"
+            raise ValueError(f"{side} {fault}, so it has no error to measure. Pass finite values.")
+    job = Job(arrays[0], arrays[1], *options)
+    if not job.axes[0].contracted:
+        raise ValueError(
+            "dimension_numbers contracts nothing, but blocks run along that. Name an axis."
+        )
+    return job
+
+
+def _as_recipes(recipes: Any) -> dict[str, Recipe]:
+    if recipes is None or isinstance(recipes, Mapping):
+        return {str(k): as_recipe(r) for k, r in (RECIPES if recipes is None else recipes).items()}
+    named: dict[str, Recipe] = {}
+    for recipe in map(as_recipe, recipes if isinstance(recipes, list | tuple) else [recipes]):
+        if named.setdefault(recipe.name, recipe) != recipe:
+            raise ValueError(
+                f"Two different recipes are both called {recipe.name!r}. "
+                "Name them yourself, with recipes={name: recipe}."
+            )
+    return named
+
+
+def compare(
+    operands: tuple[Any, Any] | Mapping[str, tuple[Any, Any]],
+    recipes: Sequence[RecipeLike] | Mapping[str, RecipeLike] | RecipeLike = None,
+    backends: Sequence[str] | str | None = None,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers | None = None,
+    precision: lax.PrecisionLike = None,
+    packed: bool = False,
+    progress: bool = True,
+) -> Comparison:
+    """Measures the error and the speed of a forward dot, by each recipe on each back end.
+
+    It runs on the operands' device, beside a bf16 dot and beside qwix in the same formats.
+
+    Args:
+      operands: floats `(lhs, rhs)`, such as [M, K] and [K, N], or `{name: (lhs, rhs)}`, such
+        as `mxfp.capture` takes from a model.
+      recipes: recipes or their names, or `{label: recipe}`. By default, all of `mxfp.RECIPES`.
+      backends: their names, where "auto" stands for the one that it takes. By default, all.
+      dimension_numbers, precision: as in `quantized_dot`.
+      packed: quantize rhs beforehand, as a stored weight is. Otherwise that is timed too.
+      progress: show a bar on stderr, once this has taken two seconds.
+
+    >>> x, w = jax.random.normal(jax.random.key(0), (2, 64, 64))
+    >>> c = mxfp.compare((x, w), ["mxfp4"], ["reference"], progress=False)
+    >>> [(row.recipe, row.backend, round(row.sqnr_db)) for row in c.rows]
+    [('bf16', 'dot_general', 51), ('mxfp4', 'reference', 16), ('mxfp4', 'qwix', 16)]
+    """
+    import tqdm
+
+    pairs = operands if isinstance(operands, Mapping) else {"": operands}
+    chosen = _as_recipes(recipes)
+    names = (
+        [backends]
+        if isinstance(backends, str)
+        else DOTS.names
+        if backends is None
+        else list(backends)
+    )
+    for kind, given in (("operands", pairs), ("recipes", chosen), ("backends", names)):
+        if not given:
+            raise ValueError(f"{kind} is empty, so there is nothing to compare. Pass at least one.")
+    for backend in names:
+        DOTS.check(backend)
+
+    def jobs() -> Iterator[tuple[str, Job]]:  # One at a time, as a model's may not fit together.
+        for name, pair in pairs.items():
+            yield str(name), _as_job(str(name), pair, dimension_numbers, precision, packed)
+
+    devices = {resolve_target(job.device, job.flat).kind for _, job in jobs()}  # Checks them all.
+    rows = (row for name, job in jobs() for row in _rows(name, job, chosen, names))
+    if progress:
+        total = len(pairs) * (1 + len(chosen) * (len(names) + 1))
+        rows = tqdm.tqdm(rows, "comparing", total, leave=False, unit="row", delay=_QUIET_SECONDS)
+    return Comparison(list(rows), dict(chosen), ", ".join(sorted(devices)))

@@ -1,0 +1,90 @@
+"""`capture`: the operands that a model's matmuls really see."""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from mxfp._axes import parse_dimension_numbers
+from mxfp._models.functions import wrap
+from mxfp._models.matmuls import is_ragged, weight_last
+from mxfp._models.modules import as_function, is_module
+from mxfp._models.provenance import Matmul
+from mxfp._models.settings import Settings
+
+Matrices = tuple[np.ndarray, np.ndarray]
+
+
+def paths_in(name: str) -> list[str]:
+    """The parameters behind one of `capture`'s names."""
+    return re.sub(r"\[\d+\]$", "", name).split(" + ")
+
+
+def _matrices(matmul: Matmul, *operands: Any) -> Iterator[Matrices]:
+    """[M, K] activations and a [K, N] weight, for each batch entry or expert."""
+    if is_ragged(matmul):
+        tokens, experts, sizes = map(np.asarray, operands)
+        return zip(np.split(tokens, np.cumsum(sizes)), experts, strict=False)
+    lhs, rhs, numbers = weight_last(matmul, *map(np.asarray, operands))
+    left, right = parse_dimension_numbers(numbers, lhs.shape, rhs.shape)
+    return zip(left.flatten(lhs), right.flatten(rhs).mT, strict=True)
+
+
+def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matrices]]:
+    seen: dict[str, list[Matrices]] = collections.defaultdict(list)
+
+    def tap(matmul: Matmul, *operands: jax.Array) -> None:
+        keep = functools.partial(_matrices, matmul)
+        pairs = seen[" + ".join(matmul.paths)]
+        jax.debug.callback(lambda *values: pairs.extend(keep(*values)), *operands)
+
+    # Any recipe selects the matmuls that a wrapper would quantize.
+    settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=tap)
+    jax.block_until_ready(wrap(fn, settings)(*args, **kwargs))
+    jax.effects_barrier()
+    return seen
+
+
+def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
+    """Runs a model once, unquantized, and keeps the operands of each matmul for `compare`.
+
+    Args:
+      fn: a function `fn(params, ...)`, a Linen module, or an NNX module, which stays as it is.
+      *args, **kwargs: one call of it: `params` or Linen's variables, and then real inputs.
+        For an NNX module, only the inputs.
+
+    Returns:
+      For each parameter's path, activations [M, K] and the weight [K, N], in host memory.
+      A weight that is used several times, as under `scan` or by experts, has an entry for
+      each: `path[0]`, `path[1]` and so on.
+
+    >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]
+    >>> params = {"up": jnp.ones((32, 64)), "down": jnp.ones((64, 32))}
+    >>> operands = mxfp.capture(mlp, params, jnp.ones((2, 5, 32)))
+    >>> {path: (x.shape, w.shape) for path, (x, w) in operands.items()}
+    {'up': ((10, 32), (32, 64)), 'down': ((10, 64), (64, 32))}
+    """
+    fn, params, rest = as_function("capture", fn, args)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+        raise TypeError("capture keeps real values, but got traced ones. Call it outside jit.")
+    if is_module(params, "nnx"):
+        from flax import nnx
+
+        params = nnx.clone(params)
+    operands = {
+        f"{path}[{i}]" if len(pairs) > 1 else path: (lhs, rhs)
+        for path, pairs in _run(fn, (params, *rest), kwargs).items()
+        for i, (lhs, rhs) in enumerate(pairs)
+        if lhs.size and rhs.size
+    }
+    if not operands:
+        raise ValueError(
+            "No parameter feeds a plain matmul in this call. Pass the model as it was before "
+            "quantize_fn, and build mxfp's own layers with recipe=None."
+        )
+    return operands
