@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _noise, _rounding
-from mxfp._arrays import ceil_div, crop
+from mxfp._arrays import ceil_div, crop, pad_to_multiple
 from mxfp._encoding import (
     finite_amax,
     share_amax,
@@ -30,6 +30,7 @@ from mxfp.backends.hopper.geometry import Geometry
 from mxfp.backends.protocol import Operand
 
 MX_BLOCK = 32
+_RUN = 64
 
 
 def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
@@ -49,14 +50,21 @@ def _choose_geometry(source: Buffer, block: int, turns: bool, holds_rows: bool =
     return geometry.whole_rows(blocks, block) if holds_rows else geometry.streaming(blocks, block)
 
 
+def _largest(x: jax.Array, axis: int) -> jax.Array:
+    return _rounding.from_magnitude_bits(sortable_bits(x).max(axis), x.dtype)
+
+
 def _row_amax(operand: Operand) -> jax.Array:
     """What each row's scale must cover."""
     x, quantizer = _floats(operand)
     if quantizer.format.block == "tensor":
         amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
+    elif operand.transposed:
+        # In two stages, XLA's reduction is faster, and hides better in the operand's producer.
+        runs = pad_to_multiple(jnp.abs(x.mT), {1: _RUN}).reshape(len(x), -1, _RUN, x.shape[1])
+        amax = _largest(lax.optimization_barrier(runs.max(axis=2)), axis=1)
     else:
-        stored, axis = (x.mT, 1) if operand.transposed else (x, 2)
-        amax = _rounding.from_magnitude_bits(sortable_bits(stored).max(axis), x.dtype)
+        amax = _largest(x, axis=2)
     # A rotation lengthens a value by at most the root of its width, and a little rounding.
     growth = 1.001 * operand.hadamard**0.5 if operand.hadamard else 1
     return share_amax(amax, operand.shared_over) * growth

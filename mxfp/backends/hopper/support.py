@@ -10,7 +10,7 @@ from mxfp._qtensor import QTensor
 from mxfp.backends.hopper.tiling import STEP
 from mxfp.backends.protocol import Operand, Problem, declines_floats
 
-_FEW_TOKENS, _LARGE_WEIGHT = 256, 2**22
+_LARGE_WEIGHT = 2**22  # Values.
 
 
 def declines_target(target: Target) -> str | None:
@@ -63,10 +63,11 @@ def _declines_weight_only(problem: Problem, weight: Operand) -> str | None:
 
 def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> bool:
     """A few MX tokens are exact in bf16, and decoding a large weight beats a pass to fold it."""
+    few = 256 if weight.data.size >= 8 * _LARGE_WEIGHT else 128
     return (
         all(map(is_mx_float, problem.formats))
         and not weight.folded
-        and tokens.data.shape[1] <= _FEW_TOKENS < weight.data.shape[1]
+        and tokens.data.shape[1] <= few < weight.data.shape[1]
         and weight.data.size >= _LARGE_WEIGHT
         and not _declines_weight_only(problem, weight)
     )
