@@ -1,6 +1,8 @@
 """What the memory-bound passes do to a chunk in registers. `passes` launches these."""
 
 import functools
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 from mxfp import _compat, _noise, _packing, _rounding
 from mxfp._formats import Element, Format, Quantizer, element_of
 from mxfp.backends import folding
+from mxfp.backends.hopper import threads
 from mxfp.backends.hopper.chunks import Buffer, Chunk
 from mxfp.backends.hopper.geometry import BLOCKS, ROWS, WITHIN
 
@@ -32,6 +35,14 @@ def _amax(x: jax.Array, axis: int = WITHIN) -> jax.Array:
 
 def _row_max(per_block: list[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.maximum, per_block).max(axis=BLOCKS)
+
+
+def _in_turn(*columns: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """`zip`. Left to itself, ptxas works on all of a long row at once, in twice the registers."""
+    for entries in zip(*columns, strict=True):
+        if len(columns[0]) > 2:
+            threads.pin()
+        yield entries
 
 
 def _store_blocks(
@@ -100,7 +111,7 @@ def quantize_rows(
         bits = _row_max([_rounding.magnitude_bits(_amax(x)) for x in loaded])
         amax = _rounding.from_magnitude_bits(bits, jnp.float32)
     scale = _rounding.choose_scale(amax, quantizer)
-    for chunk, x in zip(chunks, loaded, strict=True):
+    for chunk, x in _in_turn(chunks, loaded):
         chunk.store(values, _encode(x, chunk.spread(scale), quantizer.format))
     chunks[0].store(scales, scale)
 
@@ -145,7 +156,7 @@ def quantize_and_fold(
         top = _rounding.choose_scale_code(chunks[0].load(largest), quantizer)
     row = folding.row_code(top if largest else _row_max(codes), format)
     row_seed = None if seeds is None else chunks[0].spread(chunks[0].load(seeds))
-    for chunk, x, code in zip(chunks, loaded, codes, strict=True):
+    for chunk, x, code in _in_turn(chunks, loaded, codes):
         scale = chunk.spread(_rounding.scale_from_code(code))
         normalized = _rounding.normalize(x.astype(jnp.float32), scale, format)
         if row_seed is None and element.is_fp8:
@@ -171,7 +182,7 @@ def fold(
     codes = [_rounding.scale_codes(chunk.load(block_scales)) for chunk in chunks]
     loaded = [chunk.load(source) for chunk in chunks]
     row = folding.row_code(chunks[0].load(largest) if largest else _row_max(codes), format)
-    for chunk, x, code in zip(chunks, loaded, codes, strict=True):
+    for chunk, x, code in _in_turn(chunks, loaded, codes):
         elements = _packing.from_carrier(chunk.unpack(x, element), element)
         factor = folding.block_factor(code, chunk.spread(row, rank=2))
         _store_folded(format, chunk, values, elements, factor)

@@ -27,6 +27,7 @@ from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
 
 _SHARED_BYTES = 226 * 1024
 _MAX_STAGES = 8
+_ALIGNMENT = 16  # The copy engine needs rows to start at a multiple of this many bytes.
 _SNAKE_WIDTH = 8  # Tiles in flight form a patch this wide, which stays in the L2 cache.
 
 
@@ -51,7 +52,7 @@ class _Side(NamedTuple):
     """One operand in global memory, and its ring of stages in shared memory."""
 
     values: Ref  # [batch, rows, K]
-    scales: Ref  # [batch, steps or 1, rows]
+    scales: Ref  # [batch, steps or 1, rows], flattened.
     staged: Ref  # [stages, rows of a tile, STEP]
     staged_scales: Ref  # [stages, rows of a tile]
 
@@ -68,6 +69,7 @@ class _Block:
     """A thread block's view of the problem. Row scales take a stage after a tile's last step."""
 
     config: Config
+    scale_steps: int
     lhs: _Side
     rhs: _Side
     full: Ref
@@ -83,7 +85,7 @@ class _Block:
 
     @property
     def block_scaled(self) -> bool:
-        return self.lhs.scales.shape[1] > 1
+        return self.scale_steps > 1
 
     def wait(self, barriers: Ref, tile: _Tile, step: jax.Array | int) -> jax.Array:
         """Waits until the stage of `step` is full, or empty, and returns its slot."""
@@ -118,8 +120,10 @@ def _copy_tile(block: _Block, tile: _Tile) -> None:
     )
 
     def copy_scales(step: jax.Array | int, slot: jax.Array) -> None:
+        line = batch * block.scale_steps + jnp.minimum(step, block.scale_steps - 1)
         for side, rows, _ in sides:
-            source = side.scales.at[batch, jnp.minimum(step, side.scales.shape[1] - 1), rows]
+            first = line * round_up(side.values.shape[1], _ALIGNMENT // 4) + rows.start
+            source = side.scales.at[pl.ds(first, rows.size)]
             plgpu.copy_gmem_to_smem(source, side.staged_scales.at[slot], block.full.at[slot])
 
     @pl.loop(0, block.steps)
@@ -198,9 +202,18 @@ def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, t
 
 
 def _kernel(
-    config: Config, *refs: Ref, lhs: Any, rhs: Any, buffers: Ref, full: Ref, empty: Ref
+    config: Config,
+    scale_steps: int,
+    *refs: Ref,
+    lhs: Any,
+    rhs: Any,
+    buffers: Ref,
+    full: Ref,
+    empty: Ref,
 ) -> None:
-    block = _Block(config, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), full, empty)
+    block = _Block(
+        config, scale_steps, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), full, empty
+    )
     count = config.tiling.warpgroups
 
     def copy() -> None:
@@ -236,6 +249,15 @@ def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict
     }
 
 
+def _aligned(x: jax.Array) -> jax.Array:
+    return pad_to_multiple(x, {2: _ALIGNMENT // x.dtype.itemsize})
+
+
+def _flat_scales(scales: jax.Array) -> jax.Array:
+    """A lone line needs no padding, which would cost a single token a launch."""
+    return (scales if scales.shape[:2] == (1, 1) else _aligned(scales)).ravel()
+
+
 def gemm(
     lhs: jax.Array,
     lhs_scales: jax.Array,
@@ -255,13 +277,10 @@ def gemm(
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
-    # The copy engine needs rows to start every 16 bytes.
-    inputs = [
-        pad_to_multiple(x, {2: 16 // x.dtype.itemsize}) for x in (lhs, lhs_scales, rhs, rhs_scales)
-    ]
-    out = jax.ShapeDtypeStruct((matrices, m, round_up(n, 16 // dtype.itemsize)), dtype)
+    inputs = [_aligned(lhs), _flat_scales(lhs_scales), _aligned(rhs), _flat_scales(rhs_scales)]
+    out = jax.ShapeDtypeStruct((matrices, m, round_up(n, _ALIGNMENT // dtype.itemsize)), dtype)
     (result,) = launch(
-        functools.partial(_kernel, config),
+        functools.partial(_kernel, config, lhs_scales.shape[1]),
         inputs,
         [out],
         scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, dtype], lhs_scales.shape[1] > 1),

@@ -14,7 +14,7 @@ Extents: TypeAlias = tuple[int, int, int]  # Along rows, along blocks, and withi
 ROWS, BLOCKS, WITHIN = range(3)
 
 _RUN = 16  # A thread holds this many neighbours along K: one 16-byte store of fp8.
-_MAX_CHUNKS = 8  # More would not fit in registers.
+_USUAL_CHUNKS, _MAX_CHUNKS = 8, 16  # More would not fit in registers.
 LONGEST_HELD_ROW = _MAX_CHUNKS * 128 * _RUN
 
 
@@ -72,10 +72,12 @@ def streaming(blocks: int, block: int) -> Geometry:
     return _along_rows(across, block, chunks=1 if count % 2 and count < 16 else 2)
 
 
-def whole_rows(blocks: int, block: int) -> Geometry:
+def whole_rows(rows: int, blocks: int, block: int) -> Geometry:
     """For contiguous rows that a block holds whole, to reduce over them."""
-    fitting = [n for n in _widths(blocks, block) if ceil_div(blocks, n) <= _MAX_CHUNKS]
-    across = min(fitting, key=lambda n: round_up(blocks, n))
+    widest, *others = _widths(blocks, block)
+    # A narrower chunk can repeat less work at the end of a row, but spans more rows.
+    fitting = [n for n in others if ceil_div(blocks, n) <= _USUAL_CHUNKS and widest // n <= rows]
+    across = min([widest, *fitting], key=lambda n: round_up(blocks, n))
     return _along_rows(across, block, chunks=ceil_div(blocks, across))
 
 

@@ -46,8 +46,12 @@ def _holds_rows(k: int, transposed: bool) -> bool:
 def _choose_geometry(source: Buffer, block: int, turns: bool, holds_rows: bool = False) -> Geometry:
     if source.transposed:
         return geometry.across_rows(block, turns)
-    blocks = ceil_div(source.data.shape[2], source.width)
-    return geometry.whole_rows(blocks, block) if holds_rows else geometry.streaming(blocks, block)
+    rows, blocks = source.data.shape[1], ceil_div(source.data.shape[2], source.width)
+    return (
+        geometry.whole_rows(rows, blocks, block)
+        if holds_rows
+        else geometry.streaming(blocks, block)
+    )
 
 
 def _largest(x: jax.Array, axis: int) -> jax.Array:

@@ -1,14 +1,16 @@
-"""How the GEMM cuts up its result."""
+"""How the GEMM and the weight-only kernel cut up their results."""
 
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 from mxfp._arrays import ceil_div
 
 SLAB = 64  # Rows of one wgmma.
 COLUMNS = 128
 STEP = 128  # Values of K in a stage: one swizzled row of shared memory.
+WEIGHT_ROWS, MAX_TOKENS = 256, 128  # The weight-only kernel's tile.
 _BYTES_PER_NANOSECOND = 3000
 _LAUNCH_TIME = 2500  # Nanoseconds.
 
@@ -65,3 +67,20 @@ def choose_tiling(
         return max(waves * ceil_div(k, STEP * splits) * step, reading) + (splits > 1) * summing
 
     return min(itertools.product(TILINGS, (1, 2, 4, 8, 16, 32, 64, 128)), key=nanoseconds)
+
+
+class WeightOnlyGrid(NamedTuple):
+    """Tiles of `tokens` by `WEIGHT_ROWS`, each in `splits` parts of `steps` steps of K."""
+
+    tokens: int
+    tiles: int
+    splits: int
+    steps: int
+
+
+def weight_only_grid(m: int, n: int, steps: int, multiprocessors: int) -> WeightOnlyGrid:
+    tokens = min(MAX_TOKENS, max(8, 1 << (m - 1).bit_length()))
+    tiles = ceil_div(m, tokens) * ceil_div(n, WEIGHT_ROWS)
+    wanted = max(1, min(multiprocessors // tiles, steps // 2))  # Splits, to fill the GPU.
+    each = ceil_div(steps, wanted)
+    return WeightOnlyGrid(tokens, tiles, ceil_div(steps, each), each)

@@ -25,14 +25,14 @@ from mxfp._qtensor import QTensor
 from mxfp.backends.hopper import pairs, threads, warpgroups
 from mxfp.backends.hopper.launch import Ref, launch
 from mxfp.backends.hopper.threads import regroup, spread, stack
-from mxfp.backends.hopper.tiling import SLAB
+from mxfp.backends.hopper.tiling import MAX_TOKENS, SLAB, WEIGHT_ROWS, weight_only_grid
 from mxfp.backends.hopper.wgmma import SWIZZLE, tensor_core_product
 
-_WARPGROUPS, _BYTES, _PANEL = 4, 128, 64  # A panel is 128 bytes of each token's activations.
-_ROWS = _WARPGROUPS * SLAB
+_WARPGROUPS = WEIGHT_ROWS // SLAB
+_BYTES, _PANEL = 128, 64  # A panel is 128 bytes of each token's activations.
 _SCALE_BYTES = 16  # The narrowest strip that the copy engine reads.
 _E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
-_SHARED_BYTES, _MAX_STAGES, _MAX_TOKENS = 225 * 1024, 6, 128
+_SHARED_BYTES, _MAX_STAGES = 225 * 1024, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Config:
     format: Format
     transposed: bool  # The weight is [K, N].
     tokens: int
-    steps: int = 0  # Of each split of K.
+    steps: int  # Of each split of K.
 
     @property
     def element(self) -> Element:
@@ -59,7 +59,7 @@ class _Config:
     @property
     def steps_a_strip(self) -> int:
         """An [N, K] weight's scales come several steps at once: each row costs a request."""
-        widest = _SCALE_BYTES * (1 if self.tokens == _MAX_TOKENS else 2)
+        widest = _SCALE_BYTES * (1 if self.tokens == MAX_TOKENS else 2)
         return (
             1 if self.transposed or not self.blocks else math.gcd(self.steps, widest // self.blocks)
         )
@@ -128,7 +128,7 @@ class _Place(NamedTuple):
 
 
 def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
-    tokens, rows = pl.ds(place.token, config.tokens), pl.ds(place.row, _ROWS)
+    tokens, rows = pl.ds(place.token, config.tokens), pl.ds(place.row, WEIGHT_ROWS)
 
     @pl.loop(0, config.steps)
     def _(index: jax.Array) -> None:
@@ -252,12 +252,12 @@ def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
 
     def for_each_tile(body: Callable[[_Place], None]) -> None:
         """Tiles in flight share rows of the weight."""
-        grid = splits, ceil_div(n, _ROWS), ceil_div(m, config.tokens)
+        grid = splits, ceil_div(n, WEIGHT_ROWS), ceil_div(m, config.tokens)
 
         @plgpu.nd_loop(grid, collective_axes="worker")
         def _(loop: Any) -> None:
             split, rows, tokens = loop.index
-            corner = tokens * config.tokens, rows * _ROWS, split * config.steps
+            corner = tokens * config.tokens, rows * WEIGHT_ROWS, split * config.steps
             body(_Place(*corner, split, loop.local_index * config.steps))
 
     def multiply(place: _Place) -> None:
@@ -272,9 +272,9 @@ def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
 
 
 def _ring(config: _Config) -> _Ring:
-    stage_bytes = config.tokens * config.step * 2 + _ROWS * (_BYTES + config.strip)
+    stage_bytes = config.tokens * config.step * 2 + WEIGHT_ROWS * (_BYTES + config.strip)
     stages, panels = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), config.step // _PANEL
-    scales = (config.blocks, _ROWS) if config.transposed else (_ROWS, config.strip)
+    scales = (config.blocks, WEIGHT_ROWS) if config.transposed else (WEIGHT_ROWS, config.strip)
     strips = ceil_div(stages - 1, config.steps_a_strip) + 1
     return _Ring(
         plgpu.SMEM((stages, panels, config.tokens, _PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
@@ -308,11 +308,9 @@ def weight_only_gemm(
 ) -> jax.Array:
     """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
     (m, k), n = x.shape, weight.shape[0]
-    config = _Config(weight.format, transposed, min(_MAX_TOKENS, max(8, pl.next_power_of_2(m))))
-    tiles, steps = ceil_div(m, config.tokens) * ceil_div(n, _ROWS), ceil_div(k, config.step)
-    wanted = max(1, min(multiprocessors // tiles, steps // 2))  # Splits of K, to fill the GPU.
-    config = dataclasses.replace(config, steps=ceil_div(steps, wanted))
-    splits = ceil_div(steps, config.steps)
+    steps = ceil_div(k * element_of(weight.format).bits, 8 * _BYTES)
+    tokens, tiles, splits, steps = weight_only_grid(m, n, steps, multiprocessors)
+    config = _Config(weight.format, transposed, tokens, steps)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten(_arrays(config, x, weight))
     (result,) = launch(

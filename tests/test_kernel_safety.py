@@ -1,0 +1,97 @@
+"""Every kernel on a Hopper: the same bits each time, and cases to run under compute-sanitizer."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mxfp
+from mxfp import attention
+from tests import hardware
+
+pytestmark = [hardware.needs_kernels, hardware.needs_hopper]
+
+REPEATS = int(os.environ.get("MXFP_TEST_REPEATS", 200))  # Fewer suit the sanitizer.
+SIZES = {"tiny": (1, 3, 5), "unaligned": (131, 259, 333), "full": (2049, 4100, 2881)}  # M, N, K
+
+
+def random(*shape):
+    return jax.random.normal(jax.random.key(sum(shape)), shape, jnp.bfloat16)
+
+
+def training(recipe, m, n, k):
+    dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="hopper")
+    return (
+        jax.value_and_grad(lambda x, w: (dot(x, w) ** 2).sum(), (0, 1)),
+        random(m, k),
+        random(k, n),
+    )
+
+
+def quantizing(format, m, n, k):
+    def both_ways(x):
+        return [mxfp.quantize(x, format, axis, backend="hopper") for axis in (0, 1)]
+
+    return both_ways, random(n, k)
+
+
+def stored(recipe, format, m, n, k):
+    def both_ways(x, w, turned):
+        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="hopper")
+        return dot(x, w), dot(x, turned, (((1,), (1,)), ((), ())))
+
+    w = mxfp.quantize(random(k, n), format, 0, backend="reference")
+    return both_ways, random(m, k), w, w.T
+
+
+def flash(dim, has_lengths, m, n, k):
+    attend = functools.partial(
+        attention.dot_product_attention,
+        is_causal=True,
+        key_value_seq_lengths=jnp.array([n, n // 2]) if has_lengths else None,
+        backend="hopper",
+    )
+    return attend, random(2, m, 8, dim), random(2, n, 2, dim), -random(2, n, 2, dim)
+
+
+def decode(format, m, n, k):
+    def dense_and_sparse(q, cache, index_q, index):
+        scores = attention.block_scores(index_q, index, cache.lengths, backend="hopper")
+        visible = (cache.lengths[:, None, None] + 127) // 128
+        ids = attention.select_blocks(scores, 3, visible, backend="hopper")
+        attend = functools.partial(attention.cached_attention, q, cache, backend="hopper")
+        return attend(), attend(blocks=ids), scores, ids
+
+    keys = random(3, 5 * n, 2, 128)
+    cache = attention.KVCache.create(3, 5 * n, 2, 128, format)
+    cache = cache.append(keys, -keys, jnp.array([5 * n, 1, n]))
+    return dense_and_sparse, random(3, 1, 8, 128), cache, random(3, 1, 2, 128), keys[:, :, 0]
+
+
+CASES = [
+    *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4")),
+    *((quantizing, format) for format in ("mxfp6", "nvfp4", "fp8_block2d")),
+    *((stored, None, format) for format in ("mxfp4", "nvfp4", "mxfp8", "fp8")),
+    (stored, "mxfp8", "mxfp4"),
+    (stored, "fp8", "fp8"),
+    (flash, 128, False),
+    (flash, 64, True),
+    *((decode, format) for format in ("fp8", "nvfp4", None)),
+]
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("case", CASES, ids=lambda c: "-".join([c[0].__name__, *map(str, c[1:])]))
+def test_the_same_bits_every_time(case, size):
+    fn, *arguments = case[0](*case[1:], *SIZES[size])
+
+    @jax.jit
+    def bits(*arguments):
+        return [leaf.ravel().view(jnp.uint8) for leaf in jax.tree.leaves(fn(*arguments))]
+
+    first = bits(*arguments)
+    is_same = jax.jit(lambda a, b: jnp.stack(list(map(jnp.array_equal, a, b))).all())
+    verdicts = [is_same(first, bits(*arguments)) for _ in range(REPEATS)]
+    assert all(verdicts)
