@@ -20,6 +20,15 @@ def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.
     return (product * lift**-2) * ((lhs * lift) * (rhs * lift).mT)
 
 
+def fuses_best(problem: Problem) -> str | None:
+    """Why this is the fastest route on an H100, if it is: others need more launches."""
+    m, weight = problem.sizes[1], problem.rhs.data
+    if m > 1 or not isinstance(weight, QTensor):
+        return None
+    is_small = weight.size <= (2**23 if weight.format.name == "mxfp8" else 2**22)
+    return "XLA fuses one token's dot with decoding a small weight" if is_small else None
+
+
 def _split_row_scale(q: QTensor) -> tuple[QTensor, jax.Array]:
     """Takes out the float32 scale that is constant along K. What is left fits in bf16."""
     if q.tensor_scale is not None:

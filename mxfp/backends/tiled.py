@@ -49,6 +49,8 @@ def slower(problem: Problem, target: Target) -> str | None:
         return f"{target.kind} has no fp8 tensor cores"
     if target.is_gpu and problem.highest and any(map(_folds, problem.formats)):
         return "checking a fold at run time is slower than dequantizing"
+    if target.sm == 90 and (reason := reference.fuses_best(problem)):
+        return reason
     tile, measured = tile_length(problem), target.platform == "cpu" or target.sm == 90
     if tile is not None and tile < problem.sizes[3] and (tile < 128 or measured):
         return f"a dot for each {tile} of K is slower than dequantizing"

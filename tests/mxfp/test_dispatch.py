@@ -153,3 +153,25 @@ def test_the_error_of_folding_is_within_its_bound(rng):
     rounding = (3e-3 if hardware.ON_GPU else 1e-6) * (np.abs(x) @ np.abs(w).T)
     assert (folded != exact).any()
     np.testing.assert_array_less(np.abs(folded - exact), bound + rounding)
+
+
+@hardware.needs_kernels
+@pytest.mark.parametrize(
+    ("sizes", "recipe", "format", "backend"),
+    [
+        ((1, 576, 7168), None, "mxfp4", "reference"),
+        ((1, 576, 7168), "mxfp8", "mxfp4", "reference"),
+        ((4, 576, 7168), None, "mxfp4", "hopper"),
+        ((1, 4096, 4096), None, "mxfp8", "hopper"),
+        ((1024, 4096, 4096), None, "mxfp4", "hopper"),
+        ((4096, 4096, 4096), None, "mxfp4", "reference"),
+        ((4096, 4096, 4096), None, "fp8", "hopper"),
+        ((16384, 4096, 4096), None, "fp8", "reference"),
+        ((1, 2880, 2880), "fp8_block", None, "reference"),
+        ((1, 4096, 4096), "fp8_block", None, "hopper"),
+    ],
+)
+def test_auto_takes_the_route_that_measured_fastest(sizes, recipe, format, backend):
+    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in (sizes[::2], sizes[:0:-1]))
+    w = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), w) if format else w
+    assert mxfp.explain(x, w, recipe=recipe, device=hardware.H100).backend == backend

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from mxfp import _compat
+from mxfp._arrays import ceil_div
 from mxfp._devices import Target
-from mxfp._formats import Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._qtensor import QTensor
-from mxfp.backends.hopper.tiling import STEP
+from mxfp.backends import reference
+from mxfp.backends.hopper.tiling import STEP, weight_only_grid
 from mxfp.backends.protocol import Operand, Problem, declines_floats
 
 _LARGE_WEIGHT = 2**22  # Values.
@@ -94,12 +96,26 @@ def declines(problem: Problem, target: Target) -> str | None:
     return declines_floats(problem) or next(filter(None, reasons), None)
 
 
+def _dequantizing_is_faster(m: int, n: int, k: int, format: Format, target: Target) -> bool:
+    """By both routes' nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
+    bits = element_of(format).bits
+    grid = weight_only_grid(m, n, k, bits, target.multiprocessors)
+    waves = ceil_div(grid.tiles * grid.splits, target.multiprocessors)
+    multiplying = 0.091 * waves * grid.tokens * grid.steps * STEP * 8 / bits
+    reordering, summing = 1.3e-3 * m * k, 1.8e-3 * (grid.splits > 1) * grid.splits * m * n
+    dequantizing, by_cublas = 1100 + 1.1e-3 * n * k, 2.3e-6 * m * n * k
+    scaling = 0 if is_mx_float(format) else 3700 + 2.1e-3 * m * n
+    return dequantizing + by_cublas + scaling < reordering + multiplying + summing
+
+
 def slower(problem: Problem, target: Target) -> str | None:
-    if len(problem.formats) == 2 or not (operands := tokens_and_weight(problem)):
-        return None
-    m, n = (operand.data.shape[1] for operand in operands)
-    # In picoseconds for each value of the weight. The kernel trails cuBLAS a little, and needs
-    # a pass that reorders the tokens. Float32 scales cost `reference` a pass over the result.
-    kernel = m * (2e-4 + 1.4 / n)
-    dequantizing = 1.3 + (0 if is_mx_float(problem.formats[0]) else 2 * m / problem.sizes[3])
-    return f"for {m} tokens, dequantizing once is faster" if kernel > dequantizing else None
+    _, m, n, k = problem.sizes
+    if reason := reference.fuses_best(problem):
+        return reason
+    if min(m, n) == 1 and FORMATS["fp8_block2d"] in problem.formats and (m * n % STEP or k % STEP):
+        return "for one token, padding the weight to whole blocks costs more than the dot"
+    if len(problem.formats) == 1 and (operands := tokens_and_weight(problem)):
+        m, n = (operand.data.shape[1] for operand in operands)
+        if _dequantizing_is_faster(m, n, k, problem.formats[0], target):
+            return f"for {m} tokens, dequantizing the weight once is faster"
+    return None

@@ -78,8 +78,8 @@ class WeightOnlyGrid(NamedTuple):
     steps: int
 
 
-def weight_only_grid(m: int, n: int, steps: int, multiprocessors: int) -> WeightOnlyGrid:
-    tokens = min(MAX_TOKENS, max(8, 1 << (m - 1).bit_length()))
+def weight_only_grid(m: int, n: int, k: int, bits: int, multiprocessors: int) -> WeightOnlyGrid:
+    tokens, steps = min(MAX_TOKENS, max(8, 1 << (m - 1).bit_length())), ceil_div(k * bits, 8 * STEP)
     tiles = ceil_div(m, tokens) * ceil_div(n, WEIGHT_ROWS)
     wanted = max(1, min(multiprocessors // tiles, steps // 2))  # Splits, to fill the GPU.
     each = ceil_div(steps, wanted)

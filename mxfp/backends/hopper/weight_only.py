@@ -308,8 +308,8 @@ def weight_only_gemm(
 ) -> jax.Array:
     """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
     (m, k), n = x.shape, weight.shape[0]
-    steps = ceil_div(k * element_of(weight.format).bits, 8 * _BYTES)
-    tokens, tiles, splits, steps = weight_only_grid(m, n, steps, multiprocessors)
+    bits = element_of(weight.format).bits
+    tokens, tiles, splits, steps = weight_only_grid(m, n, k, bits, multiprocessors)
     config = _Config(weight.format, transposed, tokens, steps)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten(_arrays(config, x, weight))
