@@ -94,10 +94,8 @@ def _with_blocks(
             f"blocks has shape {given}, but must be {shape} and then k: ids for each query and "
             "key head, or with one head for all. Pass the result of select_blocks."
         )
-    ids, high = (
-        as_integers("blocks", blocks, given),
-        visibility.bounds(jnp.arange(shape[1]), keys)[1],
-    )
+    ids = as_integers("blocks", blocks, given)
+    high = visibility.bounds(jnp.arange(shape[1]), keys)[1]
     ids = jnp.where((ids >= 0) & (ids <= (high[..., None, None] - 1) // size), ids, -1)
     ids = jnp.sort(ids, axis=3, descending=True)
     is_repeat = ids == lax.pad(ids, jnp.int32(-1), [(0, 0, 0)] * 3 + [(1, -1, 0)])

@@ -98,15 +98,13 @@ class KVCache:
             return dataclasses.replace(zeros, head_major=True)
 
         stored = empty(head_dim), None if values_in_keys else empty(value_dim)
-        state = (
-            jnp.zeros(batch, jnp.int32),
-            jnp.zeros(batch, bool),
-            jnp.zeros((batch, 2), jnp.int32),
-        )
+        lengths, newest = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 2), jnp.int32)
+        state = lengths, jnp.zeros(batch, bool), newest
         return cls(*stored, *state, capacity, value_dim, hadamard)
 
     @property
     def format(self) -> Format | None:
+        """Of the keys and values, or None if they are floats."""
         return self.stored_keys.format
 
     @property
@@ -122,6 +120,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the keys and values occupy, at full capacity."""
         leaves = jax.tree.leaves((self.stored_keys, self.stored_values))
         return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
@@ -158,12 +157,8 @@ class KVCache:
                 raise ValueError("This cache has its values in its keys. Call append(k).")
             return None
         x = as_heads(name, x)
-        shape = (
-            len(self.lengths),
-            x.shape[1] if length is None else length,
-            stored.heads,
-            stored.dim,
-        )
+        length = x.shape[1] if length is None else length
+        shape = len(self.lengths), length, stored.heads, stored.dim
         if x.shape != shape:
             raise ValueError(
                 f"{name} has shape {x.shape}, but this cache takes [batch, T, kv_heads, head_dim] "
@@ -219,20 +214,16 @@ def _write(
     )
     index = jnp.arange(batch)[:, None, None], jnp.arange(heads)[None, None], places[..., None]
 
+    def write_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
+        slots = _compat.vary_like(old, new).at[index]
+        return slots.set(new.astype(old.dtype), mode="drop", unique_indices=True)
+
     def write(stored: Any, x: Any) -> Any:
         if stored is None or not length:
             return stored
         x = x if stored.format is None else lax.stop_gradient(x)
-        pairs = zip(
-            *map(jax.tree.leaves, (stored, Tokens.of(x, stored.format, placement, "auto"))),
-            strict=True,
-        )
-        leaves = [
-            _compat.vary_like(old, new)
-            .at[index]
-            .set(new.astype(old.dtype), mode="drop", unique_indices=True)
-            for old, new in pairs
-        ]
+        tokens = Tokens.of(x, stored.format, placement, "auto")
+        leaves = map(write_leaf, jax.tree.leaves(stored), jax.tree.leaves(tokens))
         return jax.tree.unflatten(jax.tree.structure(stored), leaves)
 
     return dataclasses.replace(

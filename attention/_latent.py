@@ -95,11 +95,7 @@ class LatentAttention(Attention):
 
     def _project(self, x: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
         """The queries, and the latent followed by the rotary key, as one head."""
-        narrow = (
-            x
-            if self.query_down is None or self.query_ln is None
-            else self.query_ln(self.query_down(x))
-        )
+        narrow = self.query_ln(self.query_down(x)) if self.query_ln and self.query_down else x
         latent, rotary = jnp.split(self.kv_down(x)[:, :, None], [self.kv_lora_rank], axis=3)
         token = jnp.concatenate([self.kv_ln(latent), rotary], axis=3)
         return self._rotate(self.query(narrow), positions), self._rotate(token, positions)

@@ -55,6 +55,16 @@ class Tokens:
     head_major: bool = static(default=False)
 
     @classmethod
+    def holding(cls, x: jax.Array | QTensor, head_major: bool = False) -> "Tokens":
+        """`x` as it is."""
+        if not isinstance(x, QTensor):
+            return cls(x, None, None, None, x.dtype, x.shape[3], head_major)
+        outer = (
+            None if x.tensor_scale is None else jnp.broadcast_to(x.tensor_scale, (*x.shape[:3], 1))
+        )
+        return cls(x.values, x.scales, outer, x.format, x.dtype, x.shape[3], head_major)
+
+    @classmethod
     def of(
         cls, x: jax.Array | QTensor, format: Format | None, placement: Placement, backend: str
     ) -> "Tokens":
@@ -62,18 +72,13 @@ class Tokens:
         if isinstance(x, QTensor):
             q = lax.optimization_barrier(x)  # See sortable_bits.
         elif format is None:
-            return cls(x, None, None, None, x.dtype, x.shape[3])
+            return cls.holding(x)
         else:
-            q = _quantize(
-                x, format, placement, "auto" if backend in ("auto", "hopper") else "reference"
-            )
-        values, scales = (
-            leaf.view(jnp.uint8) if leaf.dtype.itemsize == 1 else leaf
-            for leaf in (q.values, q.scales)
+            may_use_kernel = backend in ("auto", "hopper")
+            q = _quantize(x, format, placement, "auto" if may_use_kernel else "reference")
+        return jax.tree.map(
+            lambda x: x.view(jnp.uint8) if x.dtype.itemsize == 1 else x, cls.holding(q)
         )
-        outer = q.tensor_scale
-        outer = None if outer is None else jnp.broadcast_to(outer, (*q.shape[:3], 1))
-        return cls(values, scales, outer, q.format, q.dtype, q.shape[3])
 
     @property
     def kind(self) -> str:
@@ -102,10 +107,8 @@ class Tokens:
         if self.format is None or self.scales is None:
             return self.values
         element = element_of(self.format)
-        values, scales = (
-            self.values.view(element.storage),
-            self.scales.view(SCALE_DTYPES[self.format.scale]),
-        )
+        values = self.values.view(element.storage)
+        scales = self.scales.view(SCALE_DTYPES[self.format.scale])
         pad = -self.dim % element.group
         return QTensor(values, scales, self.tensor_scale, self.format, -1, self.dtype, pad)
 

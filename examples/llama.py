@@ -7,16 +7,20 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tokenizers
 from flax import nnx
 
 import mxfp
 from mxfp.attention import GroupedQueryAttention
 from mxfp.rope import Rope
+
+try:
+    import huggingface_hub
+    import tokenizers
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}. Install it with: python -m pip install '.[examples]'") from error
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 FORMATS = ["none", "fp8", "mxfp8", "nvfp4", "mxfp4"]
@@ -47,11 +51,9 @@ class Mlp(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, config: Mapping[str, Any], rope: Rope, cache: str | None, **options: Any):
-        width, heads, family = (
-            config["hidden_size"],
-            config["num_attention_heads"],
-            config["model_type"],
-        )
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        family = config["model_type"]
         self.attention = GroupedQueryAttention(
             heads,
             width,
@@ -188,10 +190,8 @@ def main() -> None:
         "--text", type=pathlib.Path, default=license, metavar="FILE", help="for the perplexity"
     )
     arguments = parser.parse_args()
-    dtype, folder = (
-        jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16,
-        pathlib.Path(arguments.model),
-    )
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    folder = pathlib.Path(arguments.model)
     try:
         if not folder.is_dir():
             files = ["config.json", "tokenizer.json", "model*.safetensors*"]

@@ -1,14 +1,9 @@
 """Multiplies a real layer in several formats, and prints each route, error and time."""
 
 import argparse
-import functools
 import pathlib
-import statistics
 import sys
-import timeit
-from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -16,6 +11,7 @@ import safetensors
 import mxfp
 
 MODEL, LAYER = "HuggingFaceTB/SmolLM2-135M", "model.layers.0.mlp.up_proj.weight"
+INSTALL = "python -m pip install '.[examples]'"
 RECIPES = ["mxfp8", "fp8", "fp8_block", "mxint8", "mxfp6", "nvfp4", "mxfp4"]
 
 
@@ -24,7 +20,7 @@ def download() -> pathlib.Path | None:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
-        print("huggingface_hub is not installed: using random data.", file=sys.stderr)
+        print(f"Using random data. For {MODEL}, run: {INSTALL}", file=sys.stderr)
         return None
     try:
         return pathlib.Path(hf_hub_download(MODEL, "model.safetensors"))
@@ -52,27 +48,6 @@ def read_matrix(path: pathlib.Path, name: str | None) -> tuple[str, np.ndarray]:
         return name, file.get_tensor(name)
 
 
-def milliseconds(fn: Callable[..., jax.Array], *args: jax.Array) -> float:
-    return 1e3 * statistics.median(timeit.repeat(lambda: fn(*args).block_until_ready(), number=1))
-
-
-def compare(x: jax.Array, w: jax.Array) -> None:
-    exact = np.asarray(x, np.float64) @ np.asarray(w, np.float64)
-    contenders = [("bf16", "dot_general", jnp.dot)]
-    for recipe in RECIPES:
-        route = mxfp.explain(x, w, recipe=recipe).backend
-        contenders.append((recipe, route, functools.partial(mxfp.quantized_dot, recipe=recipe)))
-    print(f"{'recipe':10} {'route':14} {'error':>7} {'ms':>8} {'x bf16':>7}")
-    times = {}
-    for name, route, dot in contenders:
-        dot = jax.jit(dot)
-        error = np.linalg.norm(np.asarray(dot(x, w), np.float64) - exact) / np.linalg.norm(exact)
-        times[name] = milliseconds(dot, x, w)
-        speedup = times["bf16"] / times[name]
-        print(f"{name:10} {route:14} {error:7.2%} {times[name]:8.3f} {speedup:7.2f}")
-    print(f"\n{mxfp.explain(x, w)}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -95,9 +70,8 @@ def main() -> None:
             parser.error(f"cannot use {path}: {error}")
     w = jnp.asarray(weight.T, jnp.bfloat16)
     x = jnp.asarray(rng.normal(size=(arguments.tokens, w.shape[0])), jnp.bfloat16)
-    device = jax.devices()[0].device_kind
-    print(f"{arguments.tokens} random tokens x {name} {weight.shape} on {device}\n")
-    compare(x, w)
+    title = f"{arguments.tokens} random tokens x {name} {weight.shape}"
+    print(mxfp.compare({title: (x, w)}, RECIPES, "auto"), mxfp.explain(x, w), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,11 @@ from flax import nnx
 
 import mxfp
 
+try:
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}. Install it with: python -m pip install '.[examples]'") from error
+
 HEAD = 32
 TUNED = "mxfp4-tuned"
 
@@ -62,14 +67,10 @@ def linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
 class Block(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs):
         self.attention_norm, self.mlp_norm = (nnx.RMSNorm(size.width, rngs=rngs) for _ in range(2))
-        self.qkv, self.out = (
-            linear(size.width, 3 * size.width, rngs),
-            linear(size.width, size.width, rngs),
-        )
-        self.up, self.down = (
-            linear(size.width, 2 * size.hidden, rngs),
-            linear(size.hidden, size.width, rngs),
-        )
+        self.qkv = linear(size.width, 3 * size.width, rngs)
+        self.out = linear(size.width, size.width, rngs)
+        self.up = linear(size.width, 2 * size.hidden, rngs)
+        self.down = linear(size.hidden, size.width, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD)
@@ -149,8 +150,6 @@ def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.
 
 
 def plot(runs: Mapping[str, Run], path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(10, 4), layout="constrained")
     whole, excess = figure.subplots(1, 2)
     first_name, first = next(iter(runs.items()))

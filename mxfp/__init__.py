@@ -1,4 +1,10 @@
-"""MX and fp8 quantization and matrix multiplication for JAX."""
+"""MX and fp8 quantization and matrix multiplication for JAX.
+
+`FORMATS` and `RECIPES` hold the `Format` and the `Recipe` behind each name.
+
+>>> mxfp.FORMATS["nvfp4"].bits_per_value, mxfp.RECIPES["nvfp4"].hadamard
+(4.5, 16)
+"""
 
 import pkgutil
 

@@ -136,10 +136,8 @@ def _flatten_quantized(q: QTensor, axes: Axes) -> QTensor | None:
     if not stays_square:
         if q.cross_axis is not None:
             scales = repeat_to(scales, block_length(format) or 1, q.cross_axis, shape[q.cross_axis])
-        scales, format = (
-            for_each_row(scales, outer),
-            dataclasses.replace(format, block=block or "row"),
-        )
+        scales = for_each_row(scales, outer)
+        format = dataclasses.replace(format, block=block or "row")
     if tensor_scale is not None:
         is_one = tensor_scale.size == axes.sizes(shape)[0] == 1
         tensor_scale = axes.flatten(tensor_scale if is_one else for_each_row(tensor_scale))

@@ -41,11 +41,8 @@ class Groups(NamedTuple):
     ) -> "Groups":
         block = math.lcm(hadamard or 1, *(block_length(q.format) or 1 for q in quantizers if q))
         length, gaps = round_up(rows + len(sizes) * (block - 1), block), -sizes % block
-        shifts = (
-            (jnp.cumsum(gaps) - gaps)
-            .at[_group_of_each_row(sizes, rows)]
-            .get(mode="fill", fill_value=length)
-        )
+        groups = _group_of_each_row(sizes, rows)
+        shifts = (jnp.cumsum(gaps) - gaps).at[groups].get(mode="fill", fill_value=length)
         places = jnp.arange(rows, dtype=sizes.dtype) + shifts
         return cls(len(sizes), places, _group_of_each_row(sizes + gaps, length), hadamard)
 
@@ -56,18 +53,13 @@ class Groups(NamedTuple):
         self, x: jax.Array, quantizer: Quantizer | None, entropy: Any
     ) -> tuple[Operand, jax.Array | None]:
         """[rows, columns] spread, rotated and rounded; and scales, if each group has just one."""
-        spread = (
-            jnp.zeros_like(x, shape=(len(self.owners), x.shape[1]))
-            .at[self.places]
-            .set(x, mode="drop")
-        )
+        spread = jnp.zeros_like(x, shape=(len(self.owners), x.shape[1]))
+        spread = spread.at[self.places].set(x, mode="drop")
         operand = instructed(spread, Axes((), (1,), (0,)), quantizer, self.hadamard, entropy)
         if quantizer is None or quantizer.format.block != "row":
             return operand.stored(), None
-        element, x = (
-            element_of(quantizer.format),
-            jnp.asarray(operand.rotated().data)[0].T.astype(jnp.float32),
-        )
+        element = element_of(quantizer.format)
+        x = jnp.asarray(operand.rotated().data)[0].T.astype(jnp.float32)
         bits = jax.ops.segment_max(sortable_bits(x), self.owners, self.number)
         amax = _rounding.from_magnitude_bits(jnp.maximum(bits, 0), x.dtype)
         scales = _rounding.multiplier(_rounding.choose_scale(amax, quantizer))

@@ -69,6 +69,7 @@ class QTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the array that was quantized, not of the packed `values`."""
         shape = list(self.values.shape)
         if self.values.dtype == np.uint8:
             shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
@@ -108,10 +109,12 @@ class QTensor:
 
     @property
     def T(self) -> "QTensor":
+        """The tensor with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> "QTensor":
+        """The tensor with its last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}. Use T.")
         return self.transpose((*range(self.ndim - 2), -1, -2))

@@ -78,11 +78,8 @@ def _forward(call: _Ragged, lhs: Tensor, rhs: Tensor, extras: Any) -> tuple[jax.
     (sizes, key), recipe, saved_lhs = extras, call.recipe, None
     saved_rhs: Operand | QTensor | None = None
     if not isinstance(rhs, QTensor):
-        x, entry = (
-            (lhs.dequantize("float32"), None)
-            if isinstance(lhs, QTensor)
-            else (lhs, recipe.grad_weight[0])
-        )
+        x = lhs.dequantize("float32") if isinstance(lhs, QTensor) else lhs
+        entry = None if isinstance(lhs, QTensor) else recipe.grad_weight[0]
         saved_lhs = call.groups(sizes, len(x)).quantize(x, entry, (key, x, 2))
     if isinstance(rhs, QTensor):
         saved_rhs = None if isinstance(lhs, QTensor) else rhs
@@ -95,20 +92,13 @@ def _forward(call: _Ragged, lhs: Tensor, rhs: Tensor, extras: Any) -> tuple[jax.
 
 @first_order
 def _backward(call: _Ragged, residuals: Any, cotangent: jax.Array) -> tuple[Any, Any]:
-    (saved_lhs, saved_rhs, (sizes, key)), recipe, grad_lhs, grad_rhs = (
-        residuals,
-        call.recipe,
-        None,
-        None,
-    )
+    (saved_lhs, saved_rhs, (sizes, key)), recipe = residuals, call.recipe
+    grad_lhs = grad_rhs = None
     cotangent = _masked(cotangent, sizes)
     data = cotangent, saved_lhs, saved_rhs
     if saved_rhs is not None:
-        experts = (
-            to_operand(saved_rhs, _EXPERTS.swapped, None)
-            if isinstance(saved_rhs, QTensor)
-            else saved_rhs
-        )
+        is_frozen = isinstance(saved_rhs, QTensor)
+        experts = to_operand(saved_rhs, _EXPERTS.swapped, None) if is_frozen else saved_rhs
         tokens = instructed(cotangent, _TOKENS, recipe.grad_input[0], None, (key, data, 4))
         grad_lhs = call.by_rows(tokens, experts, sizes).astype(call.dtypes[0])
     if saved_lhs is not None:

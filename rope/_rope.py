@@ -29,6 +29,11 @@ class CosSin:
     Attributes:
       cos, sin: float32, with the shape of the positions and then dim / 2, times the amplitude.
       source: the dim, theta and scaling that made them.
+
+    >>> from mxfp.rope import Rope
+    >>> cos, sin = Rope(64).cos_sin(jnp.arange(5))
+    >>> cos.shape
+    (5, 32)
     """
 
     cos: jax.Array

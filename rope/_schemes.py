@@ -21,7 +21,7 @@ def check_positive(name: str, value: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """Plain RoPE, and what the other schemes override."""
+    """Plain RoPE, and what the other schemes override. Users read those values from a `Rope`."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -51,7 +51,12 @@ PLAIN = Scheme()
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Scheme):
-    """Divides every frequency by `factor`."""
+    """Divides every frequency by `factor`.
+
+    >>> from mxfp.rope import Linear, Rope
+    >>> Rope(4, theta=100, scaling=Linear(2)).frequencies
+    array([0.5 , 0.05])
+    """
 
     factor: float
 
@@ -61,7 +66,13 @@ class Linear(Scheme):
 
 @dataclasses.dataclass(frozen=True)
 class Dynamic(Scheme):
-    """Dynamic NTK: raises theta once a call's length passes `max_position_embeddings`."""
+    """Dynamic NTK: raises theta once a call's length passes `max_position_embeddings`.
+
+    >>> from mxfp.rope import Dynamic, Rope
+    >>> rope = Rope(4, scaling=Dynamic(2, max_position_embeddings=8))
+    >>> [round(float(rope.cos_sin(jnp.array([7]), length=n).sin[0, 1]), 3) for n in (8, 16)]
+    [0.07, 0.023]
+    """
 
     factor: float
     max_position_embeddings: int
@@ -77,7 +88,12 @@ class Dynamic(Scheme):
 
 @dataclasses.dataclass(frozen=True)
 class Llama3(Scheme):
-    """Divides low frequencies by `factor`, keeps high ones, and blends those between."""
+    """Divides low frequencies by `factor`, keeps high ones, and blends those between.
+
+    >>> from mxfp.rope import Llama3, Rope
+    >>> Rope(4, theta=1e8, scaling=Llama3(8)).frequencies
+    array([1.00e+00, 1.25e-05])
+    """
 
     factor: float
     low_freq_factor: float = 1.0
@@ -111,6 +127,10 @@ class Yarn(Scheme):
         divided. Those between are blended.
       truncate: round the ends of that blend outwards to whole pairs.
       mscale_all_dim: also makes `Rope.softmax_factor` g(mscale_all_dim)², as in DeepSeek.
+
+    >>> from mxfp.rope import Rope, Yarn
+    >>> round(Rope(64, scaling=Yarn(40, 4096)).amplitude, 3)
+    1.369
     """
 
     factor: float
@@ -156,6 +176,10 @@ class LongRope(Scheme):
     call's length passes `original_max_position_embeddings`.
 
     The amplitude is `attention_factor`, or else follows from `factor`, the context's growth.
+
+    >>> from mxfp.rope import LongRope, Rope
+    >>> Rope(4, theta=100, scaling=LongRope([1, 2], [1, 8], 4096)).frequencies
+    array([1.  , 0.05])
     """
 
     short_factor: Sequence[float]
@@ -193,7 +217,12 @@ class LongRope(Scheme):
 
 @dataclasses.dataclass(frozen=True)
 class Proportional(Scheme):
-    """Gemma 4's: pairs span the whole head, but only the first `partial_rotary_factor` turn."""
+    """Gemma 4's: pairs span the whole head, but only the first `partial_rotary_factor` turn.
+
+    >>> from mxfp.rope import Proportional, Rope
+    >>> Rope(8, scaling=Proportional(0.5)).frequencies
+    array([1. , 0.1, 0. , 0. ])
+    """
 
     partial_rotary_factor: float
     factor: float = 1.0

@@ -17,7 +17,7 @@ from tests import hardware
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NAMES = {"jax": jax, "jnp": jnp, "mxfp": mxfp}
-MODULES = [
+MODULES = ["mxfp"] + [
     module.name
     for module in pkgutil.walk_packages(mxfp.__path__, "mxfp.")
     if ".backends" not in module.name
@@ -47,3 +47,11 @@ def test_docstrings():
 @hardware.needs_kernels
 def test_the_route_table_is_current():
     assert route_table() in (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("package", ["mxfp", "mxfp.rope", "mxfp.attention"])
+def test_every_public_name_has_an_example_and_a_line_in_the_manual(package):
+    module, page = importlib.import_module(package), (ROOT / "docs/api.md").read_text("utf-8")
+    for name in module.__all__:
+        assert ">>>" in (module if name.isupper() else getattr(module, name)).__doc__, name
+        assert re.search(rf"`{name}[`(]", page), name

@@ -12,7 +12,8 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from examples import llama, quickstart, train_lm
-from examples.benchmarks import dot, harness
+from examples.benchmarks import __main__ as benchmarks
+from examples.benchmarks import harness, table
 
 CHECKPOINTS = pathlib.Path(__file__).parent / "data/checkpoints"
 
@@ -38,7 +39,8 @@ def test_quickstart_on_a_named_file(monkeypatch, tmp_path, capsys, rng):
     run(monkeypatch, quickstart, path, "--tokens", 8)
     lines = capsys.readouterr().out.splitlines()
     assert "up (16, 64)" in lines[0]
-    assert 2 < float(lines[4].split()[2].rstrip("%")) < 5
+    assert lines[3].startswith("mxfp8")
+    assert 26 < float(lines[3].split()[3]) < 34
     with pytest.raises(SystemExit):
         run(monkeypatch, quickstart, path, "--tensor", "down")
     assert "no float matrix 'down'" in capsys.readouterr().err
@@ -61,12 +63,14 @@ def test_the_harness_refuses_to_time_a_wrong_result():
         "wrong", lambda x: x.at[3, 3].set(jnp.nan), (x,), harness.close_to(x, 1)
     )
     with pytest.raises(AssertionError, match="a row is off"):
-        harness.race([wrong])
+        harness.measure([wrong])
 
 
-def test_a_benchmark_prints_its_table(capsys):
-    dot.routes([(8, 8, 32)])
-    assert capsys.readouterr().out.count("| 8x8x32 |") == 3
+def test_a_benchmark_prints_its_floor(monkeypatch, capsys):
+    monkeypatch.setattr(table, "ceilings", lambda: harness.Work(1e6, 1e9, 1e9))
+    benchmarks.run("select", [(4, 10, 2)])
+    peer, ours = (line.split(" | ") for line in capsys.readouterr().out.splitlines())
+    assert (peer[2], ours[2], ours[4]) == ("`lax.top_k`", "**ours**", "160")
 
 
 def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):

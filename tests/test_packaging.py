@@ -1,5 +1,8 @@
 import importlib
 import pathlib
+import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -20,3 +23,30 @@ def test_the_wheel_lists_every_package():
 @pytest.mark.parametrize("name", ["mxfp.rope", "mxfp.attention"])
 def test_subpackages_import_from_a_checkout(name):
     assert importlib.import_module(name).__name__ == name
+
+
+def test_importing_is_quiet_and_starts_nothing():
+    check = (
+        "import sys, mxfp, jax._src.xla_bridge as bridge;"
+        "assert not bridge.backends_are_initialized();"
+        "assert not {'matplotlib', 'pandas', 'qwix', 'flax', 'tqdm'} & set(sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, cwd=ROOT)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_imports_point_one_way():
+    """A module's imports at the top level come from its own layer, or from one below."""
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    layers = [re.findall(r"`(\w+)/?`", line) for line in page.splitlines() if line.startswith("| ")]
+    depth = {name: i for i, names in enumerate(layers) for name in reversed(names)}
+    for folder in ("mxfp", "rope", "attention"):
+        for path in set((ROOT / folder).rglob("*.py")) - {ROOT / "mxfp/__init__.py"}:
+            own = (
+                path.relative_to(ROOT / "mxfp").with_suffix("").parts[0]
+                if folder == "mxfp"
+                else folder
+            )
+            found = re.findall(r"^from mxfp(?:\.(\w+)| import (.*))", path.read_text("utf-8"), re.M)
+            imported = {name for pair in found for name in re.findall(r"\w+", " ".join(pair))}
+            assert not [name for name in imported if depth[name] < depth[own]], path

@@ -88,9 +88,8 @@ class BlockSparseAttention(GroupedQueryAttention):
         x = jax.lax.stop_gradient(x)
         q = self._rotate(self.index_query_ln(self.index_query(x)), positions)
         k = self._rotate(self.index_key_ln(self.index_key(x)), positions)
-        index = (index or self._create_index(len(k), k.shape[1], k.dtype)).append(
-            k, lengths=lengths
-        )
+        index = index or self._create_index(len(k), k.shape[1], k.dtype)
+        index = index.append(k, lengths=lengths)
         seen = newest_tokens(index, x.shape[1]).bounds(jnp.arange(x.shape[1]), index.capacity)[1]
         visible = (seen[..., None] + self.block_size - 1) // self.block_size
         scores = block_scores(q, index, block_size=self.block_size)
@@ -98,11 +97,8 @@ class BlockSparseAttention(GroupedQueryAttention):
         return {"blocks": blocks, "block_size": self.block_size}, index
 
     def _forward(self, x: jax.Array, positions: Any, **options: Any) -> jax.Array:
-        if (
-            not options["is_causal"]
-            or options["mask"] is not None
-            or options["segment_ids"] is not None
-        ):
+        is_masked = options["mask"] is not None or options["segment_ids"] is not None
+        if is_masked or not options["is_causal"]:
             raise ValueError(
                 "The index chooses causally, without a mask or segment_ids. Use lengths= to pad."
             )

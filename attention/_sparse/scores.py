@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -14,7 +13,6 @@ from mxfp._arrays import ceil_div, pad_to_multiple
 from mxfp._devices import DeviceLike, Placement, Target
 from mxfp._inputs import as_floats, as_operand
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor
 from mxfp._routing import Router
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import as_count, as_heads, as_integers
@@ -22,7 +20,7 @@ from mxfp.attention._sharding import Shards, place
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper
 from mxfp.attention.backends.protocol import Visibility
-from mxfp.attention.backends.tiled import span_at
+from mxfp.attention.backends.tiled import product_dtype, span_at
 from mxfp.backends.protocol import Backend, Method
 
 _SCORES_AT_ONCE = 2**22
@@ -42,11 +40,9 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
     q, size = problem.q, problem.block_size
     keys = jax.tree.map(lambda leaf: pad_to_multiple(leaf, {2: size}), problem.keys)
     blocks = keys.length // size
-    run = min(
-        blocks, max(1, _SCORES_AT_ONCE // (size * max(q.size // q.shape[3], len(q) * q.shape[3])))
-    )
-    is_narrow = target.platform != "cpu" and q.dtype == keys.dtype == jnp.bfloat16
-    dtype = np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
+    per_key = max(q.size // q.shape[3], len(q) * q.shape[3])  # Its scores, or its own values.
+    run = min(blocks, max(1, _SCORES_AT_ONCE // (size * per_key)))
+    dtype = product_dtype(q.dtype, keys.dtype, target)
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
         start = span_at(index, run, blocks).start
@@ -58,16 +54,11 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
             precision="highest",
             preferred_element_type=jnp.float32,
         )
-        seen = (
-            start * size + lax.broadcasted_iota(jnp.int32, scores.shape, 3)
-            < problem.limits[..., None, None]
-        )
-        scores = jnp.where(seen, scores * scales[:, None], -jnp.inf).reshape(
-            *q.shape[:3], run, size
-        )
-        best = jnp.where(
-            jnp.isnan(scores).any(axis=4), jnp.nan, scores.max(axis=4)
-        )  # max can drop NaN.
+        at = start * size + lax.broadcasted_iota(jnp.int32, scores.shape, 3)
+        scores = jnp.where(at < problem.limits[..., None, None], scores * scales[:, None], -jnp.inf)
+        scores = scores.reshape(*q.shape[:3], run, size)
+        # XLA's max can drop NaN.
+        best = jnp.where(jnp.isnan(scores).any(axis=4), jnp.nan, scores.max(axis=4))
         return lax.dynamic_update_slice_in_dim(out, best, start, 3)
 
     out = _compat.vary_like(jnp.full((*q.shape[:3], blocks), -jnp.inf, jnp.float32), problem)
@@ -108,17 +99,8 @@ def _score(
     q: jax.Array, keys: Any, visibility: Visibility, size: int, placement: Placement, name: str
 ) -> jax.Array:
     def on_one_device(q: jax.Array, keys: Any, visibility: Visibility) -> jax.Array:
-        if isinstance(keys, QTensor):  # Its leaves keep their dtypes: a bitcast may be a copy.
-            outer = (
-                None
-                if keys.tensor_scale is None
-                else jnp.broadcast_to(keys.tensor_scale, (*keys.shape[:3], 1))
-            )
-            keys = Tokens(
-                keys.values, keys.scales, outer, keys.format, keys.dtype, keys.shape[3], True
-            )
-        elif not isinstance(keys, Tokens):
-            keys = Tokens(keys, None, None, None, keys.dtype, keys.shape[3], head_major=True)
+        if not isinstance(keys, Tokens):  # Its leaves keep their dtypes: a bitcast may be a copy.
+            keys = Tokens.holding(keys, head_major=True)
         if not q.size or not keys.length:
             return jnp.full((*q.shape[:3], ceil_div(keys.length, size)), -jnp.inf, jnp.float32)
         limits = visibility.bounds(jnp.arange(q.shape[1]), keys.length)[1]
@@ -167,10 +149,8 @@ def block_scores(
         keys, capacity = index_k.stored_keys, index_k.capacity
         if lengths is not None or index_k.hadamard:
             raise ValueError("An index cache has its own lengths, and no rotation. Pass neither.")
-        shape, visibility = (
-            (len(index_k.lengths), keys.heads, keys.dim),
-            newest_tokens(index_k, q.shape[1]),
-        )
+        shape = (len(index_k.lengths), keys.heads, keys.dim)
+        visibility = newest_tokens(index_k, q.shape[1])
     else:
         keys = as_operand("index_k", index_k)
         if keys.ndim != 3:

@@ -55,15 +55,15 @@ class Softmax(NamedTuple):
         return Solution(out.swapaxes(1, 2).astype(dtype), self.top + jnp.log(self.total))
 
 
-def product_dtype(problem: Problem, target: Target) -> np.dtype:
-    is_narrow = target.platform != "cpu" and problem.q.dtype == problem.k.dtype == jnp.bfloat16
+def product_dtype(q: np.dtype, k: np.dtype, target: Target) -> np.dtype:
+    is_narrow = target.platform != "cpu" and q == k == jnp.bfloat16
     return np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
 
 
 def _tiling(problem: Problem, target: Target) -> _Tiling:
     side = 128 if target.platform == "cpu" else 1024  # A CPU's tile should stay in its cache.
     rows, columns = min(side, problem.q.length), min(side, problem.k.length)
-    return _Tiling(rows, columns, product_dtype(problem, target))
+    return _Tiling(rows, columns, product_dtype(problem.q.dtype, problem.k.dtype, target))
 
 
 def span_at(index: jax.Array, size: int, length: int) -> Span:
@@ -142,10 +142,8 @@ def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
     """Gathers one of each query's own blocks at a time, as a batch of B x K x rows."""
     visibility, length = problem.visibility, problem.k.length
     assert visibility.blocks is not None
-    q, ids = (
-        _queries(problem, rows, dtype),
-        rows.of(visibility.blocks, 1).swapaxes(1, 2),
-    )
+    q = _queries(problem, rows, dtype)
+    ids = rows.of(visibility.blocks, 1).swapaxes(1, 2)
     low, high = (bound[:, None, :, None] for bound in visibility.bounds(rows.indices, length))
     offsets = jnp.arange(visibility.block_size).reshape(1, 1, 1, -1)
 
@@ -221,8 +219,7 @@ def gradients(
         lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, mean_pull))
         counts = (rows.indices >= rows.first)[None, None, :, None] & (lse > -jnp.inf)
         # A padded query may hold NaN.
-        live_q = jnp.where(counts, q.values, 0), jnp.where(counts[..., 0], q.scales, 0)
-        q = Tile(*live_q)
+        q = Tile(jnp.where(counts, q.values, 0), jnp.where(counts[..., 0], q.scales, 0))
 
         def add_tile(columns: Span, sums: Gradients) -> Gradients:
             k, v = problem.keys_and_values(columns, tiling.dtype)
@@ -235,13 +232,10 @@ def gradients(
             weights = jnp.where(seen, jnp.exp(logits - lse), 0)
             scores, bias = pull_back(weights * (_against(pull, v) - mean))
             scores *= problem.scale
+            onto_keys = _onto_keys(scores * q.scales[..., None], q.values, kv_heads)
             return Gradients(
                 _add_at(sums.q, _weigh(k, scores).swapaxes(1, 2), {1: rows}),
-                _add_at(
-                    sums.k,
-                    _onto_keys(scores * q.scales[..., None], q.values, kv_heads),
-                    {1: columns},
-                ),
+                _add_at(sums.k, onto_keys, {1: columns}),
                 _add_at(sums.v, _onto_keys(weights, pull, kv_heads), {1: columns}),
                 None if sums.bias is None else _add_at(sums.bias, bias, {2: rows, 3: columns}),
             )

@@ -42,10 +42,8 @@ def _work(a: Any, b: Any) -> Work:
 
 
 def _contenders(a: jax.Array, b: jax.Array, recipe: str) -> Iterator[Contender]:
-    check, (left, right) = (
-        close_to(reference(a, b, recipe), ROUTE_TOLERANCE),
-        mxfp.RECIPES[recipe].forward,
-    )
+    check = close_to(reference(a, b, recipe), ROUTE_TOLERANCE)
+    left, right = mxfp.RECIPES[recipe].forward
     stored = mxfp.quantize(a, left.format), mxfp.quantize(b, right.format)
     turned = functools.partial(mxfp.quantized_dot, recipe=recipe)
     for name, (x, w) in {f"stored `{recipe}`": stored, f"`{recipe}` from bf16": (a, b)}.items():

@@ -20,10 +20,8 @@ def selection(rows: int, blocks: int, k: int) -> Race:
     """The best blocks of each row: rows x blocks x k."""
     scores, visible = random(0, rows, blocks, dtype=jnp.float32), jnp.full(rows, blocks)
     expected = np.argsort(-np.asarray(scores), kind="stable")[:, :k]
-    check, work = (
-        functools.partial(np.testing.assert_array_equal, desired=expected),
-        Work(scores.nbytes),
-    )
+    check = functools.partial(np.testing.assert_array_equal, desired=expected)
+    work = Work(scores.nbytes)
     contenders = [
         Contender("`lax.top_k`", lambda x: jax.lax.top_k(x, k)[1], (scores,), check),
         Contender(

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from matplotlib.figure import Figure
 
 import mxfp
 from examples.benchmarks import dot
@@ -66,10 +67,8 @@ def _check(expected: jax.Array, product: jax.Array) -> None:
 def points(layer: str, jobs: Sequence[str] = tuple(JOBS)) -> Iterator[Point]:
     (n, k), plans = LAYERS[layer], {}
     x, w = random(0, max(TOKENS), k), random(1, n, k)
-    xs, plain = (
-        {m: x[:m] for m in TOKENS},
-        functools.partial(_check, dot.reference(x, w[::_CHECKED], None)),
-    )
+    xs = {m: x[:m] for m in TOKENS}
+    plain = functools.partial(_check, dot.reference(x, w[::_CHECKED], None))
     contenders = {
         (None, m, "bf16"): Contender("bf16", dot.plain_dot, (xs[m], w), plain) for m in TOKENS
     }
@@ -97,18 +96,16 @@ def points(layer: str, jobs: Sequence[str] = tuple(JOBS)) -> Iterator[Point]:
 
 
 def plot(results: Sequence[Point], path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(12, 6.5), layout="constrained")
     panels = figure.subplots(2, len(LAYERS) // 2, sharex=True, sharey=True)
     for axes, (layer, (n, k)) in zip(panels.flat, LAYERS.items(), strict=True):
         for job, (_, format) in JOBS.items():
             line = [(p.tokens, p.speedup) for p in results if (p.layer, p.job) == (layer, job)]
             axes.plot(*zip(*line, strict=True), ".-" if format else ".--", label=job, linewidth=1.2)
-        axes.axhspan(0.2, 1, color="0.92", zorder=0)
-        axes.set(xscale="log", yscale="log", ylim=(0.2, 3.6), title=f"{layer}\nN={n}, K={k}")
+        axes.axhspan(0.01, 1, color="0.92", zorder=0)
+        axes.set(xscale="log", yscale="log", ylim=(0.09, 3.6), title=f"{layer}\nN={n}, K={k}")
         axes.set_xticks(TOKENS[1::2], map(str, TOKENS[1::2]))
-        axes.set_yticks(ticks := (0.25, 0.5, 0.75, 1, 1.5, 2, 3), map(str, ticks))
+        axes.set_yticks(ticks := (0.1, 0.25, 0.5, 1, 1.5, 2, 3), map(str, ticks))
         axes.minorticks_off()
     figure.supylabel("speed over bf16 (grey: slower)")
     for axes in panels[-1]:

@@ -19,6 +19,13 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Writes nested dicts, lists and tuples of arrays, QTensors and scalars as safetensors.
 
     `load` gives back the same bits. The old file stays whole until the new one is.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.safetensors")
+    ...     mxfp.save(path, {"w": mxfp.quantize(jnp.ones((4, 64)), "mxfp4"), "step": 3})
+    ...     mxfp.load(path)["w"]
+    QTensor(mxfp4, float32[4,64], axis=-1)
     """
     path, tensors = pathlib.Path(path).resolve(), dict[str, np.ndarray]()
     if path.is_dir() or not path.parent.is_dir():

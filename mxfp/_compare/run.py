@@ -158,6 +158,10 @@ def compare(
     for kind, given in (("operands", pairs), ("recipes", chosen), ("backends", names)):
         if not given:
             raise ValueError(f"{kind} is empty, so there is nothing to compare. Pass at least one.")
+    if BASELINE in chosen:
+        raise ValueError(
+            f"{BASELINE!r} names the baseline, which is always there. Use another label."
+        )
     for backend in names:
         DOTS.check(backend)
 

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from mxfp._axes import parse_dimension_numbers
-from mxfp._models.functions import wrap
+from mxfp._models.functions import is_module, wrap
 from mxfp._models.matmuls import is_ragged, weight_last
-from mxfp._models.modules import as_function, is_module
+from mxfp._models.modules import as_function
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
 

@@ -16,16 +16,18 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+def is_module(x: Any, api: str) -> bool:
+    """Whether `x` is a module of "nnx" or "linen". This imports neither."""
+    return isinstance(x, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
+
+
 def _holds_nnx_state(params: Any, others: Any) -> bool:
     if "flax.nnx" not in sys.modules:
         return False
-    from flax import nnx
-
     from mxfp._models.nnx_state import is_stateful
 
-    return isinstance(params, nnx.Module) or any(
-        map(is_stateful, jax.tree.leaves(others, is_stateful))
-    )
+    nodes = jax.tree.leaves(others, is_stateful)
+    return is_module(params, "nnx") or any(map(is_stateful, nodes))
 
 
 def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
@@ -72,9 +74,7 @@ def quantize_fn(
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}, not a function. Pass fn(params, ...).")
-    if any(
-        cls.__module__.startswith("flax.") for cls in type(fn).__mro__ if cls.__name__ == "Module"
-    ):
+    if is_module(fn, "nnx") or is_module(fn, "linen"):
         raise TypeError(
             f"fn is a Flax module ({type(fn).__name__}), whose first argument is not its "
             "parameters. Use mxfp.quantize_model."

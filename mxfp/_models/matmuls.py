@@ -87,10 +87,8 @@ def multiply(
         lhs, rhs, numbers = weight_last(matmul, *operands)
         if matmul.transposed and len(numbers[0][1]) == 1:
             # XLA cancels the two transposes, and kernels read the weight as it is stored.
-            rhs, numbers = (
-                rhs.T,
-                tuple((left, tuple(1 - i for i in right)) for left, right in numbers),
-            )
+            rhs = rhs.T
+            numbers = tuple((left, tuple(1 - i for i in right)) for left, right in numbers)
         return quantized_dot(lhs, rhs, numbers, **options)
     (contracted, _), (batch, _) = dimension_numbers(matmul)
     split = operands[0].ndim - len(contracted)

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -12,16 +11,11 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from mxfp._devices import DeviceLike
-from mxfp._models.functions import wrap
+from mxfp._models.functions import is_module, wrap
 from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import named_leaves
 
 Model = TypeVar("Model")
-
-
-def is_module(x: Any, api: str) -> bool:
-    """Whether `x` is a module of "nnx" or "linen". This imports neither."""
-    return isinstance(x, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
 
 
 def as_function(

@@ -10,8 +10,9 @@ from jax.extend import core
 
 from mxfp._formats import FormatLike, Quantizer
 from mxfp._models import views
+from mxfp._models.functions import is_module
 from mxfp._models.matmuls import dimension_numbers, obstacle
-from mxfp._models.modules import as_function, is_module, quantize_model
+from mxfp._models.modules import as_function, quantize_model
 from mxfp._models.provenance import Equation, Matmul, Program, is_view, scan_counts
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import named_leaves, trace
@@ -48,6 +49,16 @@ def _arguments(eqn: Equation, index: int, sources: list[Any], count: int) -> lis
     return sources[len(sources) - count :] if count <= len(sources) else [None] * count
 
 
+def _contracted_axes(found: Matmul | None, side: int, source: _Source) -> tuple[int, ...]:
+    """The parameter's axes that a use contracts, if it is a matmul's weight there."""
+    if found is None or obstacle(found) or side != found.weight_side:
+        return ()
+    axes = dimension_numbers(found)[0][side]
+    if not axes or axes[-1] not in source.axes:
+        return ()
+    return tuple(source.axes[i] for i in axes if i in source.axes)
+
+
 def _collect(program: Program, inputs: Sequence[_Source | None], uses: _Uses) -> list[Any]:
     """Adds the program's uses of its `inputs`, and returns the sources of its results."""
     known: dict[Any, Any] = dict(zip(program.jaxpr.invars, inputs, strict=True))
@@ -70,17 +81,8 @@ def _collect(program: Program, inputs: Sequence[_Source | None], uses: _Uses) ->
             view = source._replace(axes={axis: own for axis, own in moved if axis is not None})
             known.update(dict.fromkeys(eqn.outvars, view))
         for side, source in enumerate(sources):
-            is_weight = (
-                isinstance(found, Matmul) and not obstacle(found) and side == found.weight_side
-            )
-            axes = (
-                dimension_numbers(found)[0][side] if isinstance(found, Matmul) and is_weight else ()
-            )
             if source:
-                is_traced = axes and axes[-1] in source.axes
-                uses[source.leaf].append(
-                    tuple(source.axes[i] for i in axes if is_traced and i in source.axes)
-                )
+                uses[source.leaf].append(_contracted_axes(found, side, source))
     return read(program.jaxpr.outvars)
 
 
@@ -101,12 +103,8 @@ def _pack(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
     for i, x in weights.items():
         recipe, matmuls = settings.recipe_for(paths[i])[0], [axes for axes in uses[i] if axes]
         has_one_use = len({axes[-1:] for axes in uses[i]}) == 1
-        if (
-            recipe
-            and matmuls
-            and (has_one_use or settings.has_patterns)
-            and not isinstance(x, QTensor)
-        ):
+        is_wanted = has_one_use or settings.has_patterns
+        if recipe and matmuls and is_wanted and not isinstance(x, QTensor):
             assert recipe.forward[1] is not None
             packed[i] = _pack_leaf(x, recipe.forward[1], matmuls[0])
     done = [paths[i] for i, x in weights.items() if i in packed or isinstance(x, QTensor)]

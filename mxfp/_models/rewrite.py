@@ -47,10 +47,8 @@ def _scan(eqn: core.JaxprEqn, body: Body, operands: list[Any]) -> list[Any]:
 
 
 def _while(eqn: core.JaxprEqn, test: Body, body: Body, operands: list[Any]) -> list[Any]:
-    first, second = (
-        eqn.params["cond_nconsts"],
-        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
-    )
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
     return lax.while_loop(
         lambda carry: test(*operands[:first], *carry)[0],
         lambda carry: as_floats(body(*operands[first:second], *carry)),

@@ -23,11 +23,8 @@ def as_prepared(q: QTensor, format: Format) -> Operand:
     (batch, rows, k), element, values, scales = q.shape, element_of(q.format), q.values, q.scales
     is_mx = format.scale == "e8m0"
     if is_mx:
-        values = (
-            values
-            if element.is_fp8
-            else _packing.from_carrier(values, element).astype(values.dtype)
-        )
+        if not element.is_fp8:
+            values = _packing.from_carrier(values, element).astype(values.dtype)
         scales = jnp.broadcast_to(_rounding.to_e8m0(scales), (batch, rows, ceil_div(k, 32)))
         format = Format(folding.folded_format(format).element, 32, "e8m0")
     elif format.block == "tensor":

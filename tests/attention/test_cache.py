@@ -17,10 +17,8 @@ create = functools.partial(KVCache.create, 2, 6, 2, 32)
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
 def test_each_token_is_quantized_alone(format):
     small, large = X[:, :1], 1000 * X[:, 1:2]
-    cache, both = (
-        create(format).append(small, small).append(large, large),
-        np.hstack([small, large]),
-    )
+    cache = create(format).append(small, small).append(large, large)
+    both = np.hstack([small, large])
     for stored in (cache.keys, cache.values):
         assert (stored.shape, stored.format.name) == ((2, 6, 2, 32), format)
         assert_allclose(

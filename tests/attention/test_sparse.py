@@ -107,10 +107,8 @@ def test_block_scores(route, format, length, heads, rng):
         jnp.asarray(rng.normal(size=s), jnp.bfloat16)
         for s in ((2, length, heads, 64), (2, 300, 64))
     )
-    lengths, scores = (
-        np.array([299, 3]),
-        np.einsum("bthd,bsd->bths", f64(q), oracle.rounded(k, format)),
-    )
+    lengths = np.array([299, 3])
+    scores = np.einsum("bthd,bsd->bths", f64(q), oracle.rounded(k, format))
     scores[0, ..., 70] = np.nan
     seen = oracle.visible(2, length, 300, lengths - length, is_causal=True).swapaxes(1, 2)
     expected = np.maximum.reduceat(np.where(seen, scores, -np.inf), np.arange(0, 300, 64), axis=3)
@@ -125,10 +123,8 @@ def test_block_scores(route, format, length, heads, rng):
 
 
 def test_sparse_table():
-    blocks, table = (
-        np.array([[[5, 1, 2], [9, 0, 0]], [[0, -1, -1]] * 2]),
-        np.array([[7, 3, 9, 4, 8, 6]] * 2),
-    )
+    blocks = np.array([[[5, 1, 2], [9, 0, 0]], [[0, -1, -1]] * 2])
+    table = np.array([[7, 3, 9, 4, 8, 6]] * 2)
     pages, lengths = sparse_table(blocks, np.array([702, 1]), table)
     assert pages[0, 0].tolist() == [*range(24, 32), *range(72, 80), *range(48, 56)]
     assert pages[0, 1].tolist() == pages[1, 1].tolist() == [*range(56, 64)] + [0] * 16

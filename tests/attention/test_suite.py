@@ -32,11 +32,9 @@ class Route:
     def expected(self, q, k, v, format="fp8", *cotangent, **options):
         """From floats, the flash kernel rounds k and v as MXFP8 does."""
         kv_format = "mxfp8" if self.backend == "hopper" else format
-        q, k, v = (
-            oracle.rounded(q, format),
-            oracle.rounded(k, kv_format),
-            oracle.rounded(v, kv_format),
-        )
+        q = oracle.rounded(q, format)
+        k = oracle.rounded(k, kv_format)
+        v = oracle.rounded(v, kv_format)
         return oracle.attention(q, k, v, None, *cotangent, **options)
 
     def __call__(self, *arguments, **options):

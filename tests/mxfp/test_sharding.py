@@ -165,10 +165,8 @@ def test_inside_shard_map():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_shard_edge_inside_a_block(kind, rng):
-    x, w = (
-        rng.normal(size=(8, 128)).astype(np.float32),
-        rng.normal(size=(128, 384)).astype(np.float32),
-    )
+    x = rng.normal(size=(8, 128)).astype(np.float32)
+    w = rng.normal(size=(128, 384)).astype(np.float32)
     expected = oracle.fake_quantize(x, "fp8_block"), oracle.fake_quantize(w, "fp8_block2d", 0)
     with jax.set_mesh(make_mesh(kind)):
         w = jax.device_put(w, P(None, "model"))
@@ -186,16 +184,12 @@ def test_a_shard_edge_inside_a_block(kind, rng):
 
 @pytest.mark.parametrize("device", [None, hardware.H100])
 def test_stored_operands_and_out_sharding(device, rng):
-    x, w = (
-        rng.normal(size=(8, 128)).astype(np.float32),
-        rng.normal(size=(128, 64)).astype(np.float32),
-    )
+    x = rng.normal(size=(8, 128)).astype(np.float32)
+    w = rng.normal(size=(128, 64)).astype(np.float32)
     expected = oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp4", 0)
     with jax.set_mesh(make_mesh(AxisType.Explicit)):
-        x, q = (
-            jax.device_put(x, P("data", "model")),
-            mxfp.quantize(jax.device_put(w, P("model")), "mxfp4", 0),
-        )
+        x = jax.device_put(x, P("data", "model"))
+        q = mxfp.quantize(jax.device_put(w, P("model")), "mxfp4", 0)
         product = mxfp.quantized_einsum(
             "mk,kn->nm", x, q, out_sharding=P("model", "data"), device=device
         )

@@ -89,11 +89,9 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
         (top, total, weighted, loaded), start = state, start_of(step)
         words, codes = loaded or k.load_keys(start)
         keys = stack([start + t * 8 + i for i in range(8)])
-        k_scales, v_scales, values = (
-            k.load_row_scales(start),
-            v.load_row_scales(start),
-            v.load(keys, g, 8),
-        )
+        k_scales = k.load_row_scales(start)
+        v_scales = v.load_row_scales(start)
+        values = v.load(keys, g, 8)
         if looks_ahead:
             threads.pin()
         logits = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
@@ -130,10 +128,8 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
 
 def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
     *inputs, sums, weighted_sums = refs
-    (queries, k, v), (_, heads, sets, splits, _, rows, dim) = (
-        tree.unflatten(inputs),
-        weighted_sums.shape,
-    )
+    queries, k, v = tree.unflatten(inputs)
+    _, heads, sets, splits, _, rows, dim = weighted_sums.shape
     index = lax.axis_index("set")
     head = lax.div(index, heads * sets), lax.rem(lax.div(index, sets), heads)
     own = *head, lax.rem(index, sets)

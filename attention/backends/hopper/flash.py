@@ -35,8 +35,9 @@ from mxfp.attention.backends.hopper.flash_inputs import (
 )
 from mxfp.attention.backends.protocol import Problem, Solution
 from mxfp.backends.hopper import warpgroups
-from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.launch import Ref
 from mxfp.backends.hopper.tiling import SLAB
+from mxfp.backends.hopper.warpgroups import load_vector, spread
 from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
 
 _STAGES = 4
@@ -90,10 +91,8 @@ class _Block:
 
         def visit(round: jax.Array, turn: jax.Array) -> jax.Array:
             index = dealt(round)
-            b, run = (
-                lax.rem(lax.div(index, heads), batch),
-                per_head - 1 - lax.div(index, batch * heads),
-            )
+            b = lax.rem(lax.div(index, heads), batch)
+            run = per_head - 1 - lax.div(index, batch * heads)
             whole, tiles = (self.memory.tiles[b, run, i] for i in range(2))
             body(_Run(b, lax.rem(index, heads), run * QUERIES, whole, tiles, turn))
             return turn + tiles
@@ -124,15 +123,6 @@ def _copy_run(block: _Block, run: _Run) -> None:
             plgpu.copy_gmem_to_smem(source, stage, shared.full.at[slot])
 
 
-def _spread(vector: jax.Array, axis: int, columns: int = KEYS) -> jax.Array:
-    matrix = lax.broadcast_in_dim(vector, (SLAB, columns), [axis])
-    return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
-
-
-def _load(ref: Ref, axis: int) -> jax.Array:
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-
-
 class _Softmax(NamedTuple):
     """A slab's running softmax, and the raw scores of the tile to add next."""
 
@@ -148,36 +138,34 @@ def _weights(
     """A tile's weights times their values' scales, the new top, and the plain weights' sum."""
 
     def each(term: Term) -> jax.Array:
-        return _spread(_load(terms.at[term.value], 1), 1)
+        return spread(load_vector(terms.at[term.value], 1), 1)
 
     def first(term: Term) -> jax.Array:
         return terms[term.value, 0]
 
     def masked(x: jax.Array) -> jax.Array:
-        return (
-            x
-            if limits is None
-            else jnp.where(each(Term.POSITION) < _spread(limits, 0), x, -jnp.inf)
-        )
+        if limits is None:
+            return x
+        return jnp.where(each(Term.POSITION) < spread(limits, 0), x, -jnp.inf)
 
     if not block.tiles_share_scales:
         logits = masked(
-            state.scores * each(Term.KEY_SCALE) * _spread(q_scales, 0) + each(Term.LOG_VALUE_SCALE)
+            state.scores * each(Term.KEY_SCALE) * spread(q_scales, 0) + each(Term.LOG_VALUE_SCALE)
         )
         top = jnp.maximum(state.top, logits.max(axis=1) - _HEADROOM)
-        weights = jnp.exp2(logits - _spread(top, 0))
+        weights = jnp.exp2(logits - spread(top, 0))
         return weights, top, (weights * each(Term.INVERSE_VALUE_SCALE)).sum(axis=1)
     scores, shift = masked(state.scores), first(Term.LOG_VALUE_SCALE)
     scales = jnp.maximum(q_scales * first(Term.KEY_SCALE), 2.0**-120)  # 0 * -inf would be NaN.
     top = jnp.maximum(state.top, scores.max(axis=1) * scales + (shift - _HEADROOM))
-    weights = jnp.exp2(scores * _spread(scales, 0) + _spread(shift - top, 0))
+    weights = jnp.exp2(scores * spread(scales, 0) + spread(shift - top, 0))
     return weights, top, weights.sum(axis=1) * first(Term.INVERSE_VALUE_SCALE)
 
 
 def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
     memory, shared, warpgroup = block.memory, block.shared, lax.axis_index("warpgroup")
     rows, width = pl.ds(run.row + warpgroup * SLAB, SLAB), block.out.shape[3]
-    q_scales = _load(memory.q_scales.at[run.batch, run.head, rows], 0)
+    q_scales = load_vector(memory.q_scales.at[run.batch, run.head, rows], 0)
     take, give = Relay(relay.own, None), Relay(None, relay.next)
 
     def scores_of(tile: jax.Array | int) -> jax.Array:
@@ -197,7 +185,7 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
             relay=relay if is_last else take,
             after_adds=True,
         )
-        weighted = state.weighted * _spread(decay, 0, width) + product
+        weighted = state.weighted * spread(decay, 0, width) + product
         scores = state.scores if is_last else scores_of(tile + 1)
         plgpu.barrier_arrive(shared.empty.at[slot])
         return _Softmax(scores, top, total, weighted)
@@ -206,14 +194,14 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
     plgpu.barrier_wait(shared.q_full)
     plgpu.barrier_wait(shared.full.at[run.slot(0)])
     relay.take()
-    state = _Softmax(scores_of(0), zeros + _LOWEST, zeros, _spread(zeros, 0, width))
+    state = _Softmax(scores_of(0), zeros + _LOWEST, zeros, spread(zeros, 0, width))
     state = lax.fori_loop(0, run.whole_tiles, functools.partial(add_tile, None), state)
-    limits, last = _load(memory.limits.at[run.batch, rows], 0), run.tiles - 1
+    limits, last = load_vector(memory.limits.at[run.batch, rows], 0), run.tiles - 1
     state = lax.fori_loop(run.whole_tiles, last, functools.partial(add_tile, limits), state)
     plgpu.barrier_arrive(shared.q_empty.at[0])
     _, top, total, weighted = add_tile(limits, last, state, is_last=True)
 
-    out = weighted * _spread(1 / jnp.where(total != 0, total, 1), 0, width)
+    out = weighted * spread(1 / jnp.where(total != 0, total, 1), 0, width)
     warpgroups.store_slab(
         out, shared.buffers.at[warpgroup], block.out, (run.batch, rows, run.head), 0
     )
@@ -255,19 +243,17 @@ def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
 def run(problem: Problem, target: Target) -> Solution:
     arrays, length = to_arrays(problem), problem.q.length
     dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
-    out, lse = launch(
+    out, lse = warpgroups.launch_persistent(
         functools.partial(_kernel, problem.k.head_major, problem.folded),
         arrays,
         [
             jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), dtype),
             jax.ShapeDtypeStruct(arrays.q_scales.shape, jnp.float32),
         ],
+        min(arrays.q_scales.size // QUERIES, target.multiprocessors),
+        WARPGROUPS,
         approx_math=True,
         scratch_types=_scratch(problem.value_dim, dtype),
-        grid=(min(arrays.q_scales.size // QUERIES, target.multiprocessors),),
-        grid_names=("worker",),
-        num_threads=WARPGROUPS + 1,
-        thread_name="warpgroup",
         kernel_name="mxfp_flash",
     )
     return Solution(out.astype(problem.out_dtype), lse[..., :length])

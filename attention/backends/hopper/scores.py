@@ -20,10 +20,8 @@ _QUERIES, _WARPS = 16, 4
 def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
     (queries, limits, tokens), out = tree.unflatten(refs[:-1]), refs[-1]
     (_, sets, runs, rows, _), index = out.shape, lax.axis_index("block")
-    own, run = (
-        (lax.div(index, sets * runs), lax.rem(lax.div(index, runs), sets)),
-        lax.rem(index, runs),
-    )
+    own = (lax.div(index, sets * runs), lax.rem(lax.div(index, runs), sets))
+    run = lax.rem(index, runs)
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
     (warp, g, t), q = threads.place(), load_queries(queries.at[own])
     own_rows = stack([g, g + 8])
@@ -31,16 +29,10 @@ def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
 
     def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
         start = (run * _WARPS + warp) * block_size + step * 32
-        (words, codes), at = (
-            keys.load_keys(start, last),
-            stack([start + t * 8 + i for i in range(8)]),
-        )
-        row_scales = keys.tokens.row_scales
-        scales = (
-            None
-            if row_scales is None
-            else threads.load(row_scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
-        )
+        words, codes = keys.load_keys(start, last)
+        at = stack([start + t * 8 + i for i in range(8)])
+        if (scales := keys.tokens.row_scales) is not None:
+            scales = threads.load(scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
         threads.pin()
         scores = threads.mma(q, keys.decode(words, codes, codes), threads.full((2, 4, 2), 0))
         scores = regroup(lambda x: x.reshape(2, 8), scores)

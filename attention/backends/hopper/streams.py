@@ -54,12 +54,9 @@ class Stream:
 
     def load_row_scales(self, start: jax.Array) -> jax.Array | None:
         """Those of the thread's eight logits."""
-        scales = self.tokens.row_scales
-        return (
-            None
-            if scales is None
-            else threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
-        )
+        if (scales := self.tokens.row_scales) is None:
+            return None
+        return threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
 
     def load_keys(self, start: jax.Array, last: int | None = None) -> tuple[jax.Array, Any]:
         """`load`, for the warp's keys. Any past `last` repeat that one."""

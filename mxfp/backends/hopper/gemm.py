@@ -21,8 +21,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
 from mxfp.backends.hopper import warpgroups
-from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.launch import Ref
 from mxfp.backends.hopper.tiling import COLUMNS, SLAB, STEP, Tiling
+from mxfp.backends.hopper.warpgroups import load_vector, spread
 from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
 
 _SHARED_BYTES = 226 * 1024
@@ -143,18 +144,10 @@ def _copy_tile(block: _Block, tile: _Tile) -> None:
 
 def _slab_scales(block: _Block, slot: jax.Array, rows: Any) -> jax.Array:
     """The product of both operands' scales for each element of a slab."""
-
-    def load(ref: Ref, axis: int) -> jax.Array:
-        return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-
-    def spread(vector: jax.Array, axis: int) -> jax.Array:
-        matrix = lax.broadcast_in_dim(vector, (SLAB, COLUMNS), [axis])
-        return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
-
-    row_scales = load(block.lhs.staged_scales.at[slot, rows], 0)
+    row_scales = load_vector(block.lhs.staged_scales.at[slot, rows], 0)
     if block.config.square_rhs:
         return spread(row_scales * block.rhs.staged_scales[slot, 0], 0)
-    return spread(row_scales, 0) * spread(load(block.rhs.staged_scales.at[slot], 1), 1)
+    return spread(row_scales, 0) * spread(load_vector(block.rhs.staged_scales.at[slot], 1), 1)
 
 
 def _add_step(
@@ -188,9 +181,8 @@ def _add_step(
 def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, tile: _Tile) -> None:
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
-    zeros = plgpu.layout_cast(jnp.zeros((SLAB, COLUMNS), jnp.float32), plgpu.Layout.WGMMA)
     add_step = functools.partial(_add_step, block, tile, slabs, relay)
-    totals = lax.fori_loop(0, block.steps, add_step, [zeros] * count)
+    totals = lax.fori_loop(0, block.steps, add_step, [warpgroups.zeros(COLUMNS)] * count)
     slot = None if block.block_scaled else block.wait(block.full, tile, block.steps)
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
@@ -279,15 +271,13 @@ def gemm(
     )
     inputs = [_aligned(lhs), _flat_scales(lhs_scales), _aligned(rhs), _flat_scales(rhs_scales)]
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, _ALIGNMENT // dtype.itemsize)), dtype)
-    (result,) = launch(
+    (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, lhs_scales.shape[1]),
         inputs,
         [out],
+        workers,
+        tiling.warpgroups,
         scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, dtype], lhs_scales.shape[1] > 1),
-        grid=(workers,),
-        grid_names=("worker",),
-        num_threads=tiling.warpgroups + 1,
-        thread_name="warpgroup",
         kernel_name="mxfp_gemm",
         **cluster,
     )

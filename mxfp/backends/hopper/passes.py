@@ -25,8 +25,9 @@ from mxfp._formats import SCALE_DTYPES, Format, Quantizer, block_length, element
 from mxfp._qtensor import QTensor
 from mxfp.backends import folding
 from mxfp.backends.hopper import bodies, geometry
-from mxfp.backends.hopper.chunks import Buffer, Pass, run_pass, run_passes
+from mxfp.backends.hopper.chunks import Buffer
 from mxfp.backends.hopper.geometry import Geometry
+from mxfp.backends.hopper.sweeps import Pass, run_pass, run_passes
 from mxfp.backends.protocol import Operand
 
 MX_BLOCK = 32
@@ -136,11 +137,9 @@ def _blocked(
 def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
     """Quantizes to a format with blocks."""
     (x, quantizer), transposed = _floats(operand), operand.transposed
-    format, element, block = (
-        quantizer.format,
-        element_of(quantizer.format),
-        block_length(quantizer.format),
-    )
+    format = quantizer.format
+    element = element_of(quantizer.format)
+    block = block_length(quantizer.format)
     is_square, tensor_scale = isinstance(format.block, tuple), tensor_scale_of(x, format, -1)
     assert block is not None
     if is_square and not transposed:  # Squares are the same either way round.
@@ -167,11 +166,9 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
 def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
     """Reads a transposed operand once, and quantizes it and its transpose to 128-blocks of fp8."""
     x, quantizer = _floats(operand)
-    format, dtype, side = (
-        quantizer.format,
-        element_of(quantizer.format).storage,
-        geometry.SQUARE.shape[0],
-    )
+    format = quantizer.format
+    dtype = element_of(quantizer.format).storage
+    side = geometry.SQUARE.shape[0]
     outputs = {
         "values": Buffer(dtype, side),
         "scales": Buffer(jnp.float32, 1, transposed=True),

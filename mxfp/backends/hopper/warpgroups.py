@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp.backends.hopper.launch import Ref
-from mxfp.backends.hopper.tiling import SLAB
+from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.tiling import COLUMNS, SLAB
 from mxfp.backends.hopper.wgmma import SWIZZLE
 
 _SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
@@ -45,6 +46,34 @@ def specialize(
             plgpu.barrier_arrive(barrier)
         multiply()
         plgpu.wait_smem_to_gmem(0)
+
+
+def load_vector(ref: Ref, axis: int) -> jax.Array:
+    """A value for each row (`axis` 0) or column of a slab, in the threads that hold those."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+
+def spread(vector: jax.Array, axis: int, columns: int = COLUMNS) -> jax.Array:
+    """Broadcasts such a vector over the slab."""
+    matrix = lax.broadcast_in_dim(vector, (SLAB, columns), [axis])
+    return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
+
+
+def zeros(columns: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((SLAB, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def launch_persistent(
+    kernel: Callable[..., None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    workers: int,
+    count: int,
+    **options: Any,
+) -> list[jax.Array]:
+    """Launches blocks along the axis "worker", each with `count` warpgroups and one that copies."""
+    options |= {"num_threads": count + 1, "thread_name": "warpgroup"}
+    return launch(kernel, inputs, outputs, grid=(workers,), grid_names=("worker",), **options)
 
 
 def store_buffers(count: int, dtype: np.dtype) -> Any:

@@ -23,7 +23,7 @@ from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
 from mxfp._formats import SCALE_DTYPES, Element, Format, block_length, element_of
 from mxfp._qtensor import QTensor
 from mxfp.backends.hopper import pairs, threads, warpgroups
-from mxfp.backends.hopper.launch import Ref, launch
+from mxfp.backends.hopper.launch import Ref
 from mxfp.backends.hopper.threads import regroup, spread, stack
 from mxfp.backends.hopper.tiling import MAX_TOKENS, SLAB, WEIGHT_ROWS, weight_only_grid
 from mxfp.backends.hopper.wgmma import SWIZZLE, tensor_core_product
@@ -220,8 +220,7 @@ def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
         plgpu.barrier_arrive(ring.empty.at[slot])
         return total
 
-    zeros = plgpu.layout_cast(jnp.zeros((SLAB, config.tokens), jnp.float32), plgpu.Layout.WGMMA)
-    return lax.fori_loop(0, config.steps, add_step, zeros)
+    return lax.fori_loop(0, config.steps, add_step, warpgroups.zeros(config.tokens))
 
 
 def _store(
@@ -313,15 +312,13 @@ def weight_only_gemm(
     config = _Config(weight.format, transposed, tokens, steps)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten(_arrays(config, x, weight))
-    (result,) = launch(
+    (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, tree),
         inputs,
         [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
+        min(tiles * splits, multiprocessors),
+        _WARPGROUPS,
         scratch_types={"ring": _ring(config)},
-        grid=(min(tiles * splits, multiprocessors),),
-        grid_names=("worker",),
-        num_threads=_WARPGROUPS + 1,
-        thread_name="warpgroup",
         kernel_name="mxfp_weight_only",
     )
     return crop(result.sum(axis=0) if splits > 1 else result[0], (m, n)).astype(out_dtype)

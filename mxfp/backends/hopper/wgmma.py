@@ -66,9 +66,7 @@ def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fen
     for step in range(depth // 32):
         a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
         keep_sum = int(bool(operands["start"]) or step > 0)
-        signs = (
-            "1, 1, 0" if instruction.endswith("bf16") else "1, 1"
-        )  # And bf16's "not transposed".
+        signs = "1, 1" + ", 0" * instruction.endswith("bf16")  # The 0 is "not transposed".
         lines += [
             f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {signs};"
         ]

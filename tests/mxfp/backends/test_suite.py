@@ -94,10 +94,8 @@ def test_sizes_act_as_if_zero_padded(route, m, k, n, rng):
 def test_operands_that_are_constants_of_the_program(route, format, rng):
     x, w = operands(rng, 8, 96, 6)
     w *= 2.0 ** rng.integers(0, 8, w.shape).astype(np.float32)
-    q, dot = (
-        mxfp.quantize(w, format, axis=0),
-        functools.partial(route.dot, recipe=mxfp.Recipe(format)),
-    )
+    q = mxfp.quantize(w, format, axis=0)
+    dot = functools.partial(route.dot, recipe=mxfp.Recipe(format))
     for product in jax.jit(lambda: (dot(x, w), dot(x, q), dot(q.T, x.T).T))():
         route.check(product, *quantized(x, w, format))
 

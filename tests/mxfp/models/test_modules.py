@@ -56,10 +56,8 @@ class Stateful(nnx.Module):
 
 def test_nnx_quantizes_every_way_in_and_spares_the_original():
     model = Pair()
-    quantized, kernels = (
-        quantize_model(model, {"layers/0/kernel": "mxfp4"}),
-        [layer.kernel[...] for layer in model.layers],
-    )
+    quantized = quantize_model(model, {"layers/0/kernel": "mxfp4"})
+    kernels = [layer.kernel[...] for layer in model.layers]
     assert isinstance(quantized, Pair)
     assert jax.tree.structure(nnx.state(quantized)) == jax.tree.structure(nnx.state(model))
     call = nnx.jit(lambda model: model(X))

@@ -1,0 +1,205 @@
+import dataclasses
+import html.parser
+import itertools
+import pathlib
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas
+import pytest
+
+import mxfp
+from mxfp._compare import run
+from mxfp._compare.results import Row
+from tests import oracle
+
+HOSTILE = r"<script>$\oops$&amp;"
+
+
+@pytest.fixture(autouse=True)
+def promotion_as_qwix_needs():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def layer():
+    data = np.load(pathlib.Path(__file__).parents[1] / "data/smollm2_layer.npz")
+    return data["inputs"][:, :192], data["weight"][:192]
+
+
+def compare(operands, recipes, backends="reference", **options):
+    return mxfp.compare(operands, recipes, backends, progress=False, **options)
+
+
+def row_of(comparison, recipe, backend):
+    (row,) = (r for r in comparison.rows if (r.recipe, r.backend) == (recipe, backend))
+    return row
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_figures_against_numpy(packed, layer):
+    (x, w), c = layer, compare(layer, ["mxfp4"], ["auto", "reference"], packed=packed)
+    exact = oracle.f64(x) @ oracle.f64(w)
+    qx, qw = oracle.fake_quantize(x, "mxfp4"), oracle.fake_quantize(w, "mxfp4", 0)
+    error, (baseline, auto, row, peer) = qx @ qw - exact, c.rows
+    assert row.sqnr_db == pytest.approx(10 * np.log10((exact**2).sum() / (error**2).sum()), 1e-4)
+    assert row.max_error == pytest.approx(abs(error).max(), 1e-3)
+    flushed = ((x != 0) & (qx == 0)).sum() + ((w != 0) & (qw == 0)).sum()
+    assert row.underflow == pytest.approx(flushed / (x.size + w.size))
+    assert (row.saturated, row.bits, row.fold_error, row.declined) == (0, 4.25, 0, None)
+    assert row.speedup == baseline.seconds / row.seconds
+    assert (baseline.recipe, baseline.bits, baseline.speedup) == ("bf16", 16, 1)
+    assert 45 < baseline.sqnr_db < 60
+    assert (peer.backend, peer.sqnr_db) == ("qwix", pytest.approx(row.sqnr_db, abs=1))
+    assert auto.auto
+    assert auto.backend == mxfp.explain(x, w, recipe="mxfp4", device=jax.devices()[0]).backend
+    assert list(pandas.DataFrame(c.rows)["sqnr_db"]) == [r.sqnr_db for r in c.rows]
+
+
+def test_clipping_and_what_declines():
+    x = np.ones((2, 40), np.float32)
+    x[0, :3] = 500  # The floor rule leaves its scale at 1, and 448 is the most.
+    recipes = [mxfp.Quantizer("mxfp8", "floor"), "mxint8"]
+    c = compare(
+        (x, np.ones((3, 40), "f")), recipes, "tiled", dimension_numbers=(([1], [1]), ([], []))
+    )
+    floor = "mxfp8 (floor) x mxfp8 (floor)"
+    assert row_of(c, floor, "tiled").saturated == pytest.approx(3 / 200)
+    assert row_of(c, floor, "qwix").declined == "it has no mxfp8 (floor)"
+    assert "multiples of 32" in row_of(c, "mxint8", "qwix").declined
+    declined = row_of(c, "mxint8", "tiled")
+    assert declined.sqnr_db is declined.seconds is None
+    assert "integer elements" in declined.declined
+    assert declined.declined in str(c)
+
+
+def test_the_fold_error_is_shown_even_where_nothing_folds():
+    sizes = np.repeat(np.float32([2**20, 2**-20]), 32)
+    x, w = np.stack([sizes, sizes * 0 + 1]), np.stack([sizes * 0 + 1, 1 / sizes], axis=1)
+    row = row_of(compare((x, w), ["mxfp8"]), "mxfp8", "reference")
+    exact = oracle.f64(x) @ oracle.f64(w)  # Folding loses the small half of a row and of a column.
+    folded = np.where(x == 2**-20, 0, oracle.f64(x)) @ np.where(w == 2**-20, 0, oracle.f64(w))
+    assert row.fold_error == pytest.approx(oracle.relative_error(folded, exact), 1e-3)
+    assert not row.folds
+
+
+def test_zero_and_overflowing_products():
+    large = np.full((2, 32), 200, np.float16)
+    c = compare({"zero": (0 * large, large.T), "large": (large, large.T)}, ["mxfp8"])
+    assert [(r.name, r.sqnr_db, r.max_error) for r in c.ranking()] == [
+        ("large", -np.inf, np.inf),
+        ("zero", np.inf, 0),
+    ]
+
+
+def test_the_time_is_a_median_of_warm_calls(monkeypatch):
+    ticks = itertools.accumulate([0, 99, 0, 5, 0, 1, 0, 70, 0, 3, 0, 4])
+    monkeypatch.setattr(run, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    assert run._median_seconds(lambda: jnp.zeros(())) == 4
+
+
+def test_progress_goes_to_stderr(monkeypatch, capsys, layer):
+    monkeypatch.setattr(run, "_QUIET_SECONDS", 0)
+    mxfp.compare(layer, "mxfp4", "reference")
+    output = capsys.readouterr()
+    assert ("0/3" in output.err, output.out) == (True, "")
+
+
+ONES = np.ones((4, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("operands", "options", "error", "message"),
+    [
+        (ONES, {}, TypeError, "must be a pair"),
+        ({}, {}, ValueError, "operands is empty"),
+        ((ONES, ONES), {"recipes": []}, ValueError, "recipes is empty"),
+        ((ONES, ONES), {"recipes": ["mxpf8"]}, ValueError, "Did you mean 'mxfp8'"),
+        ((ONES, ONES), {"recipes": {"bf16": None}}, ValueError, "baseline"),
+        ((ONES, ONES), {"backends": ["triton"]}, ValueError, "Unknown back end"),
+        (
+            (ONES, ONES),
+            {"recipes": [mxfp.Recipe("fp8", g) for g in (None, "mxfp8")]},
+            ValueError,
+            "both called",
+        ),
+        ({"a": (ONES, ONES), "b": (ONES, ONES[:3])}, {}, ValueError, "equal sizes"),
+        ({"a": (ONES, ONES * np.nan)}, {}, ValueError, "rhs of 'a' holds NaN"),
+        ((ONES[:0], ONES), {}, ValueError, "lhs is empty"),
+        ((ONES.astype(int), ONES), {}, TypeError, "only real floats"),
+        ((ONES, jax.ShapeDtypeStruct((4, 4), "f")), {}, TypeError, "against real floats"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(operands, options, error, message, monkeypatch):
+    monkeypatch.delattr(run, "_rows")
+    with pytest.raises(error, match=message):
+        mxfp.compare(operands, **options)
+
+
+@pytest.fixture
+def layers():
+    sqnr = {"a.b[0]": (21, 30), "a.b[1]": (15, 31), "q + k": (25, 33), HOSTILE: (9, 12)}
+    base = Row("", "bf16", "dot_general", 50, 1, 0, 0, 16, 2, 1)
+    rows = [dataclasses.replace(base, name=name) for name in sqnr]
+    rows += [
+        Row(name, recipe, backend, db + bonus, 1, 0, 0, bits, 1, 2, auto=backend == "tiled")
+        for name, figures in sqnr.items()
+        for recipe, db, bits in zip(("mxfp4", HOSTILE), figures, (4, 8), strict=True)
+        for backend, bonus in (("reference", 50), ("tiled", 0), ("qwix", -50))
+    ]
+    return mxfp.Comparison(
+        rows, {"mxfp4": mxfp.RECIPES["mxfp4"], HOSTILE: mxfp.Recipe("fp8", None)}, "cpu"
+    )
+
+
+def test_ranking_and_rules(layers):
+    assert [row.sqnr_db for row in layers.ranking()] == [9, 15, 21, 25]
+    assert [row.name for row in layers.ranking(HOSTILE)][1:] == ["a.b[0]", "a.b[1]", "q + k"]
+    rules = layers.rules(min_sqnr_db=20)
+    assert list(rules.values()) == [layers.recipes[HOSTILE], "mxfp4", "mxfp4", None]
+    assert list(rules)[:3] == [r"a\.b", "q", "k"]
+    with pytest.raises(ValueError, match="Unknown recipe"):
+        layers.ranking("fp8")
+
+
+def test_names_stay_text_in_html(layers):
+    qfn = mxfp.quantize_fn(lambda params, x: x @ params[HOSTILE])
+    q = jax.eval_shape(mxfp.quantize, ONES)
+    plan = mxfp.explain(ONES, ONES, device=f"NVIDIA {HOSTILE}")
+    for shown, name in (
+        (layers, HOSTILE),
+        (mxfp.report(qfn, {HOSTILE: ONES}, ONES), HOSTILE),
+        (plan, HOSTILE),
+        (q, "e8m0"),
+    ):
+        parser, tags, texts = html.parser.HTMLParser(), set(), []
+        parser.handle_starttag, parser.handle_data = (
+            lambda t, _, tags=tags: tags.add(t),
+            texts.append,
+        )
+        parser.feed(shown._repr_html_())
+        assert tags == {"div", "table", "thead", "tbody", "tr", "th", "td"}
+        assert any(name in text for text in texts)
+
+
+def test_plots(layers, tmp_path):
+    figure = layers.plot()
+    figure.savefig(tmp_path / "plot.png")
+    speed, errors = figure.axes
+    assert [2, 9] in [line.get_xydata()[0].tolist() for line in speed.lines]
+    assert [label.get_text() for label in errors.get_yticklabels()] == [
+        r.name for r in layers.ranking()
+    ]
+    assert errors.lines[0].get_xydata().tolist() == [[9, 0], [15, 1], [21, 2], [25, 3]]
+
+
+def test_a_missing_matplotlib_names_the_command(layers, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "mxfp._compare.plots", raising=False)
+    monkeypatch.delattr(mxfp._compare, "plots", raising=False)
+    with pytest.raises(ImportError, match=r"pip install 'mxfp-jax\[plot\]'"):
+        layers.plot()
