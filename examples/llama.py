@@ -122,6 +122,12 @@ def load(
     return model
 
 
+def load_tokenizer(folder: pathlib.Path) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    # From version 1.0, a tokenizer is compiled first. transformers still pins older ones.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def perplexity(model: Llama, tokens: np.ndarray) -> float:
     """Over windows of `WINDOW` tokens, each read from its start."""
 
@@ -131,13 +137,8 @@ def perplexity(model: Llama, tokens: np.ndarray) -> float:
         return -jnp.take_along_axis(logs, window[1:, None], axis=1).mean()
 
     size = min(WINDOW, len(tokens))
-    return float(
-        np.exp(
-            np.mean(
-                [loss(model, w) for w in tokens[: len(tokens) // size * size].reshape(-1, size)]
-            )
-        )
-    )
+    windows = tokens[: len(tokens) // size * size].reshape(-1, size)
+    return float(np.exp(np.mean([loss(model, window) for window in windows])))
 
 
 def generate(model: Llama, prompt: list[int], count: int) -> Iterator[int]:
@@ -198,9 +199,7 @@ def main() -> None:
             folder = pathlib.Path(
                 huggingface_hub.snapshot_download(arguments.model, allow_patterns=files)
             )
-        tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        # From version 1.0, a tokenizer is compiled first. transformers still pins older ones.
-        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        tokenizer = load_tokenizer(folder)
         text = np.array(tokenizer.encode(arguments.text.read_text("utf-8")).ids)
         prompt = tokenizer.encode(arguments.prompt).ids
         if len(text) < 2 or not prompt or arguments.tokens < 3:

@@ -33,7 +33,10 @@ def _as_html(part: Part) -> str:
 
     def line(tag: str, cells: Sequence[str]) -> str:
         pairs = zip(sides, map(html.escape, cells), strict=True)
-        tagged = (f'<{tag} style="text-align:{side}">{cell}</{tag}>' for side, cell in pairs)
+        tagged = (
+            f'<{tag} style="text-align:{side};padding:.2em .6em">{cell}</{tag}>'
+            for side, cell in pairs
+        )
         return f"<tr>{''.join(tagged)}</tr>"
 
     body = "\n".join(line("td", cells) for cells in part.rows)

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import json
 import pathlib
 import pkgutil
 import re
@@ -55,3 +56,13 @@ def test_every_public_name_has_an_example_and_a_line_in_the_manual(package):
     for name in module.__all__:
         assert ">>>" in (module if name.isupper() else getattr(module, name)).__doc__, name
         assert re.search(rf"`{name}[`(]", page), name
+
+
+@pytest.mark.parametrize("name", ["formats", "training", "attention"])
+def test_a_notebook_is_saved_with_clean_outputs(name):
+    cells = json.loads((ROOT / f"examples/{name}.ipynb").read_bytes())["cells"]
+    code = [cell for cell in cells if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"]

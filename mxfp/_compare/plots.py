@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
 
 _MARKERS = {"dot_general": "*", "hopper": "o", "scaled_matmul": "D", "tiled": "s", "reference": "^"}
 _INCHES_A_LAYER = 0.19
-_LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0.2}
+_LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1}
 
 
 def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
