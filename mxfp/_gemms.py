@@ -127,7 +127,9 @@ def _forward(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> tuple
             now[side], saved[side] = _dispatch.prepare(now[side], later, dot.placement, dot.backend)
         else:
             # The partitioner loses a sharding in packed bytes, and gathers to recover.
-            saved[side] = later.stored(pack=not dot.placement.partitioned)
+            saved[side] = later.stored(
+                pack=dot.backend == "hopper" or not dot.placement.partitioned
+            )
     return _solve(dot, dot.problem(now[0], now[1], dot.out_dtype)), (*saved, key)
 
 

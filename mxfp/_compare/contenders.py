@@ -138,7 +138,9 @@ def _qwix_dot(lhs: jax.Array, rhs: Any, axes: tuple[Axes, Axes], formats: Any) -
 
     if not isinstance(rhs, qwix.QArray):
         rhs = _qwix_quantize(axes[1].flatten(rhs), formats[1])
-    return qwix.dot_general(_qwix_quantize(axes[0].flatten(lhs), formats[0]), rhs, CONTRACT_LAST)
+    # On a GPU, XLA would drop the casts to MX elements, and multiply unrounded values.
+    operands = lax.optimization_barrier((_qwix_quantize(axes[0].flatten(lhs), formats[0]), rhs))
+    return qwix.dot_general(*operands, CONTRACT_LAST)
 
 
 def by_qwix(job: Job, recipe: Recipe) -> Entry | str:

@@ -47,9 +47,10 @@ def product_errors(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, jax.
 def _values(x: jax.Array | QTensor, fold: bool = False) -> jax.Array:
     if not isinstance(x, QTensor):
         return x.astype(jnp.float32)
-    return (folding.fold(unpacked(x)) if fold and folding.can_fold(x.format) else x).dequantize(
-        jnp.float32
-    )
+    if not (fold and folding.can_fold(x.format)):
+        return x.dequantize(jnp.float32)
+    # On a GPU, XLA drops a cast to fp8 that is widened again, and with it the rounding.
+    return lax.optimization_barrier(folding.fold(unpacked(x))).dequantize(jnp.float32)
 
 
 def _is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:

@@ -1,7 +1,8 @@
 """The scaffold of the memory-bound passes: chunks of an operand, spread over a warpgroup.
 
 A pass sees its operand as [batch, rows, blocks, block], whichever way round it lies in
-memory. Threads load straight into registers, and many small blocks hide the latency."""
+memory. Threads load straight into registers, and many small blocks hide the latency.
+"""
 
 import dataclasses
 from typing import Any

@@ -31,7 +31,7 @@ from mxfp.backends.hopper.sweeps import Pass, run_pass, run_passes
 from mxfp.backends.protocol import Operand
 
 MX_BLOCK = 32
-_RUN = 64
+_RUN = 64  # Values in the first stage of a column's maximum.
 
 
 def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
@@ -40,19 +40,18 @@ def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
     return widen_for_rounding(operand.data), operand.quantizer
 
 
-def _holds_rows(k: int, transposed: bool) -> bool:
-    return not transposed and k <= geometry.LONGEST_HELD_ROW
+def _holds_rows(x: jax.Array | QTensor, transposed: bool) -> bool:
+    is_wide = not isinstance(x, QTensor) and x.dtype == jnp.float32
+    return not transposed and x.shape[2] * (1 + is_wide) <= geometry.LONGEST_HELD_ROW
 
 
 def _choose_geometry(source: Buffer, block: int, turns: bool, holds_rows: bool = False) -> Geometry:
     if source.transposed:
         return geometry.across_rows(block, turns)
-    rows, blocks = source.data.shape[1], ceil_div(source.data.shape[2], source.width)
-    return (
-        geometry.whole_rows(rows, blocks, block)
-        if holds_rows
-        else geometry.streaming(blocks, block)
-    )
+    blocks = ceil_div(source.data.shape[2], source.width)
+    if holds_rows:
+        return geometry.whole_rows(source.data.shape[1], blocks, block)
+    return geometry.streaming(blocks, block)
 
 
 def _largest(x: jax.Array, axis: int) -> jax.Array:
@@ -86,9 +85,7 @@ def _row_pass(operand: Operand, keep_order: bool) -> Pass:
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, source = quantizer.format, Buffer(x, MX_BLOCK, transposed)
     inputs = {"source": source}
-    holds_rows = (
-        _holds_rows(x.shape[2], transposed) and format.block != "tensor" and not operand.shared_over
-    )
+    holds_rows = _holds_rows(x, transposed) and format.block != "tensor" and not operand.shared_over
     if not holds_rows:
         inputs["largest"] = Buffer(_row_amax(operand), 0)
     if operand.seed is not None:
@@ -138,8 +135,8 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
     """Quantizes to a format with blocks."""
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format = quantizer.format
-    element = element_of(quantizer.format)
-    block = block_length(quantizer.format)
+    element = element_of(format)
+    block = block_length(format)
     is_square, tensor_scale = isinstance(format.block, tuple), tensor_scale_of(x, format, -1)
     assert block is not None
     if is_square and not transposed:  # Squares are the same either way round.
@@ -191,7 +188,7 @@ def fold(q: QTensor, transposed: bool) -> QTensor:
     codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # See sortable_bits.
     codes = codes.mT if transposed else codes
     inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
-    result, holds_rows = folding.folded_format(q.format), _holds_rows(q.shape[2], transposed)
+    result, holds_rows = folding.folded_format(q.format), _holds_rows(q, transposed)
     if not holds_rows:
         inputs["largest"] = Buffer(_rounding.scale_codes(codes).max(axis=2), 0)
     values, scales = run_pass(
