@@ -151,8 +151,11 @@ def by_qwix(job: Job, recipe: Recipe) -> Entry | str:
     formats = tuple(entry and entry.format for entry in recipe.forward)
     arrays = list(map(_qwix_quantize, job.flat, formats))
     arguments = job.lhs, arrays[1] if job.packed and formats[1] else job.rhs, job.axes, formats
+    try:
+        analysis = _qwix_dot.lower(*arguments).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:  # On a GPU, MX formats from float16 do this.
+        return f"XLA cannot compile its dot: {str(error).splitlines()[0]}"
     # It keeps a whole product for each tile of K.
-    analysis = _qwix_dot.lower(*arguments).compile().memory_analysis()
     needed = analysis.temp_size_in_bytes if analysis else 0
     memory = (job.device and job.device.memory_stats()) or {}
     if needed > memory.get("bytes_limit", np.inf) - memory.get("bytes_in_use", 0):

@@ -96,6 +96,17 @@ def test_hopper_gets_kernels(recipe):
 
 
 @needs_kernels
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0)])
+def test_an_unaligned_kernel_lowers_under_vmap(in_axes):
+    dot = functools.partial(mxfp.quantized_dot, device=H100)
+    x, w = (
+        jnp.ones((2,) * (axis == 0) + s)
+        for axis, s in zip(in_axes, ((5, 72), (72, 6)), strict=True)
+    )
+    assert "mxfp_gemm" in lowered(jax.vmap(dot, in_axes), "cuda", x, w)
+
+
+@needs_kernels
 def test_one_trace_serves_every_platform():
     traced = jax.jit(functools.partial(mxfp.quantized_dot, device=H100)).trace(X, X)
     cuda, cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu"))

@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from mxfp import _compat
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
 from mxfp.backends.hopper import warpgroups
 from mxfp.backends.hopper.launch import Ref
@@ -245,23 +246,8 @@ def _aligned(x: jax.Array) -> jax.Array:
     return pad_to_multiple(x, {2: _ALIGNMENT // x.dtype.itemsize})
 
 
-def _flat_scales(scales: jax.Array) -> jax.Array:
-    """A lone line needs no padding, which would cost a single token a launch."""
-    return (scales if scales.shape[:2] == (1, 1) else _aligned(scales)).ravel()
-
-
-def gemm(
-    lhs: jax.Array,
-    lhs_scales: jax.Array,
-    rhs: jax.Array,
-    rhs_scales: jax.Array,
-    out_dtype: np.dtype,
-    config: Config,
-) -> jax.Array:
-    """fp8 [B, M, K] x [B, N, K] -> [B, M, N].
-
-    The float32 scales are [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
-    """
+def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.Array) -> jax.Array:
+    lhs, lhs_scales, rhs, rhs_scales = operands
     tiling, (batch, m, _), n = config.tiling, lhs.shape, rhs.shape[1]
     (rows, columns), matrices = tiling.grid(m, n), batch * config.splits
     workers = min(matrices * rows * columns, config.multiprocessors // tiling.blocks)
@@ -269,7 +255,8 @@ def gemm(
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
-    inputs = [_aligned(lhs), _flat_scales(lhs_scales), _aligned(rhs), _flat_scales(rhs_scales)]
+    left, right = ((_aligned(s) if pad_scales else s).ravel() for s in (lhs_scales, rhs_scales))
+    inputs = [_aligned(lhs), left, _aligned(rhs), right]
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, _ALIGNMENT // dtype.itemsize)), dtype)
     (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, lhs_scales.shape[1]),
@@ -284,3 +271,30 @@ def gemm(
     if config.splits > 1:
         result = result.reshape(batch, config.splits, m, -1).sum(axis=1)
     return crop(result, (batch, m, n)).astype(out_dtype)
+
+
+def gemm(
+    lhs: jax.Array,
+    lhs_scales: jax.Array,
+    rhs: jax.Array,
+    rhs_scales: jax.Array,
+    out_dtype: np.dtype,
+    config: Config,
+) -> jax.Array:
+    """fp8 [B, M, K] x [B, N, K] -> [B, M, N].
+
+    The float32 scales are [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
+    """
+    padded, bare = (functools.partial(_gemm, out_dtype, config, pad) for pad in (True, False))
+    operands = lhs, lhs_scales, rhs, rhs_scales
+    is_aligned = all(x.shape[1] * 4 % _ALIGNMENT == 0 for x in (lhs, rhs))
+    if is_aligned or lhs_scales.shape[:2] != (1, 1) or _compat.interpreting_kernels():
+        return padded(*operands)
+    # Padding would cost a single token a launch. A lone line needs none, until vmap stacks it.
+    lone = jax.custom_batching.custom_vmap(bare)
+
+    @lone.def_vmap
+    def stacked(_: int, is_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+        return jax.vmap(padded, tuple(0 if m else None for m in is_mapped))(*operands), True
+
+    return lone(*operands)
