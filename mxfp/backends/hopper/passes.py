@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _noise, _rounding
-from mxfp._arrays import ceil_div, crop, pad_to_multiple
+from mxfp._arrays import ceil_div, crop
 from mxfp._encoding import (
     finite_amax,
     share_amax,
@@ -64,9 +64,8 @@ def _row_amax(operand: Operand) -> jax.Array:
     if quantizer.format.block == "tensor":
         amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
     elif operand.transposed:
-        # In two stages, XLA's reduction is faster, and hides better in the operand's producer.
-        runs = pad_to_multiple(jnp.abs(x.mT), {1: _RUN}).reshape(len(x), -1, _RUN, x.shape[1])
-        amax = _largest(lax.optimization_barrier(runs.max(axis=2)), axis=1)
+        # On bits, XLA would store the magnitudes of a small operand before it reduces them.
+        amax = jnp.abs(x.mT).max(axis=1).astype(jnp.float32)
     else:
         amax = _largest(x, axis=2)
     # A rotation lengthens a value by at most the root of its width, and a little rounding.
