@@ -5,7 +5,7 @@ import os
 # The kernel interpreter blocks one XLA thread for each warpgroup, so it needs more than two.
 os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Compiling takes most of the time. This halves it, on the one jax that has these options.
+# Compiling takes most of the time. This halves it, on the one jax that has all these options.
 if importlib.metadata.version("jax").startswith("0.10."):
     os.environ.setdefault(
         "XLA_FLAGS",

@@ -46,6 +46,7 @@ def test_quickstart_on_a_named_file(monkeypatch, tmp_path, capsys, rng):
     assert "no float matrix 'down'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_quickstart_says_when_it_is_offline(monkeypatch, capsys):
     def offline(*_):
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
@@ -73,6 +74,7 @@ def test_a_benchmark_prints_its_floor(monkeypatch, capsys):
     assert (peer[2], ours[2], ours[4]) == ("`lax.top_k`", "**ours**", "160")
 
 
+@pytest.mark.slow
 def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(train_lm.SIZES, "small", train_lm.Size(32, 32, 1, 4, 16, 80, 1))
     text, picture = tmp_path / "text", tmp_path / "loss.png"
@@ -100,6 +102,7 @@ def test_llama_matches_transformers_only_with_the_right_pairing():
 
 
 @jax.numpy_rank_promotion("allow")
+@pytest.mark.slow
 def test_llama_prints_its_table(monkeypatch, tmp_path, capsys):
     shutil.copytree(CHECKPOINTS / "llama", folder := tmp_path / "model")
     tokenizer = tokenizers.Tokenizer(

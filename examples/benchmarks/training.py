@@ -103,14 +103,15 @@ def block(tokens: int, hidden: int, width: int) -> Race:
     args = weights | gains, random(0, tokens, width)
     plain, note = _compiled(functools.partial(llama_block, attend=peers.attention), args)
     expected = plain(*args)
-    contenders = [Contender("bf16, cuDNN", plain, args, close_to(expected, 0.02), note=note)]
+    model = functools.partial(llama_block, attend=dot_product_attention)
+    ours, our_note = _compiled(mxfp.quantize_fn(model, "mxfp8"), args)
+    check = close_to(expected, 2 * TOLERANCES["mxfp8"], typical=True)
     scores = 2 * tokens**2 * width  # Causal attention's FLOPs. Its backward pass is in bf16.
     work = Work(fp8_flops=_flops(weights, tokens) + scores, bf16_flops=2.5 * scores)
-    for recipe in ("mxfp8", "fp8"):
-        model = functools.partial(llama_block, attend=dot_product_attention)
-        ours, note = _compiled(mxfp.quantize_fn(model, recipe), args)
-        check = close_to(expected, 2 * TOLERANCES[recipe], typical=True)
-        contenders.append(Contender(f"`{recipe}`", ours, args, check, work, note=note))
+    contenders = [
+        Contender("bf16, cuDNN", plain, args, close_to(expected, 0.02), note=note),
+        Contender("`mxfp8`", ours, args, check, work, note=our_note),
+    ]
     return Race(f"Llama block of {width} x {hidden}, {tokens} tokens, with gradients", contenders)
 
 

@@ -87,6 +87,7 @@ def test_the_fold_error_is_shown_even_where_nothing_folds():
     assert not row.folds
 
 
+@pytest.mark.slow
 def test_zero_and_overflowing_products():
     large = np.full((2, 32), 200, np.float16)
     c = compare({"zero": (0 * large, large.T), "large": (large, large.T)}, ["mxfp8"])
@@ -104,6 +105,7 @@ def test_the_time_is_a_median_of_warm_calls(monkeypatch):
 
 def test_progress_goes_to_stderr(monkeypatch, capsys, layer):
     monkeypatch.setattr(run, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(run, "_rows", lambda *_: [Row("", "bf16", "dot_general")] * 3)
     mxfp.compare(layer, "mxfp4", "reference")
     output = capsys.readouterr()
     assert ("0/3" in output.err, output.out) == (True, "")

@@ -119,6 +119,7 @@ def sharded(layout, kind, recipe, **options):
         ),
     ],
 )
+@pytest.mark.slow
 def test_meshes(layout, kind, recipe, device):
     with jax.set_mesh(make_mesh(kind)):
         arguments, steps = sharded(layout, kind, recipe, device=device)

@@ -55,6 +55,7 @@ def test_an_nnx_model_keeps_its_state(wrapped):
 
 @jax.numpy_rank_promotion("allow")
 @jax.numpy_dtype_promotion("standard")
+@pytest.mark.slow
 def test_rules_from_a_linen_model_fit_that_model(rng):
     model, x = linen.Sequential([linen.Dense(32), linen.Dense(32)]), np.ones((4, 32), "f")
     variables = model.init(jax.random.key(0), x)
