@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 _MARKERS = {"dot_general": "*", "hopper": "o", "scaled_matmul": "D", "tiled": "s", "reference": "^"}
-_INCHES_A_LAYER = 0.19
+_INCHES_A_LAYER, _MOST_LAYERS = 0.19, 300
 _LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1}
 
 
@@ -56,7 +56,7 @@ def _layers(
         points = [(row.sqnr_db, places[row.name]) for row in rows if row.name in places]
         axes.plot(*zip(*points, strict=True), "o", color=colors[recipe], markersize=5)
     axes.set_yticks(range(len(order)), order, fontsize="small")
-    axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="SQNR in dB", title="Each matmul, worst first")
+    axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="SQNR in dB")
     axes.grid(alpha=0.2)
 
 
@@ -67,6 +67,9 @@ def plot(
     palette = pyplot.color_sequences["tab20"]
     cycle = itertools.chain(["black"], itertools.cycle(palette[::2] + palette[1::2]))
     colors = dict(zip(dict.fromkeys(row.recipe for row in totals), cycle, strict=False))
+    title = "Each matmul, worst first"
+    if len(order) > _MOST_LAYERS:
+        title, order = f"The worst {_MOST_LAYERS} of {len(order)} matmuls", order[:_MOST_LAYERS]
     heights = [3.8] + [1 + _INCHES_A_LAYER * len(order)] * bool(layers and order)
     with pyplot.rc_context({"text.parse_math": False}):  # Names are text.
         figure, panels = pyplot.subplots(
@@ -82,6 +85,7 @@ def plot(
         )
         if len(heights) > 1:
             _layers(panels[1, 0], layers, order, colors)
+            panels[1, 0].set_title(title)
     if "inline" in pyplot.get_backend():
         pyplot.close(figure)  # Or a notebook shows it twice.
     return figure

@@ -180,11 +180,8 @@ class Comparison(Printable):
     def _parts(self) -> list[Part]:
         totals, count = self._totals(), len({row.name for row in self.rows})
         numeric = "SQNR dB", "max error", "flushed", "clipped", "fold", "bits", "ms", "x bf16"
-        scope = (
-            f"The worst errors and the total time of {count} matmuls"
-            if self._has_layers
-            else self.rows[0].name
-        )
+        several = f"The worst errors and the total time of {count} matmuls"
+        scope = several if self._has_layers else self.rows[0].name
         parts: list[Part] = [
             f"{scope} on {self.device}" if scope else f"On {self.device}",
             Table(("recipe", "back end", *numeric), list(map(_cells, totals)), numeric),

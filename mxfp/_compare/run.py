@@ -65,9 +65,8 @@ def _rows(name: str, job: Job, recipes: Mapping[str, Recipe], backends: list[str
         return Row(name, label, backend, speedup=speedup, folds=entry.folds, **figures, **others)
 
     for label, recipe in recipes.items():
-        can_fold = all(recipe.forward) and any(
-            e and folding.can_fold(e.format) for e in recipe.forward
-        )
+        formats = [entry.format for entry in recipe.forward if entry]
+        can_fold = len(formats) == 2 and any(map(folding.can_fold, formats))
         fold_error = None
         for asked in backends:
             backend, is_auto, entry = contenders.by_backend(job, recipe, asked)
@@ -148,13 +147,8 @@ def compare(
 
     pairs = operands if isinstance(operands, Mapping) else {"": operands}
     chosen = _as_recipes(recipes)
-    names = (
-        [backends]
-        if isinstance(backends, str)
-        else DOTS.names
-        if backends is None
-        else list(backends)
-    )
+    backends = DOTS.names if backends is None else backends
+    names = [backends] if isinstance(backends, str) else list(backends)
     for kind, given in (("operands", pairs), ("recipes", chosen), ("backends", names)):
         if not given:
             raise ValueError(f"{kind} is empty, so there is nothing to compare. Pass at least one.")

@@ -9,6 +9,7 @@ import jax
 from mxfp._devices import resolve_target
 from mxfp._explain import explain
 from mxfp._formats import Format
+from mxfp._models.functions import is_module
 from mxfp._models.matmuls import decide, dimension_numbers, is_ragged, obstacle, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
@@ -166,13 +167,11 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
     w     (8192, 8192)  mxfp8   tiled    100.0%
     Quantized: 1 of 1 matmuls, 100.0% of the FLOPs.
     """
-    from flax import linen, nnx
-
-    if isinstance(wrapped, linen.Module):
+    if is_module(wrapped, "linen"):
         wrapped = wrapped.apply
-    elif isinstance(getattr(wrapped, "__self__", None), nnx.Module):
+    elif is_module(getattr(wrapped, "__self__", None), "nnx"):
         wrapped, args = wrapped.__func__, (wrapped.__self__, *args)
-    elif isinstance(wrapped, nnx.Module):
+    elif is_module(wrapped, "nnx"):
         wrapped, args = type(wrapped).__call__, (wrapped, *args)
     while isinstance(wrapped, jax.stages.Wrapped):  # Its cache would hide the trace.
         wrapped = getattr(wrapped, "__wrapped__", None)
