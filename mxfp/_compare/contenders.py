@@ -106,12 +106,14 @@ def by_backend(job: Job, recipe: Recipe, backend: str) -> tuple[str, bool, Entry
     return backend, backend == auto.backend, Entry(call, rounded, plan_for(backend=backend).folds)
 
 
-def _qwix_declines(entry: Quantizer, shape: tuple[int, ...]) -> str | None:
+def _qwix_declines(entry: Quantizer, x: jax.Array) -> str | None:
     format, block = entry.format, block_length(entry.format) or 1
     is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
     if entry != Quantizer(format) or not (is_scaled_fp8 or format.name in _QWIX_NAMES):
         return f"it has no {entry}"
-    if shape[2] % block or (isinstance(format.block, tuple) and shape[1] % block):
+    if x.dtype.itemsize == 1:
+        return f"it does not quantize {x.dtype}"
+    if x.shape[2] % block or (isinstance(format.block, tuple) and x.shape[1] % block):
         return f"it needs sizes that are multiples of {block}"
     return None
 
@@ -146,7 +148,7 @@ def _qwix_dot(lhs: jax.Array, rhs: Any, axes: tuple[Axes, Axes], formats: Any) -
 def by_qwix(job: Job, recipe: Recipe) -> Entry | str:
     """qwix's own rounding and dot in the recipe's forward formats, or why it has none."""
     for entry, x in zip(recipe.forward, job.flat, strict=True):
-        if entry and (reason := _qwix_declines(entry, x.shape)):
+        if entry and (reason := _qwix_declines(entry, x)):
             return reason
     formats = tuple(entry and entry.format for entry in recipe.forward)
     arrays = list(map(_qwix_quantize, job.flat, formats))

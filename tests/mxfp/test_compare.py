@@ -77,6 +77,13 @@ def test_clipping_and_what_declines():
     assert declined.declined in str(c)
 
 
+def test_what_qwix_refuses_costs_no_other_row():
+    x = jnp.ones((2, 32), jnp.float8_e4m3fn)
+    c = compare((x, x.T), ["mxfp4"])
+    assert row_of(c, "mxfp4", "qwix").declined == "it does not quantize float8_e4m3fn"
+    assert row_of(c, "mxfp4", "reference").max_error == 0
+
+
 def test_the_fold_error_is_shown_even_where_nothing_folds():
     sizes = np.repeat(np.float32([2**20, 2**-20]), 32)
     x, w = np.stack([sizes, sizes * 0 + 1]), np.stack([sizes * 0 + 1, 1 / sizes], axis=1)
