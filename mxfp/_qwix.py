@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _E2M1 = np.dtype(jnp.float4_e2m1fn)
 _ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", _E2M1: "e2m1", np.dtype(np.int8): "int8"}
-_NAMED_QTYPES = {name: FORMATS[name] for name in ("mxfp8", "mxfp4", "mxint8", "nvfp4")} | {
+NAMED_QTYPES = {name: FORMATS[name] for name in ("mxfp8", "mxfp4", "mxint8", "nvfp4")} | {
     "mxfp8_16": Format("e4m3", 16, "e8m0")
 }
 
@@ -44,7 +44,7 @@ def _infer_format(
     shape, counts = qarray.shape, qarray.scale.shape
     tiles = {i: shape[i] // counts[i] for i in range(-len(shape), 0) if shape[i] > counts[i]}
     cut = [i for i in tiles if counts[i] > 1]
-    named = _NAMED_QTYPES.get(qarray.qtype) if isinstance(qarray.qtype, str) else None
+    named = NAMED_QTYPES.get(qarray.qtype) if isinstance(qarray.qtype, str) else None
     if axis is None:
         whole_blocks = [i for i in tiles if named and tiles[i] == named.block]
         axis = (cut or whole_blocks or list(tiles) or [-1])[-1]
@@ -169,6 +169,6 @@ def to_qwix(q: QTensor) -> "qwix.QArray":
     qtype: Any = values.dtype
     if q.format.scale == "e8m0":
         scales = scales.astype(jnp.bfloat16) if q.dtype == jnp.bfloat16 else scales
-        if q.format.name in _NAMED_QTYPES and q.shape[q.axis] % 32 == 0:
+        if q.format.name in NAMED_QTYPES and q.shape[q.axis] % 32 == 0:
             qtype = q.format.name
     return qwix.QArray(values, scales, qtype=qtype)

@@ -33,7 +33,7 @@ SUITES = {
 
 def shape(text: str) -> Shape:
     a, b, c = map(int, text.split("x"))
-    if min(a, b, c) < 0:
+    if min(a, b, c) < 1:
         raise ValueError(text)
     return a, b, c
 

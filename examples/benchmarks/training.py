@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import mxfp
 from examples.benchmarks import peers
-from examples.benchmarks.harness import Contender, Race, Timing, Work, close_to, random
+from examples.benchmarks.harness import Contender, Race, Timing, Work, close_to, nbytes, random
 from mxfp.attention import dot_product_attention
 from mxfp.rope import Rope
 
@@ -57,8 +57,8 @@ def _flops(weights: Params, tokens: int) -> int:
 
 def _saved_share(recipe: str, x: jax.Array, w: jax.Array) -> str:
     dot = functools.partial(mxfp.quantized_dot, recipe=recipe)
-    saved = jax.tree.leaves(jax.eval_shape(lambda x, w: jax.vjp(dot, x, w)[1], x, w))
-    share = sum(s.size * s.dtype.itemsize for s in saved) / (x.nbytes + w.nbytes)
+    saved = jax.eval_shape(lambda x, w: jax.vjp(dot, x, w)[1], x, w)
+    share = nbytes(saved) / nbytes(x, w)
     return f"a dot saves {share:.1%} of bf16's bytes"
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +17,9 @@ from mxfp._formats import Format, Quantizer, block_length, element_of
 from mxfp._gemms import Dot
 from mxfp._qtensor import QTensor
 from mxfp._quantize import quantize
-from mxfp._qwix import from_qwix
+from mxfp._qwix import NAMED_QTYPES, from_qwix
 from mxfp._recipes import Recipe
 from mxfp.backends.protocol import CONTRACT_LAST
-
-_QWIX_NAMES = ("mxfp8", "mxfp4", "mxint8", "nvfp4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,29 +85,30 @@ def _round(dot: Dot, lhs: jax.Array, rhs: jax.Array | QTensor) -> tuple[Any, Any
     return left, right
 
 
-def by_backend(job: Job, recipe: Recipe, backend: str) -> tuple[str, bool, Entry | str]:
-    """The back end's own name, whether `auto` takes it, and its entry or why it declines."""
+def by_backends(
+    job: Job, recipe: Recipe, backends: Sequence[str]
+) -> Iterator[tuple[str, bool, Entry | str]]:
+    """Each back end's own name, whether `auto` takes it, and its entry or why it declines."""
     rhs: Any = job.rhs
     if job.packed and (entry := recipe.forward[1]):
         rhs = quantize(rhs, entry.format, job.axes[1].contracted[-1], entry.scale_rule)
     arguments = job.lhs, rhs, job.numbers
     plan_for = functools.partial(explain, *arguments, recipe, job.device, precision=job.precision)
-    auto = plan_for()
-    backend = auto.backend if backend == "auto" else backend
-    if backend not in auto.able:
-        return backend, False, auto.declined[backend]
-    options: dict[str, Any] = {"recipe": recipe, "backend": backend, "device": job.device}
-    call = functools.partial(_our_dot, *arguments, job.precision, **options)
-    rounded = _round(
-        describe_call(*arguments, None, None, recipe, "auto", job.device), job.lhs, rhs
-    )
-    return backend, backend == auto.backend, Entry(call, rounded, plan_for(backend=backend).folds)
+    auto, dot = plan_for(), describe_call(*arguments, None, None, recipe, "auto", job.device)
+    rounded = _round(dot, job.lhs, rhs)
+    for name in (auto.backend if name == "auto" else name for name in backends):
+        if name not in auto.able:
+            yield name, False, auto.declined[name]
+            continue
+        options: dict[str, Any] = {"recipe": recipe, "backend": name, "device": job.device}
+        call = functools.partial(_our_dot, *arguments, job.precision, **options)
+        yield name, name == auto.backend, Entry(call, rounded, plan_for(backend=name).folds)
 
 
 def _qwix_declines(entry: Quantizer, x: jax.Array) -> str | None:
     format, block = entry.format, block_length(entry.format) or 1
     is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
-    if entry != Quantizer(format) or not (is_scaled_fp8 or format.name in _QWIX_NAMES):
+    if entry != Quantizer(format) or not (is_scaled_fp8 or format.name in NAMED_QTYPES):
         return f"it has no {entry}"
     if x.dtype.itemsize == 1:
         return f"it does not quantize {x.dtype}"
@@ -124,7 +123,9 @@ def _qwix_quantize(x: jax.Array, format: Format | None) -> Any:
 
     if format is None:
         return x
-    qtype = format.name if format.name in _QWIX_NAMES else np.dtype(element_of(format).carrier).type
+    qtype = (
+        format.name if format.name in NAMED_QTYPES else np.dtype(element_of(format).carrier).type
+    )
     if format.block == "tensor":
         return qwix.quantize(x, qtype)
     tiled = (1, 2) if isinstance(format.block, tuple) else (2,) if block_length(format) else ()

@@ -68,8 +68,7 @@ def _rows(name: str, job: Job, recipes: Mapping[str, Recipe], backends: list[str
         formats = [entry.format for entry in recipe.forward if entry]
         can_fold = len(formats) == 2 and any(map(folding.can_fold, formats))
         fold_error = None
-        for asked in backends:
-            backend, is_auto, entry = contenders.by_backend(job, recipe, asked)
+        for backend, is_auto, entry in contenders.by_backends(job, recipe, backends):
             if can_fold and fold_error is None and isinstance(entry, Entry):
                 fold_error = float(losses.fold_error(*entry.rounded))
             yield row(label, backend, entry, auto=is_auto, fold_error=fold_error)
@@ -163,7 +162,8 @@ def compare(
         for name, pair in pairs.items():
             yield str(name), _as_job(str(name), pair, dimension_numbers, precision, packed)
 
-    devices = {resolve_target(job.device, job.flat).kind for _, job in jobs()}  # Checks them all.
+    # This checks every pair before any is measured.
+    devices = {resolve_target(job.device, (job.lhs, job.rhs)).kind for _, job in jobs()}
     rows = (row for name, job in jobs() for row in _rows(name, job, chosen, names))
     if progress:
         total = len(pairs) * (1 + len(chosen) * (len(names) + 1))

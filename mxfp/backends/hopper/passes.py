@@ -31,7 +31,6 @@ from mxfp.backends.hopper.sweeps import Pass, run_pass, run_passes
 from mxfp.backends.protocol import Operand
 
 MX_BLOCK = 32
-_RUN = 64  # Values in the first stage of a column's maximum.
 
 
 def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
