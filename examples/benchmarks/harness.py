@@ -57,8 +57,14 @@ class Race(NamedTuple):
     contenders: Sequence[Contender]
 
 
+@jax.jit(static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    # Drawn in bf16, there would be only 128 distinct values.
+    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+
+
 def random(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, dtype)
+    return _normal(seed, shape, dtype)
 
 
 def nbytes(*trees: Any) -> int:
