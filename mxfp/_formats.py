@@ -183,9 +183,9 @@ class Quantizer:
 
     Attributes:
       format: a `Format` or its name.
-      scale_rule: how a power-of-two scale is chosen: "up" never clips, and "floor" is
-        OCP MX v1.0's rule, which can clip a block's largest values.
-      stochastic: round elements up or down at random, without bias (unless "floor" clips).
+      scale_rule: how a power-of-two scale is chosen. "up" never clips. "floor", the rule of OCP
+        MX v1.0, can clip a block's largest values. "even" lies between, and suits 4 bits best.
+      stochastic: round elements up or down at random, without bias unless they clip.
 
     >>> mxfp.Quantizer("mxfp4", stochastic=True).format.element
     'e2m1'
@@ -197,10 +197,10 @@ class Quantizer:
 
     def __init__(self, format: FormatLike, scale_rule: str = "up", stochastic: bool = False):
         format = as_format(format)
-        check_name("scale rule", scale_rule, ("up", "floor"))
-        if scale_rule == "floor" and format.scale != "e8m0":
+        check_name("scale rule", scale_rule, ("up", "even", "floor"))
+        if scale_rule != "up" and format.scale != "e8m0":
             raise ValueError(
-                f"scale_rule='floor' chooses power-of-two scales, but {format} has "
+                f"scale_rule={scale_rule!r} chooses power-of-two scales, but {format} has "
                 f"{format.scale} scales. Leave scale_rule out, or use an MX format."
             )
         object.__setattr__(self, "format", format)
@@ -208,5 +208,5 @@ class Quantizer:
         object.__setattr__(self, "stochastic", stochastic)
 
     def __str__(self) -> str:
-        options = ["floor"] * (self.scale_rule == "floor") + ["stochastic"] * self.stochastic
+        options = [self.scale_rule] * (self.scale_rule != "up") + ["stochastic"] * self.stochastic
         return f"{self.format} ({', '.join(options)})" if options else str(self.format)

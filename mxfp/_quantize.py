@@ -33,8 +33,8 @@ def quantize(
       x: a float array. Any length works along `axis`; the last block may be partial.
       format: a `Format`, or a name from `mxfp.FORMATS`.
       axis: the axis that blocks run along. A square block also spans the last other axis.
-      scale_rule: for power-of-two scales, "up" (never clips) or "floor" (OCP MX v1.0).
-      key: a PRNG key, to round stochastically. That is unbiased unless "floor" clips.
+      scale_rule: for power-of-two scales, "up" (never clips), "even" or "floor" (OCP MX v1.0).
+      key: a PRNG key, to round stochastically. That is unbiased unless the scale rule clips.
       backend: "auto", "hopper" (a kernel) or "reference" (plain XLA). All give the same bits.
       device: as in `quantized_dot`.
 

@@ -123,10 +123,12 @@ def multiplier(scales: jax.Array, tensor_scale: jax.Array | None = None) -> jax.
 def choose_scale_code(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
     """The e8m0 code, as int32, for blocks whose largest magnitude is `amax`."""
     element, bits = element_of(quantizer.format), _bits(amax)
-    exponent = bits >> 23
-    if quantizer.scale_rule == "up":  # Carries if amax's mantissa exceeds the element maximum's.
-        exponent = (bits + (~_constant_bits(element.max) & _MANTISSA_MASK)) >> 23
-    code = jnp.clip(exponent - element.max_exponent, 1, _NAN_CODE - 1)
+    carry = {  # Added to amax's mantissa, this reaches the exponent when the scale must double.
+        "up": ~_constant_bits(element.max) & _MANTISSA_MASK,
+        "even": 1 << (22 - element.mantissa_bits),
+        "floor": 0,
+    }[quantizer.scale_rule]
+    code = jnp.clip(((bits + carry) >> 23) - element.max_exponent, 1, _NAN_CODE - 1)
     # The constant must come second, or Mosaic treats the result as unsigned.
     return jnp.where(bits & _EXPONENT_MASK != _EXPONENT_MASK, code, _NAN_CODE)
 

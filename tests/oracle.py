@@ -67,7 +67,11 @@ def fake_quantize(x, format, axis=-1, rule="up"):
     with np.errstate(divide="ignore", invalid="ignore", under="ignore", over="ignore"):
         if scale_type == "e8m0":
             up = np.ceil(np.log2(f64(amax) / info.max))
-            floor = np.floor(np.log2(f64(amax))) - np.floor(np.log2(info.max))
+            fraction, exponent = np.frexp(f64(amax))
+            if rule == "even":
+                steps = 2 ** (info.precision - (element == "int8"))  # gfloat counts its sign.
+                fraction = np.rint(fraction * steps) / steps
+            floor = np.floor(np.log2(np.ldexp(fraction, exponent))) - np.floor(np.log2(info.max))
             scale = 2.0 ** np.clip(up if rule == "up" else floor, -126, 127)
             return round_elements(x / scale, element) * scale
         scale = np.maximum(amax / largest, TINY)

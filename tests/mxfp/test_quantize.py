@@ -59,6 +59,24 @@ def test_amax_500(rule, expected):
     assert round_trip(np.full(SHAPE, 500, np.float32), "mxfp8", scale_rule=rule).max() == expected
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6", "mxint8"])
+@given(x=arrays())
+def test_even_rule_matches_the_oracle(format, x):
+    expected = oracle.fake_quantize(x, format, rule="even")
+    np.testing.assert_array_equal(round_trip(x, format, scale_rule="even"), expected)
+
+
+def test_even_rule_clips_fp4_below_seven():
+    x = np.array([[6.99, 0.5], [7, 0.5]], np.float32)
+    assert round_trip(x, "mxfp4", scale_rule="even").tolist() == [[6, 0.5], [8, 0]]
+
+
+def test_even_rule_loses_least_in_fp4(rng):
+    x = rng.normal(size=(256, 256)).astype(np.float32)
+    even, *others = (round_trip(x, "mxfp4", scale_rule=r) for r in ("even", "up", "floor"))
+    assert oracle.relative_error(even, x) < min(oracle.relative_error(y, x) for y in others)
+
+
 @every_format
 @pytest.mark.parametrize("value", [0, 1e-30, 0.005, 1e4, np.finfo(np.float32).max])
 def test_extreme_sizes_stay_finite_and_close(format, value):

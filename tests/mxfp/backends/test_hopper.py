@@ -57,6 +57,7 @@ def test_quantize(format, axis, shape, rng):
     ("format", "shape", "axis", "dtype", "rule"),
     [
         ("mxfp8", (6, 64, 32), -1, np.float32, "floor"),
+        ("mxfp4", (6, 64, 32), -1, np.float32, "even"),
         ("nvfp4", (6, 41, 2, 3), 1, np.float16, "up"),
         ("fp8_block2d", (6, 130, 1), 1, np.float32, "up"),
         ("fp8_tensor", (6, 41, 1), 1, np.float32, "up"),
