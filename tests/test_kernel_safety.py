@@ -9,6 +9,7 @@ import pytest
 
 import mxfp
 from mxfp import attention
+from mxfp.backends.hopper.tiling import WeightTiling
 from tests import hardware
 
 pytestmark = [hardware.needs_kernels, hardware.needs_hopper]
@@ -46,6 +47,19 @@ def stored(recipe, format, m, n, k):
     return both_ways, random(m, k), w, w.T
 
 
+def wide_tiles(format, m, n, k):
+    """The weight-only tiles that only a large weight is given."""
+    from mxfp.backends.hopper.weight_only import weight_only_gemm
+
+    def every_way(x, w):
+        return [
+            weight_only_gemm(x, w, transposed, x.dtype, WeightTiling(16, 256, 1, by_quarters), 132)
+            for transposed, by_quarters in ((True, False), (False, True), (False, False))
+        ]
+
+    return every_way, random(m, k), mxfp.quantize(random(n, k), format, backend="reference")
+
+
 def flash(dim, has_lengths, m, n, k):
     attend = functools.partial(
         attention.dot_product_attention,
@@ -74,6 +88,7 @@ CASES = [
     *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4")),
     *((quantizing, format) for format in ("mxfp6", "nvfp4", "fp8_block2d")),
     *((stored, None, format) for format in ("mxfp4", "nvfp4", "mxfp8", "fp8")),
+    *((wide_tiles, format) for format in ("nvfp4", "mxfp8")),
     (stored, "mxfp8", "mxfp4"),
     (stored, "fp8", "fp8"),
     (flash, 128, False),

@@ -50,7 +50,9 @@ class Stream:
         words = pairs.decode(words, self.element)
         if low is None or self.tokens.format is None:
             return words
-        return pairs.scaled(words, pairs.decode_scales(low, high, self.tokens.format.scale))
+        return pairs.scaled(
+            words, pairs.decode_scales(low | (high << 16), self.tokens.format.scale)
+        )
 
     def load_row_scales(self, start: jax.Array) -> jax.Array | None:
         """Those of the thread's eight logits."""

@@ -4,6 +4,8 @@ Hopper has no cast from fp8 or fp4 to bf16. So a code's bits are moved to the bo
 exponent, where subnormals line up too, and one multiplication corrects the bias.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,6 @@ from mxfp.backends.hopper import threads
 from mxfp.backends.hopper.threads import halves, instruction, regroup
 
 _BOTH = 0x00010001
-_NAN = 0x7FFF
 
 
 def _from_halves(x: jax.Array) -> jax.Array:
@@ -45,23 +46,36 @@ def times_power(words: jax.Array, exponent: int) -> jax.Array:
     )
 
 
-def _pick_bytes(selector: int, low: jax.Array, high: jax.Array) -> jax.Array:
+def pick_bytes(selector: int | jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     """Each hex digit picks a byte of the two words; with 8 added, that byte's sign, repeated."""
 
-    def meaning(low: jax.Array, high: jax.Array) -> jax.Array:
-        pool = jnp.stack([low, high], -1).view(jnp.int8)
-        digits = [selector >> shift & 15 for shift in (0, 4, 8, 12)]
-        picked = jnp.stack([pool[..., d % 8] >> (7 if d > 7 else 0) for d in digits], -1)
-        return lax.bitcast_convert_type(picked, jnp.uint32)
+    def meaning(low: jax.Array, high: jax.Array, selector: jax.Array) -> jax.Array:
+        def byte(digit: jax.Array) -> jax.Array:
+            value = jnp.where(digit & 4 == 0, low, high) >> (digit & 3) * 8 & 0xFF
+            return jnp.where(digit & 8 == 0, value, (value >> 7) * 0xFF)
 
-    return instruction(f"prmt.b32 $0, $1, $2, {selector};", meaning, low, high)
+        return functools.reduce(jnp.add, (byte(selector >> 4 * i) << 8 * i for i in range(4)))
+
+    if isinstance(selector, int):
+        selector = threads.full((), selector, jnp.uint32)
+    selectors = threads.spread(selector.astype(jnp.uint32), low)
+    return instruction("prmt.b32 $0, $1, $2, $3;", meaning, low, high, selectors)
+
+
+def join(selector: int | jax.Array, words: jax.Array) -> jax.Array:
+    """`pick_bytes` of registers [..., 2]."""
+    return pick_bytes(selector, *(regroup(lambda x, i=i: x[..., i], words) for i in range(2)))
+
+
+def _in_turn(*xs: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., n * len(xs)], taking one from each of `xs` in turn."""
+    return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *xs)
 
 
 def interleave(words: jax.Array) -> jax.Array:
     """Registers [..., 2, n] of two rows as [..., 2n], each with 16 bits from either row."""
     first, second = (regroup(lambda x, i=i: x[..., i, :], words) for i in range(2))
-    low, high = (_pick_bytes(selector, first, second) for selector in (0x5410, 0x7632))
-    return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), low, high)
+    return _in_turn(*(pick_bytes(selector, first, second) for selector in (0x5410, 0x7632)))
 
 
 def bias_of(element: Element) -> int:
@@ -69,35 +83,65 @@ def bias_of(element: Element) -> int:
     return 126 + element.min_exponent
 
 
-def decode(words: jax.Array, element: Element | None, rebias: bool = True) -> jax.Array:
+def _place_e2m1(codes: jax.Array, shift: int) -> jax.Array:
+    """Each half's only code is `shift` bits up. Two copies place its magnitude and its sign."""
+    return (codes * (0x1040 >> shift)) & np.uint32(0x81C0 * _BOTH)
+
+
+def decode(
+    words: jax.Array, element: Element | None, rebias: bool = True, by_bytes: bool = False
+) -> jax.Array:
     """Registers [..., n] of e4m3 or e2m1 codes as [..., n * f], where 16 bits hold f codes.
 
-    Each result has one code from either half of its word. With no `element`, they are bf16.
-    e4m3's NaN is read as 480: its scale carries the NaN. Without `rebias`, that multiplication
-    is left to the caller.
+    Each result has one code from either half of its word, or `by_bytes`, the two e2m1 codes of a
+    byte, which costs more. With no `element`, they are bf16. e4m3's NaN is read as 480: its scale
+    carries the NaN. Without `rebias`, that multiplication is left to the caller.
     """
     if element is None:
         return words
     if element.bits == 8:
-        extended = (_pick_bytes(selector, words, words) for selector in (0xA280, 0xB391))
+        extended = (pick_bytes(selector, words, words) for selector in (0xA280, 0xB391))
         fields = [(x << 4) & np.uint32(0x87F0 * _BOTH) for x in extended]
-    else:  # One multiplication makes two copies, which place the magnitude and the sign.
+    elif by_bytes:
+        low, high = (x & (0x0F0F * _BOTH) for x in (words, words >> 4))
+        fields = [_place_e2m1(pick_bytes(0x8480 + 0x101 * i, low, high), 0) for i in range(4)]
+    else:
         fields = [
-            ((x & (0xF * _BOTH << shift)) * (0x1040 >> shift)) & np.uint32(0x81C0 * _BOTH)
+            _place_e2m1(x & (0xF * _BOTH << shift), shift)
             for x in (words, words >> 8)
             for shift in (0, 4)
         ]
-    ordered = regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *fields)
-    return times_power(ordered, bias_of(element)) if rebias else ordered
+    return times_power(_in_turn(*fields), bias_of(element)) if rebias else _in_turn(*fields)
 
 
-def decode_scales(low: jax.Array, high: jax.Array, scale_type: str) -> jax.Array:
-    """Two e8m0 or e4m3 scale bytes as one word. e8m0's NaN becomes infinite."""
-    codes = low | (high << 16)
+def widen_bytes(words: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., 2n], with a byte in each half."""
+    zeros = threads.full(words.shape[:-1], 0, jnp.uint32)
+    return _in_turn(*(pick_bytes(selector, words, zeros) for selector in (0x4140, 0x4342)))
+
+
+def repeat_halves(words: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., 2n], each with one half twice. A multiplication does it free."""
+
+    def repeat(half: int) -> jax.Array:
+        moves = f"mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}};"
+        template = f"{{.reg .b16 h0, h1; {moves}}}"
+        return instruction(template, lambda x: (x >> 16 * half & 0xFFFF) * _BOTH, words)
+
+    return _in_turn(repeat(0), repeat(1))
+
+
+def decode_scales(codes: jax.Array, scale_type: str) -> jax.Array:
+    """Words with an e8m0 or e4m3 scale byte in each half. e8m0's NaN becomes infinite."""
     if scale_type == "e8m0":
         return codes << 7
-    is_nan = (((codes & 0x7F * _BOTH) + _BOTH) >> 7) & _BOTH
-    return times_power(codes << 4, bias_of(ELEMENTS["e4m3"])) | (is_nan * _NAN)
+
+    def meaning(marks: jax.Array, scales: jax.Array) -> jax.Array:
+        return _from_halves(jnp.where(jnp.isinf(halves(marks)), jnp.nan, halves(scales)))
+
+    marks = (codes << 8) + 0x80 * _BOTH  # Only NaN's code makes an infinity, and 0 times it NaN.
+    template = "{.reg .b32 zero; mov.b32 zero, 0; fma.rn.bf16x2 $0, $1, zero, $2;}"
+    return instruction(template, meaning, marks, times_power(codes << 4, bias_of(ELEMENTS["e4m3"])))
 
 
 def scaled(words: jax.Array, scales: jax.Array) -> jax.Array:

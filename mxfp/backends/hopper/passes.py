@@ -27,7 +27,7 @@ from mxfp.backends import folding
 from mxfp.backends.hopper import bodies, geometry
 from mxfp.backends.hopper.chunks import Buffer
 from mxfp.backends.hopper.geometry import Geometry
-from mxfp.backends.hopper.sweeps import Pass, run_pass, run_passes
+from mxfp.backends.hopper.sweeps import Pass, run_passes
 from mxfp.backends.protocol import Operand
 
 MX_BLOCK = 32
@@ -63,7 +63,7 @@ def _row_amax(operand: Operand) -> jax.Array:
     if quantizer.format.block == "tensor":
         amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
     elif operand.transposed:
-        # On bits, XLA would store the magnitudes of a small operand before it reduces them.
+        # Unlike a CPU's, a GPU's float maximum keeps NaN. On bits, XLA would first store them.
         amax = jnp.abs(x.mT).max(axis=1).astype(jnp.float32)
     else:
         amax = _largest(x, axis=2)
@@ -152,9 +152,9 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
     split = (
         geometry.SQUARE if is_square else _choose_geometry(inputs["source"], block, not keep_order)
     )
-    values, scales = run_pass(
+    values, scales = Pass(
         functools.partial(bodies.quantize_blocks, quantizer), split, inputs, outputs
-    )
+    ).run()
     return _blocked(operand, values, scales, tensor_scale)
 
 
@@ -172,9 +172,9 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
     if not isinstance(format.block, tuple):
         outputs["cross_scales"] = Buffer(jnp.float32, side, row_span=side)
     body = functools.partial(bodies.quantize_both_ways, quantizer)
-    values, scales, cross_values, *rest = run_pass(
+    values, scales, cross_values, *rest = Pass(
         body, geometry.SQUARE, {"source": Buffer(x, side, True)}, outputs
-    )
+    ).run()
     q = _blocked(operand, values, scales)
     cross_scales = rest[0][..., : x.shape[2]] if rest else q.scales
     return q, dataclasses.replace(q, values=crop(cross_values, x.shape).mT, scales=cross_scales.mT)
@@ -189,12 +189,12 @@ def fold(q: QTensor, transposed: bool) -> QTensor:
     result, holds_rows = folding.folded_format(q.format), _holds_rows(q, transposed)
     if not holds_rows:
         inputs["largest"] = Buffer(_rounding.scale_codes(codes).max(axis=2), 0)
-    values, scales = run_pass(
+    values, scales = Pass(
         functools.partial(bodies.fold, q.format),
         _choose_geometry(source, MX_BLOCK, True, holds_rows),
         inputs,
         {"values": Buffer(element_of(result).storage, MX_BLOCK), "scales": Buffer(jnp.float32, 0)},
-    )
+    ).run()
     return QTensor(crop(values, q.shape), scales[..., None], None, result, -1, q.dtype)
 
 
@@ -203,10 +203,10 @@ def make_contiguous(values: jax.Array, order: list[int] | None = None) -> jax.Ar
 
     Each 32 values along K are put in `order`, which keeps each within its 16.
     """
-    (turned,) = run_pass(
+    (turned,) = Pass(
         functools.partial(bodies.transpose, order),
         geometry.across_rows(MX_BLOCK, True),
         {"source": Buffer(values, MX_BLOCK, transposed=True)},
         {"values": Buffer(values.dtype, MX_BLOCK)},
-    )
+    ).run()
     return crop(turned, values.shape)

@@ -15,7 +15,7 @@ from mxfp._qtensor import QTensor
 from mxfp.backends import folding, prepared
 from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
-from mxfp.backends.hopper.support import declines_format, tokens_and_weight
+from mxfp.backends.hopper.support import declines_format, plan_weight_only, tokens_and_weight
 from mxfp.backends.hopper.tiling import STEP, choose_tiling
 from mxfp.backends.hopper.weight_only import weight_only_gemm
 from mxfp.backends.protocol import Operand, Problem
@@ -80,8 +80,9 @@ def _step_scales(q: QTensor, steps: int) -> jax.Array:
 def _weight_only(problem: Problem, tokens: Operand, stored: Operand, target: Target) -> jax.Array:
     floats = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
     x, weight = jax.tree.map(lambda leaf: leaf[0], (floats, stored.data))
+    _, tiling = plan_weight_only(tokens, stored, target)
     product = weight_only_gemm(
-        x, weight, stored.transposed, problem.out_dtype, target.multiprocessors
+        x, weight, stored.transposed, problem.out_dtype, tiling, target.multiprocessors
     )
     return (product if stored is problem.rhs else product.T)[None]
 

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from mxfp import _compat
-from mxfp._arrays import ceil_div
 from mxfp._devices import Target
 from mxfp._formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._qtensor import QTensor
 from mxfp.backends import reference
-from mxfp.backends.hopper.tiling import STEP, weight_only_grid
+from mxfp.backends.hopper.tiling import STEP, WeightTiling, choose_weight_tiling
 from mxfp.backends.protocol import Operand, Problem, declines_floats
 
 _LARGE_WEIGHT = 2**22  # Values.
@@ -96,16 +95,20 @@ def declines(problem: Problem, target: Target) -> str | None:
     return declines_floats(problem) or next(filter(None, reasons), None)
 
 
-def _dequantizing_is_faster(m: int, n: int, k: int, format: Format, target: Target) -> bool:
-    """By both routes' nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
-    bits = element_of(format).bits
-    grid = weight_only_grid(m, n, k, bits, target.multiprocessors)
-    waves = ceil_div(grid.tiles * grid.splits, target.multiprocessors)
-    multiplying = 0.091 * waves * grid.tokens * grid.steps * STEP * 8 / bits
-    reordering, summing = 1.3e-3 * m * k, 1.8e-3 * (grid.splits > 1) * grid.splits * m * n
+def plan_weight_only(
+    tokens: Operand, weight: Operand, target: Target
+) -> tuple[float, WeightTiling]:
+    assert weight.format is not None
+    (_, m, k), n, bits = tokens.data.shape, weight.data.shape[1], element_of(weight.format).bits
+    return choose_weight_tiling(m, n, k, bits, weight.transposed, target.multiprocessors)
+
+
+def _dequantizing_time(problem: Problem) -> float:
+    """`reference`'s nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
+    (_, m, n, k), (format,) = problem.sizes, problem.formats
     dequantizing, by_cublas = 1100 + 1.1e-3 * n * k, 2.3e-6 * m * n * k
     scaling = 0 if is_mx_float(format) else 3700 + 2.1e-3 * m * n
-    return dequantizing + by_cublas + scaling < reordering + multiplying + summing
+    return dequantizing + by_cublas + scaling
 
 
 def slower(problem: Problem, target: Target) -> str | None:
@@ -114,8 +117,7 @@ def slower(problem: Problem, target: Target) -> str | None:
         return reason
     if min(m, n) == 1 and FORMATS["fp8_block2d"] in problem.formats and (m * n % STEP or k % STEP):
         return "for one token, padding the weight to whole blocks costs more than the dot"
-    if len(problem.formats) == 1 and (operands := tokens_and_weight(problem)):
-        m, n = (operand.data.shape[1] for operand in operands)
-        if _dequantizing_is_faster(m, n, k, problem.formats[0], target):
-            return f"for {m} tokens, dequantizing the weight once is faster"
+    operands = tokens_and_weight(problem) if len(problem.formats) == 1 else None
+    if operands and _dequantizing_time(problem) < plan_weight_only(*operands, target)[0]:
+        return f"for {operands[0].data.shape[1]} tokens, dequantizing the weight once is faster"
     return None

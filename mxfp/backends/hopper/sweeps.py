@@ -72,6 +72,9 @@ class Pass:
             for b, x in zip(self.outputs.values(), results, strict=True)
         ]
 
+    def run(self) -> list[jax.Array]:
+        return run_passes(self)[0]
+
     def run_block(self, index: jax.Array, refs: list[Ref]) -> None:
         """The work of one thread block. Neighbours read neighbouring memory."""
         grid, size, place = self.grid[1:], self.padded[1:], {}
@@ -122,12 +125,3 @@ def run_passes(*passes: Pass) -> list[list[jax.Array]]:
         kernel, inputs, outputs, grid=grid, grid_names=("block",), kernel_name=f"mxfp_{name}"
     )
     return list(map(Pass.finish, passes, jax.tree.unflatten(output_tree, results)))
-
-
-def run_pass(
-    body: functools.partial[None],
-    geometry: Geometry,
-    inputs: dict[str, Buffer],
-    outputs: dict[str, Buffer],
-) -> list[jax.Array]:
-    return run_passes(Pass(body, geometry, inputs, outputs))[0]

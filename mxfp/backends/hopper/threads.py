@@ -24,6 +24,7 @@ from mxfp.backends.hopper.launch import Ref
 from mxfp.backends.hopper.wgmma import SWIZZLE
 
 THREADS = 128
+_ACCESS_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}  # By bytes.
 _LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (32,), (1,))), (-3,), (-2,), -1)
 
 
@@ -171,7 +172,7 @@ def across_warp(operation: str, x: jax.Array) -> jax.Array:
 def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> jax.Array:
     """`size` bytes from each of the aligned byte `offsets` into contiguous global memory.
 
-    The result is [..., words, 128]. A single byte fills a word.
+    The result is [..., words, 128]. One or two bytes fill a word.
     """
     width, words = math.gcd(size, 16), max(size // 4, 1)
     if _compat.interpreting_kernels():
@@ -181,7 +182,6 @@ def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> ja
         joined = sum(data[..., i] << 8 * i for i in range(data.shape[-1]))
         return lax.bitcast_convert_type(joined, dtype).mT
     count = max(width // 4, 1)
-    kind = {1: "u8", 4: "b32"}.get(width, f"v{count}.b32")
     results = ", ".join(f"${i}" for i in range(count))
 
     def each(base: Any, offsets: np.ndarray) -> list[Any]:
@@ -190,7 +190,7 @@ def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> ja
             for offset in offsets.flat
             for start in range(0, size, width)
             for value in _ptx(
-                f"ld.global.nc.{kind} {{{results}}}, [${count} + {start}];",
+                f"ld.global.nc.{_ACCESS_TYPES[width]} {{{results}}}, [${count} + {start}];",
                 [_address(base, offset)],
                 count,
                 dtype,
@@ -201,27 +201,47 @@ def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> ja
 
 
 def _shared_load(
-    template: str, count: int, ref: Ref, rows: jax.Array, columns: jax.Array, swizzled: bool
+    operation: str,
+    count: int,
+    ref: Ref,
+    rows: jax.Array,
+    columns: jax.Array,
+    swizzled: bool,
+    skips: Sequence[int] = (0,),
 ) -> jax.Array:
-    offsets = rows * ref.shape[1] + (columns ^ ((rows & 7) << 4) if swizzled else columns)
-    template += f" {{{', '.join(f'${i}' for i in range(count))}}}, [${count}];"
+    results = ", ".join(f"${i}" for i in range(count))
+    # A swizzled row starts at a multiple of 128, so that its XOR can come last.
+    starts = rows * ref.shape[1] + ((rows & 7) << 4 if swizzled else columns)
 
-    def each(base: Any, offsets: np.ndarray) -> list[Any]:
-        base = llvm.trunc(offsets.flat[0].type, base, llvm.IntegerOverflowFlags.none)
-        addresses = (llvm.add(base, x, llvm.IntegerOverflowFlags.nsw) for x in offsets.flat)
-        return [word for address in addresses for word in _ptx(template, [address], count)]
+    def each(base: Any, starts: np.ndarray, columns: np.ndarray) -> list[Any]:
+        base = llvm.trunc(starts.flat[0].type, base, llvm.IntegerOverflowFlags.none)
+        addresses = [llvm.add(base, x, llvm.IntegerOverflowFlags.nsw) for x in starts.flat]
+        return [
+            word
+            for address in (map(llvm.xor, addresses, columns.flat) if swizzled else addresses)
+            for skip in skips
+            for word in _ptx(f"{operation} {{{results}}}, [${count} + {skip}];", [address], count)
+        ]
 
-    return _inline(each, [ref, offsets], (*offsets.shape[:-1], count), jnp.uint32, swizzled)
+    shape = (*rows.shape[:-1], count * len(skips))
+    return _inline(each, [ref, starts, columns], shape, jnp.uint32, swizzled)
 
 
 def load_shared(
-    ref: Ref, rows: jax.Array, columns: jax.Array, size: int, swizzled: bool = False
+    ref: Ref,
+    rows: jax.Array,
+    columns: jax.Array,
+    size: int,
+    swizzled: bool = False,
+    skips: Sequence[int] = (0,),
 ) -> jax.Array:
-    """As `load`, for 1 or 16 bytes of a matrix of bytes in shared memory."""
+    """As `load`, in a matrix of bytes in shared memory, at each of `skips` within 16 bytes."""
     if _compat.interpreting_kernels():
-        return load(ref, rows * ref.shape[1] + columns, size)
-    template = "ld.shared.u8" if size == 1 else "ld.shared.v4.b32"
-    return _shared_load(template, max(size // 4, 1), ref, rows, columns, swizzled)
+        return jnp.concatenate(
+            [load(ref, rows * ref.shape[1] + columns + i, size) for i in skips], -2
+        )
+    operation = f"ld.shared.{_ACCESS_TYPES[size]}"
+    return _shared_load(operation, max(size // 4, 1), ref, rows, columns, swizzled, skips)
 
 
 def load_transposed(ref: Ref, rows: jax.Array, columns: jax.Array) -> jax.Array:

@@ -9,8 +9,8 @@ from mxfp._arrays import ceil_div
 
 SLAB = 64  # Rows of one wgmma.
 COLUMNS = 128
-STEP = 128  # Values of K in a stage: one swizzled row of shared memory.
-WEIGHT_ROWS, MAX_TOKENS = 256, 128  # The weight-only kernel's tile.
+STEP = 128  # Bytes along K in a stage: one swizzled row of shared memory.
+MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _BYTES_PER_NANOSECOND = 3000
 _LAUNCH_TIME = 2500  # Nanoseconds.
 
@@ -69,18 +69,45 @@ def choose_tiling(
     return min(itertools.product(TILINGS, (1, 2, 4, 8, 16, 32, 64, 128)), key=nanoseconds)
 
 
-class WeightOnlyGrid(NamedTuple):
-    """Tiles of `tokens` by `WEIGHT_ROWS`, each in `splits` parts of `steps` steps of K."""
+class WeightTiling(NamedTuple):
+    """The weight-only kernel's tiles: `tokens` by `rows` of the weight, in `splits` parts of K.
+
+    Attributes:
+      by_quarters: a pass reorders the tokens first, so that an [N, K] weight decodes faster.
+    """
 
     tokens: int
-    tiles: int
+    rows: int
     splits: int
-    steps: int
+    by_quarters: bool
+
+    @property
+    def warpgroups(self) -> int:
+        return self.rows // SLAB
+
+    def grid(self, m: int, n: int) -> tuple[int, int, int]:
+        return self.splits, ceil_div(n, self.rows), ceil_div(m, self.tokens)
 
 
-def weight_only_grid(m: int, n: int, k: int, bits: int, multiprocessors: int) -> WeightOnlyGrid:
+def choose_weight_tiling(
+    m: int, n: int, k: int, bits: int, transposed: bool, multiprocessors: int
+) -> tuple[float, WeightTiling]:
+    """The least nanoseconds on an H100, less a launch's, and the tiling that takes them."""
     tokens, steps = min(MAX_TOKENS, max(8, 1 << (m - 1).bit_length())), ceil_div(k * bits, 8 * STEP)
-    tiles = ceil_div(m, tokens) * ceil_div(n, WEIGHT_ROWS)
-    wanted = max(1, min(multiprocessors // tiles, steps // 2))  # Splits, to fill the GPU.
-    each = ceil_div(steps, wanted)
-    return WeightOnlyGrid(tokens, tiles, ceil_div(steps, each), each)
+
+    def timed(rows: int, by_quarters: bool) -> tuple[float, WeightTiling]:
+        tiles = ceil_div(m, tokens) * ceil_div(n, rows)
+        each = ceil_div(steps, max(1, min(multiprocessors // tiles, steps // 2)))  # Fills the GPU.
+        splits = ceil_div(steps, each)
+        values = ceil_div(tiles * splits, multiprocessors) * each * rows * STEP * 8 / bits
+        # In tokens' worth: a product has a least time, and decoding adds to it.
+        work = max(tokens, 36) + (60 if transposed or by_quarters else 75)
+        # Two warpgroups hide less latency than four, but spread the reading more evenly.
+        multiplying = 2.47e-4 * values * work * (1.15 if rows == 128 else 1)
+        reading = n * k * bits / 8 / _BYTES_PER_NANOSECOND * (1 if rows == 128 else 1.04)
+        summing = (splits > 1) * (1350 + 1.1e-3 * splits * m * n)
+        reordering = by_quarters * (1700 + 1.3e-3 * m * k)
+        time = max(multiplying, reading) + summing + reordering
+        return time, WeightTiling(tokens, rows, splits, by_quarters)
+
+    return min(timed(*choice) for choice in itertools.product((128, 256), {False, not transposed}))

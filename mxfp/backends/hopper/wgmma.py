@@ -54,7 +54,9 @@ def _barrier(operation: str, number: jax.Array | None) -> None:
     emit(number)
 
 
-def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fence: bool) -> str:
+def _wgmma_ptx(
+    operands: dict[str, list[str]], instruction: str, depth: int, fence: bool, pending: bool
+) -> str:
     """`operands` holds the placeholders of each of `tensor_core_product`'s arguments."""
     in_registers = len(operands["a"]) > 1
     lines = [".reg .b32 low; .reg .b64 a, b;"]
@@ -73,7 +75,7 @@ def _wgmma_ptx(operands: dict[str, list[str]], instruction: str, depth: int, fen
         # 32 bytes on, in units of 16.
         lines += ["add.s64 b, b, 2;" + " add.s64 a, a, 2;" * (not in_registers)]
     lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
-    lines += ["wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"]
+    lines += [f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {int(pending)};"]
     return "{\n" + "\n".join(lines) + "\n}"
 
 
@@ -87,6 +89,21 @@ def _as_operand_registers(a: Any) -> list[Any]:
     return [
         llvm.bitcast(i32, vector.from_elements(ir.VectorType.get((2,), i16), h)) for h in halves
     ]
+
+
+def _accumulator_from(ptx: str, shape: tuple[int, ...], inputs: list[Any], tied: int) -> Any:
+    """The accumulator that `ptx` writes. The first `tied` inputs are in its registers."""
+    f32, count = ir.F32Type.get(), shape[1] // 2
+    constraints = [*["=f"] * count, *map(str, range(tied)), *["r"] * (len(inputs) - tied)]
+    results = llvm.inline_asm(
+        llvm.StructType.get_literal([f32] * count),
+        inputs,
+        ptx,
+        ",".join([*constraints, "~{memory}"]),
+        has_side_effects=True,
+    )
+    scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
+    return from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
 
 
 def _is_ref(x: Any) -> bool:
@@ -119,6 +136,7 @@ def tensor_core_product(
     depth: int = 128,
     relay: Relay | None = None,
     after_adds: bool = False,
+    pending: bool = False,
 ) -> jax.Array:
     """`start + a @ b.T` for swizzled tiles in shared memory, of 64 and n rows of 128 bytes.
 
@@ -130,6 +148,8 @@ def tensor_core_product(
       depth: how many columns to read, if the rest are zero.
       after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
         the additions that free its registers, and then spill.
+      pending: waits only for the product before. The result is then good for nothing but the
+        next `start`, or `await_product`.
     """
     if _compat.interpreting_kernels():
         return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)
@@ -152,7 +172,7 @@ def tensor_core_product(
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
     )
     def emit(_: Any, a: Any, b: Any, starts: list[Any], own: list[Any], next: list[Any]) -> Any:
-        f32, i32, count = ir.F32Type.get(), ir.IntegerType.get_signless(32), shape[1] // 2
+        i32, count = ir.IntegerType.get_signless(32), shape[1] // 2
 
         def address(ref: Any) -> list[Any]:
             return [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))]
@@ -169,16 +189,26 @@ def tensor_core_product(
             k: [f"${n}" for _, n in zip(v, numbers, strict=False)]
             for k, v in ({"result": range(count)} | inputs).items()
         }
-        values, tied = [value for group in inputs.values() for value in group], len(names["start"])
-        constraints = [*["=f"] * count, *map(str, range(tied)), *["r"] * (len(values) - tied)]
-        results = llvm.inline_asm(
-            llvm.StructType.get_literal([f32] * count),
-            values,
-            _wgmma_ptx(names, instruction, depth, after_adds),
-            ",".join([*constraints, "~{memory}"]),
-            has_side_effects=True,
-        )
-        scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
-        return from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
+        values = [value for group in inputs.values() for value in group]
+        ptx = _wgmma_ptx(names, instruction, depth, after_adds, pending)
+        return _accumulator_from(ptx, shape, values, tied=len(names["start"]))
 
     return emit(a, b, starts, own, next)
+
+
+def await_product(total: jax.Array) -> jax.Array:
+    """The result of a `pending` product, once it is there."""
+    if _compat.interpreting_kernels():
+        return total
+    layout = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(
+        arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(total.shape, jnp.float32, layout)
+    )
+    def emit(_: Any, total: Any) -> Any:
+        values = scalars_of(total)
+        return _accumulator_from(
+            "wgmma.wait_group.sync.aligned 0;", total.shape, values, len(values)
+        )
+
+    return emit(total)

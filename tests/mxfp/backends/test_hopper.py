@@ -1,5 +1,7 @@
 """The kernels' own corners: every tiling, and passes that must give XLA's very bits."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ import mxfp
 from mxfp._qtensor import unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
-from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
+from mxfp.backends.hopper.tiling import TILINGS, WeightTiling, choose_tiling, choose_weight_tiling
 from mxfp.backends.protocol import Operand
 from tests import hardware, oracle
 
@@ -186,27 +188,51 @@ def test_an_activation_that_feeds_two_weights_is_quantized_once():
     assert text.count('custom_call_target="mosaic_gpu') == 9
 
 
-WEIGHT_ONLY = [("mxfp4", 0, 3), ("nvfp4", 1, 16), ("mxfp8", 1, 9), ("fp8", 0, 130)]
+WEIGHT_ONLY = [  # The format, how it is read, the rows of a tile, and the tokens.
+    ("mxfp4", "transposed", 256, 3),
+    ("mxfp4", "in order", 128, 8),
+    ("nvfp4", "by quarters", 256, 16),
+    ("mxfp8", "in order", 128, 9),
+    ("fp8", "transposed", 128, 130),
+]
 if hardware.ON_HOPPER:
-    WEIGHT_ONLY += [(format, 1 - axis, 70 + m) for format, axis, m in WEIGHT_ONLY]
-
-
-@pytest.mark.parametrize(("format", "axis", "m"), WEIGHT_ONLY)
-def test_weight_only_kernel(format, axis, m, rng):
-    k, n = (1000, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
-    x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
-    w = rng.normal(size=(k, n)) * 2.0 ** rng.integers(-6, 6, (k // 10, n)).repeat(10, 0)
-    expected = oracle.fake_quantize(w, format, 0)
-    w[5, 7] = np.nan
-    q = mxfp.quantize(w.T if axis else w, format, axis, backend="reference")
-    options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
-    dtype = jnp.bfloat16 if m > 100 else jnp.float32
-    actual = oracle.f64(
-        mxfp.quantized_dot(x, q, (((1,), (axis,)), ((), ())), None, dtype, **options)
+    WEIGHT_ONLY = list(
+        itertools.product(
+            ("mxfp4", "nvfp4", "mxfp8", "fp8"),
+            ("transposed", "in order", "by quarters"),
+            (128, 256),
+            (9, 200),
+        )
     )
+
+
+@pytest.mark.parametrize(("format", "reading", "rows", "m"), WEIGHT_ONLY)
+def test_weight_only_kernel(format, reading, rows, m, rng):
+    from mxfp.backends.hopper.weight_only import weight_only_gemm
+
+    k, n = (1100, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
+    x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
+    w = rng.normal(size=(n, k)) * 2.0 ** rng.integers(-6, 6, (n, k // 10)).repeat(10, 1)
+    expected = oracle.fake_quantize(w, format).T
+    w[7, 5] = np.nan
+    q = mxfp.quantize(w, format, backend="reference")
+    tokens, splits, dtype = (128, 1, jnp.bfloat16) if m > 100 else (16, 2, jnp.float32)
+    tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")
+    run = jax.jit(weight_only_gemm, static_argnums=(2, 3, 4, 5))
+    # With two multiprocessors, each block takes several tiles.
+    actual = oracle.f64(run(x, q, reading == "transposed", np.dtype(dtype), tiling, 2))
     assert not np.isfinite(actual[:, 7]).any()
     actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
     oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)
+
+
+def test_only_a_large_weight_repays_reordering_the_tokens():
+    def tiling(m, n, k, transposed=False):
+        return choose_weight_tiling(m, n, k, 4, transposed, 132)[1]
+
+    assert tiling(16, 28672, 8192) == WeightTiling(16, 256, 1, by_quarters=True)
+    assert tiling(16, 28672, 8192, transposed=True) == WeightTiling(16, 256, 1, by_quarters=False)
+    assert tiling(256, 4096, 4096) == WeightTiling(128, 128, 2, by_quarters=False)
 
 
 @pytest.mark.parametrize("weight_first", [False, True])
@@ -227,11 +253,13 @@ def test_a_few_mx_tokens_spare_a_large_weight_its_fold(weight_first, monkeypatch
 
 
 @hardware.needs_hopper
+@pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
-def test_weight_only_blocks_that_take_several_tiles(format):
+def test_weight_only_on_a_full_gpu(format, axis):
     x, w = (jax.random.normal(jax.random.key(n), (n, 3072), jnp.bfloat16) for n in (40, 40000))
-    q = mxfp.quantize(w * 2.0 ** (jnp.arange(3072, dtype=w.dtype)[None] // 32 % 5), format)
-    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "recipe": None}
+    w *= 2.0 ** (jnp.arange(3072, dtype=w.dtype)[None] // 32 % 5)
+    q = mxfp.quantize(w if axis else w.T, format, axis)
+    options = {"dimension_numbers": (((1,), (axis,)), ((), ())), "recipe": None}
     ours, reference = (
         mxfp.quantized_dot(x, q, preferred_element_type=jnp.float32, backend=name, **options)
         for name in ("hopper", "reference")

@@ -1,0 +1,165 @@
+"""Decodes a step of a stored weight, from shared memory into the tensor cores' registers.
+
+A step is 128 bytes of each row, and a panel is 64 of its values. Of a panel, lane 4g + t of a
+warp gives rows 2g and 2g + 1, at columns 2t and 2t + 1 of every 8. Each instruction here adds
+to the kernel's time, even with many tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import ceil_div
+from mxfp._formats import Element, Format, block_length, element_of
+from mxfp.backends.hopper import pairs, threads
+from mxfp.backends.hopper.launch import Ref
+from mxfp.backends.hopper.threads import regroup, spread, stack
+from mxfp.backends.hopper.tiling import SLAB, STEP
+
+PANEL = 64  # 128 bytes of each token's activations.
+_E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a weight lies in memory, and how the threads share it.
+
+    Attributes:
+      transposed: it is [K, N].
+      by_quarters: for [N, K], lane t takes quarter t of each row. That needs fewer instructions,
+        but the activations must be in `quarter_order`.
+    """
+
+    format: Format
+    transposed: bool
+    by_quarters: bool
+
+    @property
+    def element(self) -> Element:
+        return element_of(self.format)
+
+    @property
+    def step(self) -> int:
+        return STEP * 8 // self.element.bits
+
+    @property
+    def panels(self) -> int:
+        return self.step // PANEL
+
+    @property
+    def blocks(self) -> int:
+        """How many block scales a row has in a step."""
+        block = block_length(self.format)
+        return self.step // block if block else 0
+
+    @property
+    def scales_rebias(self) -> bool:
+        """Bounded scales can take on the elements' bias, which saves a multiplication."""
+        return self.format.scale == "e4m3"
+
+    @property
+    def shortfall(self) -> float:
+        """The factor by which the decoded values are too small."""
+        return 2.0**_E4M3_RANGE if self.scales_rebias else 1.0
+
+
+def quarter_order(layout: Layout) -> np.ndarray:
+    """For each column of a step as the tensor cores see it, its place along K."""
+    (word, t, half), codes = np.indices((layout.step // 8, 4, 2)), 16 // layout.element.bits
+    return np.ravel(t * layout.step // 4 + (word // codes * 2 + half) * codes + word % codes)
+
+
+def own_row() -> jax.Array:
+    """The first of the thread's two rows, within the block."""
+    warp, g, _ = threads.place()
+    return lax.axis_index("warpgroup") * SLAB + warp * 16 + g * 2
+
+
+def _read_lines(layout: Layout, values: Ref, panel: int) -> jax.Array:
+    """A [K, N] weight, whose lines of bytes run across the rows."""
+    lane, count = threads.index() & 31, STEP // layout.panels
+    if layout.element.bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
+        lane = (lane & 24) + (lane >> 1 & 3) + (lane & 1) * 4
+    lines = stack([panel * count + first + lane for first in range(0, count, 32)])
+    words = threads.load_transposed(values, lines, spread(own_row() & (STEP - 16), lines))
+    return regroup(np.ravel, words)
+
+
+def _read_e2m1_rows(values: Ref, panel: int) -> jax.Array:
+    """Four lanes read the same words, and lane t keeps byte t of each."""
+    row, t = own_row() & (STEP - 1), threads.place()[2]
+    columns = stack([threads.full((2,), panel * 32 + i, jnp.int32) for i in (0, 16)])
+    rows = spread(stack([row, row + 1]), columns, axis=1)
+    words = threads.load_shared(values, rows, columns, 16, swizzled=True)
+    shares = pairs.join(0x40 + t * 0x11, regroup(lambda x: x.reshape(2, 2, 2, 2), words))
+    return pairs.join(0x5140, regroup(lambda x: x.swapaxes(1, 2).reshape(4, 2), shares))
+
+
+def _read_e4m3_rows(values: Ref, panel: int) -> jax.Array:
+    """Two lanes read the same words, and each keeps half."""
+    _, g, t = threads.place()
+    swapped = g >> 2  # These lanes read their second row first, which lies in other banks.
+    row, word = (own_row() & (STEP - 1)) + swapped, stack([(t >> 1) * 4] * 2)
+    columns = stack([word ^ (panel * 64 + i) for i in range(0, 64, 16)])
+    rows = spread(stack([row, row ^ 1]), columns, axis=1)
+    words = threads.load_shared(values, rows, columns, 4, swizzled=True, skips=(0, 8))
+    selector = (0x5140 + (t & 1) * 0x2222) ^ (swapped * 0x4444)
+    return pairs.join(selector, regroup(lambda x: x.swapaxes(1, 2).reshape(8, 2), words))
+
+
+def _in_order(layout: Layout, values: Ref) -> Iterator[jax.Array]:
+    read_rows = _read_e2m1_rows if layout.element.bits == 4 else _read_e4m3_rows
+    read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
+    for panel in range(layout.panels):
+        codes = read(values, panel)  # In these words, the two rows' bytes alternate.
+        words = pairs.decode(codes, layout.element, not layout.scales_rebias, by_bytes=True)
+        yield regroup(lambda x: x.reshape(8, 2).T, words)
+
+
+def _by_quarters(layout: Layout, values: Ref) -> Iterator[jax.Array]:
+    row, first = own_row() & (STEP - 1), threads.place()[2] * 32
+    columns = stack([stack([first, first + 16])] * 2)
+    rows = spread(stack([row, row + 1]), columns)
+    words = threads.load_shared(values, rows, columns, 16, swizzled=True)
+    for panel in range(layout.panels):
+        codes = regroup(lambda x, i=panel: x.reshape(2, layout.panels, -1)[:, i], words)
+        yield pairs.decode(codes, layout.element, not layout.scales_rebias)
+
+
+def _read_scales(layout: Layout, scales: Ref, step: jax.Array) -> jax.Array:
+    """Those of the blocks that the thread's values are in, as words [2 rows, blocks]."""
+    count = layout.blocks // 4 if layout.by_quarters else layout.blocks
+    if layout.transposed:
+        blocks = stack([threads.full((), i, jnp.int32) for i in range(count)])
+        codes = threads.load_shared(scales, blocks, spread(own_row(), blocks), 2)
+    else:
+        first = step * layout.blocks & scales.shape[1] - 1
+        columns = stack([first + threads.place()[2] * (count * layout.by_quarters)] * 2)
+        codes = threads.load_shared(scales, stack([own_row(), own_row() + 1]), columns, count)
+    words = pairs.decode_scales(pairs.widen_bytes(codes), layout.format.scale)
+    if layout.scales_rebias:
+        words = pairs.times_power(words, pairs.bias_of(layout.element) - _E4M3_RANGE)
+    words = pairs.repeat_halves(words)
+    return regroup(lambda x: x[:, :2].T if layout.transposed else x[:, :count], words)
+
+
+def decode(layout: Layout, values: Ref, scales: Ref | None, step: jax.Array) -> Iterator[jax.Array]:
+    """Each panel of the warpgroup's slab, as bf16 [64, 64].
+
+    `values` holds 128 rows. `scales` holds all of the block's: for [N, K], a strip of some steps.
+    """
+    factors = None if scales is None else _read_scales(layout, scales, step)
+    read = _by_quarters if layout.by_quarters else _in_order
+    for panel, words in enumerate(read(layout, values)):
+        if factors is not None:
+            count = factors.shape[1]
+            own = slice(
+                panel * count // layout.panels, ceil_div((panel + 1) * count, layout.panels)
+            )
+            words = pairs.scaled(words, regroup(lambda x, own=own: x[:, own], factors))
+        yield threads.as_matrix(words)
