@@ -25,7 +25,7 @@ def fuses_best(problem: Problem) -> str | None:
     m, weight = problem.sizes[1], problem.rhs.data
     if m > 1 or not isinstance(weight, QTensor):
         return None
-    is_small = weight.size <= (2**23 if weight.format.name == "mxfp8" else 2**22)
+    is_small = weight.size <= (2**21 if weight.format.name == "nvfp4" else 2**22)
     return "XLA fuses one token's dot with decoding a small weight" if is_small else None
 
 

@@ -64,6 +64,23 @@ def test_explain_says_when_a_qtensor_is_dequantized():
     assert mxfp.explain(X, q).operands == ("mxfp8", "dequantized mxfp4")
 
 
+@needs_kernels
+@pytest.mark.parametrize(
+    ("tokens", "size", "format", "backend"),
+    [
+        (1, 512, "mxfp4", "reference"),
+        (1, 4096, "mxfp4", "hopper"),
+        (1024, 4096, "mxfp8", "hopper"),
+        (4096, 4096, "mxfp8", "reference"),
+        (4096, 4096, "nvfp4", "hopper"),
+    ],
+)
+def test_a_packed_weight_is_routed_by_size(tokens, size, format, backend):
+    x, w = (jax.ShapeDtypeStruct((rows, size), jnp.bfloat16) for rows in (tokens, size))
+    q = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), w)
+    assert mxfp.explain(x, q, recipe=None, device=H100).backend == backend
+
+
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="this jax runs the kernels")
 def test_old_jax_declines_the_kernels_with_that_reason():
     assert "need jax 0.11" in mxfp.explain(X, X, device=H100).declined["hopper"]

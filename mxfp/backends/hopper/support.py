@@ -103,12 +103,13 @@ def plan_weight_only(
     return choose_weight_tiling(m, n, k, bits, weight.transposed, target.multiprocessors)
 
 
-def _dequantizing_time(problem: Problem) -> float:
-    """`reference`'s nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
-    (_, m, n, k), (format,) = problem.sizes, problem.formats
-    dequantizing, by_cublas = 1100 + 1.1e-3 * n * k, 2.3e-6 * m * n * k
-    scaling = 0 if is_mx_float(format) else 3700 + 2.1e-3 * m * n
-    return dequantizing + by_cublas + scaling
+def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) -> bool:
+    """By both routes' nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
+    (_, m, k), n, format = tokens.data.shape, weight.data.shape[1], str(weight.format)
+    by_kernel = plan_weight_only(tokens, weight, target)[0] * (1.06 if format == "mxfp8" else 1)
+    dequantizing, by_cublas = 2100 + 1.6e-3 * n * k, 2.31e-6 * m * n * k
+    scaling = 0 if format in ("mxfp4", "mxfp8") else 1500 + 2.2e-3 * m * n
+    return dequantizing + by_cublas + scaling < by_kernel
 
 
 def slower(problem: Problem, target: Target) -> str | None:
@@ -118,6 +119,6 @@ def slower(problem: Problem, target: Target) -> str | None:
     if min(m, n) == 1 and FORMATS["fp8_block2d"] in problem.formats and (m * n % STEP or k % STEP):
         return "for one token, padding the weight to whole blocks costs more than the dot"
     operands = tokens_and_weight(problem) if len(problem.formats) == 1 else None
-    if operands and _dequantizing_time(problem) < plan_weight_only(*operands, target)[0]:
+    if operands and _dequantizing_is_faster(*operands, target):
         return f"for {operands[0].data.shape[1]} tokens, dequantizing the weight once is faster"
     return None
