@@ -130,7 +130,10 @@ def _forward(dot: Dot, lhs: Tensor, rhs: Tensor, key: jax.Array | None) -> tuple
             saved[side] = later.stored(
                 pack=dot.backend == "hopper" or not dot.placement.partitioned
             )
-    return _solve(dot, dot.problem(now[0], now[1], dot.out_dtype)), (*saved, key)
+    # The cotangent's noise follows the operands as given: their saved forms vary with the route.
+    is_noisy = any(q and q.stochastic for q in (recipe.grad_input[0], recipe.grad_weight[1]))
+    fingerprint = derive_seed(key, (lhs, rhs)) if is_noisy else None
+    return _solve(dot, dot.problem(now[0], now[1], dot.out_dtype)), (*saved, fingerprint)
 
 
 def _gradient(dot: Dot, side: int, cotangent: Operand, saved: Operand | QTensor) -> jax.Array:
@@ -148,13 +151,13 @@ def _gradient(dot: Dot, side: int, cotangent: Operand, saved: Operand | QTensor)
 
 @first_order
 def _backward(dot: Dot, residuals: Any, cotangent: jax.Array) -> tuple[Any, Any]:
-    (saved_lhs, saved_rhs, key), recipe = residuals, dot.recipe
+    (saved_lhs, saved_rhs, fingerprint), recipe = residuals, dot.recipe
     batch, m, _ = dot.axes[0].sizes(dot.shapes[0])
     flat, axes = cotangent.reshape(batch, m, -1), dot.axes[0].of_cotangent(dot.axes[1])
     hadamard = None if isinstance(saved_lhs, QTensor) else recipe.hadamard
-    data = flat, saved_lhs, saved_rhs
-    along_n = instructed(flat, axes, recipe.grad_input[0], None, (key, data, 4))
-    along_m = instructed(flat, axes.swapped, recipe.grad_weight[1], hadamard, (key, data, 5))
+    data = flat, fingerprint
+    along_n = instructed(flat, axes, recipe.grad_input[0], None, (None, data, 4))
+    along_m = instructed(flat, axes.swapped, recipe.grad_weight[1], hadamard, (None, data, 5))
     if (
         _trains_on_kernels(dot)
         and isinstance(saved_lhs, Operand)

@@ -89,6 +89,14 @@ def test_noise_is_reproducible_and_follows_the_data(key, data):
     assert (gradients(x, w, g, "mxfp4", key)[0][1:] != first[1:]).any()
 
 
+def test_noise_is_the_same_whether_or_not_the_residuals_are_packed(data):
+    def pull_back(device):  # Among several devices, an unnamed one's residuals are not packed.
+        return jax.vjp(functools.partial(dot, recipe="nvfp4", device=device), *data[:2])[1](data[2])
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_allclose(pull_back("cpu")[0], pull_back(None)[0], atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("recipe", "share"), [("mxfp8", 0.52), ("fp8_block", 0.52), ("nvfp4", 0.29)]
 )
