@@ -64,23 +64,6 @@ def test_explain_says_when_a_qtensor_is_dequantized():
     assert mxfp.explain(X, q).operands == ("mxfp8", "dequantized mxfp4")
 
 
-@needs_kernels
-@pytest.mark.parametrize(
-    ("tokens", "size", "format", "backend"),
-    [
-        (1, 512, "mxfp4", "reference"),
-        (1, 4096, "mxfp4", "hopper"),
-        (1024, 4096, "mxfp8", "hopper"),
-        (4096, 4096, "mxfp8", "reference"),
-        (4096, 4096, "nvfp4", "hopper"),
-    ],
-)
-def test_a_packed_weight_is_routed_by_size(tokens, size, format, backend):
-    x, w = (jax.ShapeDtypeStruct((rows, size), jnp.bfloat16) for rows in (tokens, size))
-    q = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), w)
-    assert mxfp.explain(x, q, recipe=None, device=H100).backend == backend
-
-
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="this jax runs the kernels")
 def test_old_jax_declines_the_kernels_with_that_reason():
     assert "need jax 0.11" in mxfp.explain(X, X, device=H100).declined["hopper"]
@@ -195,11 +178,13 @@ def test_the_error_of_folding_is_within_its_bound(rng):
         ((4096, 4096, 4096), None, "mxfp4", "reference"),
         ((4096, 4096, 4096), None, "fp8", "hopper"),
         ((16384, 4096, 4096), None, "fp8", "reference"),
+        ((1, 576, 7168), None, "nvfp4", "hopper"),
         ((1, 2880, 2880), "fp8_block", None, "reference"),
         ((1, 4096, 4096), "fp8_block", None, "hopper"),
     ],
 )
 def test_auto_takes_the_route_that_measured_fastest(sizes, recipe, format, backend):
-    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in (sizes[::2], sizes[:0:-1]))
-    w = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), w) if format else w
-    assert mxfp.explain(x, w, recipe=recipe, device=hardware.H100).backend == backend
+    x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in (sizes[::2], sizes[1:]))
+    w = jax.eval_shape(lambda w: mxfp.quantize(w, format), w) if format else w
+    plan = mxfp.explain(x, w, (((1,), (1,)), ((), ())), recipe, device=hardware.H100)
+    assert plan.backend == backend

@@ -36,6 +36,7 @@ class _Config:
     layout: Layout
     tiling: WeightTiling
     steps: int  # Of each split of K.
+    one_tile_a_block: bool
 
     @property
     def steps_a_strip(self) -> int:
@@ -116,9 +117,9 @@ def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
 
 def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
     # Two warpgroups have the registers to decode a panel while the last is still multiplied.
-    # With e2m1's four panels a step, ptxas serializes products that are pending across steps.
+    # In a loop over tiles, ptxas serializes e2m1's products if they are pending across steps.
     layout, within_steps = config.layout, config.tiling.warpgroups == 2
-    across_steps = within_steps and layout.panels == 2
+    across_steps = within_steps and (layout.element.bits == 8 or config.one_tile_a_block)
 
     def release(index: jax.Array | int) -> None:
         plgpu.barrier_arrive(ring.empty.at[ring.slot(place.turn + index)])
@@ -239,14 +240,15 @@ def weight_only_gemm(
     """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
     (m, k), n, splits = x.shape, weight.shape[0], tiling.splits
     layout = Layout(weight.format, transposed, tiling.by_quarters)
-    config = _Config(layout, tiling, ceil_div(k, layout.step * splits))
+    tiles = math.prod(tiling.grid(m, n))
+    config = _Config(layout, tiling, ceil_div(k, layout.step * splits), tiles <= multiprocessors)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten(_arrays(layout, x, weight))
     (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, tree),
         inputs,
         [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
-        min(math.prod(tiling.grid(m, n)), multiprocessors),
+        min(tiles, multiprocessors),
         tiling.warpgroups,
         scratch_types={"ring": _ring(config)},
         kernel_name="mxfp_weight_only",
