@@ -8,8 +8,9 @@ import mxfp
 from examples.benchmarks.harness import Contender, Race, Work, close_to, label, nbytes, random
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp8", "fp8")
-SHAPES = [(m, 28672, 8192) for m in (1, 16, 256, 4096)] + [
-    (m, 4096, 4096) for m in (16, 256, 512, 4096)
+SHAPES = [
+    *((m, 28672, 8192) for m in (1, 16, 256, 4096)),
+    *((m, 4096, 4096) for m in (16, 256, 512, 4096)),
 ]
 _VALUES_BEYOND_L2 = 2**28  # Small weights take turns, until there are this many values.
 

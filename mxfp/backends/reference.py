@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._devices import Target
-from mxfp._formats import block_length
+from mxfp._formats import block_length, element_of
 from mxfp._qtensor import QTensor, multipliers
 from mxfp.backends.protocol import CONTRACT_LAST, Backend, Method, Operand, Problem
 
@@ -25,7 +25,9 @@ def fuses_best(problem: Problem) -> str | None:
     m, weight = problem.sizes[1], problem.rhs.data
     if m > 1 or not isinstance(weight, QTensor):
         return None
-    is_small = weight.size <= (2**21 if weight.format.name == "nvfp4" else 2**22)
+    # XLA decodes fp4 slowly, and float tokens spare the kernel a quantizing pass.
+    favours_kernel = element_of(weight.format).bits == 4 and not problem.lhs.format
+    is_small = weight.size <= (2**21 if favours_kernel else 2**22)
     return "XLA fuses one token's dot with decoding a small weight" if is_small else None
 
 

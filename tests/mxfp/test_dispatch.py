@@ -170,7 +170,7 @@ def test_the_error_of_folding_is_within_its_bound(rng):
 @pytest.mark.parametrize(
     ("sizes", "recipe", "format", "backend"),
     [
-        ((1, 576, 7168), None, "mxfp4", "reference"),
+        ((1, 576, 7168), None, "mxfp8", "reference"),
         ((1, 576, 7168), "mxfp8", "mxfp4", "reference"),
         ((4, 576, 7168), None, "mxfp4", "hopper"),
         ((1, 4096, 4096), None, "mxfp8", "hopper"),
@@ -178,7 +178,7 @@ def test_the_error_of_folding_is_within_its_bound(rng):
         ((4096, 4096, 4096), None, "mxfp4", "reference"),
         ((4096, 4096, 4096), None, "fp8", "hopper"),
         ((16384, 4096, 4096), None, "fp8", "reference"),
-        ((1, 576, 7168), None, "nvfp4", "hopper"),
+        ((1, 576, 7168), None, "mxfp4", "hopper"),
         ((1, 2880, 2880), "fp8_block", None, "reference"),
         ((1, 4096, 4096), "fp8_block", None, "hopper"),
     ],
