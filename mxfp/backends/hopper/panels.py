@@ -121,14 +121,20 @@ def _in_order(layout: Layout, values: Ref) -> Iterator[jax.Array]:
         yield regroup(lambda x: x.reshape(8, 2).T, words)
 
 
+def _share(layout: Layout, registers: jax.Array, panel: int) -> jax.Array:
+    """A panel's part of a step's [2 rows, n] registers. If they are few, panels share one."""
+    copies = ceil_div(layout.panels, registers.shape[1])
+    return regroup(lambda x: x.repeat(copies, 1).reshape(2, layout.panels, -1)[:, panel], registers)
+
+
 def _by_quarters(layout: Layout, values: Ref) -> Iterator[jax.Array]:
     row, first = own_row() & (STEP - 1), threads.place()[2] * 32
     columns = stack([stack([first, first + 16])] * 2)
     rows = spread(stack([row, row + 1]), columns)
-    words = threads.load_shared(values, rows, columns, 16, swizzled=True)
+    halves = threads.load_shared(values, rows, columns, 16, swizzled=True)
+    words = regroup(lambda x: x.reshape(2, 8), halves)
     for panel in range(layout.panels):
-        codes = regroup(lambda x, i=panel: x.reshape(2, layout.panels, -1)[:, i], words)
-        yield pairs.decode(codes, layout.element, not layout.scales_rebias)
+        yield pairs.decode(_share(layout, words, panel), layout.element, not layout.scales_rebias)
 
 
 def _read_scales(layout: Layout, scales: Ref, step: jax.Array) -> jax.Array:
@@ -151,15 +157,12 @@ def _read_scales(layout: Layout, scales: Ref, step: jax.Array) -> jax.Array:
 def decode(layout: Layout, values: Ref, scales: Ref | None, step: jax.Array) -> Iterator[jax.Array]:
     """Each panel of the warpgroup's slab, as bf16 [64, 64].
 
-    `values` holds 128 rows. `scales` holds all of the block's: for [N, K], a strip of some steps.
+    `values` is the square of `STEP` rows that has the slab. `scales` has all the block's rows, and
+    for [N, K], a strip of several steps.
     """
     factors = None if scales is None else _read_scales(layout, scales, step)
     read = _by_quarters if layout.by_quarters else _in_order
     for panel, words in enumerate(read(layout, values)):
         if factors is not None:
-            count = factors.shape[1]
-            own = slice(
-                panel * count // layout.panels, ceil_div((panel + 1) * count, layout.panels)
-            )
-            words = pairs.scaled(words, regroup(lambda x, own=own: x[:, own], factors))
+            words = pairs.scaled(words, _share(layout, factors, panel))
         yield threads.as_matrix(words)
