@@ -26,7 +26,7 @@ def _mix(x: jax.Array) -> jax.Array:
 def _checksum(x: jax.Array) -> jax.Array:
     """A wrapping sum of bits. It skips wide floats' exponents, so loss scaling changes nothing."""
     if x.dtype == jnp.uint32:
-        return x.sum()
+        return x.sum(dtype=jnp.uint32)
     if x.dtype.itemsize == 1:
         return lax.bitcast_convert_type(x, jnp.uint8).sum(dtype=jnp.uint32)
     bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) & np.uint32(0x807FFFFF)

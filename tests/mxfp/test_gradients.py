@@ -89,6 +89,12 @@ def test_noise_is_reproducible_and_follows_the_data(key, data):
     assert (gradients(x, w, g, "mxfp4", key)[0][1:] != first[1:]).any()
 
 
+def test_noise_is_the_same_with_x64(data):
+    expected = gradients(*data, "mxfp4")
+    with jax.enable_x64():
+        jax.tree.map(np.testing.assert_array_equal, gradients(*data, "mxfp4"), expected)
+
+
 def test_noise_is_the_same_whether_or_not_the_residuals_are_packed(data):
     def pull_back(device):  # Among several devices, an unnamed one's residuals are not packed.
         return jax.vjp(functools.partial(dot, recipe="nvfp4", device=device), *data[:2])[1](data[2])
