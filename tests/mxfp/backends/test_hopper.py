@@ -206,24 +206,41 @@ if hardware.ON_HOPPER:
     )
 
 
-@pytest.mark.parametrize(("format", "reading", "rows", "m"), WEIGHT_ONLY)
-def test_weight_only_kernel(format, reading, rows, m, rng):
-    from mxfp.backends.hopper.weight_only import weight_only_gemm
-
+def check_weight_only(multiply, format, m, rng):
+    """`multiply(x, q, dtype)`, for an [N, K] weight with uneven blocks and one NaN."""
     k, n = (1100, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
     x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
     w = rng.normal(size=(n, k)) * 2.0 ** rng.integers(-6, 6, (n, k // 10)).repeat(10, 1)
     expected = oracle.fake_quantize(w, format).T
     w[7, 5] = np.nan
     q = mxfp.quantize(w, format, backend="reference")
-    tokens, splits, dtype = (128, 1, jnp.bfloat16) if m > 100 else (16, 2, jnp.float32)
-    tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")
-    run = jax.jit(weight_only_gemm, static_argnums=(2, 3, 4, 5))
-    # With two multiprocessors, each block takes several tiles.
-    actual = oracle.f64(run(x, q, reading == "transposed", np.dtype(dtype), tiling, 2))
+    actual = oracle.f64(multiply(x, q, np.dtype(jnp.bfloat16 if m > 100 else jnp.float32)))
     assert not np.isfinite(actual[:, 7]).any()
     actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
     oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)
+
+
+@pytest.mark.parametrize(("format", "reading", "rows", "m"), WEIGHT_ONLY)
+def test_weight_only_kernel(format, reading, rows, m, rng):
+    from mxfp.backends.hopper.weight_only import weight_only_gemm
+
+    tokens, splits = (128, 1) if m > 100 else (16, 2)
+    tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")
+
+    def multiply(x, q, dtype):  # With two multiprocessors, each block takes several tiles.
+        return weight_only_gemm(x, q, reading == "transposed", dtype, tiling, 2)
+
+    check_weight_only(jax.jit(multiply, static_argnums=2), format, m, rng)
+
+
+@pytest.mark.parametrize(("format", "axis", "m"), [("nvfp4", 0, 3), ("fp8", 1, 130)])
+def test_weight_only_dot(format, axis, m, rng):
+    def multiply(x, q, dtype):
+        options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
+        numbers = ((1,), (axis,)), ((), ())
+        return mxfp.quantized_dot(x, q if axis else q.T, numbers, None, dtype, **options)
+
+    check_weight_only(multiply, format, m, rng)
 
 
 def test_only_a_large_weight_repays_reordering_the_tokens():
