@@ -11,10 +11,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp import _compat
-from mxfp._devices import DeviceLike
-from mxfp._formats import FORMATS, FormatLike
-from mxfp._inputs import as_floats, as_operand
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import FORMATS, FormatLike
+from mxfp._numerics.inputs import as_floats, as_operand
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import DeviceLike
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import (
     as_count,

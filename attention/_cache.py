@@ -11,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp import _compat
 from mxfp._arrays import round_up
-from mxfp._devices import DeviceLike, Placement
-from mxfp._formats import Format, FormatLike
-from mxfp._inputs import as_floats
+from mxfp._numerics.formats import Format, FormatLike
+from mxfp._numerics.inputs import as_floats
+from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor
+from mxfp._routing.devices import DeviceLike, Placement
 from mxfp.attention._inputs import as_count, as_heads, as_integers, rotated
 from mxfp.attention._sharding import Shards, place
 from mxfp.attention._tokens import Tokens, as_token_format

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from mxfp._plan import Plan
 from mxfp._pytrees import trace_abstractly
+from mxfp._routing.plan import Plan
 from mxfp.attention import _solve
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache

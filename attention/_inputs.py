@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mxfp._formats import Format
-from mxfp._inputs import as_operand
-from mxfp._noise import hadamard_transform
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import Format
+from mxfp._numerics.inputs import as_operand
+from mxfp._numerics.noise import hadamard_transform
+from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import as_token_format
 
 _HADAMARD_WIDTH = 32  # It measured better than a whole head of 64.

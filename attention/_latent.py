@@ -9,8 +9,8 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._formats import FormatLike
-from mxfp._recipes import RecipeLike
+from mxfp._dot.recipes import RecipeLike
+from mxfp._numerics.formats import FormatLike
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
 from mxfp.attention._layers import LECUN_NORMAL, Attention, projections

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._dot import quantized_dot
-from mxfp._formats import FormatLike
-from mxfp._recipes import Recipe, RecipeLike, as_recipe
+from mxfp._dot.dot import quantized_dot
+from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
+from mxfp._numerics.formats import FormatLike
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
 from mxfp.attention._inputs import as_count

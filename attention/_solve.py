@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp import _compat, _meshes
-from mxfp._devices import Placement
-from mxfp._formats import Format
-from mxfp._qtensor import QTensor
-from mxfp._routing import Router, on_kernels
+from mxfp import _compat
+from mxfp._numerics.formats import Format
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Placement
+from mxfp._routing.router import Router, on_kernels
+from mxfp._sharding import meshes
 from mxfp.attention._sharding import Shards
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper, reference, tiled
@@ -94,7 +95,7 @@ def _backward(call: Call, frozen: tuple[bool, ...], saved: Any, cotangent: jax.A
     sinks = None
     if problem.sinks is not None:
         share = jnp.exp(problem.sinks[None, :, None] - solution.lse)
-        sinks = -jnp.where(solution.lse == -jnp.inf, 0, share * solution.mean_pull(cotangent)).sum(
+        sinks = -jnp.where(solution.lse == -jnp.inf, 0, share * solution.row_term(cotangent)).sum(
             axis=(0, 2)
         )
     q, k, v = (None if is_frozen else x for x, is_frozen in zip((q, k, v), frozen, strict=True))
@@ -136,7 +137,7 @@ def _on_mesh(call: Call, operands: Operands) -> jax.Array:
     )
     out_spec = jax.tree.leaves(specs.q)[0]
     out = shards.map(functools.partial(_on_one_device, call), (operands,), (specs,), out_spec)
-    return jax.reshard(out, jax.NamedSharding(shards.mesh, jax.P(*_meshes.spec_of(q)[:3])))
+    return jax.reshard(out, jax.NamedSharding(shards.mesh, jax.P(*meshes.spec_of(q)[:3])))
 
 
 @jax.jit(static_argnums=0)

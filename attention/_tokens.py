@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp import _dispatch
-from mxfp._devices import Placement
-from mxfp._formats import SCALE_DTYPES, Format, FormatLike, Quantizer, as_format, element_of
+from mxfp._dot import dispatch
+from mxfp._numerics.formats import (
+    SCALE_DTYPES,
+    Format,
+    FormatLike,
+    Quantizer,
+    as_format,
+    element_of,
+)
+from mxfp._numerics.qtensor import QTensor, carriers
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor, carriers
+from mxfp._routing.devices import Placement
 
 
 def as_token_format(format: FormatLike | None) -> Format | None:
@@ -132,7 +139,7 @@ class Tokens:
 
 def _quantize(x: jax.Array, format: Format, placement: Placement, backend: str) -> QTensor:
     def along_last_axis(x: jax.Array, backend: str) -> QTensor:
-        return _dispatch.quantize(x, None, Quantizer(format), -1, placement, backend)
+        return dispatch.quantize(x, None, Quantizer(format), -1, placement, backend)
 
     if format.scale != "e4m3":
         return along_last_axis(x, backend)

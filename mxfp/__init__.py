@@ -8,27 +8,29 @@
 
 import pkgutil
 
+from mxfp import _pickles
 from mxfp._checkpoints.files import load, save
 from mxfp._compare.results import Comparison
 from mxfp._compare.run import compare
-from mxfp._dot import quantized_dot
-from mxfp._einsum import quantized_einsum
-from mxfp._explain import explain
-from mxfp._formats import FORMATS, Format, Quantizer
+from mxfp._dot.dot import quantized_dot
+from mxfp._dot.einsum import quantized_einsum
+from mxfp._dot.explain import explain
+from mxfp._dot.quantize import quantize
+from mxfp._dot.ragged import quantized_ragged_dot
+from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.capture import capture
 from mxfp._models.functions import quantize_fn
 from mxfp._models.modules import quantize_model
 from mxfp._models.packing import quantize_params
 from mxfp._models.report import Report, report
-from mxfp._plan import Plan
-from mxfp._qtensor import QTensor
-from mxfp._quantize import quantize
-from mxfp._qwix import from_qwix, to_qwix
-from mxfp._ragged import quantized_ragged_dot
-from mxfp._recipes import RECIPES, Recipe
+from mxfp._numerics.formats import FORMATS, Format, Quantizer
+from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qwix import from_qwix, to_qwix
+from mxfp._routing.plan import Plan
 
 # In a checkout, this directory shadows the installed package, which has rope and attention.
 __path__ = pkgutil.extend_path(__path__, __name__)
+_pickles.register_former_modules()
 
 __all__ = [
     "FORMATS",

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from mxfp._formats import check_name
+from mxfp._numerics.formats import check_name
 from mxfp.rope import _schemes
 from mxfp.rope._families import FAMILIES, FULL, UNKNOWN, Config, Family
 from mxfp.rope._schemes import Scheme, check_positive

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._formats import FormatLike
+from mxfp._numerics.formats import FormatLike
 from mxfp.rope._rope import CosSin, Rope
 from mxfp.rope._schemes import Linear, Yarn, check_positive
 

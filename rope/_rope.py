@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._formats import FormatLike, check_name
-from mxfp._inputs import as_operand, result_dtype
+from mxfp._dot.quantize import quantize
+from mxfp._numerics.formats import FormatLike, check_name
+from mxfp._numerics.inputs import as_operand, result_dtype
+from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
-from mxfp._qtensor import QTensor
-from mxfp._quantize import quantize
 from mxfp.rope import _config
 from mxfp.rope._rotation import LAYOUTS, rotate
 from mxfp.rope._schemes import PLAIN, Scheme, check_positive

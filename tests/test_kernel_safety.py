@@ -49,7 +49,7 @@ def stored(recipe, format, m, n, k):
 
 def wide_tiles(format, m, n, k):
     """The weight-only tiles that only a large weight is given."""
-    from mxfp.backends.hopper.weight_only import weight_only_gemm
+    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 
     def every_way(x, w):
         return [

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._formats import FormatLike
+from mxfp._numerics.formats import FormatLike
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import as_count
 from mxfp.attention._layers import GroupedQueryAttention, projections

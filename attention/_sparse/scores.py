@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from mxfp import _compat, _meshes
+from mxfp import _compat
 from mxfp._arrays import ceil_div, pad_to_multiple
-from mxfp._devices import DeviceLike, Placement, Target
-from mxfp._inputs import as_floats, as_operand
+from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._pytrees import static
-from mxfp._routing import Router
+from mxfp._routing.devices import DeviceLike, Placement, Target
+from mxfp._routing.protocol import Backend, Method
+from mxfp._routing.router import Router
+from mxfp._sharding import meshes
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import as_count, as_heads, as_integers
 from mxfp.attention._sharding import Shards, place
@@ -21,7 +23,6 @@ from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper
 from mxfp.attention.backends.protocol import Visibility
 from mxfp.attention.backends.tiled import product_dtype, span_at
-from mxfp.backends.protocol import Backend, Method
 
 _SCORES_AT_ONCE = 2**22
 
@@ -109,7 +110,7 @@ def _score(
     q, keys = lax.stop_gradient((q, keys))
     if not placement.explicit:
         return on_one_device(q, keys, visibility)
-    shards = Shards(placement.mesh, _meshes.spec_of(q)[0], _meshes.spec_of(q)[2])
+    shards = Shards(placement.mesh, meshes.spec_of(q)[0], meshes.spec_of(q)[2])
     specs = shards.specs(q, "b.n"), *shards.specs((keys, visibility), "b")
     return shards.map(on_one_device, (q, keys, visibility), specs, specs[0])
 

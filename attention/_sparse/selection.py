@@ -9,16 +9,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from mxfp import _meshes
 from mxfp._arrays import ceil_div
-from mxfp._devices import DeviceLike, Placement, Target
-from mxfp._inputs import as_floats
+from mxfp._numerics.inputs import as_floats
 from mxfp._pytrees import static
-from mxfp._routing import Router
+from mxfp._routing.devices import DeviceLike, Placement, Target
+from mxfp._routing.protocol import Backend, Method
+from mxfp._routing.router import Router
+from mxfp._sharding import meshes
 from mxfp.attention._inputs import as_count, as_integers
 from mxfp.attention._sharding import Shards, place
 from mxfp.backends.hopper import declines_target
-from mxfp.backends.protocol import Backend, Method
 
 INVISIBLE = -(2**31)  # A rank below that of -inf.
 MAX_KERNEL_K = 32  # A lane of a warp keeps each winner.
@@ -71,9 +71,9 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
 
 
 def _by_kernel(problem: Problem, target: Target) -> jax.Array:
-    from mxfp.attention._sparse import selector_kernel
+    from mxfp.attention.backends.hopper import selector
 
-    return selector_kernel.run(problem)
+    return selector.run(problem)
 
 
 def _kernel_declines(problem: Problem, target: Target) -> str | None:
@@ -112,8 +112,8 @@ def _select(
     scores = lax.optimization_barrier(lax.stop_gradient(scores).astype(jnp.float32))
     if not placement.explicit:
         return on_one_device(scores, visible)
-    rows = _meshes.spec_of(scores)[:-1]
-    specs = jax.P(*rows), _meshes.leaf_specs(visible, rows, placement.mesh)
+    rows = meshes.spec_of(scores)[:-1]
+    specs = jax.P(*rows), meshes.leaf_specs(visible, rows, placement.mesh)
     return Shards(placement.mesh, (), ()).map(on_one_device, (scores, visible), specs, specs[0])
 
 

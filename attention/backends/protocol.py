@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._devices import Target
 from mxfp._pytrees import static
+from mxfp._routing import protocol
+from mxfp._routing.devices import Target
 from mxfp.attention._tokens import Tile, Tokens
-from mxfp.backends import protocol
 
 
 class Span(NamedTuple):
@@ -165,7 +165,7 @@ class Solution(NamedTuple):
     out: jax.Array  # [B, T, N, value_dim]
     lse: jax.Array  # [B, N, T]: the log of each softmax's denominator, or -inf.
 
-    def mean_pull(self, cotangent: jax.Array) -> jax.Array:
+    def row_term(self, cotangent: jax.Array) -> jax.Array:
         """[B, N, T]: each query's mean, by its weights, of the cotangent times a value."""
         return (cotangent.astype(jnp.float32) * self.out.astype(jnp.float32)).sum(axis=3).mT
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._devices import Target
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Method
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
-from mxfp.backends.protocol import Method
 
 _F32 = np.dtype(np.float32)
 
@@ -47,10 +47,10 @@ def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     attend = functools.partial(_attend, problem)
-    _, pull, _ = jax.vjp(
+    _, vjp, _ = jax.vjp(
         lambda *xs: tuple(attend(*xs)), *_dequantized(problem), problem.bias, has_aux=True
     )
-    return Gradients(*pull(cotangent)).cast_for(problem)
+    return Gradients(*vjp(cotangent)).cast_for(problem)
 
 
 BACKEND = Backend(

@@ -16,10 +16,10 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div
-from mxfp._devices import Target
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tile
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
-from mxfp.backends.protocol import Method
 
 
 class _Tiling(NamedTuple):
@@ -210,33 +210,33 @@ def gradients(
 ) -> Gradients:
     """Recomputes each tile's weights from the saved logs of the denominators."""
     tiling, kv_heads = _tiling(problem, target), problem.k.heads
-    mean_pull = solution.mean_pull(cotangent)
+    row_term = solution.row_term(cotangent)
 
     def add_rows(index: jax.Array, sums: Gradients) -> Gradients:
         rows = span_at(index, tiling.rows, problem.q.length)
         q = _queries(problem, rows, tiling.dtype)
-        pull = rows.of(cotangent, 1).swapaxes(1, 2).astype(tiling.dtype)
-        lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, mean_pull))
+        d_out = rows.of(cotangent, 1).swapaxes(1, 2).astype(tiling.dtype)
+        lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, row_term))
         counts = (rows.indices >= rows.first)[None, None, :, None] & (lse > -jnp.inf)
         # A padded query may hold NaN.
         q = Tile(jnp.where(counts, q.values, 0), jnp.where(counts[..., 0], q.scales, 0))
 
         def add_tile(columns: Span, sums: Gradients) -> Gradients:
             k, v = problem.keys_and_values(columns, tiling.dtype)
-            logits, pull_back = jax.vjp(
+            logits, vjp = jax.vjp(
                 problem.adjust, _scores(problem, q, k), _bias(problem, rows, columns)
             )
             seen = (
                 problem.visibility.sees(rows, columns, problem.k.length, problem.q.heads) & counts
             )
             weights = jnp.where(seen, jnp.exp(logits - lse), 0)
-            scores, bias = pull_back(weights * (_against(pull, v) - mean))
+            scores, bias = vjp(weights * (_against(d_out, v) - mean))
             scores *= problem.scale
             onto_keys = _onto_keys(scores * q.scales[..., None], q.values, kv_heads)
             return Gradients(
                 _add_at(sums.q, _weigh(k, scores).swapaxes(1, 2), {1: rows}),
                 _add_at(sums.k, onto_keys, {1: columns}),
-                _add_at(sums.v, _onto_keys(weights, pull, kv_heads), {1: columns}),
+                _add_at(sums.v, _onto_keys(weights, d_out, kv_heads), {1: columns}),
                 None if sums.bias is None else _add_at(sums.bias, bias, {2: rows, 3: columns}),
             )
 

@@ -11,8 +11,8 @@ import numpy as np
 from mxfp._arrays import ceil_div
 from mxfp._checkpoints.tensors import Entry
 from mxfp._checkpoints.trees import checked, to_device
-from mxfp._formats import E4M3, E5M2, E8M0, FORMATS, Format
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import E4M3, E5M2, E8M0, FORMATS, Format
+from mxfp._numerics.qtensor import QTensor
 
 _METHODS = ("fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors")
 _SCALES = ("weight_scale_inv", "weight_scale", "weight_scale_2", "weight_global_scale")

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import ml_dtypes
 import numpy as np
 
-from mxfp._formats import E4M3, E5M2, E8M0
+from mxfp._numerics.formats import E4M3, E5M2, E8M0
 
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,

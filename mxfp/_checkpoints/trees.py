@@ -15,8 +15,8 @@ import numpy as np
 
 from mxfp._arrays import ceil_div
 from mxfp._checkpoints.tensors import Entry, refuse
-from mxfp._formats import SCALE_DTYPES, Format, element_of
-from mxfp._qtensor import QTensor, blocks_of
+from mxfp._numerics.formats import SCALE_DTYPES, Format, element_of
+from mxfp._numerics.qtensor import QTensor, blocks_of
 
 VERSION = 1
 _LEAVES = ("values", "scales", "tensor_scale")

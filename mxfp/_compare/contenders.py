@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._axes import Axes, parse_dimension_numbers
-from mxfp._dot import describe_call, quantized_dot
-from mxfp._explain import explain
-from mxfp._formats import Format, Quantizer, block_length, element_of
-from mxfp._gemms import Dot
-from mxfp._qtensor import QTensor
-from mxfp._quantize import quantize
-from mxfp._qwix import NAMED_QTYPES, from_qwix
-from mxfp._recipes import Recipe
-from mxfp.backends.protocol import CONTRACT_LAST
+from mxfp._dot.axes import Axes, parse_dimension_numbers
+from mxfp._dot.dot import describe_call, quantized_dot
+from mxfp._dot.explain import explain
+from mxfp._dot.gradient import Dot
+from mxfp._dot.quantize import quantize
+from mxfp._dot.recipes import Recipe
+from mxfp._numerics.formats import Format, Quantizer, block_length, element_of
+from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qwix import NAMED_QTYPES, from_qwix
+from mxfp.backends.problem import CONTRACT_LAST
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import map_blocks
-from mxfp._formats import element_of
-from mxfp._qtensor import QTensor, blocks_of, multipliers, unpacked
+from mxfp._numerics.formats import element_of
+from mxfp._numerics.qtensor import QTensor, blocks_of, multipliers, unpacked
 from mxfp.backends import folding
-from mxfp.backends.protocol import CONTRACT_LAST
+from mxfp.backends.problem import CONTRACT_LAST
 
 # A float32 scale is a rounded quotient, so it can miss its block's largest value by this much.
 _SLACK = 1 + 2.0**-20

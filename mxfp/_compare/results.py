@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from mxfp._formats import check_name
+from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.capture import paths_in
-from mxfp._recipes import RECIPES, Recipe
+from mxfp._numerics.formats import check_name
 from mxfp._tables import Part, Printable, Table
 
 if TYPE_CHECKING:

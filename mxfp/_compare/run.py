@@ -12,12 +12,12 @@ from jax import lax
 from mxfp._compare import contenders, losses
 from mxfp._compare.contenders import Entry, Job
 from mxfp._compare.results import BASELINE, PEER, Comparison, Row
-from mxfp._devices import resolve_target
-from mxfp._dispatch import DOTS
-from mxfp._inputs import as_floats
-from mxfp._qtensor import QTensor
-from mxfp._qwix import is_qarray
-from mxfp._recipes import RECIPES, Recipe, RecipeLike, as_recipe
+from mxfp._dot.dispatch import DOTS
+from mxfp._dot.recipes import RECIPES, Recipe, RecipeLike, as_recipe
+from mxfp._numerics.inputs import as_floats
+from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qwix import is_qarray
+from mxfp._routing.devices import resolve_target
 from mxfp.backends import folding
 
 _SAMPLES = 5

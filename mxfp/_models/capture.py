@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mxfp._axes import parse_dimension_numbers
+from mxfp._dot.axes import parse_dimension_numbers
 from mxfp._models.functions import is_module, wrap
 from mxfp._models.matmuls import is_ragged, weight_last
 from mxfp._models.modules import as_function

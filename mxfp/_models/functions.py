@@ -8,9 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from mxfp._devices import DeviceLike
 from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import call_quantized
+from mxfp._routing.devices import DeviceLike
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._dot import quantized_dot
+from mxfp._dot.dot import quantized_dot
+from mxfp._dot.ragged import RAGGED_ROWS, quantized_ragged_dot
+from mxfp._dot.recipes import Recipe
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
-from mxfp._ragged import RAGGED_ROWS, quantized_ragged_dot
-from mxfp._recipes import Recipe
 
 
 class Verdict(NamedTuple):

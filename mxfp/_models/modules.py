@@ -10,10 +10,10 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from mxfp._devices import DeviceLike
 from mxfp._models.functions import is_module, wrap
 from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import named_leaves
+from mxfp._routing.devices import DeviceLike
 
 Model = TypeVar("Model")
 

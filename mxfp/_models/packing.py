@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from mxfp._formats import FormatLike, Quantizer
+from mxfp._dot.quantize import quantize
+from mxfp._dot.recipes import Recipe
 from mxfp._models import views
 from mxfp._models.functions import is_module
 from mxfp._models.matmuls import dimension_numbers, obstacle
@@ -16,10 +17,9 @@ from mxfp._models.modules import as_function, quantize_model
 from mxfp._models.provenance import Equation, Matmul, Program, is_view, scan_counts
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import named_leaves, trace
+from mxfp._numerics.formats import FormatLike, Quantizer
+from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import replaced
-from mxfp._qtensor import QTensor
-from mxfp._quantize import quantize
-from mxfp._recipes import Recipe
 
 
 class _Source(NamedTuple):

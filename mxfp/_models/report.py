@@ -6,18 +6,18 @@ from typing import Any
 
 import jax
 
-from mxfp._devices import resolve_target
-from mxfp._explain import explain
-from mxfp._formats import Format
+from mxfp._dot.explain import explain
+from mxfp._dot.quantize import quantize
+from mxfp._dot.ragged import check_ragged_backend
 from mxfp._models.functions import is_module
 from mxfp._models.matmuls import decide, dimension_numbers, is_ragged, obstacle, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import observing
-from mxfp._plan import Plan
+from mxfp._numerics.formats import Format
 from mxfp._pytrees import trace_abstractly
-from mxfp._quantize import quantize
-from mxfp._ragged import check_ragged_backend
+from mxfp._routing.devices import resolve_target
+from mxfp._routing.plan import Plan
 from mxfp._tables import Part, Printable, Table
 
 # An H100's rates, which place the break-even well enough for other accelerators too.

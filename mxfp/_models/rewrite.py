@@ -17,7 +17,7 @@ from mxfp._models import matmuls, views
 from mxfp._models.provenance import Matmul, Program, is_rewritable, scan_counts
 from mxfp._models.settings import Settings
 from mxfp._models.views import as_floats
-from mxfp._qtensor import QTensor
+from mxfp._numerics.qtensor import QTensor
 
 Body = Callable[..., list[Any]]
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import jax
 from jax.tree_util import DictKey, GetAttrKey
 
-from mxfp._devices import DeviceLike, resolve_target
-from mxfp._dispatch import check_backend
-from mxfp._formats import Format
-from mxfp._inputs import as_key
-from mxfp._recipes import Recipe, RecipeLike, as_recipe
+from mxfp._dot.dispatch import check_backend
+from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
+from mxfp._numerics.formats import Format
+from mxfp._numerics.inputs import as_key
+from mxfp._routing.devices import DeviceLike, resolve_target
 
 Rules: TypeAlias = RecipeLike | Mapping[str, RecipeLike]
 _PATHS_SHOWN = 40

@@ -15,8 +15,8 @@ from mxfp._models.matmuls import decide
 from mxfp._models.provenance import Matmul, Program, analyze
 from mxfp._models.rewrite import evaluate
 from mxfp._models.settings import Settings, path_name
+from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import replaced
-from mxfp._qtensor import QTensor
 
 Seen = list[tuple[list[Matmul], Settings]]
 _observer = contextvars.ContextVar[Seen | None]("observer", default=None)

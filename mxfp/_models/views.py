@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp import _meshes
 from mxfp._arrays import repeat_to
-from mxfp._formats import block_length, element_of
 from mxfp._models.provenance import Equation
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import block_length, element_of
+from mxfp._numerics.qtensor import QTensor
+from mxfp._sharding import meshes
 
 _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient"}
 _REARRANGEMENTS = {
@@ -139,9 +139,9 @@ def shard(x: Any, spec: jax.P, mesh: Any) -> tuple[Any, Any]:
     """`x` and its spec for a `shard_map`. A weight stays packed unless a shard cuts a block."""
     if not isinstance(x, QTensor):
         return x, spec
-    axes = _meshes.as_spec(spec, x.ndim)
+    axes = meshes.as_spec(spec, x.ndim)
     block = math.lcm(block_length(x.format) or 1, element_of(x.format).group)
     for axis in filter(None, (x.axis, x.cross_axis)):
-        if axes[axis] and x.shape[axis] % (block * _meshes.shard_count(mesh, axes[axis])):
+        if axes[axis] and x.shape[axis] % (block * meshes.shard_count(mesh, axes[axis])):
             return x.dequantize(), spec
-    return x, _meshes.leaf_specs(x, axes, mesh)
+    return x, meshes.leaf_specs(x, axes, mesh)

@@ -8,10 +8,10 @@ down, and lose whatever falls below fp8's smallest subnormal.
 import jax
 import jax.numpy as jnp
 
-from mxfp import _packing, _rounding
 from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
-from mxfp._formats import E5M2, FORMATS, Format, element_of
-from mxfp._qtensor import QTensor, blocks_of
+from mxfp._numerics import packing, rounding
+from mxfp._numerics.formats import E5M2, FORMATS, Format, element_of
+from mxfp._numerics.qtensor import QTensor, blocks_of
 
 
 def can_fold(format: Format) -> bool:
@@ -31,7 +31,7 @@ def row_code(largest_code: jax.Array, format: Format) -> jax.Array:
 
 def block_factor(code: jax.Array, row: jax.Array) -> jax.Array:
     """What a block's elements are multiplied by: its scale over the row's, from their codes."""
-    return _rounding.power_of_two(code - row + 127)
+    return rounding.power_of_two(code - row + 127)
 
 
 def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
@@ -43,7 +43,7 @@ def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
 
 def _factors(q: QTensor) -> tuple[jax.Array, jax.Array]:
     """Each block's factor, and each row's code."""
-    codes = _rounding.scale_codes(q.scales)
+    codes = rounding.scale_codes(q.scales)
     row = row_code(codes.max(axis=-1, keepdims=True), q.format)
     return materialize_on_cpu(block_factor(codes, row)), row
 
@@ -53,19 +53,19 @@ def fold(q: QTensor) -> QTensor:
     format, (factors, row) = folded_format(q.format), _factors(q)
 
     def fold_block(carriers: jax.Array, factor: jax.Array) -> jax.Array:
-        elements = _packing.from_carrier(carriers, element_of(q.format))
+        elements = packing.from_carrier(carriers, element_of(q.format))
         # Nothing can overflow, so the cast rounds correctly.
         return slide(elements, factor, q.format).astype(element_of(format).carrier)
 
     values = map_blocks(fold_block, q.values, blocks_of(q), factors)
-    return QTensor(values, _rounding.scale_from_code(row), None, format, -1, q.dtype)
+    return QTensor(values, rounding.scale_from_code(row), None, format, -1, q.dtype)
 
 
 def folds_exactly(q: QTensor) -> jax.Array:
     """Whether `fold(q)` has the very values of `q`."""
     fp8, (factors, _) = element_of(folded_format(q.format)), _factors(q)
     within = within_block_axes(q.ndim)
-    elements = _packing.from_carrier(split_blocks(q.values, blocks_of(q)), element_of(q.format))
+    elements = packing.from_carrier(split_blocks(q.values, blocks_of(q)), element_of(q.format))
     # In units of fp8's smallest subnormal, a folded element must be a whole number.
     units = factors * 2.0 ** (fp8.mantissa_bits - fp8.min_exponent)
     steps = elements * jnp.expand_dims(jnp.maximum(units, 2.0**-64), within)

@@ -10,12 +10,12 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp import _packing, _rounding
 from mxfp._arrays import ceil_div
-from mxfp._formats import Format, element_of
-from mxfp._qtensor import QTensor, multipliers
+from mxfp._numerics import packing, rounding
+from mxfp._numerics.formats import Format, element_of
+from mxfp._numerics.qtensor import QTensor, multipliers
 from mxfp.backends import folding
-from mxfp.backends.protocol import Operand
+from mxfp.backends.problem import Operand
 
 
 def as_prepared(q: QTensor, format: Format) -> Operand:
@@ -24,8 +24,8 @@ def as_prepared(q: QTensor, format: Format) -> Operand:
     is_mx = format.scale == "e8m0"
     if is_mx:
         if not element.is_fp8:
-            values = _packing.from_carrier(values, element).astype(values.dtype)
-        scales = jnp.broadcast_to(_rounding.to_e8m0(scales), (batch, rows, ceil_div(k, 32)))
+            values = packing.from_carrier(values, element).astype(values.dtype)
+        scales = jnp.broadcast_to(rounding.to_e8m0(scales), (batch, rows, ceil_div(k, 32)))
         format = Format(folding.folded_format(format).element, 32, "e8m0")
     elif format.block == "tensor":
         scales = jnp.broadcast_to(scales, (batch, rows, 1))

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._devices import Target
-from mxfp._formats import block_length, element_of
-from mxfp._qtensor import QTensor, multipliers
-from mxfp.backends.protocol import CONTRACT_LAST, Backend, Method, Operand, Problem
+from mxfp._numerics.formats import block_length, element_of
+from mxfp._numerics.qtensor import QTensor, multipliers
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Backend, Method
+from mxfp.backends.problem import CONTRACT_LAST, Operand, Problem
 
 
 def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

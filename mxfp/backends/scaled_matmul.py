@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp import _compat, _packing
+from mxfp import _compat
 from mxfp._arrays import crop, pad_to_multiple
-from mxfp._devices import Target
-from mxfp._formats import E8M0, FORMATS, element_of, is_mx_float
-from mxfp._qtensor import QTensor
-from mxfp.backends.protocol import Backend, Method, Problem, declines_floats
+from mxfp._numerics import packing
+from mxfp._numerics.formats import E8M0, FORMATS, element_of, is_mx_float
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Backend, Method
+from mxfp.backends.problem import Problem, declines_floats
 from mxfp.backends.reference import apply_row_scales
 
 _NVFP4 = FORMATS["nvfp4"]
@@ -54,7 +56,7 @@ def _fused_operand(q: QTensor) -> tuple[jax.Array, jax.Array]:
     scales = pad_to_multiple(q.scales, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE})
     if not element.is_fp8:
         dtype = element.carrier if scales.dtype == E8M0 else jnp.float4_e2m1fn
-        values = _packing.from_carrier(values, element).astype(dtype)
+        values = packing.from_carrier(values, element).astype(dtype)
     return values, scales
 
 

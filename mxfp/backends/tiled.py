@@ -9,18 +9,12 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
-from mxfp._devices import Target
-from mxfp._formats import Format, block_length, element_of
-from mxfp._qtensor import QTensor, multipliers
+from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._numerics.qtensor import QTensor, multipliers
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Backend, Method
 from mxfp.backends import folding, reference
-from mxfp.backends.protocol import (
-    CONTRACT_LAST,
-    Backend,
-    Method,
-    Operand,
-    Problem,
-    declines_floats,
-)
+from mxfp.backends.problem import CONTRACT_LAST, Operand, Problem, declines_floats
 
 
 def declines(problem: Problem, target: Target) -> str | None:

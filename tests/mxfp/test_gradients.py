@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import mxfp
-from mxfp._noise import hadamard_signs
+from mxfp._numerics.noise import hadamard_signs
 from tests import oracle
 
 dot = functools.partial(mxfp.quantized_dot, backend="reference")

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
-from mxfp._devices import Target
-from mxfp._formats import FORMATS
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import FORMATS
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
 from mxfp.backends.hopper import declines_target
-from mxfp.backends.protocol import Method
 
 _FLASH_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
 _DECODE_FORMATS = [*_FLASH_FORMATS, FORMATS["nvfp4"]]

@@ -15,13 +15,13 @@ import numpy as np
 from jax import lax
 
 from mxfp._arrays import pad_to_multiple
-from mxfp._devices import Target
+from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._routing.devices import Target
 from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
 from mxfp.attention.backends.protocol import Problem, Solution
 from mxfp.attention.backends.tiled import Softmax
-from mxfp.backends.hopper import pairs, threads
-from mxfp.backends.hopper.launch import Ref, launch
-from mxfp.backends.hopper.threads import regroup, spread, stack
 
 _KEYS, _QUERIES, _WARPS = 128, 16, 4
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
@@ -31,7 +31,7 @@ _LOWEST = -1e30
 class _Queries(NamedTuple):
     """Sets of 16 queries: the arrays are [B, K, sets, ...], or one set's part of those."""
 
-    values: Any  # [16, H] bf16, ordered as `pairs.decode` orders a key.
+    values: Any  # [16, H] bf16, ordered as `bf16x2.decode` orders a key.
     scales: Any  # [16], times the softmax scale.
     bounds: Any  # [16, 2]: the first key, and one past the last.
     tiles: Any  # The only tiles to read, and then -1; or None.
@@ -48,7 +48,7 @@ def _decode_values(
     """Two tokens in each word. Past `live`, all is finite."""
     if v.element is None:
         words = jnp.where(spread(keys, words) < live, words, 0)
-    words = pairs.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
+    words = bf16x2.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
     if codes is None:
         return v.decode(words, None, None)
     codes = jnp.where(spread(keys, codes) < live, codes, 0)
@@ -72,11 +72,11 @@ def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Ar
 
 def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, share: Any) -> Any:
     """The warp's softmax over this block's `share` of the tiles."""
-    (warp, g, t), (begin, end, live) = threads.place(), share
+    (warp, g, t), (begin, end, live) = registers.place(), share
     rows = stack([g, g + 8])
     q = load_queries(queries.values)
-    q_scales = threads.load(queries.scales, rows * 4, 4, jnp.float32)
-    bounds = threads.load(queries.bounds, rows * 8, 8, jnp.int32)
+    q_scales = registers.load(queries.scales, rows * 4, 4, jnp.float32)
+    bounds = registers.load(queries.bounds, rows * 8, 8, jnp.int32)
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
 
     def start_of(step: jax.Array) -> jax.Array:
@@ -93,11 +93,11 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
         v_scales = v.load_row_scales(start)
         values = v.load(keys, g, 8)
         if looks_ahead:
-            threads.pin()
-        logits = threads.mma(q, k.decode(words, codes, codes), threads.full((2, 4, 2), 0))
+            registers.pin()
+        logits = registers.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         if looks_ahead:
             loaded = k.load_keys(start_of(step + 1))
-            threads.pin()
+            registers.pin()
         logits = _times(regroup(lambda x: x.reshape(2, 8), logits), k_scales)
         logits *= spread(q_scales, logits)
         if softcap:
@@ -107,23 +107,23 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
         seen = (at >= low) & (at < high)
         logits = jnp.where(seen, logits, -jnp.inf)
         new_top = jnp.maximum(
-            top, threads.across_quad(jnp.maximum, threads.reduce(jnp.maximum, logits))
+            top, registers.across_quad(jnp.maximum, registers.reduce(jnp.maximum, logits))
         )
         weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
-        total = total * decay + threads.reduce(jnp.add, weights)
+        total = total * decay + registers.reduce(jnp.add, weights)
         weights = jnp.where(seen, _times(weights, v_scales), 0)
-        p = pairs.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
+        p = bf16x2.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
         decoded = regroup(np.transpose, _decode_values(v, *values, keys, live))
-        return new_top, total, threads.mma(p, decoded, weighted * spread(decay, weighted)), loaded
+        return new_top, total, registers.mma(p, decoded, weighted * spread(decay, weighted)), loaded
 
-    sums = threads.full([2], 0), threads.full((2, v.tokens.dim // 8, 2), 0)
+    sums = registers.full([2], 0), registers.full((2, v.tokens.dim // 8, 2), 0)
     state = (
-        threads.full([2], _LOWEST),
+        registers.full([2], _LOWEST),
         *sums,
         k.load_keys(start_of(begin)) if looks_ahead else None,
     )
     top, total, weighted, _ = lax.fori_loop(begin, end, add_tile, state)
-    return top, threads.across_quad(jnp.add, total), weighted
+    return top, registers.across_quad(jnp.add, total), weighted
 
 
 def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
@@ -137,12 +137,12 @@ def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
     queries = jax.tree.map(lambda ref: ref.at[own], queries)
     top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits))
 
-    (warp, g, t), share = threads.place(), (*own, lax.axis_index("split"))
+    (warp, g, t), share = registers.place(), (*own, lax.axis_index("split"))
     row = stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
     both = regroup(lambda *xs: np.stack(xs, -1), top, total)
-    threads.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
+    registers.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
     channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    threads.store(weighted_sums.at[share], row * (4 * dim) + spread(t, row) * dim, channels)
+    registers.store(weighted_sums.at[share], row * (4 * dim) + spread(t, row) * dim, channels)
 
 
 def _in_sets(problem: Problem, x: jax.Array) -> jax.Array:

@@ -23,8 +23,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div
-from mxfp._devices import Target
-from mxfp._formats import E4M3
+from mxfp._mosaic import warpgroups
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.sizes import SLAB
+from mxfp._mosaic.warpgroups import load_vector, spread
+from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp._numerics.formats import E4M3
+from mxfp._routing.devices import Target
 from mxfp.attention.backends.hopper.flash_inputs import (
     KEYS,
     QUERIES,
@@ -34,11 +39,6 @@ from mxfp.attention.backends.hopper.flash_inputs import (
     to_arrays,
 )
 from mxfp.attention.backends.protocol import Problem, Solution
-from mxfp.backends.hopper import warpgroups
-from mxfp.backends.hopper.launch import Ref
-from mxfp.backends.hopper.tiling import SLAB
-from mxfp.backends.hopper.warpgroups import load_vector, spread
-from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
 
 _STAGES = 4
 _HEADROOM = 8  # The largest weight is 2^8, so that small ones stay within fp8's range.
@@ -104,7 +104,7 @@ class _Block:
 def _copy_run(block: _Block, run: _Run) -> None:
     memory, shared = block.memory, block.shared
     head = lax.div(run.head, memory.q.shape[2] // memory.v.shape[1])
-    # The copy engine pads a head of 64 with zeros. Pallas allows that only from a traced start.
+    # TMA pads a head of 64 with zeros. Pallas allows that only from a traced start.
     channels = pl.ds(0 * run.batch, 128)
     plgpu.barrier_wait(shared.q_empty.at[0])
     queries = memory.q.at[run.batch, pl.ds(run.row, QUERIES), run.head, channels]

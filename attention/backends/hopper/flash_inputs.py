@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
-from mxfp._formats import E4M3, Format, Quantizer
-from mxfp._qtensor import QTensor, multipliers
-from mxfp._rounding import to_e8m0
+from mxfp._mosaic.sizes import SLAB
+from mxfp._mosaic.wgmma import register_order
+from mxfp._numerics.formats import E4M3, Format, Quantizer
+from mxfp._numerics.qtensor import QTensor, multipliers
+from mxfp._numerics.rounding import to_e8m0
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Problem
 from mxfp.backends import prepared
-from mxfp.backends.hopper import passes
-from mxfp.backends.hopper.tiling import SLAB
-from mxfp.backends.hopper.wgmma import register_order
-from mxfp.backends.protocol import Operand
+from mxfp.backends.hopper.quantize import passes
+from mxfp.backends.problem import Operand
 
 KEYS, WARPGROUPS = 128, 3  # Keys in a tile, and slabs in a run of queries.
 QUERIES = WARPGROUPS * SLAB

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp._mosaic import registers
+from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
-from mxfp.backends.hopper import threads
-from mxfp.backends.hopper.launch import Ref, launch
-from mxfp.backends.hopper.threads import regroup, spread, stack
 
 _QUERIES, _WARPS = 16, 4
 
@@ -23,32 +23,32 @@ def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
     own = (lax.div(index, sets * runs), lax.rem(lax.div(index, runs), sets))
     run = lax.rem(index, runs)
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
-    (warp, g, t), q = threads.place(), load_queries(queries.at[own])
+    (warp, g, t), q = registers.place(), load_queries(queries.at[own])
     own_rows = stack([g, g + 8])
-    limit = threads.load(limits.at[own], own_rows * 4, 4, jnp.int32)
+    limit = registers.load(limits.at[own], own_rows * 4, 4, jnp.int32)
 
     def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
         start = (run * _WARPS + warp) * block_size + step * 32
         words, codes = keys.load_keys(start, last)
         at = stack([start + t * 8 + i for i in range(8)])
         if (scales := keys.tokens.row_scales) is not None:
-            scales = threads.load(scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
-        threads.pin()
-        scores = threads.mma(q, keys.decode(words, codes, codes), threads.full((2, 4, 2), 0))
+            scales = registers.load(scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
+        registers.pin()
+        scores = registers.mma(q, keys.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         scores = regroup(lambda x: x.reshape(2, 8), scores)
         if scales is not None:
             scores *= spread(regroup(lambda x: x[:, 0], scales), scores, axis=1)
         scores = jnp.where(spread(at, scores, axis=1) < spread(limit, scores), scores, -jnp.inf)
-        return jnp.maximum(best, threads.reduce(jnp.maximum, scores))
+        return jnp.maximum(best, registers.reduce(jnp.maximum, scores))
 
     live = functools.reduce(jnp.maximum, (limits[*own, i] for i in range(rows)))
     steps = (run * _WARPS * block_size < live).astype(jnp.int32) * (block_size // 32)
-    best = threads.across_quad(
-        jnp.maximum, lax.fori_loop(0, steps, add_keys, threads.full([2], -jnp.inf))
+    best = registers.across_quad(
+        jnp.maximum, lax.fori_loop(0, steps, add_keys, registers.full([2], -jnp.inf))
     )
     offsets = (own_rows * _WARPS + spread(warp, own_rows)) * 4
     offsets = jnp.where((own_rows < rows) & (spread(t, own_rows) == 0), offsets, -1)
-    threads.store(out.at[*own, run], offsets, regroup(lambda x: x[:, None], best))
+    registers.store(out.at[*own, run], offsets, regroup(lambda x: x[:, None], best))
 
 
 def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Loads cached tokens straight into registers, as operands of `threads.mma`.
+"""Loads cached tokens straight into registers, as operands of `registers.mma`.
 
 A warp takes 32 tokens. Lane 4g + t holds a quarter t of a key's channels, or an eighth g of a
 value's. Its scores are those of queries g and g + 8 with the keys 8t to 8t + 7.
@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from mxfp._arrays import ceil_div
-from mxfp._formats import Element, element_of
+from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._numerics.formats import Element, element_of
 from mxfp.attention._tokens import Tokens
-from mxfp.backends.hopper import pairs, threads
-from mxfp.backends.hopper.launch import Ref
-from mxfp.backends.hopper.threads import regroup, spread, stack
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,42 +38,42 @@ class Stream:
         """The words of one `part` of each of `keys`, and the bytes of its block scales."""
         values, scales = self.tokens.values, self.tokens.scales
         size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
-        words = threads.load(values, keys * size + part * (size // parts), size // parts)
+        words = registers.load(values, keys * size + part * (size // parts), size // parts)
         if scales is None or not self.has_blocks:
             return words, None
         blocks = scales.shape[1]
         first = keys * blocks + lax.div(part * blocks, parts)
-        codes = [threads.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
+        codes = [registers.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
         return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
 
     def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
-        words = pairs.decode(words, self.element)
+        words = bf16x2.decode(words, self.element)
         if low is None or self.tokens.format is None:
             return words
-        return pairs.scaled(
-            words, pairs.decode_scales(low | (high << 16), self.tokens.format.scale)
+        return bf16x2.scaled(
+            words, bf16x2.decode_scales(low | (high << 16), self.tokens.format.scale)
         )
 
     def load_row_scales(self, start: jax.Array) -> jax.Array | None:
         """Those of the thread's eight logits."""
         if (scales := self.tokens.row_scales) is None:
             return None
-        return threads.load(scales, start * 4 + threads.place()[2] * 32, 32, jnp.float32)
+        return registers.load(scales, start * 4 + registers.place()[2] * 32, 32, jnp.float32)
 
     def load_keys(self, start: jax.Array, last: int | None = None) -> tuple[jax.Array, Any]:
         """`load`, for the warp's keys. Any past `last` repeat that one."""
-        _, g, t = threads.place()
+        _, g, t = registers.place()
         keys = stack([start + (g >> 1) * 8 + (g & 1) + 2 * j for j in range(4)])
         return self.load(keys if last is None else jnp.minimum(keys, last), t, 4)
 
 
 def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
-    """Puts the channels of `q` in the order that `pairs.decode` gives those of `keys`."""
+    """Puts the channels of `q` in the order that `bf16x2.decode` gives those of `keys`."""
     codes = 16 // element_of(keys.format).bits if keys.format else 1
     return q.reshape(*q.shape[:-1], -1, 2, codes).mT.reshape(q.shape)
 
 
 def load_queries(ref: Ref) -> jax.Array:
     """The thread's words of 16 bf16 queries."""
-    (_, g, t), quarter = threads.place(), ref.shape[1] // 2
-    return threads.load(ref, stack([((g + i) * 4 + t) * quarter for i in (0, 8)]), quarter)
+    (_, g, t), quarter = registers.place(), ref.shape[1] // 2
+    return registers.load(ref, stack([((g + i) * 4 + t) * quarter for i in (0, 8)]), quarter)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import jax
 
-from mxfp._devices import Target
-from mxfp._formats import Quantizer, block_length, is_mx_float
-from mxfp._qtensor import QTensor
+from mxfp._numerics.formats import Quantizer, block_length, is_mx_float
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Target
+from mxfp._routing.protocol import Backend, Method
 from mxfp.backends.hopper.support import (
     declines,
     declines_operand,
@@ -19,15 +20,15 @@ from mxfp.backends.hopper.support import (
     slower,
     tokens_and_weight,
 )
-from mxfp.backends.protocol import Backend, Method, Operand, Problem
+from mxfp.backends.problem import Operand, Problem
 
 __all__ = [
     "BACKEND",
     "declines_operand",
     "declines_quantize",
     "declines_target",
+    "encode",
     "prepare",
-    "quantize",
 ]
 
 
@@ -54,7 +55,7 @@ def prepare(first: Operand, second: Operand) -> Sequence[QTensor]:
     return run.prepare(first, second)
 
 
-def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
+def encode(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
     from mxfp.backends.hopper import run
 
     return run.quantize(x, quantizer, axis)

@@ -4,7 +4,7 @@ A persistent block has one warpgroup that copies and up to three that multiply. 
 truncate their running sum to about 14 bits, so each step of K starts a fresh sum and adds
 it into float32 registers. While one warpgroup adds, another has the tensor cores.
 
-The copy engine reads zeros past an edge and drops writes there, so any size works.
+TMA reads zeros past an edge and drops writes there, so any size works.
 """
 
 import dataclasses
@@ -21,15 +21,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp.backends.hopper import warpgroups
-from mxfp.backends.hopper.launch import Ref
-from mxfp.backends.hopper.tiling import COLUMNS, SLAB, STEP, Tiling
-from mxfp.backends.hopper.warpgroups import load_vector, spread
-from mxfp.backends.hopper.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp._mosaic import warpgroups
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
+from mxfp._mosaic.warpgroups import load_vector, spread
+from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp.backends.hopper.tiling import Tiling
 
 _SHARED_BYTES = 226 * 1024
 _MAX_STAGES = 8
-_ALIGNMENT = 16  # The copy engine needs rows to start at a multiple of this many bytes.
+_ALIGNMENT = 16  # TMA needs rows to start at a multiple of this many bytes.
 _SNAKE_WIDTH = 8  # Tiles in flight form a patch this wide, which stays in the L2 cache.
 
 

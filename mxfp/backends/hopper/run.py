@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from mxfp._arrays import ceil_div, repeat_to
-from mxfp._devices import Target
-from mxfp._encoding import default_cross_axis, per_tensor_shape
-from mxfp._formats import Quantizer, block_length
-from mxfp._qtensor import QTensor
+from mxfp._mosaic.sizes import STEP
+from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
+from mxfp._numerics.formats import Quantizer, block_length
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Target
 from mxfp.backends import folding, prepared
-from mxfp.backends.hopper import passes
 from mxfp.backends.hopper.gemm import Config, gemm
+from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.hopper.support import declines_format, plan_weight_only, tokens_and_weight
-from mxfp.backends.hopper.tiling import STEP, choose_tiling
-from mxfp.backends.hopper.weight_only import weight_only_gemm
-from mxfp.backends.protocol import Operand, Problem
+from mxfp.backends.hopper.tiling import choose_tiling
+from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
+from mxfp.backends.problem import Operand, Problem
 
 
 def _as_a_pass_takes_it(operand: Operand) -> Operand:

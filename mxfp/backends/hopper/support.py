@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from mxfp import _compat
-from mxfp._devices import Target
-from mxfp._formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
-from mxfp._qtensor import QTensor
+from mxfp._mosaic.sizes import STEP
+from mxfp._numerics.formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._numerics.qtensor import QTensor
+from mxfp._routing.devices import Target
 from mxfp.backends import reference
-from mxfp.backends.hopper.tiling import STEP, WeightTiling, choose_weight_tiling
-from mxfp.backends.protocol import Operand, Problem, declines_floats
+from mxfp.backends.hopper.tiling import WeightTiling, choose_weight_tiling
+from mxfp.backends.problem import Operand, Problem, declines_floats
 
 _LARGE_WEIGHT = 2**22  # Values.
 

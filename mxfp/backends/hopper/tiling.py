@@ -6,10 +6,8 @@ import math
 from typing import NamedTuple
 
 from mxfp._arrays import ceil_div
+from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 
-SLAB = 64  # Rows of one wgmma.
-COLUMNS = 128
-STEP = 128  # Bytes along K in a stage: one swizzled row of shared memory.
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _BYTES_PER_NANOSECOND = 3000
 _LAUNCH_TIME = 2500  # Nanoseconds.

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import mxfp
-from mxfp._qtensor import unpacked
+from mxfp._numerics.qtensor import unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.hopper.tiling import TILINGS, WeightTiling, choose_tiling, choose_weight_tiling
-from mxfp.backends.protocol import Operand
+from mxfp.backends.problem import Operand
 from tests import hardware, oracle
 
 pytestmark = hardware.needs_kernels
@@ -73,7 +73,7 @@ def test_quantize_other_ranks_and_dtypes(format, shape, axis, dtype, rule, rng):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp4"])
 def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
-    from mxfp.backends.hopper import passes
+    from mxfp.backends.hopper.quantize import passes
 
     x = jnp.asarray(awkward(rng, shape))[None]
     q = mxfp.quantize(x, format, backend="reference")
@@ -86,7 +86,7 @@ def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("format", ["mxfp8", "fp8"])
 def test_two_passes_share_a_kernel(format, shape, rng):
-    from mxfp.backends.hopper import passes
+    from mxfp.backends.hopper.quantize import passes
 
     x, quantizer = jnp.asarray(awkward(rng, shape))[None], mxfp.Quantizer(format)
     operands = Operand(x, quantizer), Operand(x.mT, quantizer, transposed=True)
@@ -98,7 +98,7 @@ def test_two_passes_share_a_kernel(format, shape, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("format", ["fp8_block", "fp8_block2d"])
 def test_quantize_both_ways(format, shape, rng):
-    from mxfp.backends.hopper import passes
+    from mxfp.backends.hopper.quantize import passes
 
     x = jnp.asarray(awkward(rng, shape))[None]
     results = jax.jit(passes.quantize_both_ways)(Operand(x, mxfp.Quantizer(format), True))
@@ -109,7 +109,7 @@ def test_quantize_both_ways(format, shape, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("transposed", "hadamard"), [(False, None), (True, 32), (True, 16)])
 def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, shape, rng):
-    from mxfp.backends.hopper import passes
+    from mxfp.backends.hopper.quantize import passes
 
     x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
     operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, jnp.uint32(7))
@@ -222,7 +222,7 @@ def check_weight_only(multiply, format, m, rng):
 
 @pytest.mark.parametrize(("format", "reading", "rows", "m"), WEIGHT_ONLY)
 def test_weight_only_kernel(format, reading, rows, m, rng):
-    from mxfp.backends.hopper.weight_only import weight_only_gemm
+    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 
     tokens, splits = (128, 1) if m > 100 else (16, 2)
     tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")

@@ -1,0 +1,1 @@
+"""The quantized dot, the einsum and the ragged dot, with their gradients."""

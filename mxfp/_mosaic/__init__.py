@@ -1,0 +1,1 @@
+"""What all the Mosaic GPU kernels share."""

@@ -1,0 +1,150 @@
+"""Decodes packed elements, exactly, into the words of two bf16 that `registers.mma` takes.
+
+Hopper has no cast from fp8 or fp4 to bf16. So a code's bits are moved to the bottom of bf16's
+exponent, where subnormals line up too, and one multiplication corrects the bias.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._mosaic import registers
+from mxfp._mosaic.registers import halves, instruction, regroup
+from mxfp._numerics.formats import ELEMENTS, Element
+
+_BOTH = 0x00010001
+
+
+def _from_halves(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint32)
+
+
+def pack(x: jax.Array) -> jax.Array:
+    """Rounds float32 registers [..., 2] to one word each."""
+    low, high = (regroup(lambda x, i=i: x[..., i], x) for i in range(2))
+    return instruction(
+        "cvt.rn.bf16x2.f32 $0, $2, $1;", lambda *xs: _from_halves(jnp.stack(xs, -1)), low, high
+    )
+
+
+def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:  # XLA flushes a subnormal `a`.
+        bits, x, y = lax.bitcast_convert_type(a, jnp.uint16), halves(a), halves(b)
+        fraction = jnp.copysign((bits & 0x7F).astype(jnp.float32) / 128, x)
+        small = fraction * lax.optimization_barrier(y * 2.0**-126)
+        return _from_halves(jnp.where(bits & 0x7F80 == 0, small, x * y))
+
+    return instruction("mul.rn.bf16x2 $0, $1, $2;", meaning, a, b)
+
+
+def times_power(words: jax.Array, exponent: int) -> jax.Array:
+    return multiply(
+        words, registers.full(words.shape[:-1], _BOTH * ((127 + exponent) << 7), jnp.uint32)
+    )
+
+
+def pick_bytes(selector: int | jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    """Each hex digit picks a byte of the two words; with 8 added, that byte's sign, repeated."""
+
+    def meaning(low: jax.Array, high: jax.Array, selector: jax.Array) -> jax.Array:
+        def byte(digit: jax.Array) -> jax.Array:
+            value = jnp.where(digit & 4 == 0, low, high) >> (digit & 3) * 8 & 0xFF
+            return jnp.where(digit & 8 == 0, value, (value >> 7) * 0xFF)
+
+        return functools.reduce(jnp.add, (byte(selector >> 4 * i) << 8 * i for i in range(4)))
+
+    if isinstance(selector, int):
+        selector = registers.full((), selector, jnp.uint32)
+    selectors = registers.spread(selector.astype(jnp.uint32), low)
+    return instruction("prmt.b32 $0, $1, $2, $3;", meaning, low, high, selectors)
+
+
+def join(selector: int | jax.Array, words: jax.Array) -> jax.Array:
+    """`pick_bytes` of registers [..., 2]."""
+    return pick_bytes(selector, *(regroup(lambda x, i=i: x[..., i], words) for i in range(2)))
+
+
+def _in_turn(*xs: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., n * len(xs)], taking one from each of `xs` in turn."""
+    return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *xs)
+
+
+def interleave(words: jax.Array) -> jax.Array:
+    """Registers [..., 2, n] of two rows as [..., 2n], each with 16 bits from either row."""
+    first, second = (regroup(lambda x, i=i: x[..., i, :], words) for i in range(2))
+    return _in_turn(*(pick_bytes(selector, first, second) for selector in (0x5410, 0x7632)))
+
+
+def bias_of(element: Element) -> int:
+    """The power of two by which `decode` must multiply."""
+    return 126 + element.min_exponent
+
+
+def _place_e2m1(codes: jax.Array, shift: int) -> jax.Array:
+    """Each half's only code is `shift` bits up. Two copies place its magnitude and its sign."""
+    return (codes * (0x1040 >> shift)) & np.uint32(0x81C0 * _BOTH)
+
+
+def decode(
+    words: jax.Array, element: Element | None, rebias: bool = True, by_bytes: bool = False
+) -> jax.Array:
+    """Registers [..., n] of e4m3 or e2m1 codes as [..., n * f], where 16 bits hold f codes.
+
+    Each result has one code from either half of its word, or `by_bytes`, the two e2m1 codes of a
+    byte, which costs more. With no `element`, they are bf16. e4m3's NaN is read as 480: its scale
+    carries the NaN. Without `rebias`, that multiplication is left to the caller.
+    """
+    if element is None:
+        return words
+    if element.bits == 8:
+        extended = (pick_bytes(selector, words, words) for selector in (0xA280, 0xB391))
+        fields = [(x << 4) & np.uint32(0x87F0 * _BOTH) for x in extended]
+    elif by_bytes:
+        low, high = (x & (0x0F0F * _BOTH) for x in (words, words >> 4))
+        fields = [_place_e2m1(pick_bytes(0x8480 + 0x101 * i, low, high), 0) for i in range(4)]
+    else:
+        fields = [
+            _place_e2m1(x & (0xF * _BOTH << shift), shift)
+            for x in (words, words >> 8)
+            for shift in (0, 4)
+        ]
+    return times_power(_in_turn(*fields), bias_of(element)) if rebias else _in_turn(*fields)
+
+
+def widen_bytes(words: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., 2n], with a byte in each half."""
+    zeros = registers.full(words.shape[:-1], 0, jnp.uint32)
+    return _in_turn(*(pick_bytes(selector, words, zeros) for selector in (0x4140, 0x4342)))
+
+
+def repeat_halves(words: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., 2n], each with one half twice. A multiplication does it free."""
+
+    def repeat(half: int) -> jax.Array:
+        moves = f"mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}};"
+        template = f"{{.reg .b16 h0, h1; {moves}}}"
+        return instruction(template, lambda x: (x >> 16 * half & 0xFFFF) * _BOTH, words)
+
+    return _in_turn(repeat(0), repeat(1))
+
+
+def decode_scales(codes: jax.Array, scale_type: str) -> jax.Array:
+    """Words with an e8m0 or e4m3 scale byte in each half. e8m0's NaN becomes infinite."""
+    if scale_type == "e8m0":
+        return codes << 7
+
+    def meaning(marks: jax.Array, scales: jax.Array) -> jax.Array:
+        return _from_halves(jnp.where(jnp.isinf(halves(marks)), jnp.nan, halves(scales)))
+
+    marks = (codes << 8) + 0x80 * _BOTH  # Only NaN's code makes an infinity, and 0 times it NaN.
+    template = "{.reg .b32 zero; mov.b32 zero, 0; fma.rn.bf16x2 $0, $1, zero, $2;}"
+    return instruction(template, meaning, marks, times_power(codes << 4, bias_of(ELEMENTS["e4m3"])))
+
+
+def scaled(words: jax.Array, scales: jax.Array) -> jax.Array:
+    """Multiplies registers [..., n] by the scales [..., blocks] of equal runs of them."""
+    run = words.shape[-2] // scales.shape[-2]
+    return multiply(words, registers.regroup(lambda s: np.repeat(s, run, -1), scales))

@@ -1,0 +1,5 @@
+"""Sizes that the hardware fixes. This imports no Mosaic, so planning works on any jax."""
+
+SLAB = 64  # Rows of one wgmma.
+COLUMNS = 128
+STEP = 128  # Bytes along K in a stage: one swizzled row of shared memory.

@@ -1,0 +1,96 @@
+"""What kernels share in which one warpgroup copies and the others multiply."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.sizes import COLUMNS, SLAB
+from mxfp._mosaic.wgmma import SWIZZLE
+
+_SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
+STORE_BYTES = _SLOTS * SLAB * _SLOT_WIDTH
+# Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+
+
+def specialize(
+    count: int, vacancies: Sequence[Ref], copy: Callable[[], None], multiply: Callable[[], None]
+) -> None:
+    """Runs `multiply` in the first `count` warpgroups, and `copy` in one more.
+
+    `vacancies` are arrays of barriers that tell `copy` when a buffer is free. All start so.
+    """
+    barriers = [array.at[i] for array in vacancies for i in range(array.shape[0])]
+    warpgroup = lax.axis_index("warpgroup")
+
+    @pl.when(warpgroup == count)
+    def _() -> None:
+        if count in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[count][0], action="decrease")
+        copy()
+        for barrier in barriers:  # A block must outlive all arrivals, its neighbour's too.
+            plgpu.barrier_wait(barrier)
+
+    @pl.when(warpgroup < count)
+    def _() -> None:
+        if count in _REGISTERS:
+            plgpu.set_max_registers(_REGISTERS[count][1], action="increase")
+        for barrier in barriers:
+            plgpu.barrier_arrive(barrier)
+        multiply()
+        plgpu.wait_smem_to_gmem(0)
+
+
+def load_vector(ref: Ref, axis: int) -> jax.Array:
+    """A value for each row (`axis` 0) or column of a slab, in the threads that hold those."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+
+def spread(vector: jax.Array, axis: int, columns: int = COLUMNS) -> jax.Array:
+    """Broadcasts such a vector over the slab."""
+    matrix = lax.broadcast_in_dim(vector, (SLAB, columns), [axis])
+    return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)
+
+
+def zeros(columns: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((SLAB, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def launch_persistent(
+    kernel: Callable[..., None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    workers: int,
+    count: int,
+    **options: Any,
+) -> list[jax.Array]:
+    """Launches blocks along the axis "worker", each with `count` warpgroups and one that copies."""
+    options |= {"num_threads": count + 1, "thread_name": "warpgroup"}
+    return launch(kernel, inputs, outputs, grid=(workers,), grid_names=("worker",), **options)
+
+
+def store_buffers(count: int, dtype: np.dtype) -> Any:
+    shape = (count, _SLOTS, SLAB, _SLOT_WIDTH // dtype.itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(SWIZZLE,))
+
+
+def store_slab(
+    slab: jax.Array, buffers: Ref, out: Ref, rows: tuple[Any, ...], column: jax.Array | int
+) -> None:
+    """Writes an accumulator to `out[*rows, column:]`, less what lies past an edge."""
+    (slots, _, width), slab = buffers.shape, slab.astype(out.dtype)
+    for first in range(0, slab.shape[1], slots * width):
+        starts = list(enumerate(range(first, slab.shape[1], width)[:slots]))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for slot, start in starts:
+            buffers.at[slot][...] = slab[:, start : start + width]
+        plgpu.commit_smem()
+        for slot, start in starts:
+            plgpu.copy_smem_to_gmem(buffers.at[slot], out.at[*rows, pl.ds(column + start, width)])

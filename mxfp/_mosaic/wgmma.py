@@ -1,0 +1,214 @@
+"""The warpgroup product, in inline PTX, and in plain Pallas for the interpreter."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from mxfp import _compat
+from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
+from mxfp._mosaic.launch import Ref
+from mxfp._numerics.formats import E4M3, E5M2
+
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", np.dtype(jnp.bfloat16): "bf16"}
+# High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
+_DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
+_FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
+
+
+class Relay(NamedTuple):
+    """Hardware barriers with which warpgroups take the tensor cores in turn."""
+
+    own: jax.Array | None  # None: the warpgroup has its turn already.
+    next: jax.Array | None  # None: it keeps the turn.
+
+    @classmethod
+    def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
+        """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
+        own = warpgroup + _FIRST_FREE_BARRIER
+        relay = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+        pl.when(warpgroup == warpgroups - 1)(lambda: _barrier("arrive", relay.next))
+        return relay
+
+    def take(self) -> None:
+        _barrier("sync", self.own)
+
+
+def _barrier(operation: str, number: jax.Array | None) -> None:
+    if _compat.interpreting_kernels():
+        return
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT(())])
+    def emit(_: Any, number: Any) -> None:
+        void, ptx = ir.Type.parse("!llvm.void"), f"bar.{operation} $0, 256;"
+        llvm.inline_asm(void, [number.registers.item()], ptx, "r", has_side_effects=True)
+
+    emit(number)
+
+
+def _wgmma_ptx(
+    operands: dict[str, list[str]], instruction: str, depth: int, fence: bool, pending: bool
+) -> str:
+    """`operands` holds the placeholders of each of `tensor_core_product`'s arguments."""
+    in_registers = len(operands["a"]) > 1
+    lines = [".reg .b32 low; .reg .b64 a, b;"]
+    for name in ("b",) if in_registers else ("a", "b"):
+        (address,) = operands[name]
+        lines += [f"bfe.u32 low, {address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+    lines += [SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;" for own in operands["own"]]
+    lines += ["wgmma.fence.sync.aligned;"]
+    for step in range(depth // 32):
+        a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
+        keep_sum = int(bool(operands["start"]) or step > 0)
+        signs = "1, 1" + ", 0" * instruction.endswith("bf16")  # The 0 is "not transposed".
+        lines += [
+            f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {signs};"
+        ]
+        # 32 bytes on, in units of 16.
+        lines += ["add.s64 b, b, 2;" + " add.s64 a, a, 2;" * (not in_registers)]
+    lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
+    lines += [f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {int(pending)};"]
+    return "{\n" + "\n".join(lines) + "\n}"
+
+
+def _as_operand_registers(a: Any) -> list[Any]:
+    """An accumulator's pairs, four bytes to a register, as `wgmma` takes them."""
+    i16, i32 = (ir.IntegerType.get_signless(bits) for bits in (16, 32))
+    if isinstance(a.mlir_dtype, ir.BF16Type):
+        return [llvm.bitcast(i32, pair) for pair in a.registers.flat]
+    pairs = a.registers.reshape(-1, 2, 2).transpose(0, 2, 1).reshape(-1, 2)
+    halves = [[mgpu.utils.bitcast(pair, i16) for pair in two] for two in pairs]
+    return [
+        llvm.bitcast(i32, vector.from_elements(ir.VectorType.get((2,), i16), h)) for h in halves
+    ]
+
+
+def _accumulator_from(ptx: str, shape: tuple[int, ...], inputs: list[Any], tied: int) -> Any:
+    """The accumulator that `ptx` writes. The first `tied` inputs are in its registers."""
+    f32, count = ir.F32Type.get(), shape[1] // 2
+    constraints = [*["=f"] * count, *map(str, range(tied)), *["r"] * (len(inputs) - tied)]
+    results = llvm.inline_asm(
+        llvm.StructType.get_literal([f32] * count),
+        inputs,
+        ptx,
+        ",".join([*constraints, "~{memory}"]),
+        has_side_effects=True,
+    )
+    scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
+    return from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
+
+
+def _is_ref(x: Any) -> bool:
+    return not isinstance(x, jax.Array) or isinstance(x, jax.Ref)
+
+
+def _interpret_product(a: Ref | jax.Array, b: Ref) -> jax.Array:
+    if not _is_ref(a):
+        if a.dtype != jnp.bfloat16:
+            a = a.reshape(len(a), -1, 2, 4, 2).swapaxes(2, 3).reshape(a.shape)
+        return jnp.dot(a.astype(jnp.float32), b[...].astype(jnp.float32).T, precision="highest")
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def register_order(columns: int) -> list[int]:
+    """The order in which the tensor cores see an accumulator's columns, as an fp8 operand."""
+    return np.arange(columns).reshape(-1, 2, 4, 2).transpose(0, 2, 1, 3).ravel().tolist()
+
+
+def tensor_core_product(
+    a: Ref | jax.Array,
+    b: Ref,
+    start: jax.Array | None = None,
+    *,
+    depth: int = 128,
+    relay: Relay | None = None,
+    after_adds: bool = False,
+    pending: bool = False,
+) -> jax.Array:
+    """`start + a @ b.T` for swizzled tiles in shared memory, of 64 and n rows of 128 bytes.
+
+    Without `start`, the first instruction overwrites the accumulator; `plgpu.wgmma` would
+    clear it with one move a register.
+
+    Args:
+      a: fp8, or bf16 in registers. For fp8 in registers, `b` must be in `register_order`.
+      depth: how many columns to read, if the rest are zero.
+      after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
+        the additions that free its registers, and then spill.
+      pending: waits only for the product before. The result is then good for nothing but the
+        next `start`, or `await_product`.
+    """
+    if _compat.interpreting_kernels():
+        return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)
+    shape, in_registers = (a.shape[0], b.shape[0]), not _is_ref(a)
+    types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{32 // a.dtype.itemsize}.f32.{types}"
+    )
+    starts, own, next = ([] if x is None else [x] for x in (start, *(relay or (None, None))))
+    tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
+    scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (own, next)]
+
+    @plgpu.inline_mgpu(
+        arg_types=[
+            accumulator if in_registers else tile,
+            tile,
+            [accumulator] * len(starts),
+            *scalars,
+        ],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
+    )
+    def emit(_: Any, a: Any, b: Any, starts: list[Any], own: list[Any], next: list[Any]) -> Any:
+        i32, count = ir.IntegerType.get_signless(32), shape[1] // 2
+
+        def address(ref: Any) -> list[Any]:
+            return [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))]
+
+        inputs = {
+            "start": [value for start in starts for value in scalars_of(start)],
+            "a": _as_operand_registers(a) if in_registers else address(a),
+            "b": address(b),
+            "own": [barrier.registers.item() for barrier in own],
+            "next": [barrier.registers.item() for barrier in next],
+        }
+        numbers = itertools.count()
+        names = {
+            k: [f"${n}" for _, n in zip(v, numbers, strict=False)]
+            for k, v in ({"result": range(count)} | inputs).items()
+        }
+        values = [value for group in inputs.values() for value in group]
+        ptx = _wgmma_ptx(names, instruction, depth, after_adds, pending)
+        return _accumulator_from(ptx, shape, values, tied=len(names["start"]))
+
+    return emit(a, b, starts, own, next)
+
+
+def await_product(total: jax.Array) -> jax.Array:
+    """The result of a `pending` product, once it is there."""
+    if _compat.interpreting_kernels():
+        return total
+    layout = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(
+        arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(total.shape, jnp.float32, layout)
+    )
+    def emit(_: Any, total: Any) -> Any:
+        values = scalars_of(total)
+        return _accumulator_from(
+            "wgmma.wait_group.sync.aligned 0;", total.shape, values, len(values)
+        )
+
+    return emit(total)

@@ -1,0 +1,1 @@
+"""Formats, rounding, packing and the QTensor. Nothing here knows of a device."""

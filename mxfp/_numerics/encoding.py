@@ -1,0 +1,95 @@
+"""Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp import _compat
+from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
+from mxfp._numerics import noise, packing, rounding
+from mxfp._numerics.formats import Format, Quantizer, element_of
+from mxfp._numerics.qtensor import QTensor, block_shape
+
+
+def default_cross_axis(format: Format, axis: int) -> int | None:
+    """A square block spans `axis` and the last other axis."""
+    if not isinstance(format.block, tuple):
+        return None
+    return -2 if axis == -1 else -1
+
+
+def sortable_bits(x: jax.Array) -> jax.Array:
+    """`magnitude_bits` in an XLA program, where `x` may be a constant.
+
+    XLA's constant folding scrambles a transposed array that is then bitcast. A factor that it
+    cannot see stops the folding, and unlike a barrier on `x` still lets it fuse.
+    """
+    return rounding.magnitude_bits(x * lax.optimization_barrier(jnp.ones((), x.dtype)))
+
+
+def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
+    """The largest magnitude in each block, in float32. NaN counts as largest."""
+    bits = sortable_bits(split_blocks(x, block))
+    return rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
+
+
+def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """The shape of a tensor's one scale. Each stacked matrix has a copy, so they can be sliced."""
+    return tuple(1 if i >= -2 or i == axis else shape[i] for i in range(-len(shape), 0))
+
+
+def finite_amax(x: jax.Array, axis: int) -> jax.Array:
+    """The largest finite magnitude in `x`, in `per_tensor_shape`."""
+    bits = sortable_bits(x)
+    infinity = rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
+    largest = jnp.where(bits < infinity, bits, 0).max(initial=0)
+    amax = rounding.from_magnitude_bits(largest, x.dtype)
+    return jnp.broadcast_to(amax, per_tensor_shape(x.shape, axis))
+
+
+def share_amax(amax: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    """Inside `shard_map`, the largest `amax` of the shards along `mesh_axes`."""
+    if not mesh_axes:
+        return amax
+    bits = lax.pmax(rounding.magnitude_bits(amax), mesh_axes)
+    return _compat.vary_like(rounding.from_magnitude_bits(bits, amax.dtype), amax)
+
+
+def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None:
+    if format.scale != "e4m3":
+        return None
+    return rounding.choose_tensor_scale(finite_amax(x, axis), format)
+
+
+def widen_for_rounding(x: jax.Array) -> jax.Array:
+    """`x` as one of the three float types that quantization reads."""
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
+
+
+def encode(
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    seed: jax.Array | None = None,
+    shared_over: tuple[str, ...] = (),
+) -> QTensor:
+    """Quantizes `x` along `axis`, counted from the end. The result is `unpacked`.
+
+    A `seed` rounds stochastically. Scales span the shards along the mesh axes `shared_over`.
+    """
+    format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
+    x = widen_for_rounding(x)
+    cross_axis = default_cross_axis(format, axis)
+    block = block_shape(format, x.shape, axis, cross_axis)
+    amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
+    tensor_scale = tensor_scale_of(x, format, axis)
+    scales = rounding.choose_scale(share_amax(amax, shared_over), quantizer, tensor_scale)
+    multipliers = materialize_on_cpu(rounding.multiplier(scales, tensor_scale))
+    draws = None if seed is None else split_blocks(noise.uniform(seed, x.shape, axis), block)
+
+    def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
+        normalized = rounding.normalize(blocks.astype(jnp.float32), scale, format)
+        return packing.to_carrier(rounding.round_to(normalized, element, draws), element)
+
+    carriers = materialize_on_cpu(map_blocks(to_carriers, x, block, multipliers))
+    return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)

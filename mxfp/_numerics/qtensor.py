@@ -1,0 +1,197 @@
+"""The quantized tensor."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from mxfp._arrays import map_blocks, materialize_on_cpu
+from mxfp._numerics import packing, rounding
+from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._pytrees import static
+from mxfp._sharding.meshes import keeping_sharding
+from mxfp._tables import Table, as_html
+
+
+def block_shape(
+    format: Format, shape: Sequence[int], axis: int, cross_axis: int | None
+) -> tuple[int, ...]:
+    """The extent of a block along each axis. A tensor's one scale broadcasts over its rows."""
+    block = [1] * len(shape)
+    block[axis] = block_length(format) or max(shape[axis], 1)
+    if cross_axis is not None:
+        block[cross_axis] = block[axis]
+    return tuple(block)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """An immutable quantized array, made by `mxfp.quantize`. It is a pytree.
+
+    Every leaf has the tensor's rank and axis order, so `scan`, `vmap` and `tree.map` can
+    slice or stack leading axes. A QTensor takes no gradient: keep it out of `grad`'s
+    arguments and out of optimizers.
+
+    Attributes:
+      values: the elements. 8-bit ones have their own dtype. 4- and 6-bit ones are packed
+        along `axis` into uint8, the earliest in the lowest bits.
+      scales: one for each block, as float8_e8m0fnu, float8_e4m3fn or float32.
+      tensor_scale: NVFP4's float32 multiplier of `scales`; None in other formats.
+      format: the `Format`.
+      axis: the axis that blocks run along, counted from the end (so negative).
+      dtype: the dtype of the array that was quantized.
+      pad: how many zero codes were appended along `axis` to fill the last bytes.
+      cross_axis: the second axis of a square block, counted from the end; otherwise None.
+
+    >>> q = mxfp.quantize(jnp.ones((8, 64)), "mxfp4")
+    >>> q
+    QTensor(mxfp4, float32[8,64], axis=-1)
+    >>> q.values.shape, q.scales.shape, q.nbytes
+    ((8, 32), (8, 2), 272)
+    """
+
+    values: jax.Array
+    scales: jax.Array
+    tensor_scale: jax.Array | None
+    format: Format = static()
+    axis: int = static()
+    dtype: np.dtype = static()
+    pad: int = static(default=0)
+    cross_axis: int | None = static(default=None)
+
+    __array_ufunc__ = None  # Makes `numpy_array @ q` defer to `__rmatmul__`.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the array that was quantized, not of the packed `values`."""
+        shape = list(self.values.shape)
+        if self.values.dtype == np.uint8:
+            shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
+        return tuple(shape)
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the leaves occupy."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
+        """The values that this tensor stands for, saturated to `dtype` (default: `self.dtype`)."""
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"Cannot dequantize to {dtype}: pass a float dtype, and cast that.")
+        return keeping_sharding(lambda q: _dequantize(q, dtype), self)
+
+    def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
+        """Permutes the axes (default: reverses them). Blocks move along; nothing is rounded."""
+        order = range(self.ndim)[::-1] if axes is None else axes
+        moved = jax.tree.map(lambda leaf: jnp.transpose(leaf, order), self)
+        positions = [axis % self.ndim - self.ndim for axis in order]
+
+        def follow(axis: int) -> int:
+            return positions.index(axis) - self.ndim
+
+        cross_axis = None if self.cross_axis is None else follow(self.cross_axis)
+        return dataclasses.replace(moved, axis=follow(self.axis), cross_axis=cross_axis)
+
+    @property
+    def T(self) -> "QTensor":
+        """The tensor with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "QTensor":
+        """The tensor with its last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}. Use T.")
+        return self.transpose((*range(self.ndim - 2), -1, -2))
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        from mxfp._dot.einsum import matmul  # The dot is built on this module.
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from mxfp._dot.einsum import matmul
+
+        return matmul(other, self)
+
+    def __repr__(self) -> str:
+        # Transformations put placeholders without shapes in the leaves.
+        shape = ",".join(map(str, self.shape)) if hasattr(self.values, "shape") else "?"
+        return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
+
+    def _repr_html_(self) -> str:
+        leaves = {"values": self.values, "scales": self.scales, "tensor_scale": self.tensor_scale}
+        rows = [
+            (name, str(leaf.dtype), str(leaf.shape), f"{leaf.size * leaf.dtype.itemsize:,}")
+            for name, leaf in leaves.items()
+            if leaf is not None
+        ]
+        bits = f"{8 * self.nbytes / max(self.size, 1):.3g} bits a value"
+        return as_html(
+            [f"{self}: {bits}", Table(("leaf", "dtype", "shape", "bytes"), rows, ["bytes"])]
+        )
+
+
+def blocks_of(q: QTensor) -> tuple[int, ...]:
+    return block_shape(q.format, q.shape, q.axis, q.cross_axis)
+
+
+def carriers(q: QTensor) -> jax.Array:
+    """The elements of `q`, in one byte each."""
+    if q.values.dtype != np.uint8:
+        return q.values
+    values = packing.unpack(q.values, element_of(q.format), q.axis, q.shape[q.axis])
+    return materialize_on_cpu(values)
+
+
+def unpacked(q: QTensor) -> QTensor:
+    """`q` with its carriers as `values`: a form for back ends, which users never see."""
+    return dataclasses.replace(q, values=carriers(q), pad=0)
+
+
+def packed(q: QTensor) -> QTensor:
+    """Inverts `unpacked`."""
+    element = element_of(q.format)
+    values = packing.pack(q.values, element, q.axis)
+    return dataclasses.replace(q, values=values, pad=-q.shape[q.axis] % element.group)
+
+
+def multipliers(q: QTensor) -> jax.Array:
+    return rounding.multiplier(q.scales, q.tensor_scale)
+
+
+@jax.jit(static_argnums=1)
+def _dequantize(q: QTensor, dtype: np.dtype) -> jax.Array:
+    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
+    factors = [multipliers(q)]
+    if q.format.scale == "e8m0":  # 2^-127 is subnormal, so it is applied in two steps.
+        is_smallest = rounding.scale_codes(q.scales) == 0
+        scale = jnp.where(is_smallest, rounding.SMALLEST_SCALE, factors[0])
+        factors = [jnp.where(is_smallest, jnp.float32(0.5), 1), scale]
+
+    def decode(carrier: jax.Array, *factors: jax.Array) -> jax.Array:
+        value = element = packing.from_carrier(carrier, element_of(q.format))
+        if not element_of(q.format).is_fp8:
+            # Keeps XLA from moving the carrier's unit into the scale, which could overflow.
+            value = jnp.clip(value, element_of(q.format).min, element_of(q.format).max)
+        for factor in factors:
+            value = value * factor
+        saturated = jnp.clip(value, -largest, largest)
+        return jnp.where(jnp.isinf(element), value, saturated).astype(dtype)
+
+    return map_blocks(decode, carriers(q), blocks_of(q), *factors)

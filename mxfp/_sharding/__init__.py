@@ -1,0 +1,1 @@
+"""How an operation is split over the devices of a mesh."""

@@ -1,0 +1,1 @@
+"""The memory-bound kernels, which quantize, fold and transpose."""

@@ -1,0 +1,196 @@
+"""What the memory-bound passes do to a chunk in registers. `passes` launches these."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mxfp import _compat
+from mxfp._mosaic import registers
+from mxfp._numerics import noise, packing, rounding
+from mxfp._numerics.formats import Element, Format, Quantizer, element_of
+from mxfp.backends import folding
+from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk
+from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN
+
+
+def _to_carriers(x: jax.Array, element: Element) -> jax.Array:
+    # The hardware's cast to fp8 rounds and saturates. The interpreter's is XLA's, which does not.
+    if not element.is_fp8 or _compat.interpreting_kernels():
+        x = rounding.round_to(x, element)
+    return packing.to_carrier(x, element)
+
+
+def _encode(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
+    normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
+    return _to_carriers(normalized, element_of(format))
+
+
+def _amax(x: jax.Array, axis: int = WITHIN) -> jax.Array:
+    """The largest magnitudes along `axis`, in float32."""
+    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
+
+
+def _row_max(per_block: list[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, per_block).max(axis=BLOCKS)
+
+
+def _in_turn(*columns: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """`zip`. Left to itself, ptxas works on all of a long row at once, in twice the registers."""
+    for entries in zip(*columns, strict=True):
+        if len(columns[0]) > 2:
+            registers.pin()
+        yield entries
+
+
+def _store_blocks(
+    quantizer: Quantizer,
+    chunk: Chunk,
+    x: jax.Array,
+    values: list[Buffer],
+    scales: Buffer,
+    tensor_scale: jax.Array | None = None,
+) -> None:
+    format, amax = quantizer.format, _amax(x)
+    if isinstance(format.block, tuple):
+        amax = chunk.spread(_amax(amax, ROWS), rank=2, first=BLOCKS)
+    stored = rounding.choose_scale(amax, quantizer, tensor_scale)
+    carriers = _encode(x, chunk.spread(rounding.multiplier(stored, tensor_scale)), format)
+    for buffer in values:
+        chunk.store(buffer, chunk.pack(carriers, element_of(format)))
+    chunk.store(scales, stored)
+
+
+def quantize_blocks(
+    quantizer: Quantizer,
+    chunks: list[Chunk],
+    source: Buffer,
+    values: Buffer,
+    scales: Buffer,
+    tensor_scale: Buffer | None = None,
+) -> None:
+    for chunk, x in zip(chunks, [chunk.load(source) for chunk in chunks], strict=True):
+        outer = None if tensor_scale is None else chunk.spread(chunk.load(tensor_scale), rank=2)
+        _store_blocks(quantizer, chunk, x, [values], scales, outer)
+
+
+def quantize_both_ways(
+    quantizer: Quantizer,
+    chunks: list[Chunk],
+    source: Buffer,
+    values: Buffer,
+    scales: Buffer,
+    cross_values: Buffer,
+    cross_scales: Buffer | None = None,
+) -> None:
+    """Quantizes a 128 x 128 chunk along K and across it. Square blocks serve both ways."""
+    (chunk,) = chunks
+    x = chunk.load(source)
+    if cross_scales is None:
+        return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
+    _store_blocks(quantizer, chunk, x, [values], scales)
+    scale = rounding.choose_scale(_amax(x, ROWS), quantizer)
+    chunk.store(cross_values, _encode(x, chunk.spread(scale, first=BLOCKS), quantizer.format))
+    chunk.store(cross_scales, scale)
+
+
+def quantize_rows(
+    quantizer: Quantizer,
+    chunks: list[Chunk],
+    source: Buffer,
+    values: Buffer,
+    scales: Buffer,
+    largest: Buffer | None = None,
+) -> None:
+    loaded = [chunk.load(source) for chunk in chunks]
+    if largest:
+        amax = chunks[0].load(largest)
+    else:
+        bits = _row_max([rounding.magnitude_bits(_amax(x)) for x in loaded])
+        amax = rounding.from_magnitude_bits(bits, jnp.float32)
+    scale = rounding.choose_scale(amax, quantizer)
+    for chunk, x in _in_turn(chunks, loaded):
+        chunk.store(values, _encode(x, chunk.spread(scale), quantizer.format))
+    chunks[0].store(scales, scale)
+
+
+def _rotate(chunk: Chunk, x: jax.Array, width: int) -> jax.Array:
+    """`hadamard_transform` by butterflies, for a thread that holds whole blocks."""
+    index, block = chunk.iota(WITHIN), x.shape[WITHIN]
+    flips = np.resize(noise.hadamard_signs(width) < 0, block) @ 2 ** np.arange(block)
+
+    def sign(is_negative: jax.Array) -> jax.Array:  # A constant in each register.
+        return 1 - 2 * (is_negative & 1).astype(jnp.float32)
+
+    x = x.astype(jnp.float32) * sign(jnp.full_like(index, np.uint32(flips)) >> index)
+    for bit in range(width.bit_length() - 1):
+        x = chunk.permute(x, [i ^ (1 << bit) for i in range(block)]) + x * sign(index >> bit)
+    return x * width**-0.5
+
+
+def _store_folded(
+    format: Format, chunk: Chunk, values: Buffer, elements: jax.Array, factor: jax.Array
+) -> None:
+    folded = folding.slide(elements, chunk.spread(factor), format)
+    chunk.store(values, _to_carriers(folded, element_of(folding.folded_format(format))))
+
+
+def quantize_and_fold(
+    quantizer: Quantizer,
+    hadamard: int | None,
+    chunks: list[Chunk],
+    source: Buffer,
+    values: Buffer,
+    scales: Buffer,
+    largest: Buffer | None = None,
+    seeds: Buffer | None = None,
+) -> None:
+    format, element = quantizer.format, element_of(quantizer.format)
+    loaded = [chunk.load(source) for chunk in chunks]
+    if hadamard:
+        loaded = [_rotate(chunk, x, hadamard) for chunk, x in zip(chunks, loaded, strict=True)]
+    codes = [rounding.choose_scale_code(_amax(x), quantizer) for x in loaded]
+    if largest:
+        top = rounding.choose_scale_code(chunks[0].load(largest), quantizer)
+    row = folding.row_code(top if largest else _row_max(codes), format)
+    row_seed = None if seeds is None else chunks[0].spread(chunks[0].load(seeds))
+    for chunk, x, code in _in_turn(chunks, loaded, codes):
+        scale = chunk.spread(rounding.scale_from_code(code))
+        normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
+        if row_seed is None and element.is_fp8:
+            elements = packing.from_carrier(_to_carriers(normalized, element), element)
+        else:
+            draws = None if row_seed is None else noise.uniform_at(row_seed, chunk.positions())
+            elements = rounding.round_to(normalized, element, draws)
+        factor = folding.block_factor(code, chunk.spread(row, rank=2))
+        _store_folded(format, chunk, values, elements, factor)
+    chunks[0].store(scales, rounding.scale_from_code(row))
+
+
+def fold(
+    format: Format,
+    chunks: list[Chunk],
+    source: Buffer,
+    block_scales: Buffer,
+    values: Buffer,
+    scales: Buffer,
+    largest: Buffer | None = None,
+) -> None:
+    element = element_of(format)
+    codes = [rounding.scale_codes(chunk.load(block_scales)) for chunk in chunks]
+    loaded = [chunk.load(source) for chunk in chunks]
+    row = folding.row_code(chunks[0].load(largest) if largest else _row_max(codes), format)
+    for chunk, x, code in _in_turn(chunks, loaded, codes):
+        elements = packing.from_carrier(chunk.unpack(x, element), element)
+        factor = folding.block_factor(code, chunk.spread(row, rank=2))
+        _store_folded(format, chunk, values, elements, factor)
+    chunks[0].store(scales, rounding.scale_from_code(row))
+
+
+def transpose(order: list[int] | None, chunks: list[Chunk], source: Buffer, values: Buffer) -> None:
+    for chunk in chunks:
+        x = chunk.load(source)
+        chunk.store(values, x if order is None else chunk.permute(x, order))

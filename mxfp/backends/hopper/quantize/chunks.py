@@ -1,0 +1,129 @@
+"""The scaffold of the memory-bound passes: chunks of an operand, spread over a warpgroup.
+
+A pass sees its operand as [batch, rows, blocks, block], whichever way round it lies in
+memory. Threads load straight into registers, and many small blocks hide the latency.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp import _compat
+from mxfp._arrays import ceil_div
+from mxfp._mosaic.intrinsics import Layout, rearrange, reinterpret
+from mxfp._mosaic.launch import Ref
+from mxfp._numerics import packing
+from mxfp._numerics.formats import E4M3, Element
+from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN, Geometry
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An argument or result of a pass.
+
+    Attributes:
+      data: an array, the dtype of a result, or a Ref inside the kernel.
+      width: its entries for each block. With 0, it has one entry for each row.
+      transposed: memory holds it with the rows last.
+      row_span: how many rows share its entries: one, or all of a chunk's.
+    """
+
+    data: Any
+    width: int
+    transposed: bool = False
+    row_span: int = 1
+
+    def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
+        """Its shape in memory. With `split`, a block's entries have an axis of their own."""
+        along_k = [blocks, self.width] if split else [blocks * self.width]
+        along_k, rows = along_k[: min(self.width, 2)], ceil_div(rows, self.row_span)
+        return (batch, *along_k, rows) if self.transposed else (batch, rows, *along_k)
+
+    def turn(self, x: jax.Array) -> jax.Array:
+        """Goes between [batch, rows, K] and the order in memory."""
+        return x.mT if self.transposed and self.width else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """One chunk's place in the operand. In registers, its vectors run along K."""
+
+    geometry: Geometry
+    index: tuple[Any, ...]  # The batch, and slices of rows and of blocks.
+
+    def _window(self, buffer: Buffer) -> Ref:
+        batch, rows, blocks = self.index
+        rank = buffer.data.ndim - 1
+        along_k = (blocks, slice(None))[: rank - 1]
+        if buffer.row_span > 1:
+            rows = lax.div(rows.start, buffer.row_span)
+        if not buffer.transposed:
+            return buffer.data.at[batch, rows, *along_k]
+        return buffer.data.at[batch, *along_k, rows].transpose((rank - 1, *range(rank - 1)))
+
+    def _layouts(self, buffer: Buffer) -> tuple[Layout, Layout]:
+        """The layout whose vectors are contiguous in `buffer`, and the one to compute in."""
+        rank, geometry = buffer.data.ndim - 1, self.geometry
+        if rank < 3 or buffer.row_span > 1:
+            layout = geometry.layout().reduce(tuple(range(rank, 3)) or ROWS)
+            return layout, layout
+        stored = geometry.layout(ROWS if buffer.transposed else WITHIN, buffer.width)
+        return stored, geometry.layout(WITHIN, buffer.width)
+
+    def load(self, buffer: Buffer) -> jax.Array:
+        stored, computed = self._layouts(buffer)
+        x = plgpu.load(self._window(buffer), layout=stored, optimized=False)
+        return rearrange(x, stored, computed)
+
+    def store(self, buffer: Buffer, x: jax.Array) -> None:
+        stored, computed = self._layouts(buffer)
+        if x.size == 1:  # Pallas stores a single value only from a scalar.
+            self._window(buffer)[(0,) * x.ndim] = x.max()
+        else:
+            _compat.store_in_any_layout(self._window(buffer), rearrange(x, computed, stored))
+
+    def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
+        """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""
+        layout = self.geometry.layout()
+        x = lax.broadcast_in_dim(x, self.geometry.shape[:rank], range(first, first + x.ndim))
+        return plgpu.layout_cast(x, layout if rank == 3 else layout.reduce(WITHIN))
+
+    def iota(self, axis: int) -> jax.Array:
+        shape, layout = self.geometry.shape, self.geometry.layout()
+        return plgpu.broadcasted_iota(jnp.uint32, shape, axis, layout=layout)
+
+    def positions(self) -> jax.Array:
+        """Each element's index along K."""
+        first_block = jnp.asarray(self.index[2].start).astype(jnp.uint32)
+        return (self.iota(BLOCKS) + first_block) * self.geometry.shape[WITHIN] + self.iota(WITHIN)
+
+    def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
+        """Reorders each block. No value may leave its thread."""
+        return rearrange(x, self.geometry.layout(), self.geometry.layout(), order)
+
+    def pack(self, carriers: jax.Array, element: Element) -> jax.Array:
+        """`packing.pack`, on 32-bit words of four values."""
+        if element.bits == 8:
+            return carriers
+        block, kept = self.geometry.shape[WITHIN], element.bits // 2
+        whole, words, packed = (self.geometry.layout(width=block * n // 4) for n in (4, 1, kept))
+        codes = packing.narrow(reinterpret(carriers, jnp.uint32, whole, words), element)
+        codes = reinterpret(packing.close_gaps(codes, element), jnp.uint8, words, whole)
+        return rearrange(codes, whole, packed, [i for i in range(block) if i % 4 < kept])
+
+    def unpack(self, values: jax.Array, element: Element) -> jax.Array:
+        """Inverts `pack`."""
+        if element.bits == 8:
+            return values
+        block, kept = self.geometry.shape[WITHIN], element.bits // 2
+        whole, words, packed = (self.geometry.layout(width=block * n // 4) for n in (4, 1, kept))
+        spaced = rearrange(
+            values, packed, whole, [i // 4 * kept + i % 4 % kept for i in range(block)]
+        )
+        codes = packing.open_gaps(reinterpret(spaced, jnp.uint32, whole, words), element)
+        carriers = reinterpret(packing.widen(codes, element), jnp.uint8, words, whole)
+        return lax.bitcast_convert_type(carriers, E4M3)

@@ -1,0 +1,212 @@
+"""The memory-bound passes: quantize, fold, and transpose. They give the same bits as XLA.
+
+Results have K contiguous, unless `keep_order` leaves them the way round that the operand is.
+The scale of a row needs the whole row. A block holds that in registers if it can, and
+otherwise XLA reads the operand once beforehand to find it.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp._arrays import ceil_div, crop
+from mxfp._numerics import noise, rounding
+from mxfp._numerics.encoding import (
+    finite_amax,
+    share_amax,
+    sortable_bits,
+    tensor_scale_of,
+    widen_for_rounding,
+)
+from mxfp._numerics.formats import SCALE_DTYPES, Format, Quantizer, block_length, element_of
+from mxfp._numerics.qtensor import QTensor
+from mxfp.backends import folding
+from mxfp.backends.hopper.quantize import bodies, geometry
+from mxfp.backends.hopper.quantize.chunks import Buffer
+from mxfp.backends.hopper.quantize.geometry import Geometry
+from mxfp.backends.hopper.quantize.sweeps import Pass, run_passes
+from mxfp.backends.problem import Operand
+
+MX_BLOCK = 32
+
+
+def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
+    assert not isinstance(operand.data, QTensor)
+    assert operand.quantizer is not None
+    return widen_for_rounding(operand.data), operand.quantizer
+
+
+def _holds_rows(x: jax.Array | QTensor, transposed: bool) -> bool:
+    is_wide = not isinstance(x, QTensor) and x.dtype == jnp.float32
+    return not transposed and x.shape[2] * (1 + is_wide) <= geometry.LONGEST_HELD_ROW
+
+
+def _choose_geometry(source: Buffer, block: int, turns: bool, holds_rows: bool = False) -> Geometry:
+    if source.transposed:
+        return geometry.across_rows(block, turns)
+    blocks = ceil_div(source.data.shape[2], source.width)
+    if holds_rows:
+        return geometry.whole_rows(source.data.shape[1], blocks, block)
+    return geometry.streaming(blocks, block)
+
+
+def _largest(x: jax.Array, axis: int) -> jax.Array:
+    return rounding.from_magnitude_bits(sortable_bits(x).max(axis), x.dtype)
+
+
+def _row_amax(operand: Operand) -> jax.Array:
+    """What each row's scale must cover."""
+    x, quantizer = _floats(operand)
+    if quantizer.format.block == "tensor":
+        amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
+    elif operand.transposed:
+        # Unlike a CPU's, a GPU's float maximum keeps NaN. On bits, XLA would first store them.
+        amax = jnp.abs(x.mT).max(axis=1).astype(jnp.float32)
+    else:
+        amax = _largest(x, axis=2)
+    # A rotation lengthens a value by at most the root of its width, and a little rounding.
+    growth = 1.001 * operand.hadamard**0.5 if operand.hadamard else 1
+    return share_amax(amax, operand.shared_over) * growth
+
+
+def _row_format(operand: Operand) -> Format:
+    format = _floats(operand)[1].format
+    if folding.can_fold(format):
+        return folding.folded_format(format)
+    return dataclasses.replace(format, block="row")
+
+
+def _row_pass(operand: Operand, keep_order: bool) -> Pass:
+    (x, quantizer), transposed = _floats(operand), operand.transposed
+    format, source = quantizer.format, Buffer(x, MX_BLOCK, transposed)
+    inputs = {"source": source}
+    holds_rows = _holds_rows(x, transposed) and format.block != "tensor" and not operand.shared_over
+    if not holds_rows:
+        inputs["largest"] = Buffer(_row_amax(operand), 0)
+    if operand.seed is not None:
+        inputs["seeds"] = Buffer(noise.row_seeds(operand.seed, x.shape[:2]), 0)
+    if folding.can_fold(format):
+        body = functools.partial(bodies.quantize_and_fold, quantizer, operand.hadamard)
+    else:
+        body = functools.partial(bodies.quantize_rows, quantizer)
+    split = _choose_geometry(source, MX_BLOCK, not keep_order, holds_rows)
+    storage = element_of(_row_format(operand)).storage
+    outputs = {
+        "values": Buffer(storage, MX_BLOCK, transposed and keep_order),
+        "scales": Buffer(jnp.float32, 0),
+    }
+    return Pass(body, geometry.WHOLE_BLOCKS if operand.hadamard else split, inputs, outputs)
+
+
+def quantize_to_rows(*operands: Operand, keep_order: bool = False) -> list[QTensor]:
+    """Quantizes to row- or tensor-scaled fp8, or to an MX format and folds that in one pass.
+
+    Several operands should be views of one array, which is then read from memory once.
+    """
+    results = run_passes(*(_row_pass(operand, keep_order) for operand in operands))
+    return [
+        QTensor(
+            crop(values, x.data.shape), scales[..., None], None, _row_format(x), -1, x.data.dtype
+        )
+        for x, (values, scales) in zip(operands, results, strict=True)
+    ]
+
+
+def _blocked(
+    operand: Operand, values: jax.Array, scales: jax.Array, tensor_scale: jax.Array | None = None
+) -> QTensor:
+    """A pass's results, in whole blocks and with scales for every row, as a QTensor."""
+    (batch, rows, k), format = operand.data.shape, _floats(operand)[1].format
+    element, cross_axis = element_of(format), None
+    pad = -k % element.group
+    values = crop(values.reshape(batch, rows, -1), (batch, rows, (k + pad) * element.bits // 8))
+    scales = scales.reshape(batch, rows, -1)
+    if isinstance(format.block, tuple):
+        scales, cross_axis = scales[:, :: format.block[0]], -2
+    return QTensor(values, scales, tensor_scale, format, -1, operand.data.dtype, pad, cross_axis)
+
+
+def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
+    """Quantizes to a format with blocks."""
+    (x, quantizer), transposed = _floats(operand), operand.transposed
+    format = quantizer.format
+    element = element_of(format)
+    block = block_length(format)
+    is_square, tensor_scale = isinstance(format.block, tuple), tensor_scale_of(x, format, -1)
+    assert block is not None
+    if is_square and not transposed:  # Squares are the same either way round.
+        turned = quantize_to_blocks(Operand(x.mT, quantizer, transposed=True), keep_order=True).mT
+        return dataclasses.replace(turned, axis=-1, cross_axis=-2, dtype=operand.data.dtype)
+    if not transposed and x.shape[2] % block == 0:
+        x = x.reshape(1, 1, -1)  # As one long row, no chunk overhangs but the last.
+    inputs = {"source": Buffer(x, block, transposed)}
+    if tensor_scale is not None:
+        inputs["tensor_scale"] = Buffer(jnp.broadcast_to(tensor_scale[0, 0], x.shape[:2]), 0)
+    outputs = {
+        "values": Buffer(element.storage, block * element.bits // 8, transposed and keep_order),
+        "scales": Buffer(SCALE_DTYPES[format.scale], 1, transposed),
+    }
+    split = (
+        geometry.SQUARE if is_square else _choose_geometry(inputs["source"], block, not keep_order)
+    )
+    values, scales = Pass(
+        functools.partial(bodies.quantize_blocks, quantizer), split, inputs, outputs
+    ).run()
+    return _blocked(operand, values, scales, tensor_scale)
+
+
+def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
+    """Reads a transposed operand once, and quantizes it and its transpose to 128-blocks of fp8."""
+    x, quantizer = _floats(operand)
+    format = quantizer.format
+    dtype = element_of(quantizer.format).storage
+    side = geometry.SQUARE.shape[0]
+    outputs = {
+        "values": Buffer(dtype, side),
+        "scales": Buffer(jnp.float32, 1, transposed=True),
+        "cross_values": Buffer(dtype, side, transposed=True),
+    }
+    if not isinstance(format.block, tuple):
+        outputs["cross_scales"] = Buffer(jnp.float32, side, row_span=side)
+    body = functools.partial(bodies.quantize_both_ways, quantizer)
+    values, scales, cross_values, *rest = Pass(
+        body, geometry.SQUARE, {"source": Buffer(x, side, True)}, outputs
+    ).run()
+    q = _blocked(operand, values, scales)
+    cross_scales = rest[0][..., : x.shape[2]] if rest else q.scales
+    return q, dataclasses.replace(q, values=crop(cross_values, x.shape).mT, scales=cross_scales.mT)
+
+
+def fold(q: QTensor, transposed: bool) -> QTensor:
+    """`folding.fold`, for a stored MX operand."""
+    source = Buffer(q.values, MX_BLOCK * element_of(q.format).bits // 8, transposed)
+    codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # See sortable_bits.
+    codes = codes.mT if transposed else codes
+    inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
+    result, holds_rows = folding.folded_format(q.format), _holds_rows(q, transposed)
+    if not holds_rows:
+        inputs["largest"] = Buffer(rounding.scale_codes(codes).max(axis=2), 0)
+    values, scales = Pass(
+        functools.partial(bodies.fold, q.format),
+        _choose_geometry(source, MX_BLOCK, True, holds_rows),
+        inputs,
+        {"values": Buffer(element_of(result).storage, MX_BLOCK), "scales": Buffer(jnp.float32, 0)},
+    ).run()
+    return QTensor(crop(values, q.shape), scales[..., None], None, result, -1, q.dtype)
+
+
+def make_contiguous(values: jax.Array, order: list[int] | None = None) -> jax.Array:
+    """Copies a transposed view of fp8 values so that K is contiguous, as tensor cores need.
+
+    Each 32 values along K are put in `order`, which keeps each within its 16.
+    """
+    (turned,) = Pass(
+        functools.partial(bodies.transpose, order),
+        geometry.across_rows(MX_BLOCK, True),
+        {"source": Buffer(values, MX_BLOCK, transposed=True)},
+        {"values": Buffer(values.dtype, MX_BLOCK)},
+    ).run()
+    return crop(turned, values.shape)

@@ -1,0 +1,1 @@
+"""The GEMM of float activations with a packed weight."""

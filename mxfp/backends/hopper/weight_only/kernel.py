@@ -1,0 +1,258 @@
+"""The GEMM of bf16 activations with a stored weight, which is decoded in registers.
+
+It computes the transposed product, so that the weight is the tensor cores' register operand
+and there can be as few as 8 tokens. Each warpgroup takes 64 of the weight's rows.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
+from mxfp._mosaic import bf16x2, registers, warpgroups
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._mosaic.sizes import SLAB, STEP
+from mxfp._mosaic.wgmma import SWIZZLE, await_product, tensor_core_product
+from mxfp._numerics.formats import SCALE_DTYPES
+from mxfp._numerics.qtensor import QTensor
+from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling
+from mxfp.backends.hopper.weight_only import panels
+from mxfp.backends.hopper.weight_only.panels import PANEL, Layout
+
+_SCALE_BYTES = 16  # The narrowest strip that TMA reads.
+_SHARED_BYTES, _MAX_STAGES = 225 * 1024, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    layout: Layout
+    tiling: WeightTiling
+    steps: int  # Of each split of K.
+    one_tile_a_block: bool
+
+    @property
+    def steps_a_strip(self) -> int:
+        """An [N, K] weight's scales come several steps at once: each row costs a request."""
+        if self.layout.transposed or not self.layout.blocks:
+            return 1
+        widest = _SCALE_BYTES * (1 if self.tiling.tokens == MAX_TOKENS else 2)
+        return math.gcd(self.steps, widest // self.layout.blocks)
+
+    @property
+    def strip(self) -> int:
+        return max(_SCALE_BYTES, self.steps_a_strip * self.layout.blocks)
+
+
+class _Arrays(NamedTuple):
+    x: Any
+    values: Any
+    scales: Any  # None without blocks.
+    row_scales: Any  # [N], [1] for all, or None.
+
+
+class _Ring(NamedTuple):
+    """Stages in shared memory."""
+
+    x: Ref
+    values: Ref
+    scales: Ref
+    full: Ref
+    empty: Ref
+
+    def slot(self, index: jax.Array) -> jax.Array:
+        return lax.rem(index, self.x.shape[0])
+
+    def scales_at(self, config: _Config, index: jax.Array) -> Ref:
+        return self.scales.at[lax.rem(lax.div(index, config.steps_a_strip), self.scales.shape[0])]
+
+
+class _Place(NamedTuple):
+    """A block's first token, first row of the weight, and first step, in one tile."""
+
+    token: jax.Array
+    row: jax.Array
+    step: jax.Array
+    split: jax.Array
+    turn: jax.Array  # How many steps have gone round the ring before.
+
+
+def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
+    layout, tiling = config.layout, config.tiling
+    tokens, rows = pl.ds(place.token, tiling.tokens), pl.ds(place.row, tiling.rows)
+
+    @pl.loop(0, config.steps)
+    def _(index: jax.Array) -> None:
+        slot, step = ring.slot(place.turn + index), place.step + index
+
+        def copy(source: Ref, stage: Ref) -> None:
+            plgpu.copy_gmem_to_smem(source, stage, ring.full.at[slot])
+
+        plgpu.barrier_wait(ring.empty.at[slot])
+        for i in range(tiling.rows // STEP):
+            window = pl.ds(place.row + i * STEP, STEP), pl.ds(step * STEP, STEP)
+            window = window[::-1] if layout.transposed else window
+            copy(memory.values.at[window], ring.values.at[slot, i])
+        for i in range(layout.panels):
+            columns = pl.ds(step * layout.step + i * PANEL, PANEL)
+            copy(memory.x.at[tokens, columns], ring.x.at[slot, i])
+        if not layout.blocks:
+            return
+        # A last split may run past K. It reads zeros, and any scales will do.
+        block = jnp.minimum(step, ceil_div(memory.x.shape[1], layout.step) - 1) * layout.blocks
+        strip = rows, pl.ds(block & -config.strip, config.strip)
+        window = (pl.ds(block, layout.blocks), rows) if layout.transposed else strip
+        is_first = index & (config.steps_a_strip - 1) == 0
+        scales = ring.scales_at(config, place.turn + index)
+        pl.when(is_first)(lambda: copy(memory.scales.at[window], scales))
+        pl.when(~is_first)(lambda: plgpu.barrier_arrive(ring.full.at[slot]))
+
+
+def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
+    # Two warpgroups have the registers to decode a panel while the last is still multiplied.
+    # In a loop over tiles, ptxas serializes e2m1's products if they are pending across steps.
+    layout, within_steps = config.layout, config.tiling.warpgroups == 2
+    across_steps = within_steps and (layout.element.bits == 8 or config.one_tile_a_block)
+
+    def release(index: jax.Array | int) -> None:
+        plgpu.barrier_arrive(ring.empty.at[ring.slot(place.turn + index)])
+
+    def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
+        slot = ring.slot(place.turn + index)
+        plgpu.barrier_wait(ring.full.at[slot])
+        values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
+        scales = ring.scales_at(config, place.turn + index) if layout.blocks else None
+        for i, panel in enumerate(panels.decode(layout, values, scales, place.step + index)):
+            pending = within_steps if i < layout.panels - 1 else across_steps
+            total = tensor_core_product(panel, ring.x.at[slot, i], total, pending=pending)
+            if across_steps and i == 0:
+                pl.when(index > 0)(lambda: release(index - 1))
+        if not across_steps:
+            release(index)
+        return total
+
+    total = lax.fori_loop(0, config.steps, add_step, warpgroups.zeros(config.tiling.tokens))
+    if across_steps:
+        total = await_product(total)
+        release(config.steps - 1)
+    return total
+
+
+def _store(
+    layout: Layout, total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place
+) -> None:
+    """Writes the thread's two rows as neighbours in `out` [M, N]."""
+    (m, n), size = out.shape, out.dtype.itemsize
+    slab, row = place.row + lax.axis_index("warpgroup") * SLAB, panels.own_row() & (SLAB - 1)
+
+    @pl.when(slab < n)
+    def _() -> None:
+        sums = regroup(lambda x: x.reshape(2, -1).T, registers.from_matrix(total))
+        if row_scales is not None:
+            scales = stack([slab + row + i for i in range(2)]) * (4 * (row_scales.shape[0] > 1))
+            scales = regroup(lambda x: x[:, 0], registers.load(row_scales, scales, 4, jnp.float32))
+            sums *= spread(scales * layout.shortfall, sums, axis=1)
+        if out.dtype == jnp.bfloat16:
+            sums = regroup(lambda x: x[:, None], bf16x2.pack(sums))
+        first = place.token + registers.place()[2] * 2
+        tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
+        offsets = jnp.where(tokens < m, (tokens * n + spread(row, tokens)) * size, -1)
+        registers.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, stride=n * size)
+
+
+def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
+    memory, out, tiling = tree.unflatten(refs[:-1]), refs[-1], config.tiling
+
+    def for_each_tile(body: Callable[[_Place], None]) -> None:
+        """Tiles in flight share rows of the weight."""
+
+        @plgpu.nd_loop(tiling.grid(*out.shape[1:]), collective_axes="worker")
+        def _(loop: Any) -> None:
+            split, rows, tokens = loop.index
+            corner = tokens * tiling.tokens, rows * tiling.rows, split * config.steps
+            body(_Place(*corner, split, loop.local_index * config.steps))
+
+    def multiply(place: _Place) -> None:
+        total = _multiply(config, ring, place)
+        _store(config.layout, total, memory.row_scales, out.at[place.split], place)
+
+    copy = functools.partial(_copy, config, memory, ring)
+    warpgroups.specialize(
+        tiling.warpgroups,
+        [ring.empty],
+        lambda: for_each_tile(copy),
+        lambda: for_each_tile(multiply),
+    )
+
+
+def _ring(config: _Config) -> _Ring:
+    layout, tokens, rows = config.layout, config.tiling.tokens, config.tiling.rows
+    stage_bytes = tokens * layout.step * 2 + rows * (STEP + config.strip)
+    stages, squares = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), rows // STEP
+    scales = (layout.blocks, rows) if layout.transposed else (rows, config.strip)
+    strips = ceil_div(stages - 1, config.steps_a_strip) + 1
+    copies = layout.panels + squares + bool(layout.blocks)
+    return _Ring(
+        plgpu.SMEM((stages, layout.panels, tokens, PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
+        plgpu.SMEM((stages, squares, STEP, STEP), layout.element.storage, transforms=(SWIZZLE,)),
+        plgpu.SMEM((strips, *scales), SCALE_DTYPES[layout.format.scale]) if layout.blocks else None,
+        plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=config.tiling.warpgroups, num_barriers=stages),
+    )
+
+
+def _arrays(layout: Layout, x: jax.Array, weight: QTensor) -> _Arrays:
+    """TMA needs rows to start every 16 bytes."""
+
+    def as_stored(leaf: jax.Array, along_k: int) -> jax.Array:
+        leaf = lax.optimization_barrier(leaf.T if layout.transposed else leaf)  # See sortable_bits.
+        return pad_to_multiple(leaf, {0: along_k, 1: 16} if layout.transposed else {1: 16})
+
+    if layout.by_quarters:
+        steps = pad_to_multiple(x, {1: layout.step}).reshape(len(x), -1, layout.step)
+        x = steps[..., panels.quarter_order(layout)].reshape(len(x), -1)
+    row_scales = weight.tensor_scale if layout.blocks else weight.scales
+    if row_scales is not None:
+        row_scales = pad_to_multiple(row_scales[:, 0], {0: SLAB if len(row_scales) > 1 else 1})
+    return _Arrays(
+        pad_to_multiple(x, {1: 8}),
+        as_stored(weight.values, 1),
+        as_stored(weight.scales, layout.blocks) if layout.blocks else None,
+        row_scales,
+    )
+
+
+def weight_only_gemm(
+    x: jax.Array,
+    weight: QTensor,
+    transposed: bool,
+    out_dtype: np.dtype,
+    tiling: WeightTiling,
+    multiprocessors: int,
+) -> jax.Array:
+    """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
+    (m, k), n, splits = x.shape, weight.shape[0], tiling.splits
+    layout = Layout(weight.format, transposed, tiling.by_quarters)
+    tiles = math.prod(tiling.grid(m, n))
+    config = _Config(layout, tiling, ceil_div(k, layout.step * splits), tiles <= multiprocessors)
+    dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
+    inputs, tree = jax.tree.flatten(_arrays(layout, x, weight))
+    (result,) = warpgroups.launch_persistent(
+        functools.partial(_kernel, config, tree),
+        inputs,
+        [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
+        min(tiles, multiprocessors),
+        tiling.warpgroups,
+        scratch_types={"ring": _ring(config)},
+        kernel_name="mxfp_weight_only",
+    )
+    return crop(result.sum(axis=0) if splits > 1 else result[0], (m, n)).astype(out_dtype)

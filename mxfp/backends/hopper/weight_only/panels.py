@@ -1,0 +1,168 @@
+"""Decodes a step of a stored weight, from shared memory into the tensor cores' registers.
+
+A step is 128 bytes of each row, and a panel is 64 of its values. Of a panel, lane 4g + t of a
+warp gives rows 2g and 2g + 1, at columns 2t and 2t + 1 of every 8. Each instruction here adds
+to the kernel's time, even with many tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import ceil_div
+from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._mosaic.sizes import SLAB, STEP
+from mxfp._numerics.formats import Element, Format, block_length, element_of
+
+PANEL = 64  # 128 bytes of each token's activations.
+_E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a weight lies in memory, and how the threads share it.
+
+    Attributes:
+      transposed: it is [K, N].
+      by_quarters: for [N, K], lane t takes quarter t of each row. That needs fewer instructions,
+        but the activations must be in `quarter_order`.
+    """
+
+    format: Format
+    transposed: bool
+    by_quarters: bool
+
+    @property
+    def element(self) -> Element:
+        return element_of(self.format)
+
+    @property
+    def step(self) -> int:
+        return STEP * 8 // self.element.bits
+
+    @property
+    def panels(self) -> int:
+        return self.step // PANEL
+
+    @property
+    def blocks(self) -> int:
+        """How many block scales a row has in a step."""
+        block = block_length(self.format)
+        return self.step // block if block else 0
+
+    @property
+    def scales_rebias(self) -> bool:
+        """Bounded scales can take on the elements' bias, which saves a multiplication."""
+        return self.format.scale == "e4m3"
+
+    @property
+    def shortfall(self) -> float:
+        """The factor by which the decoded values are too small."""
+        return 2.0**_E4M3_RANGE if self.scales_rebias else 1.0
+
+
+def quarter_order(layout: Layout) -> np.ndarray:
+    """For each column of a step as the tensor cores see it, its place along K."""
+    (word, t, half), codes = np.indices((layout.step // 8, 4, 2)), 16 // layout.element.bits
+    return np.ravel(t * layout.step // 4 + (word // codes * 2 + half) * codes + word % codes)
+
+
+def own_row() -> jax.Array:
+    """The first of the thread's two rows, within the block."""
+    warp, g, _ = registers.place()
+    return lax.axis_index("warpgroup") * SLAB + warp * 16 + g * 2
+
+
+def _read_lines(layout: Layout, values: Ref, panel: int) -> jax.Array:
+    """A [K, N] weight, whose lines of bytes run across the rows."""
+    lane, count = registers.index() & 31, STEP // layout.panels
+    if layout.element.bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
+        lane = (lane & 24) + (lane >> 1 & 3) + (lane & 1) * 4
+    lines = stack([panel * count + first + lane for first in range(0, count, 32)])
+    words = registers.load_transposed(values, lines, spread(own_row() & (STEP - 16), lines))
+    return regroup(np.ravel, words)
+
+
+def _read_e2m1_rows(values: Ref, panel: int) -> jax.Array:
+    """Four lanes read the same words, and lane t keeps byte t of each."""
+    row, t = own_row() & (STEP - 1), registers.place()[2]
+    columns = stack([registers.full((2,), panel * 32 + i, jnp.int32) for i in (0, 16)])
+    rows = spread(stack([row, row + 1]), columns, axis=1)
+    words = registers.load_shared(values, rows, columns, 16, swizzled=True)
+    shares = bf16x2.join(0x40 + t * 0x11, regroup(lambda x: x.reshape(2, 2, 2, 2), words))
+    return bf16x2.join(0x5140, regroup(lambda x: x.swapaxes(1, 2).reshape(4, 2), shares))
+
+
+def _read_e4m3_rows(values: Ref, panel: int) -> jax.Array:
+    """Two lanes read the same words, and each keeps half."""
+    _, g, t = registers.place()
+    swapped = g >> 2  # These lanes read their second row first, which lies in other banks.
+    row, word = (own_row() & (STEP - 1)) + swapped, stack([(t >> 1) * 4] * 2)
+    columns = stack([word ^ (panel * 64 + i) for i in range(0, 64, 16)])
+    rows = spread(stack([row, row ^ 1]), columns, axis=1)
+    words = registers.load_shared(values, rows, columns, 4, swizzled=True, skips=(0, 8))
+    selector = (0x5140 + (t & 1) * 0x2222) ^ (swapped * 0x4444)
+    return bf16x2.join(selector, regroup(lambda x: x.swapaxes(1, 2).reshape(8, 2), words))
+
+
+def _in_order(layout: Layout, values: Ref) -> Iterator[jax.Array]:
+    read_rows = _read_e2m1_rows if layout.element.bits == 4 else _read_e4m3_rows
+    read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
+    for panel in range(layout.panels):
+        codes = read(values, panel)  # In these words, the two rows' bytes alternate.
+        words = bf16x2.decode(codes, layout.element, not layout.scales_rebias, by_bytes=True)
+        yield regroup(lambda x: x.reshape(8, 2).T, words)
+
+
+def _share(layout: Layout, words: jax.Array, panel: int) -> jax.Array:
+    """A panel's part of a step's [2 rows, n] registers. If they are few, panels share one."""
+    copies = ceil_div(layout.panels, words.shape[1])
+    return regroup(lambda x: x.repeat(copies, 1).reshape(2, layout.panels, -1)[:, panel], words)
+
+
+def _by_quarters(layout: Layout, values: Ref) -> Iterator[jax.Array]:
+    row, first = own_row() & (STEP - 1), registers.place()[2] * 32
+    columns = stack([stack([first, first + 16])] * 2)
+    rows = spread(stack([row, row + 1]), columns)
+    halves = registers.load_shared(values, rows, columns, 16, swizzled=True)
+    words = regroup(lambda x: x.reshape(2, 8), halves)
+    for panel in range(layout.panels):
+        yield bf16x2.decode(_share(layout, words, panel), layout.element, not layout.scales_rebias)
+
+
+def _read_scales(layout: Layout, scales: Ref, step: jax.Array) -> jax.Array:
+    """Those of the blocks that the thread's values are in, as words [2 rows, blocks]."""
+    count = layout.blocks // 4 if layout.by_quarters else layout.blocks
+    if layout.transposed:
+        blocks = stack([registers.full((), i, jnp.int32) for i in range(count)])
+        codes = registers.load_shared(scales, blocks, spread(own_row(), blocks), 2)
+    else:
+        first = step * layout.blocks & scales.shape[1] - 1
+        columns = stack([first + registers.place()[2] * (count * layout.by_quarters)] * 2)
+        codes = registers.load_shared(scales, stack([own_row(), own_row() + 1]), columns, count)
+    words = bf16x2.decode_scales(bf16x2.widen_bytes(codes), layout.format.scale)
+    if layout.scales_rebias:
+        words = bf16x2.times_power(words, bf16x2.bias_of(layout.element) - _E4M3_RANGE)
+    words = bf16x2.repeat_halves(words)
+    return regroup(lambda x: x[:, :2].T if layout.transposed else x[:, :count], words)
+
+
+def decode(layout: Layout, values: Ref, scales: Ref | None, step: jax.Array) -> Iterator[jax.Array]:
+    """Each panel of the warpgroup's slab, as bf16 [64, 64].
+
+    `values` is the square of `STEP` rows that has the slab. `scales` has all the block's rows, and
+    for [N, K], a strip of several steps.
+    """
+    factors = None if scales is None else _read_scales(layout, scales, step)
+    read = _by_quarters if layout.by_quarters else _in_order
+    for panel, words in enumerate(read(layout, values)):
+        if factors is not None:
+            words = bf16x2.scaled(words, _share(layout, factors, panel))
+        yield registers.as_matrix(words)
