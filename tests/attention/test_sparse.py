@@ -19,7 +19,7 @@ from mxfp.attention import (
     select_blocks,
     sparse_table,
 )
-from mxfp.attention._sparse import selection
+from mxfp.attention.backends import selection
 from mxfp.rope import Rope
 from tests import hardware
 from tests.attention import oracle

@@ -12,8 +12,8 @@ from mxfp._arrays import ceil_div
 from mxfp._mosaic import registers
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
-from mxfp.attention._sparse import selection
-from mxfp.attention._sparse.selection import INVISIBLE, Geometry, Problem
+from mxfp.attention.backends import selection
+from mxfp.attention.backends.selection import INVISIBLE, Geometry, Problem
 
 _WARPS = 4
 
