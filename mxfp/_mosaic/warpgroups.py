@@ -11,6 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.ring import Ring
+from mxfp._mosaic.schedulers import Scheduler, TileOrder
 from mxfp._mosaic.sizes import COLUMNS, SLAB
 from mxfp._mosaic.wgmma import SWIZZLE
 
@@ -21,13 +23,9 @@ _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
 def specialize(
-    count: int, vacancies: Sequence[Ref], copy: Callable[[], None], multiply: Callable[[], None]
+    count: int, rings: Sequence[Ring], copy: Callable[[], None], multiply: Callable[[], None]
 ) -> None:
-    """Runs `multiply` in the first `count` warpgroups, and `copy` in one more.
-
-    `vacancies` are arrays of barriers that tell `copy` when a buffer is free. All start so.
-    """
-    barriers = [array.at[i] for array in vacancies for i in range(array.shape[0])]
+    """Runs `multiply` in the first `count` warpgroups. One more fills `rings` with `copy`."""
     warpgroup = lax.axis_index("warpgroup")
 
     @pl.when(warpgroup == count)
@@ -35,15 +33,15 @@ def specialize(
         if count in _REGISTERS:
             plgpu.set_max_registers(_REGISTERS[count][0], action="decrease")
         copy()
-        for barrier in barriers:  # A block must outlive all arrivals, its neighbour's too.
-            plgpu.barrier_wait(barrier)
+        for ring in rings:
+            ring.drain()
 
     @pl.when(warpgroup < count)
     def _() -> None:
         if count in _REGISTERS:
             plgpu.set_max_registers(_REGISTERS[count][1], action="increase")
-        for barrier in barriers:
-            plgpu.barrier_arrive(barrier)
+        for ring in rings:
+            ring.release_all()
         multiply()
         plgpu.wait_smem_to_gmem(0)
 
@@ -67,13 +65,19 @@ def launch_persistent(
     kernel: Callable[..., None],
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
-    workers: int,
+    order: TileOrder,
+    max_workers: int,
     count: int,
     **options: Any,
 ) -> list[jax.Array]:
-    """Launches blocks along the axis "worker", each with `count` warpgroups and one that copies."""
+    """Runs `kernel(scheduler, *refs, **scratch)` in `count` warpgroups and one that copies."""
+    workers = min(order.count, max_workers)
+
+    def body(*refs: Ref, **scratch: Ref) -> None:
+        kernel(Scheduler(order, workers, lax.axis_index("worker")), *refs, **scratch)
+
     options |= {"num_threads": count + 1, "thread_name": "warpgroup"}
-    return launch(kernel, inputs, outputs, grid=(workers,), grid_names=("worker",), **options)
+    return launch(body, inputs, outputs, grid=(workers,), grid_names=("worker",), **options)
 
 
 def store_buffers(count: int, dtype: np.dtype) -> Any:

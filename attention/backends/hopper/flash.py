@@ -12,6 +12,7 @@ float32, as the tensor cores keep only 14 bits.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,9 +23,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _compat
-from mxfp._arrays import ceil_div
-from mxfp._mosaic import warpgroups
+from mxfp._mosaic import schedulers, warpgroups
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.ring import Ring
+from mxfp._mosaic.schedulers import Scheduler
 from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
@@ -51,10 +54,8 @@ class _Shared(NamedTuple):
     v: Ref
     terms: Ref
     buffers: Ref
-    q_full: Ref
-    q_empty: Ref
-    full: Ref
-    empty: Ref
+    q_ring: Ring  # One stage: `q`.
+    ring: Ring  # Of `k`, `v` and `terms`.
 
 
 class _Run(NamedTuple):
@@ -67,9 +68,6 @@ class _Run(NamedTuple):
     tiles: jax.Array
     turn: jax.Array  # How many tiles have gone round the ring before this run's first.
 
-    def slot(self, tile: jax.Array | int) -> jax.Array:
-        return (self.turn + tile) & (_STAGES - 1)
-
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
@@ -77,28 +75,17 @@ class _Block:
     out: Ref
     lse: Ref
     shared: _Shared
+    scheduler: Scheduler
     head_major: bool
     tiles_share_scales: bool
 
-    def for_each_run(self, body: Any) -> None:
-        """The last queries have the most keys. Runs are dealt from those down, back and forth."""
-        batch, length, heads, _ = self.memory.q.shape
-        per_head, workers = ceil_div(length, QUERIES), lax.axis_size("worker")
-        worker, total = lax.axis_index("worker"), batch * heads * per_head
-
-        def dealt(round: Any) -> jax.Array:
-            return round * workers + jnp.where(round & 1 == 0, worker, workers - 1 - worker)
-
-        def visit(round: jax.Array, turn: jax.Array) -> jax.Array:
-            index = dealt(round)
-            b = lax.rem(lax.div(index, heads), batch)
-            run = per_head - 1 - lax.div(index, batch * heads)
-            whole, tiles = (self.memory.tiles[b, run, i] for i in range(2))
-            body(_Run(b, lax.rem(index, heads), run * QUERIES, whole, tiles, turn))
+    def for_each_run(self, body: Callable[[_Run], None]) -> None:
+        @self.scheduler.for_each_tile
+        def _(coordinates: Index, turn: jax.Array) -> jax.Array:
+            run, batch, head = coordinates
+            whole, tiles = (self.memory.tiles[batch, run, i] for i in range(2))
+            body(_Run(batch, head, run * QUERIES, whole, tiles, turn))
             return turn + tiles
-
-        rounds = total // workers + (dealt(total // workers) < total).astype(jnp.int32)
-        lax.fori_loop(0, rounds, visit, jnp.int32(0))
 
 
 def _copy_run(block: _Block, run: _Run) -> None:
@@ -106,21 +93,20 @@ def _copy_run(block: _Block, run: _Run) -> None:
     head = lax.div(run.head, memory.q.shape[2] // memory.v.shape[1])
     # TMA pads a head of 64 with zeros. Pallas allows that only from a traced start.
     channels = pl.ds(0 * run.batch, 128)
-    plgpu.barrier_wait(shared.q_empty.at[0])
+    q_slot = shared.q_ring.wait_empty(0)
     queries = memory.q.at[run.batch, pl.ds(run.row, QUERIES), run.head, channels]
-    plgpu.copy_gmem_to_smem(queries, shared.q, shared.q_full)
+    shared.q_ring.fill(q_slot, queries, shared.q)
 
     @pl.loop(0, run.tiles)
     def _(tile: jax.Array) -> None:
-        slot, keys = run.slot(tile), pl.ds(tile * KEYS, KEYS)
+        slot, keys = shared.ring.wait_empty(run.turn + tile), pl.ds(tile * KEYS, KEYS)
         place = (head, keys) if block.head_major else (keys, head)
-        plgpu.barrier_wait(shared.empty.at[slot])
         for source, stage in (
             (memory.k.at[run.batch, *place, channels], shared.k.at[slot]),
             (memory.terms.at[run.batch, head, tile], shared.terms.at[slot]),
             (memory.v.at[run.batch, head, :, keys], shared.v.at[slot]),
         ):
-            plgpu.copy_gmem_to_smem(source, stage, shared.full.at[slot])
+            shared.ring.fill(slot, source, stage)
 
 
 class _Softmax(NamedTuple):
@@ -168,14 +154,13 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
     q_scales = load_vector(memory.q_scales.at[run.batch, run.head, rows], 0)
     take, give = Relay(relay.own, None), Relay(None, relay.next)
 
-    def scores_of(tile: jax.Array | int) -> jax.Array:
-        q, k = shared.q.at[pl.ds(warpgroup * SLAB, SLAB)], shared.k.at[run.slot(tile)]
+    def scores_of(slot: jax.Array) -> jax.Array:
+        q, k = shared.q.at[pl.ds(warpgroup * SLAB, SLAB)], shared.k.at[slot]
         return tensor_core_product(q, k, depth=memory.q.shape[3], relay=give, after_adds=True)
 
     def add_tile(limits: Any, tile: jax.Array, state: _Softmax, is_last: bool = False) -> _Softmax:
-        slot = run.slot(tile)
-        if not is_last:
-            plgpu.barrier_wait(shared.full.at[run.slot(tile + 1)])
+        slot = shared.ring.slot(run.turn + tile)
+        next_slot = None if is_last else shared.ring.wait_full(run.turn + tile + 1)
         weights, top, total = _weights(block, shared.terms.at[slot], q_scales, limits, state)
         decay = jnp.exp2(state.top - top)
         total += state.total * decay
@@ -186,19 +171,19 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
             after_adds=True,
         )
         weighted = state.weighted * spread(decay, 0, width) + product
-        scores = state.scores if is_last else scores_of(tile + 1)
-        plgpu.barrier_arrive(shared.empty.at[slot])
+        scores = state.scores if next_slot is None else scores_of(next_slot)
+        shared.ring.release(slot)
         return _Softmax(scores, top, total, weighted)
 
     zeros = plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-    plgpu.barrier_wait(shared.q_full)
-    plgpu.barrier_wait(shared.full.at[run.slot(0)])
+    q_slot = shared.q_ring.wait_full(0)
+    first_slot = shared.ring.wait_full(run.turn)
     relay.take()
-    state = _Softmax(scores_of(0), zeros + _LOWEST, zeros, spread(zeros, 0, width))
+    state = _Softmax(scores_of(first_slot), zeros + _LOWEST, zeros, spread(zeros, 0, width))
     state = lax.fori_loop(0, run.whole_tiles, functools.partial(add_tile, None), state)
     limits, last = load_vector(memory.limits.at[run.batch, rows], 0), run.tiles - 1
     state = lax.fori_loop(run.whole_tiles, last, functools.partial(add_tile, limits), state)
-    plgpu.barrier_arrive(shared.q_empty.at[0])
+    shared.q_ring.release(q_slot)
     _, top, total, weighted = add_tile(limits, last, state, is_last=True)
 
     out = weighted * spread(1 / jnp.where(total != 0, total, 1), 0, width)
@@ -209,9 +194,13 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
     _compat.store_in_any_layout(block.lse.at[run.batch, run.head, rows], lse)
 
 
-def _kernel(head_major: bool, tiles_share_scales: bool, *refs: Ref, **scratch: Ref) -> None:
+def _kernel(
+    head_major: bool, tiles_share_scales: bool, scheduler: Scheduler, *refs: Ref, **scratch: Ref
+) -> None:
     *inputs, out, lse = refs
-    block = _Block(Arrays(*inputs), out, lse, _Shared(**scratch), head_major, tiles_share_scales)
+    block = _Block(
+        Arrays(*inputs), out, lse, _Shared(**scratch), scheduler, head_major, tiles_share_scales
+    )
 
     def copy() -> None:
         block.for_each_run(functools.partial(_copy_run, block))
@@ -220,7 +209,7 @@ def _kernel(head_major: bool, tiles_share_scales: bool, *refs: Ref, **scratch: R
         relay = Relay.start(lax.axis_index("warpgroup"), WARPGROUPS)
         block.for_each_run(functools.partial(_attend_run, block, relay))
 
-    warpgroups.specialize(WARPGROUPS, [block.shared.q_empty, block.shared.empty], copy, attend)
+    warpgroups.specialize(WARPGROUPS, [block.shared.q_ring, block.shared.ring], copy, attend)
 
 
 def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
@@ -233,15 +222,14 @@ def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
         v=swizzled(_STAGES, value_dim),
         terms=plgpu.SMEM((_STAGES, len(Term), KEYS), jnp.float32),
         buffers=warpgroups.store_buffers(WARPGROUPS, dtype),
-        q_full=plgpu.Barrier(num_arrivals=1),
-        q_empty=plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=1),
-        full=plgpu.Barrier(num_arrivals=3, num_barriers=_STAGES),
-        empty=plgpu.Barrier(num_arrivals=WARPGROUPS, num_barriers=_STAGES),
+        q_ring=Ring.scratch(1, copies=1, consumers=WARPGROUPS),
+        ring=Ring.scratch(_STAGES, copies=3, consumers=WARPGROUPS),
     )._asdict()
 
 
 def run(problem: Problem, target: Target) -> Solution:
     arrays, length = to_arrays(problem), problem.q.length
+    batch, heads, rows = arrays.q_scales.shape
     dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
     out, lse = warpgroups.launch_persistent(
         functools.partial(_kernel, problem.k.head_major, problem.folded),
@@ -250,7 +238,8 @@ def run(problem: Problem, target: Target) -> Solution:
             jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), dtype),
             jax.ShapeDtypeStruct(arrays.q_scales.shape, jnp.float32),
         ],
-        min(arrays.q_scales.size // QUERIES, target.multiprocessors),
+        schedulers.longest_first(rows // QUERIES, batch, heads),
+        target.multiprocessors,
         WARPGROUPS,
         approx_math=True,
         scratch_types=_scratch(problem.value_dim, dtype),

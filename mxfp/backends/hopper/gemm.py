@@ -21,8 +21,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp._mosaic import warpgroups
+from mxfp._mosaic import schedulers, warpgroups
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.ring import Ring
+from mxfp._mosaic.schedulers import Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
@@ -31,7 +34,6 @@ from mxfp.backends.hopper.tiling import Tiling
 _SHARED_BYTES = 226 * 1024
 _MAX_STAGES = 8
 _ALIGNMENT = 16  # TMA needs rows to start at a multiple of this many bytes.
-_SNAKE_WIDTH = 8  # Tiles in flight form a patch this wide, which stays in the L2 cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Config:
 
 
 class _Side(NamedTuple):
-    """One operand in global memory, and its ring of stages in shared memory."""
+    """One operand in global memory, and its stages in shared memory."""
 
     values: Ref  # [batch, rows, K]
     scales: Ref  # [batch, steps or 1, rows], flattened.
@@ -75,47 +77,31 @@ class _Block:
     scale_steps: int
     lhs: _Side
     rhs: _Side
-    full: Ref
-    empty: Ref
+    ring: Ring
+    scheduler: Scheduler
 
     @property
     def steps(self) -> int:
         return ceil_div(self.lhs.values.shape[2], STEP * self.config.splits)
 
     @property
-    def stages(self) -> int:
-        return self.lhs.staged.shape[0]
-
-    @property
     def block_scaled(self) -> bool:
         return self.scale_steps > 1
 
-    def wait(self, barriers: Ref, tile: _Tile, step: jax.Array | int) -> jax.Array:
-        """Waits until the stage of `step` is full, or empty, and returns its slot."""
-        slot = lax.rem(tile.turn + jnp.asarray(step).astype(jnp.uint32), jnp.uint32(self.stages))
-        plgpu.barrier_wait(barriers.at[slot])
-        return slot
-
-    def release(self, slot: jax.Array | int) -> None:
-        plgpu.barrier_arrive(self.empty.at[slot])
-
     def for_each_tile(self, body: Callable[[_Tile], None]) -> None:
-        tiling, (batch, m, _) = self.config.tiling, self.lhs.values.shape
-        grid = tiling.grid(m, self.rhs.values.shape[1])
-        per_matrix, turns = grid[0] * grid[1], self.steps + (not self.block_scaled)
+        tiling = self.config.tiling
 
-        @plgpu.nd_loop((batch * self.config.splits * per_matrix,), collective_axes="worker")
-        def visit(loop: Any) -> None:
-            (index,) = loop.index
-            i, j = plgpu.planar_snake(lax.rem(index, per_matrix), grid, 1, _SNAKE_WIDTH)
+        @self.scheduler.for_each_tile
+        def _(coordinates: Index, turn: jax.Array) -> jax.Array:
+            matrix, i, j = coordinates
             if tiling.blocks > 1:
                 j = j * tiling.blocks + lax.axis_index("cluster")
-            turn = loop.local_index.astype(jnp.uint32) * turns
-            body(_Tile(lax.div(index, per_matrix), i * tiling.rows, j * COLUMNS, turn))
+            body(_Tile(matrix, i * tiling.rows, j * COLUMNS, turn))
+            return turn + (self.steps + (not self.block_scaled))
 
 
 def _copy_tile(block: _Block, tile: _Tile) -> None:
-    tiling, splits = block.config.tiling, block.config.splits
+    ring, tiling, splits = block.ring, block.config.tiling, block.config.splits
     batch, first_step = lax.div(tile.matrix, splits), lax.rem(tile.matrix, splits) * block.steps
     sides = (
         (block.lhs, pl.ds(tile.row, tiling.rows), "cluster" if tiling.blocks > 1 else None),
@@ -127,21 +113,19 @@ def _copy_tile(block: _Block, tile: _Tile) -> None:
         for side, rows, _ in sides:
             first = line * round_up(side.values.shape[1], _ALIGNMENT // 4) + rows.start
             source = side.scales.at[pl.ds(first, rows.size)]
-            plgpu.copy_gmem_to_smem(source, side.staged_scales.at[slot], block.full.at[slot])
+            ring.fill(slot, source, side.staged_scales.at[slot])
 
     @pl.loop(0, block.steps)
     def _(step: jax.Array) -> None:
-        slot = block.wait(block.empty, tile, step)
+        slot = ring.wait_empty(tile.turn + step)
         for side, rows, sharers in sides:
             source = side.values.at[batch, rows, pl.ds((first_step + step) * STEP, STEP)]
-            plgpu.copy_gmem_to_smem(
-                source, side.staged.at[slot], block.full.at[slot], collective_axes=sharers
-            )
+            ring.fill(slot, source, side.staged.at[slot], multicast=sharers)
         if block.block_scaled:
             copy_scales(first_step + step, slot)
 
     if not block.block_scaled:
-        copy_scales(0, block.wait(block.empty, tile, block.steps))
+        copy_scales(0, ring.wait_empty(tile.turn + block.steps))
 
 
 def _slab_scales(block: _Block, slot: jax.Array, rows: Any) -> jax.Array:
@@ -161,7 +145,7 @@ def _add_step(
     totals: list[jax.Array],
 ) -> list[jax.Array]:
     """Adds one step of K to the float32 total of each of a warpgroup's slabs."""
-    slot, new_totals = block.wait(block.full, tile, step), []
+    slot, new_totals = block.ring.wait_full(tile.turn + step), []
     # A square block's two scales a thread can wait in registers. A row of 32 cannot.
     scales_late = block.block_scaled and not block.config.square_rhs
     for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
@@ -176,7 +160,7 @@ def _add_step(
         new_totals.append(total)
     if scales_late:
         plgpu.commit_smem()  # Every warp must have read its scales.
-    block.release(slot)
+    block.ring.release(slot)
     return new_totals
 
 
@@ -185,28 +169,28 @@ def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, t
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
     add_step = functools.partial(_add_step, block, tile, slabs, relay)
     totals = lax.fori_loop(0, block.steps, add_step, [warpgroups.zeros(COLUMNS)] * count)
-    slot = None if block.block_scaled else block.wait(block.full, tile, block.steps)
+    slot = None if block.block_scaled else block.ring.wait_full(tile.turn + block.steps)
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
             total *= _slab_scales(block, slot, rows)
         corner = tile.matrix, pl.ds(tile.row + rows.start, SLAB)
         warpgroups.store_slab(total, buffers.at[warpgroup], out, corner, tile.column)
     if slot is not None:
-        block.release(slot)
+        block.ring.release(slot)
 
 
 def _kernel(
     config: Config,
     scale_steps: int,
+    scheduler: Scheduler,
     *refs: Ref,
     lhs: Any,
     rhs: Any,
     buffers: Ref,
-    full: Ref,
-    empty: Ref,
+    ring: Ring,
 ) -> None:
     block = _Block(
-        config, scale_steps, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), full, empty
+        config, scale_steps, _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs), ring, scheduler
     )
     count = config.tiling.warpgroups
 
@@ -218,7 +202,7 @@ def _kernel(
         relay = Relay.start(lax.axis_index("warpgroup"), count) if count > 2 else None
         block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[4]))
 
-    warpgroups.specialize(count, [empty], copy, multiply)
+    warpgroups.specialize(count, [ring], copy, multiply)
 
 
 def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict[str, Any]:
@@ -227,19 +211,16 @@ def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict
     stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4)
     stages = min(_MAX_STAGES, (_SHARED_BYTES - store_bytes) // stage_bytes)
 
-    def ring(rows: int, dtype: np.dtype) -> tuple[Any, Any]:
+    def staged(rows: int, dtype: np.dtype) -> tuple[Any, Any]:
         values = plgpu.SMEM((stages, rows, STEP), dtype, transforms=(SWIZZLE,))
         return values, plgpu.SMEM((stages, rows), jnp.float32)
 
-    barrier: Any = plgpu.Barrier
-    if tiling.blocks > 1:
-        barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
+    cluster_axis = "cluster" if tiling.blocks > 1 else None
     return {
-        "lhs": ring(tiling.rows, lhs_dtype),
-        "rhs": ring(COLUMNS, rhs_dtype),
+        "lhs": staged(tiling.rows, lhs_dtype),
+        "rhs": staged(COLUMNS, rhs_dtype),
         "buffers": warpgroups.store_buffers(tiling.warpgroups, out_dtype),
-        "full": plgpu.Barrier(num_arrivals=4 if block_scaled else 2, num_barriers=stages),
-        "empty": barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
+        "ring": Ring.scratch(stages, 4 if block_scaled else 2, tiling.warpgroups, cluster_axis),
     }
 
 
@@ -250,8 +231,7 @@ def _aligned(x: jax.Array) -> jax.Array:
 def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.Array) -> jax.Array:
     lhs, lhs_scales, rhs, rhs_scales = operands
     tiling, (batch, m, _), n = config.tiling, lhs.shape, rhs.shape[1]
-    (rows, columns), matrices = tiling.grid(m, n), batch * config.splits
-    workers = min(matrices * rows * columns, config.multiprocessors // tiling.blocks)
+    matrices = batch * config.splits
     dtype = out_dtype if out_dtype.itemsize == 2 and config.splits == 1 else np.dtype(np.float32)
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
@@ -263,7 +243,8 @@ def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.
         functools.partial(_kernel, config, lhs_scales.shape[1]),
         inputs,
         [out],
-        workers,
+        schedulers.snake(matrices, *tiling.grid(m, n)),
+        config.multiprocessors // tiling.blocks,
         tiling.warpgroups,
         scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, dtype], lhs_scales.shape[1] > 1),
         kernel_name="mxfp_gemm",

@@ -18,9 +18,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp._mosaic import bf16x2, registers, warpgroups
+from mxfp._mosaic import bf16x2, registers, schedulers, warpgroups
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._mosaic.ring import Ring
+from mxfp._mosaic.schedulers import Scheduler
 from mxfp._mosaic.sizes import SLAB, STEP
 from mxfp._mosaic.wgmma import SWIZZLE, await_product, tensor_core_product
 from mxfp._numerics.formats import SCALE_DTYPES
@@ -60,20 +63,16 @@ class _Arrays(NamedTuple):
     row_scales: Any  # [N], [1] for all, or None.
 
 
-class _Ring(NamedTuple):
-    """Stages in shared memory."""
+class _Stages(NamedTuple):
+    """Buffers in shared memory, and their ring."""
 
     x: Ref
     values: Ref
     scales: Ref
-    full: Ref
-    empty: Ref
+    ring: Ring
 
-    def slot(self, index: jax.Array) -> jax.Array:
-        return lax.rem(index, self.x.shape[0])
-
-    def scales_at(self, config: _Config, index: jax.Array) -> Ref:
-        return self.scales.at[lax.rem(lax.div(index, config.steps_a_strip), self.scales.shape[0])]
+    def scales_at(self, config: _Config, turn: jax.Array) -> Ref:
+        return self.scales.at[lax.rem(lax.div(turn, config.steps_a_strip), self.scales.shape[0])]
 
 
 class _Place(NamedTuple):
@@ -86,25 +85,20 @@ class _Place(NamedTuple):
     turn: jax.Array  # How many steps have gone round the ring before.
 
 
-def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
-    layout, tiling = config.layout, config.tiling
+def _copy(config: _Config, memory: _Arrays, stages: _Stages, place: _Place) -> None:
+    layout, tiling, ring = config.layout, config.tiling, stages.ring
     tokens, rows = pl.ds(place.token, tiling.tokens), pl.ds(place.row, tiling.rows)
 
     @pl.loop(0, config.steps)
     def _(index: jax.Array) -> None:
-        slot, step = ring.slot(place.turn + index), place.step + index
-
-        def copy(source: Ref, stage: Ref) -> None:
-            plgpu.copy_gmem_to_smem(source, stage, ring.full.at[slot])
-
-        plgpu.barrier_wait(ring.empty.at[slot])
+        slot, step = ring.wait_empty(place.turn + index), place.step + index
         for i in range(tiling.rows // STEP):
             window = pl.ds(place.row + i * STEP, STEP), pl.ds(step * STEP, STEP)
             window = window[::-1] if layout.transposed else window
-            copy(memory.values.at[window], ring.values.at[slot, i])
+            ring.fill(slot, memory.values.at[window], stages.values.at[slot, i])
         for i in range(layout.panels):
             columns = pl.ds(step * layout.step + i * PANEL, PANEL)
-            copy(memory.x.at[tokens, columns], ring.x.at[slot, i])
+            ring.fill(slot, memory.x.at[tokens, columns], stages.x.at[slot, i])
         if not layout.blocks:
             return
         # A last split may run past K. It reads zeros, and any scales will do.
@@ -112,28 +106,27 @@ def _copy(config: _Config, memory: _Arrays, ring: _Ring, place: _Place) -> None:
         strip = rows, pl.ds(block & -config.strip, config.strip)
         window = (pl.ds(block, layout.blocks), rows) if layout.transposed else strip
         is_first = index & (config.steps_a_strip - 1) == 0
-        scales = ring.scales_at(config, place.turn + index)
-        pl.when(is_first)(lambda: copy(memory.scales.at[window], scales))
-        pl.when(~is_first)(lambda: plgpu.barrier_arrive(ring.full.at[slot]))
+        scales = stages.scales_at(config, place.turn + index)
+        pl.when(is_first)(lambda: ring.fill(slot, memory.scales.at[window], scales))
+        pl.when(~is_first)(lambda: ring.skip(slot))
 
 
-def _multiply(config: _Config, ring: _Ring, place: _Place) -> jax.Array:
+def _multiply(config: _Config, stages: _Stages, place: _Place) -> jax.Array:
     # Two warpgroups have the registers to decode a panel while the last is still multiplied.
     # In a loop over tiles, ptxas serializes e2m1's products if they are pending across steps.
     layout, within_steps = config.layout, config.tiling.warpgroups == 2
     across_steps = within_steps and (layout.element.bits == 8 or config.one_tile_a_block)
 
     def release(index: jax.Array | int) -> None:
-        plgpu.barrier_arrive(ring.empty.at[ring.slot(place.turn + index)])
+        stages.ring.release(stages.ring.slot(place.turn + index))
 
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
-        slot = ring.slot(place.turn + index)
-        plgpu.barrier_wait(ring.full.at[slot])
-        values = ring.values.at[slot, lax.axis_index("warpgroup") >> 1]
-        scales = ring.scales_at(config, place.turn + index) if layout.blocks else None
+        slot = stages.ring.wait_full(place.turn + index)
+        values = stages.values.at[slot, lax.axis_index("warpgroup") >> 1]
+        scales = stages.scales_at(config, place.turn + index) if layout.blocks else None
         for i, panel in enumerate(panels.decode(layout, values, scales, place.step + index)):
             pending = within_steps if i < layout.panels - 1 else across_steps
-            total = tensor_core_product(panel, ring.x.at[slot, i], total, pending=pending)
+            total = tensor_core_product(panel, stages.x.at[slot, i], total, pending=pending)
             if across_steps and i == 0:
                 pl.when(index > 0)(lambda: release(index - 1))
         if not across_steps:
@@ -169,44 +162,42 @@ def _store(
         registers.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, stride=n * size)
 
 
-def _kernel(config: _Config, tree: Any, *refs: Ref, ring: _Ring) -> None:
+def _kernel(config: _Config, tree: Any, scheduler: Scheduler, *refs: Ref, stages: _Stages) -> None:
     memory, out, tiling = tree.unflatten(refs[:-1]), refs[-1], config.tiling
 
     def for_each_tile(body: Callable[[_Place], None]) -> None:
-        """Tiles in flight share rows of the weight."""
-
-        @plgpu.nd_loop(tiling.grid(*out.shape[1:]), collective_axes="worker")
-        def _(loop: Any) -> None:
-            split, rows, tokens = loop.index
+        @scheduler.for_each_tile
+        def _(coordinates: Index, turn: jax.Array) -> jax.Array:
+            split, rows, tokens = coordinates
             corner = tokens * tiling.tokens, rows * tiling.rows, split * config.steps
-            body(_Place(*corner, split, loop.local_index * config.steps))
+            body(_Place(*corner, split, turn))
+            return turn + config.steps
 
     def multiply(place: _Place) -> None:
-        total = _multiply(config, ring, place)
+        total = _multiply(config, stages, place)
         _store(config.layout, total, memory.row_scales, out.at[place.split], place)
 
-    copy = functools.partial(_copy, config, memory, ring)
+    copy = functools.partial(_copy, config, memory, stages)
     warpgroups.specialize(
         tiling.warpgroups,
-        [ring.empty],
+        [stages.ring],
         lambda: for_each_tile(copy),
         lambda: for_each_tile(multiply),
     )
 
 
-def _ring(config: _Config) -> _Ring:
+def _stages(config: _Config) -> _Stages:
     layout, tokens, rows = config.layout, config.tiling.tokens, config.tiling.rows
     stage_bytes = tokens * layout.step * 2 + rows * (STEP + config.strip)
     stages, squares = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), rows // STEP
     scales = (layout.blocks, rows) if layout.transposed else (rows, config.strip)
     strips = ceil_div(stages - 1, config.steps_a_strip) + 1
     copies = layout.panels + squares + bool(layout.blocks)
-    return _Ring(
+    return _Stages(
         plgpu.SMEM((stages, layout.panels, tokens, PANEL), jnp.bfloat16, transforms=(SWIZZLE,)),
         plgpu.SMEM((stages, squares, STEP, STEP), layout.element.storage, transforms=(SWIZZLE,)),
         plgpu.SMEM((strips, *scales), SCALE_DTYPES[layout.format.scale]) if layout.blocks else None,
-        plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
-        plgpu.Barrier(num_arrivals=config.tiling.warpgroups, num_barriers=stages),
+        Ring.scratch(stages, copies, config.tiling.warpgroups),
     )
 
 
@@ -242,17 +233,20 @@ def weight_only_gemm(
     """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`."""
     (m, k), n, splits = x.shape, weight.shape[0], tiling.splits
     layout = Layout(weight.format, transposed, tiling.by_quarters)
-    tiles = math.prod(tiling.grid(m, n))
-    config = _Config(layout, tiling, ceil_div(k, layout.step * splits), tiles <= multiprocessors)
+    order = schedulers.row_major(*tiling.grid(m, n))  # Tiles in flight share rows of the weight.
+    config = _Config(
+        layout, tiling, ceil_div(k, layout.step * splits), order.count <= multiprocessors
+    )
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten(_arrays(layout, x, weight))
     (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, tree),
         inputs,
         [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
-        min(tiles, multiprocessors),
+        order,
+        multiprocessors,
         tiling.warpgroups,
-        scratch_types={"ring": _ring(config)},
+        scratch_types={"stages": _stages(config)},
         kernel_name="mxfp_weight_only",
     )
     return crop(result.sum(axis=0) if splits > 1 else result[0], (m, n)).astype(out_dtype)
