@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.inputs import as_floats
 from mxfp._routing.devices import DeviceLike, Placement, Target
 from mxfp._routing.protocol import Backend, Method
@@ -12,7 +13,7 @@ from mxfp._routing.router import Router
 from mxfp._sharding import meshes
 from mxfp.attention._inputs import as_count, as_integers
 from mxfp.attention._sharding import Shards, place
-from mxfp.attention.backends.selection import INVISIBLE, MAX_KERNEL_K, Problem
+from mxfp.attention.backends.selection import INVISIBLE, MAX_KERNEL_K, Problem, selector_geometry
 from mxfp.backends.hopper import declines_target
 
 
@@ -33,9 +34,14 @@ def _by_kernel(problem: Problem, target: Target) -> jax.Array:
 
 
 def _kernel_declines(problem: Problem, target: Target) -> str | None:
-    if problem.k > MAX_KERNEL_K or problem.scores.size >= 2**29:
-        return f"it takes k up to {MAX_KERNEL_K}, and under 2^29 scores"
-    return declines_target(target)
+    rows, length = problem.scores.shape
+    if problem.k > MAX_KERNEL_K:
+        return f"it takes k up to {MAX_KERNEL_K}"
+    return (
+        declines_count(4 * length, "bytes in a row")
+        or declines_count(rows * selector_geometry(length).chunks, "chunks of rows")
+        or declines_target(target)
+    )
 
 
 _SELECTORS = Router(

@@ -1,12 +1,16 @@
-"""What all the kernels share: how they are compiled and called."""
+"""How every kernel is compiled, launched and mapped by `vmap`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp import _compat
+from mxfp._mosaic.indices import Index, check_count, unravel
 
 Ref: TypeAlias = Any  # Pallas has no public type for references.
 
@@ -15,17 +19,59 @@ def launch(
     body: Callable[..., None],
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
+    grid: tuple[int, ...],
     approx_math: bool = False,
     **options: Any,
 ) -> list[jax.Array]:
-    """Runs `body(*input_refs, *output_refs, **scratch)`. `options` go to `plgpu.kernel`."""
+    """Runs `body(index, *input_refs, *output_refs, **scratch)` for each index of `grid`.
+
+    CUDA allows only 65535 blocks along a grid's second and third axes. So all of `grid`, and every
+    axis that `vmap` adds, is flattened onto the first. `options` go to `plgpu.kernel`.
+    """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=approx_math,
         # Our kernels order their shared memory with explicit barriers.
         unsafe_no_auto_barriers=True,
     )
-    kernel = plgpu.kernel(body, out_type=tuple(outputs), compiler_params=params, **options)
-    with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
-        results = kernel(*inputs)
-    return _compat.vary_like(list(results), inputs)
+    results = _launch(body, inputs, outputs, grid, options | {"compiler_params": params})
+    return _compat.vary_like(results, inputs)
+
+
+def _launch(
+    body: Callable[..., None],
+    inputs: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    grid: tuple[int, ...],
+    options: dict[str, Any],
+) -> list[jax.Array]:
+    blocks = math.prod(grid)
+    if not blocks:
+        return [jnp.zeros(out.shape, out.dtype) for out in outputs]
+    check_count(blocks * math.prod(options.get("cluster", ())), f"thread blocks in the grid {grid}")
+    for shape in (x.shape for x in (*inputs, *outputs)):
+        check_count(max(shape, default=1), f"entries along an axis of {shape}")
+
+    def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:
+        body(unravel(lax.axis_index("block"), grid), *refs, **scratch)
+
+    @jax.custom_batching.custom_vmap
+    def call(*inputs: jax.Array) -> list[jax.Array]:
+        kernel = plgpu.kernel(
+            on_flat_grid, out_type=tuple(outputs), grid=(blocks,), grid_names=("block",), **options
+        )
+        with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
+            return list(kernel(*inputs))
+
+    @call.def_vmap
+    def mapped(size: int, is_mapped: list[bool], *inputs: jax.Array) -> tuple[Any, list[bool]]:
+        all_mapped = [True] * len(outputs)
+
+        def on_example(index: Index, *refs: Ref, **scratch: Ref) -> None:
+            flagged = zip(refs, is_mapped + all_mapped, strict=True)
+            body(index[1:], *(ref.at[index[0]] if m else ref for ref, m in flagged), **scratch)
+
+        stacked = [jax.ShapeDtypeStruct((size, *out.shape), out.dtype) for out in outputs]
+        return _launch(on_example, inputs, stacked, (size, *grid), options), all_mapped
+
+    return call(*inputs)

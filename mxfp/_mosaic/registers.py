@@ -19,6 +19,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
+from mxfp._mosaic.addresses import base_address, byte_addresses
+from mxfp._mosaic.indices import check_count
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.wgmma import SWIZZLE
@@ -48,7 +50,7 @@ def _inline(
     dtype: Any = None,
     swizzled: bool = False,
 ) -> Any:
-    """`fn` on one thread's view: object arrays of MLIR values, and an address for a Ref."""
+    """`fn` on one thread's view: object arrays of MLIR values, and a memref for a Ref."""
     is_array = [isinstance(x, jax.Array) and not isinstance(x, jax.Ref) for x in arguments]
     result = dtype and plgpu.ShapeDtypeStruct((*shape, THREADS), dtype, _LAYOUT)
 
@@ -57,7 +59,7 @@ def _inline(
     def view(x: Any) -> Any:
         if isinstance(x, mgpu.FragmentedArray):
             return np.fromiter(scalars_of(x), object).reshape(x.shape[:-1])
-        return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(x))
+        return x
 
     @plgpu.inline_mgpu(
         arg_types=[_LAYOUT if flag else ref_type for flag in is_array],
@@ -169,35 +171,55 @@ def across_warp(operation: str, x: jax.Array) -> jax.Array:
     return instruction(f"redux.sync.{operation}.s32 $0, $1, -1;", meaning, x, dtype=jnp.int32)
 
 
-def load(ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32) -> jax.Array:
+def _places(ref: Ref, offsets: jax.Array, rows: jax.Array | None) -> list[jax.Array]:
+    """The arguments of `byte_addresses`. The interpreter gets plain offsets into `ref`."""
+    reach = math.prod(ref.shape if rows is None else ref.shape[1:]) * ref.dtype.itemsize
+    check_count(reach, f"bytes in {'' if rows is None else 'a row of '}{ref.shape}")
+    if rows is None:
+        return [offsets]
+    return [rows * reach + offsets] if _compat.interpreting_kernels() else [offsets, rows]
+
+
+def load(
+    ref: Ref, offsets: jax.Array, size: int, dtype: Any = jnp.uint32, rows: jax.Array | None = None
+) -> jax.Array:
     """`size` bytes from each of the aligned byte `offsets` into contiguous global memory.
 
-    The result is [..., words, 128]. One or two bytes fill a word.
+    The result is [..., words, 128]. One or two bytes fill a word. With `rows`, each offset counts
+    from the start of its row, and `ref` may exceed the 2 GiB that an offset reaches.
     """
-    width, words = math.gcd(size, 16), max(size // 4, 1)
+    width, words, places = math.gcd(size, 16), max(size // 4, 1), _places(ref, offsets, rows)
     if _compat.interpreting_kernels():
-        places = offsets[..., None] + jnp.arange(size).reshape((1,) * offsets.ndim + (-1,))
-        data = ref[...].ravel().view(jnp.uint8).at[places].get(mode="fill", fill_value=255)
+        at = places[0][..., None] + jnp.arange(size).reshape((1,) * offsets.ndim + (-1,))
+        data = ref[...].ravel().view(jnp.uint8).at[at].get(mode="fill", fill_value=255)
         data = data.astype(jnp.uint32).reshape(*offsets.shape, words, -1)
         joined = sum(data[..., i] << 8 * i for i in range(data.shape[-1]))
         return lax.bitcast_convert_type(joined, dtype).mT
     count = max(width // 4, 1)
     results = ", ".join(f"${i}" for i in range(count))
 
-    def each(base: Any, offsets: np.ndarray) -> list[Any]:
+    def each(memref: Any, *places: np.ndarray) -> list[Any]:
         return [
             value
-            for offset in offsets.flat
+            for address in byte_addresses(memref, *places)
             for start in range(0, size, width)
             for value in _ptx(
                 f"ld.global.nc.{_ACCESS_TYPES[width]} {{{results}}}, [${count} + {start}];",
-                [_address(base, offset)],
+                [address],
                 count,
                 dtype,
             )
         ]
 
-    return _inline(each, [ref, offsets], (*offsets.shape[:-1], words), dtype)
+    return _inline(each, [ref, *places], (*offsets.shape[:-1], words), dtype)
+
+
+def take(
+    ref: Ref, rows: jax.Array, columns: jax.Array | None = None, dtype: Any = None
+) -> jax.Array:
+    """`ref[rows, columns]`, or each row's first entry, of 32-bit values, read as `dtype`."""
+    offsets = full(rows.shape[:-1], 0, jnp.int32) if columns is None else columns * 4
+    return regroup(lambda x: x[..., 0], load(ref, offsets, 4, dtype or ref.dtype, rows))
 
 
 def _shared_load(
@@ -213,8 +235,8 @@ def _shared_load(
     # A swizzled row starts at a multiple of 128, so that its XOR can come last.
     starts = rows * ref.shape[1] + ((rows & 7) << 4 if swizzled else columns)
 
-    def each(base: Any, starts: np.ndarray, columns: np.ndarray) -> list[Any]:
-        base = llvm.trunc(starts.flat[0].type, base, llvm.IntegerOverflowFlags.none)
+    def each(memref: Any, starts: np.ndarray, columns: np.ndarray) -> list[Any]:
+        base = llvm.trunc(starts.flat[0].type, base_address(memref), llvm.IntegerOverflowFlags.none)
         addresses = [llvm.add(base, x, llvm.IntegerOverflowFlags.nsw) for x in starts.flat]
         return [
             word
@@ -237,9 +259,7 @@ def load_shared(
 ) -> jax.Array:
     """As `load`, in a matrix of bytes in shared memory, at each of `skips` within 16 bytes."""
     if _compat.interpreting_kernels():
-        return jnp.concatenate(
-            [load(ref, rows * ref.shape[1] + columns + i, size) for i in skips], -2
-        )
+        return jnp.concatenate([load(ref, columns + i, size, rows=rows) for i in skips], -2)
     operation = f"ld.shared.{_ACCESS_TYPES[size]}"
     return _shared_load(operation, max(size // 4, 1), ref, rows, columns, swizzled, skips)
 
@@ -251,7 +271,7 @@ def load_transposed(ref: Ref, rows: jax.Array, columns: jax.Array) -> jax.Array:
     2t + 1.
     """
     if _compat.interpreting_kernels():
-        lines = load(ref, rows * ref.shape[1] + columns, 16).mT.view(jnp.uint16)
+        lines = load(ref, columns, 16, rows=rows).mT.view(jnp.uint16)
         turned = jnp.einsum("...wjteg->...jwgte", lines.reshape(*rows.shape[:-1], 4, 4, 4, 2, 8))
         return lax.bitcast_convert_type(turned, jnp.uint32).reshape(*rows.shape[:-1], 4, THREADS)
     return _shared_load(
@@ -259,37 +279,32 @@ def load_transposed(ref: Ref, rows: jax.Array, columns: jax.Array) -> jax.Array:
     )
 
 
-def _address(base: Any, offset: Any) -> Any:
-    return llvm.add(base, llvm.sext(base.type, offset), llvm.IntegerOverflowFlags.nsw)
-
-
-def store(ref: Ref, offsets: jax.Array, x: jax.Array, stride: int | None = None) -> None:
+def store(ref: Ref, offsets: jax.Array, x: jax.Array, rows: jax.Array | None = None) -> None:
     """Inverts `load` for 32-bit `x`. Nothing is stored at a negative offset.
 
-    If `ref` is some columns of a matrix, `stride` is the bytes in a row of that matrix.
+    With `rows`, `ref` may be some columns of a matrix.
     """
-    words = x.shape[-2]
+    words, places = x.shape[-2], _places(ref, offsets, rows)
     if _compat.interpreting_kernels():
-        if stride:
-            offsets -= (
-                jnp.maximum(offsets, 0) // stride * (stride - ref.shape[1] * ref.dtype.itemsize)
-            )
-        places = offsets[..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
+        at = places[0][..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
         whole = ref[...].ravel().view(x.dtype)
-        places = jnp.where(offsets[..., None, :] < 0, whole.size, places)
-        ref[...] = whole.at[places].set(x, mode="drop").view(ref.dtype).reshape(ref.shape)
+        at = jnp.where(offsets[..., None, :] < 0, whole.size, at)
+        ref[...] = whole.at[at].set(x, mode="drop").view(ref.dtype).reshape(ref.shape)
         return
     count = math.gcd(words, 4)
     kind, values = f"v{count}." * (count > 1), ", ".join(f"${2 + i}" for i in range(count))
 
-    def each(base: Any, offsets: np.ndarray, x: np.ndarray) -> None:
-        for offset, row in zip(offsets.flat, x.reshape(-1, words), strict=True):
+    def each(memref: Any, x: np.ndarray, *places: np.ndarray) -> None:
+        addresses = byte_addresses(memref, *places)
+        for address, offset, run in zip(
+            addresses, places[0].flat, x.reshape(-1, words), strict=True
+        ):
             for i in range(0, words, count):
                 template = f"@p st.global.{kind}b32 [$0 + {4 * i}], {{{values}}};"
-                inputs = [_address(base, offset), offset, *row[i : i + count]]
+                inputs = [address, offset, *run[i : i + count]]
                 _ptx(f"{{.reg .pred p; setp.ge.s32 p, $1, 0; {template}}}", inputs, 0)
 
-    _inline(each, [ref, offsets, x])
+    _inline(each, [ref, x, *places])
 
 
 def pin() -> None:

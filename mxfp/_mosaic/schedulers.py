@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,8 @@ class Scheduler:
         def visit(round: jax.Array, turn: jax.Array) -> jax.Array:
             return body(self.order.locate(round * self.workers + seat(round)), turn)
 
-        whole_rounds, left = divmod(self.order.count, self.workers)
-        rounds = whole_rounds + (seat(whole_rounds) < left).astype(jnp.int32)
+        rounds: Any
+        rounds, left = divmod(self.order.count, self.workers)
+        if left:  # A count that stays static lets LLVM narrow the slots' arithmetic.
+            rounds += (seat(rounds) < left).astype(jnp.int32)
         lax.fori_loop(0, rounds, visit, jnp.int32(0))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import Scheduler, TileOrder
@@ -73,11 +74,11 @@ def launch_persistent(
     """Runs `kernel(scheduler, *refs, **scratch)` in `count` warpgroups and one that copies."""
     workers = min(order.count, max_workers)
 
-    def body(*refs: Ref, **scratch: Ref) -> None:
-        kernel(Scheduler(order, workers, lax.axis_index("worker")), *refs, **scratch)
+    def body(worker: Index, *refs: Ref, **scratch: Ref) -> None:
+        kernel(Scheduler(order, workers, worker[0]), *refs, **scratch)
 
     options |= {"num_threads": count + 1, "thread_name": "warpgroup"}
-    return launch(body, inputs, outputs, grid=(workers,), grid_names=("worker",), **options)
+    return launch(body, inputs, outputs, (workers,), **options)
 
 
 def store_buffers(count: int, dtype: np.dtype) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
+from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.formats import FORMATS
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
@@ -30,6 +31,8 @@ def _flash_declines(problem: Problem) -> str | None:
     for tokens in filter(None, (problem.q, problem.k, problem.v)):
         if tokens.format not in _FLASH_FORMATS:
             return f"its flash kernel takes fp8, mxfp8 or mxfp4, not {tokens.kind}"
+    if problem.k.length > 2**24:
+        return f"its flash kernel counts keys in float32, up to 2^24, not {problem.k.length}"
     visibility = problem.visibility
     options = {
         "window": visibility.left,
@@ -46,7 +49,7 @@ def declines_stream(tokens: Tokens) -> str | None:
     """Why a kernel cannot decode `tokens` in registers."""
     if tokens.format not in _DECODE_FORMATS and tokens.kind != "bfloat16":
         return f"it decodes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
-    return None
+    return declines_count(tokens.length, "tokens")
 
 
 def _decode_declines(problem: Problem) -> str | None:

@@ -16,6 +16,7 @@ from jax import lax
 
 from mxfp._arrays import pad_to_multiple
 from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._routing.devices import Target
@@ -55,7 +56,9 @@ def _decode_values(
     return v.decode(words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes))
 
 
-def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _share(
+    queries: _Queries, rows: int, splits: int, split: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """This block's first step, one past its last, and one past the last key that is seen."""
     live = functools.reduce(jnp.maximum, (queries.bounds[i, 1] for i in range(rows)))
     if queries.tiles is None:  # Padding has a high of 0, and other empty ranges start at the end.
@@ -66,8 +69,8 @@ def _share(queries: _Queries, rows: int, splits: int) -> tuple[jax.Array, jax.Ar
         count = lax.div(live + _KEYS - 1, _KEYS) - first
     else:
         first, count = jnp.int32(0), queries.count[0]
-    begin, end = (first + lax.div(count * (lax.axis_index("split") + i), splits) for i in range(2))
-    return begin, end, live
+    begin, end = even_share(count, splits, split)
+    return first + begin, first + end, live
 
 
 def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, share: Any) -> Any:
@@ -126,18 +129,16 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
     return top, registers.across_quad(jnp.add, total), weighted
 
 
-def _kernel(tree: Any, softcap: float | None, *refs: Ref) -> None:
+def _kernel(tree: Any, softcap: float | None, share: Index, *refs: Ref) -> None:
     *inputs, sums, weighted_sums = refs
     queries, k, v = tree.unflatten(inputs)
-    _, heads, sets, splits, _, rows, dim = weighted_sums.shape
-    index = lax.axis_index("set")
-    head = lax.div(index, heads * sets), lax.rem(lax.div(index, sets), heads)
-    own = *head, lax.rem(index, sets)
+    splits, _, rows, dim = weighted_sums.shape[3:]
+    head, own, split = share[:2], share[:3], share[3]
     k, v = (Stream(jax.tree.map(lambda ref: ref.at[head], tokens)) for tokens in (k, v))
     queries = jax.tree.map(lambda ref: ref.at[own], queries)
-    top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits))
+    top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits, split))
 
-    (warp, g, t), share = registers.place(), (*own, lax.axis_index("split"))
+    warp, g, t = registers.place()
     row = stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
     both = regroup(lambda *xs: np.stack(xs, -1), top, total)
     registers.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
@@ -195,8 +196,7 @@ def run(problem: Problem, target: Target) -> Solution:
         inputs,
         [jax.ShapeDtypeStruct((*shape, width), jnp.float32) for width in (2, problem.value_dim)],
         approx_math=True,
-        grid=(math.prod(sets), splits),
-        grid_names=("set", "split"),
+        grid=(*sets, splits),
         kernel_name="mxfp_decode",
     )
     # Each is [B, N, T, shares, ...].

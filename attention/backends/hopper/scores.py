@@ -9,6 +9,7 @@ from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple
 from mxfp._mosaic import registers
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention._tokens import Tokens
@@ -17,11 +18,9 @@ from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, loa
 _QUERIES, _WARPS = 16, 4
 
 
-def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
+def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     (queries, limits, tokens), out = tree.unflatten(refs[:-1]), refs[-1]
-    (_, sets, runs, rows, _), index = out.shape, lax.axis_index("block")
-    own = (lax.div(index, sets * runs), lax.rem(lax.div(index, runs), sets))
-    run = lax.rem(index, runs)
+    rows, own, run = out.shape[3], index[:2], index[2]
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
     (warp, g, t), q = registers.place(), load_queries(queries.at[own])
     own_rows = stack([g, g + 8])
@@ -32,12 +31,12 @@ def _kernel(tree: Any, block_size: int, *refs: Ref) -> None:
         words, codes = keys.load_keys(start, last)
         at = stack([start + t * 8 + i for i in range(8)])
         if (scales := keys.tokens.row_scales) is not None:
-            scales = registers.load(scales, jnp.minimum(at, last) * 4, 4, jnp.float32)
+            scales = registers.take(scales, jnp.minimum(at, last))
         registers.pin()
         scores = registers.mma(q, keys.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         scores = regroup(lambda x: x.reshape(2, 8), scores)
         if scales is not None:
-            scores *= spread(regroup(lambda x: x[:, 0], scales), scores, axis=1)
+            scores *= spread(scales, scores, axis=1)
         scores = jnp.where(spread(at, scores, axis=1) < spread(limit, scores), scores, -jnp.inf)
         return jnp.maximum(best, registers.reduce(jnp.maximum, scores))
 
@@ -65,8 +64,7 @@ def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.A
         functools.partial(_kernel, tree, block_size),
         inputs,
         [jax.ShapeDtypeStruct((*runs, min(_QUERIES, length * heads), _WARPS), jnp.float32)],
-        grid=(runs[0] * runs[1] * runs[2],),
-        grid_names=("block",),
+        grid=runs,
         kernel_name="mxfp_block_scores",
     )
     scores = scores.swapaxes(2, 3).reshape(batch, -1, runs[2] * _WARPS)

@@ -10,16 +10,13 @@ from jax import lax
 
 from mxfp._arrays import ceil_div
 from mxfp._mosaic import registers
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
-from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._mosaic.registers import spread, stack
 from mxfp.attention.backends import selection
 from mxfp.attention.backends.selection import INVISIBLE, Geometry, Problem
 
 _WARPS = 4
-
-
-def _load(ref: Ref, indices: jax.Array) -> jax.Array:
-    return regroup(lambda x: x[..., 0], registers.load(ref, indices * 4, 4, jnp.int32))
 
 
 def _take_best(ranks: jax.Array, places: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -41,24 +38,23 @@ def _take_best(ranks: jax.Array, places: jax.Array, k: int) -> tuple[jax.Array, 
     return lax.fori_loop(0, k, take, (ranks, lane, lane))[1:]
 
 
-def _kernel(settings: Problem, geometry: Geometry, merges: bool, *refs: Ref) -> None:
+def _kernel(settings: Problem, geometry: Geometry, merges: bool, block: Index, *refs: Ref) -> None:
     """Reads scores and `visible`, or if it `merges`, the ranks and ids of chunks' winners."""
     (entries, extras, *outputs), k = refs, settings.k
     (rows, length), lane = entries.shape, registers.index() & 31
-    chunk = lax.axis_index("block") * _WARPS + registers.place()[0]
+    chunk = block[0] * _WARPS + registers.place()[0]
     row = jnp.minimum(lax.div(chunk, geometry.chunks), rows - 1)
     first = lax.rem(chunk, geometry.chunks) * geometry.tile + lane
     places = stack([first + i for i in range(0, geometry.tile, 32)])
-    ranks = _load(entries, spread(row * length, places) + jnp.minimum(places, length - 1))
+    ranks = registers.take(entries, spread(row, places), jnp.minimum(places, length - 1), jnp.int32)
     if not merges:
-        ranks = settings.rank(
-            ranks, places, spread(jnp.clip(_load(extras, row), 0, length), places)
-        )
+        visible = jnp.clip(registers.take(extras, row), 0, length)
+        ranks = settings.rank(ranks, places, spread(visible, places))
     rank, place = _take_best(jnp.where(places < length, ranks, INVISIBLE), places, k)
-    ids = _load(extras, row * length + jnp.minimum(place, length - 1)) if merges else place
-    offset = jnp.where((lane < k) & (chunk < rows * geometry.chunks), (chunk * k + lane) * 4, -1)
+    ids = registers.take(extras, row, jnp.minimum(place, length - 1)) if merges else place
+    offset = jnp.where((lane < k) & (chunk < rows * geometry.chunks), lane * 4, -1)
     for ref, x in zip(outputs, (jnp.where(rank != INVISIBLE, ids, -1), rank), strict=False):
-        registers.store(ref, offset, stack([x]))
+        registers.store(ref, offset, stack([x]), rows=chunk)
 
 
 def run(problem: Problem) -> jax.Array:
@@ -67,15 +63,14 @@ def run(problem: Problem) -> jax.Array:
     while True:
         (rows, length) = inputs[0].shape
         geometry = selection.selector_geometry(length)
-        winners = jax.ShapeDtypeStruct((rows, geometry.chunks * problem.k), jnp.int32)
+        winners = jax.ShapeDtypeStruct((rows * geometry.chunks, problem.k), jnp.int32)
         ids, *ranks = launch(
             functools.partial(_kernel, settings, geometry, merges),
             inputs,
             [winners] * min(geometry.chunks, 2),
             grid=(ceil_div(rows * geometry.chunks, _WARPS),),
-            grid_names=("block",),
             kernel_name="mxfp_select",
         )
         if not ranks:
             return ids
-        inputs, merges = [*ranks, ids], True
+        inputs, merges = [x.reshape(rows, -1) for x in (*ranks, ids)], True

@@ -38,12 +38,12 @@ class Stream:
         """The words of one `part` of each of `keys`, and the bytes of its block scales."""
         values, scales = self.tokens.values, self.tokens.scales
         size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
-        words = registers.load(values, keys * size + part * (size // parts), size // parts)
+        words = registers.load(values, part * (size // parts), size // parts, rows=keys)
         if scales is None or not self.has_blocks:
             return words, None
         blocks = scales.shape[1]
-        first = keys * blocks + lax.div(part * blocks, parts)
-        codes = [registers.load(scales, first + i, 1) for i in range(ceil_div(blocks, parts))]
+        first, count = lax.div(part * blocks, parts), ceil_div(blocks, parts)
+        codes = [registers.load(scales, first + i, 1, rows=keys) for i in range(count)]
         return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
 
     def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
@@ -58,7 +58,7 @@ class Stream:
         """Those of the thread's eight logits."""
         if (scales := self.tokens.row_scales) is None:
             return None
-        return registers.load(scales, start * 4 + registers.place()[2] * 32, 32, jnp.float32)
+        return registers.load(scales, registers.place()[2] * 32, 32, jnp.float32, rows=start)
 
     def load_keys(self, start: jax.Array, last: int | None = None) -> tuple[jax.Array, Any]:
         """`load`, for the warp's keys. Any past `last` repeat that one."""

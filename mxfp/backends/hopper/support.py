@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from mxfp import _compat
+from mxfp._arrays import ceil_div, round_up
+from mxfp._mosaic.indices import declines_count
 from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
@@ -40,7 +42,8 @@ def declines_quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> str | No
         return "the array is empty"
     if isinstance(quantizer.format.block, tuple) and axis < -2:
         return "square blocks must span the last two axes"
-    return declines_format(quantizer.format)
+    blocks = x.size // min(x.shape[axis], 16)
+    return declines_format(quantizer.format) or declines_count(blocks, "rows or blocks of 16")
 
 
 def declines_operand(format: Format, highest: bool) -> str | None:
@@ -55,12 +58,14 @@ def declines_operand(format: Format, highest: bool) -> str | None:
 
 
 def _declines_weight_only(problem: Problem, weight: Operand) -> str | None:
-    batch, m, n, _ = problem.sizes
     if str(weight.format) not in ("mxfp4", "nvfp4", "mxfp8", "fp8"):
         return f"its weight-only kernel decodes mxfp4, nvfp4, mxfp8 and fp8, not {weight.format}"
-    if batch > 1 or (m + 128) * (n + 256) >= 2**29:
-        return "its weight-only kernel takes one matrix, and a result of under 2^29 values"
-    return None
+    return "its weight-only kernel takes one matrix" if problem.sizes[0] > 1 else None
+
+
+def _declines_sizes(batch: int, m: int, n: int, k: int) -> str | None:
+    scales = batch * round_up(max(m, n), 4) * ceil_div(k, STEP)
+    return declines_count(k, "values of K") or declines_count(scales, f"runs of {STEP} along K")
 
 
 def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> bool:
@@ -85,7 +90,7 @@ def tokens_and_weight(problem: Problem) -> tuple[Operand, Operand] | None:
 
 
 def declines(problem: Problem, target: Target) -> str | None:
-    if reason := declines_target(target):
+    if reason := declines_target(target) or _declines_sizes(*problem.sizes):
         return reason
     if operands := tokens_and_weight(problem):
         tokens, weight = operands

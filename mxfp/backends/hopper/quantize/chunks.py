@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp import _compat
 from mxfp._arrays import ceil_div
-from mxfp._mosaic.intrinsics import Layout, rearrange, reinterpret
+from mxfp._mosaic.intrinsics import Layout, load_window, rearrange, reinterpret, store_window
 from mxfp._mosaic.launch import Ref
 from mxfp._numerics import packing
 from mxfp._numerics.formats import E4M3, Element
@@ -55,15 +54,17 @@ class Chunk:
     geometry: Geometry
     index: tuple[Any, ...]  # The batch, and slices of rows and of blocks.
 
-    def _window(self, buffer: Buffer) -> Ref:
+    def _window(self, buffer: Buffer) -> tuple[Ref, tuple[int, ...]]:
+        """The chunk's part of `buffer`, and the order of its axes that puts the rows first."""
         batch, rows, blocks = self.index
         rank = buffer.data.ndim - 1
         along_k = (blocks, slice(None))[: rank - 1]
         if buffer.row_span > 1:
             rows = lax.div(rows.start, buffer.row_span)
         if not buffer.transposed:
-            return buffer.data.at[batch, rows, *along_k]
-        return buffer.data.at[batch, *along_k, rows].transpose((rank - 1, *range(rank - 1)))
+            window = buffer.data.at[batch, rows, *along_k]
+            return window, tuple(range(len(window.shape)))
+        return buffer.data.at[batch, *along_k, rows], (rank - 1, *range(rank - 1))
 
     def _layouts(self, buffer: Buffer) -> tuple[Layout, Layout]:
         """The layout whose vectors are contiguous in `buffer`, and the one to compute in."""
@@ -76,15 +77,11 @@ class Chunk:
 
     def load(self, buffer: Buffer) -> jax.Array:
         stored, computed = self._layouts(buffer)
-        x = plgpu.load(self._window(buffer), layout=stored, optimized=False)
-        return rearrange(x, stored, computed)
+        return rearrange(load_window(*self._window(buffer), stored), stored, computed)
 
     def store(self, buffer: Buffer, x: jax.Array) -> None:
         stored, computed = self._layouts(buffer)
-        if x.size == 1:  # Pallas stores a single value only from a scalar.
-            self._window(buffer)[(0,) * x.ndim] = x.max()
-        else:
-            _compat.store_in_any_layout(self._window(buffer), rearrange(x, computed, stored))
+        store_window(*self._window(buffer), stored, rearrange(x, computed, stored))
 
     def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
         """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""

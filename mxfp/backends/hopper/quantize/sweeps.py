@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from mxfp._arrays import ceil_div, crop, pad_to, round_up
+from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
 from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, SQUARE, Geometry
@@ -106,22 +107,18 @@ def run_passes(*passes: Pass) -> list[list[jax.Array]]:
     inputs, input_tree = jax.tree.flatten([each.arguments() for each in passes])
     outputs, output_tree = jax.tree.flatten([each.result_types() for each in passes])
 
-    def kernel(*refs: Ref) -> None:
+    def kernel(block: Index, *refs: Ref) -> None:
         sources = jax.tree.unflatten(input_tree, refs[: len(inputs)])
         results = jax.tree.unflatten(output_tree, refs[len(inputs) :])
-        block = lax.axis_index("block")
+        round, turn = block
         if len(passes) == 1:
-            return passes[0].run_block(block, sources[0] + results[0])
-        round, turn = lax.div(block, sum(shares)), lax.rem(block, sum(shares))
+            return passes[0].run_block(turn, sources[0] + results[0])
         for i, each in enumerate(passes):
-            first, end = (lax.div((round + j) * counts[i], rounds) for j in range(2))
+            first, end = even_share(counts[i], rounds, round)
             index = first + turn - sum(shares[:i])
             work = functools.partial(each.run_block, index, sources[i] + results[i])
             pl.when((index >= first) & (index < end))(work)
 
     name = "_".join(dict.fromkeys(each.body.func.__name__ for each in passes))
-    grid = (rounds * sum(shares),)
-    results = launch(
-        kernel, inputs, outputs, grid=grid, grid_names=("block",), kernel_name=f"mxfp_{name}"
-    )
+    results = launch(kernel, inputs, outputs, (rounds, sum(shares)), kernel_name=f"mxfp_{name}")
     return list(map(Pass.finish, passes, jax.tree.unflatten(output_tree, results)))

@@ -151,15 +151,14 @@ def _store(
     def _() -> None:
         sums = regroup(lambda x: x.reshape(2, -1).T, registers.from_matrix(total))
         if row_scales is not None:
-            scales = stack([slab + row + i for i in range(2)]) * (4 * (row_scales.shape[0] > 1))
-            scales = regroup(lambda x: x[:, 0], registers.load(row_scales, scales, 4, jnp.float32))
-            sums *= spread(scales * layout.shortfall, sums, axis=1)
+            rows = stack([slab + row + i for i in range(2)]) * int(row_scales.shape[0] > 1)
+            sums *= spread(registers.take(row_scales, rows) * layout.shortfall, sums, axis=1)
         if out.dtype == jnp.bfloat16:
             sums = regroup(lambda x: x[:, None], bf16x2.pack(sums))
         first = place.token + registers.place()[2] * 2
         tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
-        offsets = jnp.where(tokens < m, (tokens * n + spread(row, tokens)) * size, -1)
-        registers.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, stride=n * size)
+        offsets = jnp.where(tokens < m, spread(row, tokens) * size, -1)
+        registers.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, rows=tokens)
 
 
 def _kernel(config: _Config, tree: Any, scheduler: Scheduler, *refs: Ref, stages: _Stages) -> None:
