@@ -23,9 +23,11 @@ from mxfp._models.functions import quantize_fn
 from mxfp._models.modules import quantize_model
 from mxfp._models.packing import quantize_params
 from mxfp._models.report import Report, report
+from mxfp._numerics.concatenation import concatenate
 from mxfp._numerics.formats import FORMATS, Format, Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import from_qwix, to_qwix
+from mxfp._numerics.shardings import leaf_shardings
 from mxfp._routing.plan import Plan
 
 # In a checkout, this directory shadows the installed package, which has rope and attention.
@@ -44,8 +46,10 @@ __all__ = [
     "Report",
     "capture",
     "compare",
+    "concatenate",
     "explain",
     "from_qwix",
+    "leaf_shardings",
     "load",
     "quantize",
     "quantize_fn",

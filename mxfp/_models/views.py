@@ -9,17 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._arrays import repeat_to
 from mxfp._models.provenance import Equation
+from mxfp._numerics import indexing, layout, reshaping
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._sharding import meshes
 
 _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient"}
-_REARRANGEMENTS = {
-    "broadcast_in_dim", "dynamic_slice", "gather", "reshape", "slice", "split", "squeeze",
-    "unstack",
-}  # fmt: skip
+_LEAFWISE = {"broadcast_in_dim", "dynamic_slice", "gather", "split", "unstack"}
 
 
 def as_floats(tree: Any) -> Any:
@@ -54,47 +51,47 @@ def follow(eqn: Equation, axis: int) -> int | None:
         dropped = params["dimensions"] if name == "squeeze" else (params["axis"],)
         return None if axis in dropped else axis - sum(i < axis for i in dropped)
     if name == "reshape":
-        stride = math.prod(old[axis + 1 :])
-        matches = (
-            i
-            for i, n in enumerate(new)
-            if math.prod(new[i + 1 :]) == stride and (n > 1) == (old[axis] > 1)
-        )
-        return None if params["dimensions"] else next(matches, None)
+        return None if params["dimensions"] else reshaping.axis_after_reshape(old, new, axis)
     return axis if len(old) == len(new) else None
 
 
-def _with_a_scale_for_each_row(q: QTensor) -> QTensor:
-    """`q`, with leaves that differ from its shape only along its axis."""
-    scales, format = q.scales, q.format
-    if q.cross_axis is not None:
-        scales = repeat_to(scales, block_length(format) or 1, q.cross_axis, q.shape[q.cross_axis])
-    format = dataclasses.replace(format, block=block_length(format) or "row")
-    q = dataclasses.replace(q, scales=scales, format=format, cross_axis=None)
-    return jax.tree.map(
-        lambda leaf: jnp.broadcast_to(leaf, _resized(q.shape, q.axis, leaf.shape[q.axis])), q
-    )
-
-
-def _resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
-    return tuple(size if i == axis % len(shape) else n for i, n in enumerate(shape))
-
-
-def _view_leaf(
-    eqn: Equation, leaf: jax.Array, axis: int, shape: tuple[int, ...], indices: Sequence[Any]
-) -> Any:
-    """The view of one leaf, whose `axis` has a length of its own. `shape` is the result's."""
+def _view_leaf(eqn: Equation, leaf: jax.Array, axis: int, indices: Sequence[Any]) -> Any:
+    """The view of one leaf, whose `axis` has a length of its own."""
     name, params, size = eqn.primitive.name, dict(eqn.params), leaf.shape[axis]
-    if name == "reshape":
-        return [leaf.reshape(shape)]
-    for key in params.keys() & {"limit_indices", "slice_sizes"}:
-        params[key] = _resized(params[key], axis, size)
     if name == "broadcast_in_dim":
-        return [lax.broadcast_in_dim(leaf, shape, params["broadcast_dimensions"])]
+        axes = params["broadcast_dimensions"]
+        return [lax.broadcast_in_dim(leaf, layout.resized(params["shape"], axes[axis], size), axes)]
+    if "slice_sizes" in params:
+        params["slice_sizes"] = layout.resized(params["slice_sizes"], axis, size)
     if name == "gather":  # A row that is out of range gets NaN scales.
         params["fill_value"] = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else 0
     result = eqn.primitive.bind(leaf, *indices, **params)
     return result if eqn.primitive.multiple_results else [result]
+
+
+def _leafwise(eqn: Equation, q: QTensor, indices: Sequence[Any]) -> list[QTensor] | None:
+    """A view that no QTensor method gives. It must take the blocks' axis whole."""
+    axis, shape = q.axis + q.ndim, eqn.outvars[0].aval.shape
+    if (moved := follow(eqn, axis)) is None or shape[moved] != q.shape[axis]:
+        return None
+    q = layout.with_row_scales(q)
+    if q.tensor_scale is not None:
+        rows = layout.resized(q.shape, axis, 1)
+        q = dataclasses.replace(q, tensor_scale=jnp.broadcast_to(q.tensor_scale, rows))
+    leaves, tree = jax.tree.flatten(dataclasses.replace(q, axis=moved - len(shape)))
+    parts = [_view_leaf(eqn, leaf, axis, indices) for leaf in leaves]
+    return [jax.tree.unflatten(tree, part) for part in zip(*parts, strict=True)]
+
+
+def _rearranged(eqn: Equation, q: QTensor, indices: Sequence[Any]) -> list[QTensor] | None:
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
+    if name == "squeeze" or (name == "reshape" and not params["dimensions"]):
+        return [q.reshape(shape)] if reshaping.keeps_blocks(q, shape) else None
+    if name == "slice":
+        steps = params["strides"] or (1,) * q.ndim
+        index = tuple(map(slice, params["start_indices"], params["limit_indices"], steps))
+        return [q[index]] if indexing.keeps_blocks(q, index[q.axis]) else None
+    return _leafwise(eqn, q, indices) if name in _LEAFWISE else None
 
 
 def apply(eqn: Equation, operands: Sequence[Any]) -> list[QTensor] | None:
@@ -110,28 +107,10 @@ def apply(eqn: Equation, operands: Sequence[Any]) -> list[QTensor] | None:
         dtype = eqn.params["new_dtype"]
         is_wide_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
         return [dataclasses.replace(q, dtype=dtype)] if is_wide_float else None
-    axis = q.axis + q.ndim
-    if name not in _REARRANGEMENTS or (moved := follow(eqn, axis)) is None:
-        return None
-    old, shape = q.shape[axis], eqn.outvars[0].aval.shape
-    block = math.lcm(block_length(q.format) or old, element_of(q.format).group)
-    if shape[moved] != old and (name != "reshape" or math.gcd(old, shape[moved]) % block):
-        return None
+    if (outer := q.tensor_scale) is None or outer.size != 1:
+        return _rearranged(eqn, q, indices)
     # One tensor scale must stay one, or a contraction over several axes would decode the weight.
-    outer = q.tensor_scale if q.tensor_scale is not None and q.tensor_scale.size == 1 else None
-    rows = _with_a_scale_for_each_row(
-        q if outer is None else dataclasses.replace(q, tensor_scale=None)
-    )
-    if shape[moved] != old and (rows.tensor_scale is not None or not block_length(q.format)):
-        return None
-    leaves, tree = jax.tree.flatten(dataclasses.replace(rows, axis=moved - len(shape)))
-    shapes = (_resized(shape, moved, leaf.shape[axis] * shape[moved] // old) for leaf in leaves)
-    parts = [
-        _view_leaf(eqn, leaf, axis, s, indices) for leaf, s in zip(leaves, shapes, strict=True)
-    ]
-    results = [jax.tree.unflatten(tree, part) for part in zip(*parts, strict=True)]
-    if outer is None:
-        return results
+    results = _rearranged(eqn, dataclasses.replace(q, tensor_scale=None), indices) or []
     return [dataclasses.replace(r, tensor_scale=outer.reshape((1,) * r.ndim)) for r in results]
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from mxfp._numerics.layout import check_leaves
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import from_qwix, is_qarray
 
@@ -32,7 +33,10 @@ def as_floats(name: str, x: Any) -> jax.Array:
 def as_operand(name: str, x: Any) -> jax.Array | QTensor:
     if is_qarray(x):
         return from_qwix(x)
-    return x if isinstance(x, QTensor) else as_floats(name, x)
+    if not isinstance(x, QTensor):
+        return as_floats(name, x)
+    check_leaves(x)
+    return x
 
 
 def as_key(key: Any) -> jax.Array | None:

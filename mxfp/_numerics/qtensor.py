@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mxfp._arrays import map_blocks, materialize_on_cpu
-from mxfp._numerics import packing, rounding
-from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._numerics import indexing, layout, packing, reshaping, rounding
+from mxfp._numerics.formats import Format, element_of
+from mxfp._numerics.layout import block_shape
 from mxfp._pytrees import static
 from mxfp._sharding.meshes import keeping_sharding
 from mxfp._tables import Table, as_html
-
-
-def block_shape(
-    format: Format, shape: Sequence[int], axis: int, cross_axis: int | None
-) -> tuple[int, ...]:
-    """The extent of a block along each axis. A tensor's one scale broadcasts over its rows."""
-    block = [1] * len(shape)
-    block[axis] = block_length(format) or max(shape[axis], 1)
-    if cross_axis is not None:
-        block[cross_axis] = block[axis]
-    return tuple(block)
 
 
 @jax.tree_util.register_dataclass
@@ -70,10 +60,12 @@ class QTensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the array that was quantized, not of the packed `values`."""
-        shape = list(self.values.shape)
-        if self.values.dtype == np.uint8:
-            shape[self.axis] = shape[self.axis] * 8 // element_of(self.format).bits - self.pad
-        return tuple(shape)
+        if self.values.dtype == np.uint8 and layout.axis_has_moved(self):
+            raise ValueError(
+                f"This QTensor has no shape: its values {self.values.shape} and scales "
+                f"{self.scales.shape} are not blocked along axis {self.axis}. {layout.MOVED_AXIS}"
+            )
+        return layout.logical_shape(self)
 
     @property
     def ndim(self) -> int:
@@ -93,6 +85,7 @@ class QTensor:
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"Cannot dequantize to {dtype}: pass a float dtype, and cast that.")
+        layout.check_leaves(self, may_be_unpacked=True)
         return keeping_sharding(lambda q: _dequantize(q, dtype), self)
 
     def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
@@ -119,6 +112,40 @@ class QTensor:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}. Use T.")
         return self.transpose((*range(self.ndim - 2), -1, -2))
 
+    def reshape(self, *shape: int | Sequence[int]) -> "QTensor":
+        """The same values in another shape, still packed. One size may be -1.
+
+        The blocks' axis can be split, or merged with the axes before it, at the ends of blocks.
+        A shape that would cut them raises a ValueError.
+
+        >>> mxfp.quantize(jnp.ones((8, 128)), "mxfp4").reshape(2, 4, -1, 64)
+        QTensor(mxfp4, float32[2,4,2,64], axis=-1)
+        """
+        sizes: Any = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
+        return reshaping.reshape(self, sizes)
+
+    def __getitem__(self, index: Any) -> "QTensor":
+        """Indexes as an array does, without unpacking or changing a value.
+
+        The blocks' axis takes a slice that starts at the start of a block, or lies within one.
+        Anything else there raises a ValueError. The other axes take any index.
+
+        >>> q = mxfp.quantize(jnp.ones((8, 128)), "mxfp4")
+        >>> q[jnp.array([5, 0]), 32:100]
+        QTensor(mxfp4, float32[2,68], axis=-1)
+        """
+        return indexing.getitem(self, index)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Otherwise Python would ask for the length.
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Otherwise NumPy would read it as a sequence, into an array of objects.
+        raise TypeError(f"{self} is not an array of numbers. Call its dequantize() first.")
+
     def __matmul__(self, other: Any) -> jax.Array:
         from mxfp._dot.einsum import matmul  # The dot is built on this module.
 
@@ -131,7 +158,8 @@ class QTensor:
 
     def __repr__(self) -> str:
         # Transformations put placeholders without shapes in the leaves.
-        shape = ",".join(map(str, self.shape)) if hasattr(self.values, "shape") else "?"
+        has_shape = hasattr(self.values, "shape") and self.ndim >= -self.axis
+        shape = ",".join(map(str, layout.logical_shape(self))) if has_shape else "?"
         return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
 
     def _repr_html_(self) -> str:
