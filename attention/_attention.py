@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from mxfp import _compat
 from mxfp._numerics.formats import FORMATS, FormatLike
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import DeviceLike
+from mxfp._routing.devices import DeviceLike, Placement
+from mxfp._routing.precision import asks_for_highest
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import (
     as_count,
@@ -24,7 +24,6 @@ from mxfp.attention._inputs import (
     for_each_score,
     rotated,
 )
-from mxfp.attention._sharding import place
 from mxfp.attention._solve import Call, Operands, solve
 from mxfp.attention._tokens import as_token_format
 from mxfp.attention.backends.protocol import Visibility
@@ -184,9 +183,11 @@ def dot_product_attention(
         and not any(isinstance(x, QTensor) for x in (q, k, v))
         and key_lengths is None  # Padding must not set a tile's scale.
         and numbers[0] > 0
-        and not _compat.asks_for_highest(None)
+        and not asks_for_highest(None)
     )
-    call = Call(format, format, *numbers, v.shape[3], backend, place(device, operands), may_fold)
+    call = Call(
+        format, format, *numbers, v.shape[3], backend, Placement.of(device, operands), may_fold
+    )
     out = solve(call, operands)
     return out[0] if is_unbatched else out
 
@@ -238,6 +239,6 @@ def cached_attention(
     query_format = cache.format if query_format is ... else as_token_format(query_format)
     q = rotated("q", q, cache.format) if cache.hadamard else q
     operands = Operands(q, keys, cache.stored_values, None, _sinks(sinks, q.shape[2]), visibility)
-    numbers, placement = _numbers(scale, softcap, keys.dim), place(device, operands)
+    numbers, placement = _numbers(scale, softcap, keys.dim), Placement.of(device, operands)
     out = solve(Call(query_format, None, *numbers, cache.value_dim, backend, placement), operands)
     return jnp.where(cache.overflowed[:, None, None, None], jnp.nan, out)

@@ -16,8 +16,10 @@ from mxfp._numerics.inputs import as_floats
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
 from mxfp._routing.devices import DeviceLike, Placement
+from mxfp._sharding.call import Call
+from mxfp._sharding.primitive import on_explicit_axes
 from mxfp.attention._inputs import as_count, as_heads, as_integers, rotated
-from mxfp.attention._sharding import Shards, place
+from mxfp.attention._sharding import labels, results_like, token_labels
 from mxfp.attention._tokens import Tokens, as_token_format
 from mxfp.attention.backends.protocol import Visibility
 
@@ -149,7 +151,7 @@ class KVCache:
             lengths = as_integers("lengths", lengths, (batch,))
         self._check_room(length, lengths)
         k = rotated("k", k, self.format) if self.hadamard else k
-        return _append(self, k, v, lengths, place(device, (self, k, v)))
+        return _append(self, k, v, lengths, Placement.of(device, (self, k, v)))
 
     def _checked(self, name: str, x: Any, stored: Tokens | None, length: int | None = None) -> Any:
         if stored is None:
@@ -240,11 +242,14 @@ def _write(
 def _append(
     cache: KVCache, k: Any, v: Any, lengths: jax.Array | None, placement: Placement
 ) -> KVCache:
-    write = functools.partial(_write, placement)
-    if not placement.explicit:
-        return write(cache, k, v, lengths)
-    shards = Shards.of(placement.mesh, k, k.shape[2])
-    keys, values = shards.specs((cache.stored_keys, cache.stored_values), "bn")
-    specs = dataclasses.replace(shards.specs(cache, "b"), stored_keys=keys, stored_values=values)
-    in_specs = specs, *shards.specs((k, v), "b.n"), shards.specs(lengths, "b")
-    return shards.map(write, (cache, k, v, lengths), in_specs, specs)
+    """A cache of floats is differentiable, so this is no primitive. XLA splits it on Auto axes."""
+    keys, values = token_labels(cache.stored_keys), token_labels(cache.stored_values)
+    names = dataclasses.replace(labels(cache, "b"), stored_keys=keys, stored_values=values)
+    arguments = cache, k, v, lengths
+    call = Call.of(
+        lambda shard, *arguments: _write(placement, *arguments),
+        arguments,
+        (names, *labels((k, v), "b.n"), labels(lengths, "b")),
+        results_like(cache, names),
+    )
+    return jax.tree.unflatten(call.out_tree, on_explicit_axes(call, *jax.tree.leaves(arguments)))

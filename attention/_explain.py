@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from mxfp._pytrees import trace_abstractly
 from mxfp._routing.plan import Plan
 from mxfp.attention import _solve
@@ -28,10 +26,10 @@ def explain(q: Any, k: Any, *args: Any, **options: Any) -> Plan:
         trace_abstractly(attend, q, k, *args, **options)
     finally:
         _solve.observer.reset(token)
-    ((call, operands),) = seen
-    problem = jax.eval_shape(call.problem, operands)
+    (route,) = seen
+    problem = route.problem.tree
     queries, keys = problem.q, problem.k
     sizes = {"batch": problem.batch, "queries": queries.length, "keys": keys.length}
     sizes |= {"heads": queries.heads, "kv_heads": keys.heads, "head_dim": keys.dim}
     kinds = queries.kind, keys.kind
-    return _solve.ATTENTION.plan(problem, call.placement, call.backend, kinds, sizes)
+    return route.plan(kinds, sizes)

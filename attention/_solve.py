@@ -7,21 +7,35 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mxfp import _compat
+from mxfp._dot.operands import quantize_p
 from mxfp._numerics.formats import Format
 from mxfp._numerics.qtensor import QTensor
+from mxfp._pytrees import Types
 from mxfp._routing.devices import Placement
-from mxfp._routing.router import Router, on_kernels
+from mxfp._routing.router import Preparation, Route, Router
 from mxfp._sharding import meshes
-from mxfp.attention._sharding import Shards
+from mxfp._sharding.call import Result
+from mxfp._sharding.labels import Labels, Shard
+from mxfp._sharding.primitive import Primitive
+from mxfp.attention._sharding import (
+    BATCH,
+    HEADS,
+    labels,
+    results_like,
+    token_labels,
+    visibility_labels,
+)
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper, reference, tiled
-from mxfp.attention.backends.protocol import Problem, Visibility
+from mxfp.attention.backends.protocol import Problem, Solution, Visibility
 
 ATTENTION = Router("attention", (hopper.BACKEND, tiled.BACKEND, reference.BACKEND))
-# While `explain` traces a call, its arguments are noted here.
+# While `explain` traces a call, its route is noted here.
 observer = contextvars.ContextVar[list[Any] | None]("observer", default=None)
+attention_p, attention_gradients_p = Primitive("attention"), Primitive("attention_gradients")
 
 
 class Operands(NamedTuple):
@@ -53,102 +67,163 @@ class Call:
     may_fold: bool = False
 
     def problem(self, operands: Operands) -> Problem:
+        """With each token quantized by itself."""
+
         def tokens(x: Any, format: Format | None) -> Any:
             is_ready = x is None or isinstance(x, Tokens)
             return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
         q, k, v = map(tokens, operands[:3], (self.query_format, self.format, self.format))
         settings = self.may_fold, self.scale, self.softcap, self.value_dim, q.dtype
-        problem = Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
-        if (
-            self.may_fold
-            and ATTENTION.choose(problem, self.placement, self.backend)[0] is hopper.BACKEND
-        ):
-            fold = functools.partial(hopper.fold, *operands[:3], self.format)
-            q, k, v = on_kernels(
-                fold, lambda: (problem.q, problem.k, problem.v), self.placement, self.backend
-            )
-        return dataclasses.replace(problem, q=q, k=k, v=v)
+        return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
+
+    def route(self, operands: Operands) -> Route:
+        problem = jax.eval_shape(self.problem, Types.of(operands).tree)
+        return ATTENTION.route(problem, self.placement, self.backend)
 
 
-def _forward(call: Call, frozen: tuple[bool, ...], operands: Operands) -> tuple[jax.Array, Any]:
-    problem = call.problem(operands)
-    solution = ATTENTION.run(problem, call.placement, call.backend)
-    return solution.out, (problem, solution)
+def _arrays(problem: Problem) -> Operands:
+    return Operands(*(getattr(problem, name) for name in Operands._fields))
 
 
-def _backward(call: Call, frozen: tuple[bool, ...], saved: Any, cotangent: jax.Array) -> Any:
-    """The gradients in the dequantized operands pass straight through the rounding."""
-    problem, solution = saved
+def _labels(operands: Operands) -> Operands:
+    q, k, v, bias, sinks, visibility = operands
+    others = labels(bias, "bn"), labels(sinks, "n"), visibility_labels(visibility)
+    return Operands(token_labels(q), token_labels(k), token_labels(v), *others)
 
-    def step(backend: Any) -> Any:
-        return functools.partial(backend.gradients, solution=solution, cotangent=cotangent)
 
-    q, k, v, bias = ATTENTION.run(problem, call.placement, call.backend, step)
-    if problem.v is None:
-        k, v = k.at[..., : problem.value_dim].add(v), None
-    if problem.k.head_major:
-        k, v = (
-            tokens and dataclasses.replace(tokens, values=x.swapaxes(1, 2))
-            for tokens, x in ((problem.k, k), (problem.v, v))
-        )
-    sinks = None
-    if problem.sinks is not None:
-        share = jnp.exp(problem.sinks[None, :, None] - solution.lse)
-        sinks = -jnp.where(solution.lse == -jnp.inf, 0, share * solution.row_term(cotangent)).sum(
-            axis=(0, 2)
-        )
-    q, k, v = (None if is_frozen else x for x, is_frozen in zip((q, k, v), frozen, strict=True))
+@dataclasses.dataclass(frozen=True)
+class _Prepare:
+    """Quantizes a shard of q, k and v in the way that the back end wants."""
+
+    call: Call
+    preparation: Preparation
+
+    @jax.named_scope("quantize")
+    def __call__(self, shard: Shard, *floats: jax.Array) -> tuple[Tokens, ...]:
+        call = self.call
+        if prepare := self.preparation.on(shard):
+            return prepare(*floats, call.format)
+        return tuple(Tokens.of(x, call.format, call.placement, "reference") for x in floats)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attend:
+    """The forward pass on a shard."""
+
+    route: Route
+
+    @jax.named_scope("attention")
+    def __call__(self, shard: Shard, *arrays: Any) -> Solution:
+        problem = dataclasses.replace(self.route.problem.tree, **Operands(*arrays)._asdict())
+        return self.route.choice(shard).run(problem)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Differentiate:
+    """The backward pass on a shard. Its gradients pass straight through the rounding."""
+
+    route: Route
+
+    @jax.named_scope("attention_gradients")
+    def __call__(self, shard: Shard, solution: Solution, cotangent: jax.Array, *arrays: Any) -> Any:
+        problem = dataclasses.replace(self.route.problem.tree, **Operands(*arrays)._asdict())
+        choice = self.route.choice(shard)
+        q, k, v, bias = choice.backend.gradients(problem, choice.target, solution, cotangent)
+        if problem.v is None:
+            k, v = k.at[..., : problem.value_dim].add(v), None
+        if problem.k.head_major:
+            k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), (k, v))
+        sinks = None
+        if problem.sinks is not None:
+            shares = jnp.exp(problem.sinks[None, :, None] - solution.lse)
+            terms = jnp.where(solution.lse == -jnp.inf, 0, shares * solution.row_term(cotangent))
+            sinks = -terms.sum(axis=(0, 2))
+        return q, k, v, bias, sinks
+
+
+class _Static(NamedTuple):
+    """`specs` shard the gradients in q, k, v, the bias and the sinks over Explicit mesh axes."""
+
+    call: Call
+    route: Route
+    specs: tuple[jax.P | None, ...]
+    is_frozen: tuple[bool, ...]  # Whether q, k and v were quantized already.
+
+
+def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:
+    call, route, floats = static.call, static.route, operands[:3]
+    if preparation := route.preparation:
+        types = _arrays(route.problem.tree)[:3]
+        results = results_like(types, labels(types, "b.n"))
+        q, k, v = quantize_p(_Prepare(call, preparation), floats, labels(floats, "b.n"), results)
+        arrays = operands._replace(q=q, k=k, v=v)
+    else:
+        arrays = _arrays(call.problem(operands))
+    results = _solution_type(call, operands.q)
+    solution = attention_p(_Attend(route), arrays, _labels(arrays), results)
+    return solution.out, (arrays, solution)
+
+
+def _solution_type(call: Call, q: Any) -> Any:
+    (batch, length, heads, _), spec = q.shape, meshes.as_partition_spec(meshes.spec_of(q)[:3])
+    names = Labels((BATCH, None, HEADS, None))
+    out = Result((batch, length, heads, call.value_dim), q.dtype, names, spec)
+    lse = Result((batch, heads, length), np.dtype(np.float32), Labels((BATCH, HEADS, None)))
+    return Solution(out, lse)  # type: ignore[arg-type]
+
+
+def _gradient_type(x: Any, names: Any, spec: jax.P | None) -> Result | None:
+    if x is None:
+        return None
+    shape = (*x.values.shape[:3], x.dim) if isinstance(x, Tokens) else x.shape
+    return Result(shape, x.dtype, jax.tree.leaves(names)[0], spec)
+
+
+def _backward(static: _Static, saved: Any, cotangent: jax.Array) -> Any:
+    (arrays, solution), names = saved, _labels(saved[0])
+    solution_labels = Solution(labels(solution.out, "b.n"), labels(solution.lse, "bn"))
+    *gradients, bias, sinks = attention_gradients_p(
+        _Differentiate(static.route),
+        (solution, cotangent, *arrays),
+        (solution_labels, solution_labels.out, *names),
+        tuple(map(_gradient_type, arrays, names, static.specs)),
+        summed=(BATCH, HEADS),
+    )
+
+    def as_given(gradient: Any, tokens: Tokens | None, is_frozen: bool) -> Any:
+        if tokens is None or is_frozen:
+            return None
+        return dataclasses.replace(tokens, values=gradient) if tokens.head_major else gradient
+
+    q, k, v = map(as_given, gradients, arrays, static.is_frozen)
     return (Operands(q, k, v, bias, sinks, None),)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(call: Call, frozen: tuple[bool, ...], operands: Operands) -> jax.Array:
-    return _forward(call, frozen, operands)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(static: _Static, operands: Operands) -> jax.Array:
+    return _forward(static, operands)[0]
 
 
 _differentiable.defvjp(_forward, _backward)
 
 
-def _on_one_device(call: Call, operands: Operands) -> jax.Array:
-    q, k = operands[:2]
-    if 0 in (*q.shape[:3], call.value_dim, k.length if isinstance(k, Tokens) else k.shape[1]):
-        return _compat.vary_like(jnp.zeros((*q.shape[:3], call.value_dim), q.dtype), operands)
-    frozen = tuple(isinstance(x, QTensor | Tokens) and x.format is not None for x in operands[:3])
-    # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
-    return _differentiable(call, frozen, _compat.vary_like(operands, operands))
-
-
-def _on_mesh(call: Call, operands: Operands) -> jax.Array:
-    q, k, v, bias, sinks, visibility = operands
-    is_cache = isinstance(k, Tokens)
-    shards = Shards.of(call.placement.mesh, q, k.heads if is_cache else k.shape[2])
-    specs = Operands(
-        shards.specs(q, "b.n"),
-        shards.specs(k, "bn" if is_cache else "b.n"),
-        shards.specs(v, "bn" if is_cache else "b.n"),
-        bias=shards.specs(bias, "bn"),
-        sinks=shards.specs(sinks, "n"),
-        visibility=dataclasses.replace(
-            shards.specs(visibility, "b"),
-            mask=shards.specs(visibility.mask, "bn"),
-            blocks=shards.specs(visibility.blocks, "b.n"),
-        ),
-    )
-    out_spec = jax.tree.leaves(specs.q)[0]
-    out = shards.map(functools.partial(_on_one_device, call), (operands,), (specs,), out_spec)
-    return jax.reshard(out, jax.NamedSharding(shards.mesh, jax.P(*meshes.spec_of(q)[:3])))
-
-
 @jax.jit(static_argnums=0)
 def quantized_attention(call: Call, operands: Operands) -> jax.Array:
-    return (_on_mesh if call.placement.explicit else _on_one_device)(call, operands)
+    q, k = operands[:2]
+    if 0 in (*q.shape[:3], call.value_dim, k.length if isinstance(k, Tokens) else k.shape[1]):
+        return meshes.zeros(
+            (*q.shape[:3], call.value_dim), q.dtype, _solution_type(call, q).out.spec, operands
+        )
+    specs = tuple(None if x is None else meshes.cotangent_spec(x) for x in operands[:5])
+    is_frozen = tuple(isinstance(x, QTensor | Tokens) and bool(x.format) for x in operands[:3])
+    static = _Static(call, call.route(operands), specs, is_frozen)
+    # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
+    return _differentiable(static, _compat.vary_like(operands, operands))
 
 
 def solve(call: Call, operands: Operands) -> jax.Array:
     ATTENTION.check(call.backend)
     if (seen := observer.get()) is not None:
-        seen.append(
-            (call, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands))
-        )
+        seen.append(call.route(operands))
     return quantized_attention(call, operands)

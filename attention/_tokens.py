@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._dot import dispatch
+from mxfp._dot.quantize import quantize_along
 from mxfp._numerics.formats import (
     SCALE_DTYPES,
     Format,
@@ -139,7 +139,7 @@ class Tokens:
 
 def _quantize(x: jax.Array, format: Format, placement: Placement, backend: str) -> QTensor:
     def along_last_axis(x: jax.Array, backend: str) -> QTensor:
-        return dispatch.quantize(x, None, Quantizer(format), -1, placement, backend)
+        return quantize_along(x, None, Quantizer(format), -1, placement, backend)
 
     if format.scale != "e4m3":
         return along_last_axis(x, backend)

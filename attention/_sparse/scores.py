@@ -1,28 +1,34 @@
 """`block_scores`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, pad_to_multiple
 from mxfp._numerics.inputs import as_floats, as_operand
-from mxfp._pytrees import static
+from mxfp._pytrees import Types, static
 from mxfp._routing.devices import DeviceLike, Placement, Target
 from mxfp._routing.protocol import Backend, Method
-from mxfp._routing.router import Router
+from mxfp._routing.router import Route, Router
 from mxfp._sharding import meshes
+from mxfp._sharding.call import Result
+from mxfp._sharding.labels import Shard
+from mxfp._sharding.primitive import Primitive
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import as_count, as_heads, as_integers
-from mxfp.attention._sharding import Shards, place
+from mxfp.attention._sharding import labels
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper
 from mxfp.attention.backends.protocol import Visibility
 from mxfp.attention.backends.tiled import product_dtype, span_at
+from mxfp.backends.hopper.support import declines_target
 
 _SCORES_AT_ONCE = 2**22
 
@@ -77,42 +83,53 @@ def _kernel_declines(problem: Problem, target: Target) -> str | None:
     if q.dtype != jnp.bfloat16 or q.shape[3] not in (64, 128) or size % 32:
         found = f"{q.dtype}, {q.shape[3]} and {size}"
         return f"it needs bfloat16, heads of 64 or 128, and blocks of 32n, not {found}"
-    return hopper.declines_target(target) or hopper.declines_stream(problem.keys)
+    return declines_target(target) or hopper.declines_stream(problem.keys)
 
 
 def _kernel_is_slower(problem: Problem, target: Target) -> str | None:
     return "it is for a few queries" if problem.q.shape[1] * problem.q.shape[2] > 64 else None
 
 
+_KERNEL = Method("a kernel", _by_kernel)
 _SCORES = Router(
     "scoring",
     (
-        Backend(
-            "hopper", _kernel_declines, _by_kernel, lambda *_: Method("a kernel"), _kernel_is_slower
-        ),
-        Backend("tiled", lambda *_: None, _by_xla, lambda *_: Method("runs of blocks")),
+        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, _kernel_is_slower, opaque=True),
+        Backend("tiled", lambda *_: Method("runs of blocks", _by_xla)),
     ),
 )
+block_scores_p = Primitive("block_scores")
+
+
+def _problem(size: int, q: jax.Array, keys: Tokens, visibility: Visibility) -> Problem:
+    return Problem(q, keys, visibility.bounds(jnp.arange(q.shape[1]), keys.length)[1], size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Score:
+    """What a device does with its rows and heads."""
+
+    route: Route
+    block_size: int
+
+    def __call__(self, shard: Shard, *arrays: Any) -> jax.Array:
+        return self.route.choice(shard).run(_problem(self.block_size, *arrays))
 
 
 @jax.jit(static_argnums=(3, 4, 5))
 def _score(
     q: jax.Array, keys: Any, visibility: Visibility, size: int, placement: Placement, name: str
 ) -> jax.Array:
-    def on_one_device(q: jax.Array, keys: Any, visibility: Visibility) -> jax.Array:
-        if not isinstance(keys, Tokens):  # Its leaves keep their dtypes: a bitcast may be a copy.
-            keys = Tokens.holding(keys, head_major=True)
-        if not q.size or not keys.length:
-            return jnp.full((*q.shape[:3], ceil_div(keys.length, size)), -jnp.inf, jnp.float32)
-        limits = visibility.bounds(jnp.arange(q.shape[1]), keys.length)[1]
-        return _SCORES.run(Problem(q, keys, limits, size), placement, name)
-
     q, keys = lax.stop_gradient((q, keys))
-    if not placement.explicit:
-        return on_one_device(q, keys, visibility)
-    shards = Shards(placement.mesh, meshes.spec_of(q)[0], meshes.spec_of(q)[2])
-    specs = shards.specs(q, "b.n"), *shards.specs((keys, visibility), "b")
-    return shards.map(on_one_device, (q, keys, visibility), specs, specs[0])
+    if not isinstance(keys, Tokens):  # Its leaves keep their dtypes: a bitcast may be a copy.
+        keys = Tokens.holding(keys, head_major=True)
+    shape, arrays = (*q.shape[:3], ceil_div(keys.length, size)), (q, keys, visibility)
+    if not q.size or not keys.length:
+        return meshes.zeros(shape, jnp.float32, jax.P(*meshes.spec_of(q)[:3]), arrays) - jnp.inf
+    problem = jax.eval_shape(functools.partial(_problem, size), *Types.of(arrays).tree)
+    run, names = _Score(_SCORES.route(problem, placement, name), size), labels(q, "b.n")
+    result = Result(shape, np.dtype(np.float32), names)
+    return block_scores_p(run, arrays, (names, *labels((keys, visibility), "b")), result)
 
 
 def block_scores(
@@ -171,5 +188,5 @@ def block_scores(
             f"index_q is {q.shape}, but the index keys have a batch, heads and width of {shape}. "
             "Give them its batch and width, and one head."
         )
-    scores = _score(q, keys, visibility, size, place(device, (q, keys)), backend)
+    scores = _score(q, keys, visibility, size, Placement.of(device, (q, keys)), backend)
     return scores[..., : ceil_div(capacity, size)]

@@ -1,20 +1,28 @@
 """`select_blocks`: an exact top-k, in one total order on every back end."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.inputs import as_floats
+from mxfp._pytrees import Types
 from mxfp._routing.devices import DeviceLike, Placement, Target
 from mxfp._routing.protocol import Backend, Method
-from mxfp._routing.router import Router
+from mxfp._routing.router import Route, Router
 from mxfp._sharding import meshes
+from mxfp._sharding.call import Result
+from mxfp._sharding.labels import Labels, Shard
+from mxfp._sharding.primitive import Primitive
 from mxfp.attention._inputs import as_count, as_integers
-from mxfp.attention._sharding import Shards, place
 from mxfp.attention.backends.selection import INVISIBLE, MAX_KERNEL_K, Problem, selector_geometry
-from mxfp.backends.hopper import declines_target
+from mxfp.backends.hopper.support import declines_target
 
 
 def _by_xla(problem: Problem, target: Target) -> jax.Array:
@@ -25,12 +33,6 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
     best, ids = lax.top_k(ranks, min(problem.k, bits.shape[1]))  # Ties go to the lower index.
     ids = jnp.where(best != INVISIBLE, ids, -1)
     return jnp.pad(ids, ((0, 0), (0, problem.k - ids.shape[1])), constant_values=-1)
-
-
-def _by_kernel(problem: Problem, target: Target) -> jax.Array:
-    from mxfp.attention.backends.hopper import selector
-
-    return selector.run(problem)
 
 
 def _kernel_declines(problem: Problem, target: Target) -> str | None:
@@ -44,13 +46,32 @@ def _kernel_declines(problem: Problem, target: Target) -> str | None:
     )
 
 
+_KERNEL = Method("a kernel", lazy("mxfp.attention.backends.hopper.selector", "run"))
 _SELECTORS = Router(
     "selection",
     (
-        Backend("hopper", _kernel_declines, _by_kernel, lambda *_: Method("a kernel")),
-        Backend("reference", lambda *_: None, _by_xla, lambda *_: Method("lax.top_k")),
+        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True),
+        Backend("reference", lambda *_: Method("lax.top_k", _by_xla)),
     ),
 )
+select_blocks_p = Primitive("select_blocks")
+
+
+def _problem(counts: tuple[int, int, int], scores: jax.Array, visible: jax.Array) -> Problem:
+    *rows, blocks = scores.shape
+    return Problem(scores.reshape(-1, blocks), jnp.broadcast_to(visible, rows).ravel(), *counts)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Select:
+    """What a device does with its rows."""
+
+    route: Route
+    counts: tuple[int, int, int]
+
+    def __call__(self, shard: Shard, scores: jax.Array, visible: jax.Array) -> jax.Array:
+        ids = self.route.choice(shard).run(_problem(self.counts, scores, visible))
+        return ids.reshape(*scores.shape[:-1], -1)
 
 
 @jax.jit(static_argnums=(2, 3, 4))
@@ -61,22 +82,15 @@ def _select(
     placement: Placement,
     name: str,
 ) -> jax.Array:
-    def on_one_device(scores: jax.Array, visible: jax.Array) -> jax.Array:
-        *rows, blocks = scores.shape
-        if not scores.size:
-            return jnp.full((*rows, counts[0]), -1, jnp.int32)
-        problem = Problem(
-            scores.reshape(-1, blocks), jnp.broadcast_to(visible, rows).ravel(), *counts
-        )
-        return _SELECTORS.run(problem, placement, name).reshape(*rows, -1)
-
+    shape, rows = (*scores.shape[:-1], counts[0]), [f"axis{i}" for i in range(visible.ndim)]
+    if not scores.size:
+        return meshes.zeros(shape, jnp.int32, jax.P(*meshes.spec_of(scores)[:-1]), scores) - 1
     # For the barrier, see sortable_bits.
     scores = lax.optimization_barrier(lax.stop_gradient(scores).astype(jnp.float32))
-    if not placement.explicit:
-        return on_one_device(scores, visible)
-    rows = meshes.spec_of(scores)[:-1]
-    specs = jax.P(*rows), meshes.leaf_specs(visible, rows, placement.mesh)
-    return Shards(placement.mesh, (), ()).map(on_one_device, (scores, visible), specs, specs[0])
+    problem = jax.eval_shape(functools.partial(_problem, counts), *Types.of((scores, visible)).tree)
+    run, labels = _Select(_SELECTORS.route(problem, placement, name), counts), Labels((*rows, None))
+    result = Result(shape, np.dtype(np.int32), labels)
+    return select_blocks_p(run, (scores, visible), (labels, Labels(rows)), result)
 
 
 def select_blocks(
@@ -121,4 +135,4 @@ def select_blocks(
             f"{scores.shape}. For [B, T, H, blocks], pass [B, T, 1]."
         )
     visible = as_integers("visible", visible, given).reshape(shape)
-    return _select(scores, visible, counts, place(device, (scores, visible)), backend)
+    return _select(scores, visible, counts, Placement.of(device, (scores, visible)), backend)

@@ -186,6 +186,9 @@ class Gradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend(protocol.Backend):
-    """A back end whose `run` gives a `Solution`, with its backward pass."""
+    """A back end whose methods give a `Solution`, with its backward pass.
+
+    Its `prepare` takes float q, k and v and a format, and gives the Tokens of a `folded` problem.
+    """
 
     gradients: Callable[[Problem, Target, Solution, jax.Array], Gradients]

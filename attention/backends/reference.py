@@ -55,8 +55,6 @@ def _gradients(
 
 BACKEND = Backend(
     name="reference",
-    declines=lambda problem, target: None,
-    run=_run,
-    describe=lambda problem, target: Method("dequantize, then a whole softmax in float32"),
+    method=lambda *_: Method("dequantize, then a whole softmax in float32", _run),
     gradients=_gradients,
 )

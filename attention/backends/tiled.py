@@ -253,17 +253,10 @@ def gradients(
     return lax.fori_loop(0, tiles, add_rows, _compat.vary_like(zeros, problem)).cast_for(problem)
 
 
-def _describe(problem: Problem, target: Target) -> Method:
+def _method(problem: Problem, target: Target) -> Method:
     rows, columns, dtype = _tiling(problem, target)
-    if _gathers(problem):
-        return Method(f"an online softmax over the chosen blocks, with products in {dtype}")
-    return Method(f"an online softmax over tiles of {rows} x {columns}, with products in {dtype}")
+    parts = "the chosen blocks" if _gathers(problem) else f"tiles of {rows} x {columns}"
+    return Method(f"an online softmax over {parts}, with products in {dtype}", _run)
 
 
-BACKEND = Backend(
-    name="tiled",
-    declines=lambda problem, target: None,
-    run=_run,
-    describe=_describe,
-    gradients=gradients,
-)
+BACKEND = Backend(name="tiled", method=_method, gradients=gradients)

@@ -11,15 +11,18 @@ import numpy as np
 from jax import lax
 
 from mxfp._dot.axes import Axes, parse_dimension_numbers
-from mxfp._dot.dot import describe_call, quantized_dot
+from mxfp._dot.dot import check_options, quantized_dot
 from mxfp._dot.explain import explain
-from mxfp._dot.gradient import Dot
+from mxfp._dot.gradient import forward_operands
+from mxfp._dot.plan import Dot, Options
 from mxfp._dot.quantize import quantize
 from mxfp._dot.recipes import Recipe
+from mxfp._dot.residual import Residual
 from mxfp._numerics.formats import Format, Quantizer, block_length, element_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import NAMED_QTYPES, from_qwix
 from mxfp.backends.problem import CONTRACT_LAST
+from mxfp.backends.routers import ALWAYS_ABLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +82,11 @@ def in_bf16(job: Job) -> Entry:
 
 
 @jax.jit(static_argnums=0)
-def _round(dot: Dot, lhs: jax.Array, rhs: jax.Array | QTensor) -> tuple[Any, Any]:
-    problem = dot.forward_problem(lhs, rhs)
-    left, right = (x.quantized() if x.format else x.data for x in (problem.lhs, problem.rhs))
+def _round(options: Options, lhs: jax.Array, rhs: jax.Array | QTensor) -> tuple[Any, Any]:
+    residuals, _ = forward_operands(Dot.of(options, lhs, rhs), lhs, rhs)
+    left, right = (
+        x.quantized() if x.format else x.data for x in map(Residual.flatten_whole, residuals)
+    )
     return left, right
 
 
@@ -94,8 +99,9 @@ def by_backends(
         rhs = quantize(rhs, entry.format, job.axes[1].contracted[-1], entry.scale_rule)
     arguments = job.lhs, rhs, job.numbers
     plan_for = functools.partial(explain, *arguments, recipe, job.device, precision=job.precision)
-    auto, dot = plan_for(), describe_call(*arguments, None, None, recipe, "auto", job.device)
-    rounded = _round(dot, job.lhs, rhs)
+    auto = plan_for()
+    plain = check_options(job.numbers, None, None, None, recipe, ALWAYS_ABLE, job.device)
+    rounded = _round(plain, job.lhs, rhs)
     for name in (auto.backend if name == "auto" else name for name in backends):
         if name not in auto.able:
             yield name, False, auto.declined[name]

@@ -12,13 +12,13 @@ from jax import lax
 from mxfp._compare import contenders, losses
 from mxfp._compare.contenders import Entry, Job
 from mxfp._compare.results import BASELINE, PEER, Comparison, Row
-from mxfp._dot.dispatch import DOTS
 from mxfp._dot.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_floats
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import is_qarray
 from mxfp._routing.devices import resolve_target
 from mxfp.backends import folding
+from mxfp.backends.routers import DOTS
 
 _SAMPLES = 5
 _SAMPLE_SECONDS = 2e-3  # Shorter calls run back to back for this long, to hide the dispatch.

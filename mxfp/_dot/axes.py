@@ -7,38 +7,42 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-
-from mxfp._arrays import repeat_to
-from mxfp._numerics.formats import Quantizer, block_length, element_of
-from mxfp._numerics.qtensor import QTensor
-from mxfp.backends.problem import Operand
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """The part that each axis of an operand plays in a GEMM.
+    """The part that each axis of an array plays in a GEMM.
 
-    Inside a `shard_map` of ours, `mesh_axes` names what shards each of the three groups.
+    In the result, `free` has lhs's rows and `contracted` has rhs's, as in the next GEMM's lhs.
     """
 
     batch: tuple[int, ...]
     free: tuple[int, ...]
     contracted: tuple[int, ...]
-    mesh_axes: tuple[tuple[str, ...], ...] = ((), (), ())
+
+    @classmethod
+    def in_order(cls, batch: int, free: int, contracted: int) -> "Axes":
+        """For an array that has so many axes of each group, in that order."""
+        axes = tuple(range(batch + free + contracted))
+        return cls(axes[:batch], axes[batch : batch + free], axes[batch + free :])
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.batch + self.free + self.contracted
 
     @property
     def swapped(self) -> "Axes":
         """The parts in the gradient GEMM that this operand feeds."""
-        batch, free, contracted = self.mesh_axes
-        return Axes(self.batch, self.contracted, self.free, (batch, contracted, free))
+        return Axes(self.batch, self.contracted, self.free)
 
-    def of_cotangent(self, rhs: "Axes") -> "Axes":
-        """The parts of the [batch, M, N] cotangent in the gradient of this, the lhs."""
-        return Axes((0,), (1,), (2,), (*self.mesh_axes[:2], rhs.mesh_axes[1]))
+    def names(self, letters: str) -> tuple[str, ...]:
+        """A label for each axis: its group's letter, and its place in the group."""
+        groups = zip(letters, (self.batch, self.free, self.contracted), strict=True)
+        found = {axis: f"{letter}{i}" for letter, group in groups for i, axis in enumerate(group)}
+        return tuple(found[axis] for axis in sorted(found))
 
     @property
     def transposed(self) -> bool:
@@ -52,12 +56,19 @@ class Axes:
     def flatten(self, x: Array) -> Array:
         """[batch, rows, K]. A transposed operand stays a view that XLA can see through."""
         axes = self.swapped if self.transposed else self
-        flat = x.transpose(axes.batch + axes.free + axes.contracted).reshape(axes.sizes(x.shape))
+        flat = x.transpose(axes.order).reshape(axes.sizes(x.shape))
         return flat.mT if self.transposed else flat
 
     def unflatten(self, x: jax.Array, shape: Sequence[int]) -> jax.Array:
-        order = self.batch + self.free + self.contracted
-        return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+        axes, x = (self.swapped, x.mT) if self.transposed else (self, x)
+        return x.reshape([shape[axis] for axis in axes.order]).transpose(np.argsort(axes.order))
+
+
+def axes_of_a_block(sizes: Sequence[int], length: int) -> int:
+    """How many of the last axes of `sizes` a block can span, when they are flattened."""
+    counts = range(1, len(sizes) + 1)
+    products = {count: math.prod(sizes[-count:]) for count in counts}
+    return next((c for c, n in products.items() if n % length == 0 or n == math.prod(sizes)), 0)
 
 
 def _check_axes(name: str, shape: Sequence[int], batch: Any, contracted: Any) -> Axes:
@@ -70,9 +81,23 @@ def _check_axes(name: str, shape: Sequence[int], batch: Any, contracted: Any) ->
     return Axes(batch, tuple(axis for axis in range(len(shape)) if axis not in named), contracted)
 
 
+def as_tuples(dimension_numbers: Any) -> Any:
+    try:
+        (a, b), (c, d) = (
+            [tuple(map(operator.index, x)) for x in pair] for pair in dimension_numbers
+        )
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"dimension_numbers={dimension_numbers!r} is malformed. As for lax.dot_general, pass "
+            "((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch)), each a sequence of ints."
+        ) from error
+    return (a, b), (c, d)
+
+
 def parse_dimension_numbers(
-    dimension_numbers: Any, lhs_shape: Sequence[int], rhs_shape: Sequence[int]
+    dimension_numbers: Any, lhs_shape: Sequence[int], rhs_shape: Sequence[int], weight: int = 1
 ) -> tuple[Axes, Axes]:
+    """Blocks follow the order of the axes in operand `weight`, however the numbers list them."""
     if dimension_numbers is None:
         if not lhs_shape or not rhs_shape:
             raise ValueError(
@@ -80,15 +105,7 @@ def parse_dimension_numbers(
                 "none. Multiply by it with `*`."
             )
         dimension_numbers = (((len(lhs_shape) - 1,), (0,)), ((), ()))
-    try:
-        (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = (
-            [tuple(map(operator.index, axes)) for axes in pair] for pair in dimension_numbers
-        )
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"dimension_numbers={dimension_numbers!r} is malformed. As for lax.dot_general, pass "
-            "((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch)), each a sequence of ints."
-        ) from error
+    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = as_tuples(dimension_numbers)
     lhs = _check_axes("lhs", lhs_shape, lhs_batch, lhs_contracted)
     rhs = _check_axes("rhs", rhs_shape, rhs_batch, rhs_contracted)
     for part in ("contracted", "batch"):
@@ -100,59 +117,9 @@ def parse_dimension_numbers(
                 f"have {sizes[0]} and axes {rhs_axes} of rhs {rhs_shape} have {sizes[1]}. "
                 "Transpose an operand, or pass other dimension_numbers."
             )
-    return lhs, rhs
-
-
-def _turn_to(q: QTensor, axis: int) -> QTensor:
-    """Relabels `q` as blocked along `axis`, if its scales serve that axis just as well."""
-    if element_of(q.format).bits == 8 and axis == q.cross_axis:
-        return dataclasses.replace(q, axis=axis, cross_axis=q.axis)
-    if q.format.block == "tensor" and q.scales.shape[axis] == 1:
-        return dataclasses.replace(q, axis=axis)
-    return q
-
-
-def _flatten_quantized(q: QTensor, axes: Axes) -> QTensor | None:
-    """`q` as [batch, rows, K], or None if its blocks do not run along the contraction."""
-    if not axes.contracted:
-        return None
-    *outer, inner = axes.contracted
-    q = _turn_to(q, inner - q.ndim)
-    if q.axis != inner - q.ndim:
-        return None
-    shape, format, scales, tensor_scale = q.shape, q.format, q.scales, q.tensor_scale
-    block = block_length(format)
-    if math.prod(shape[axis] for axis in outer) > 1:
-        block = block or shape[inner]
-        varies = tensor_scale is not None and axes.sizes(tensor_scale.shape)[2] > 1
-        if shape[inner] % block or q.pad or varies:
-            return None
-
-    def for_each_row(x: jax.Array, also: Sequence[int] = ()) -> jax.Array:
-        full = (*axes.batch, *axes.free, *also)
-        return jnp.broadcast_to(x, [shape[i] if i in full else n for i, n in enumerate(x.shape)])
-
-    stays_square = q.cross_axis is not None and axes.free == (q.cross_axis + q.ndim,)
-    if not stays_square:
-        if q.cross_axis is not None:
-            scales = repeat_to(scales, block_length(format) or 1, q.cross_axis, shape[q.cross_axis])
-        scales = for_each_row(scales, outer)
-        format = dataclasses.replace(format, block=block or "row")
-    if tensor_scale is not None:
-        is_one = tensor_scale.size == axes.sizes(shape)[0] == 1
-        tensor_scale = axes.flatten(tensor_scale if is_one else for_each_row(tensor_scale))
-    values, scales = axes.flatten(q.values), axes.flatten(scales)
-    cross_axis = -2 if stays_square else None
-    return QTensor(values, scales, tensor_scale, format, -1, q.dtype, q.pad, cross_axis)
-
-
-def to_operand(x: jax.Array | QTensor, axes: Axes, quantizer: Quantizer | None) -> Operand:
-    """Floats are left for `quantizer`. A QTensor is used as it is, or else dequantized."""
-    if not isinstance(x, QTensor):
-        spans = {"row": axes.mesh_axes[2], "tensor": sum(axes.mesh_axes, ())}
-        shared_over = spans.get(str(quantizer.format.block), ()) if quantizer else ()
-        return Operand(axes.flatten(x), quantizer, axes.transposed, shared_over=shared_over)
-    if flat := _flatten_quantized(x, axes):
-        return Operand(flat, None, axes.transposed)
-    exact_dtype = jnp.bfloat16 if x.format.scale == "e8m0" else jnp.float32
-    return Operand(axes.flatten(x.dequantize(exact_dtype)), None, axes.transposed)
+    order = np.argsort((lhs, rhs)[weight].contracted)
+    left, right = (
+        dataclasses.replace(axes, contracted=tuple(axes.contracted[i] for i in order))
+        for axes in (lhs, rhs)
+    )
+    return left, right

@@ -6,39 +6,38 @@ import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from mxfp import _compat
-from mxfp._dot.axes import parse_dimension_numbers
-from mxfp._dot.dispatch import check_backend
-from mxfp._dot.gradient import Dot, Tensor, quantized_product
+from mxfp._dot.axes import as_tuples
+from mxfp._dot.gradient import quantized_product
+from mxfp._dot.plan import Options
 from mxfp._dot.recipes import RecipeLike, as_recipe
-from mxfp._dot.sharding import place_kernels, sharded_product
-from mxfp._numerics.inputs import as_key, as_operand, result_dtype
-from mxfp._routing.devices import DeviceLike, Placement
+from mxfp._numerics.inputs import as_key, as_operand, as_result_dtype
+from mxfp._routing.devices import DeviceLike, resolve_target
+from mxfp._routing.precision import asks_for_highest
+from mxfp.backends.routers import DOTS
 
 
-def describe_call(
-    lhs: Tensor,
-    rhs: Tensor,
+def check_options(
     dimension_numbers: lax.DotDimensionNumbers | None,
     precision: lax.PrecisionLike,
     preferred_element_type: DTypeLike | None,
+    out_sharding: Any,
     recipe: RecipeLike,
     backend: str,
     device: DeviceLike | None,
-) -> Dot:
-    """Checks the arguments that `quantized_dot` and `explain` share."""
-    check_backend(backend)
-    dot = Dot(
-        axes=parse_dimension_numbers(dimension_numbers, lhs.shape, rhs.shape),
-        shapes=(lhs.shape, rhs.shape),
-        dtypes=(lhs.dtype, rhs.dtype),
-        out_dtype=result_dtype(lhs.dtype, rhs.dtype, preferred_element_type),
-        recipe=as_recipe(recipe),
-        highest=_compat.asks_for_highest(precision),
-        backend=backend,
-        placement=Placement.of(device, (lhs, rhs)),
+) -> Options:
+    """An eager call pays for this each time. All else happens once, while it is traced."""
+    DOTS.check(backend)
+    if not isinstance(device, str | None):
+        resolve_target(device)
+    return Options(
+        None if dimension_numbers is None else as_tuples(dimension_numbers),
+        asks_for_highest(precision),
+        None if preferred_element_type is None else as_result_dtype(preferred_element_type),
+        out_sharding,
+        as_recipe(recipe),
+        backend,
+        device,
     )
-    return place_kernels(dot, lhs, rhs)
 
 
 def quantized_dot(
@@ -70,7 +69,7 @@ def quantized_dot(
       out_sharding: as for `lax.dot_general`.
       recipe: a `Recipe`, a name from `mxfp.RECIPES`, or None to leave floats alone.
       backend: "auto", or one that must run: "hopper", "scaled_matmul", "tiled", "reference".
-      device: the `jax.Device`, or the kind (such as "NVIDIA H100"), to choose a route for.
+      device: the `jax.Device`, or the kind (such as "NVIDIA H100"), to choose a back end for.
         By default the mesh's, or else the default device.
       key: seeds stochastic rounding, together with the data, so a fixed key is safe.
 
@@ -80,9 +79,7 @@ def quantized_dot(
            [32., 32., 32.]], dtype=float32)
     """
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
-    dot = describe_call(
-        lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
+    options = check_options(
+        dimension_numbers, precision, preferred_element_type, out_sharding, recipe, backend, device
     )
-    if out_sharding is not None or dot.placement.explicit:
-        return sharded_product(dot, lhs, rhs, as_key(key), out_sharding)
-    return quantized_product(dot, lhs, rhs, as_key(key))
+    return quantized_product(options, lhs, rhs, as_key(key), None)

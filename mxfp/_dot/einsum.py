@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from mxfp._dot.dot import quantized_dot
-from mxfp._dot.gradient import Tensor
+from mxfp._dot.plan import Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.inputs import as_operand, result_dtype
 from mxfp._numerics.qtensor import QTensor
@@ -60,12 +61,17 @@ def _take_diagonals(x: Tensor, labels: str) -> tuple[Tensor, str]:
     return jnp.einsum(f"{labels}->{distinct}", x, precision="highest"), distinct
 
 
+def _sum_dtype(dtype: np.dtype) -> np.dtype:
+    """A sum can overflow float16 where the result does not."""
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
 def _sum_lone_labels(x: Tensor, labels: str, wanted: str) -> tuple[Tensor, str]:
     """Sums floats over the labels that nothing else has, so that the dot stays small."""
     lone = tuple(axis for axis, label in enumerate(labels) if label not in wanted)
     if not lone or isinstance(x, QTensor):
         return x, labels
-    return x.sum(lone), "".join(label for label in labels if label in wanted)
+    return x.sum(lone, _sum_dtype(x.dtype)), "".join(label for label in labels if label in wanted)
 
 
 def quantized_einsum(
@@ -84,7 +90,7 @@ def quantized_einsum(
 ) -> jax.Array:
     """`jnp.einsum` of two operands, as one `quantized_dot`, which documents the options.
 
-    Blocks run over the contracted labels, flattened in lhs's order.
+    Blocks run over the contracted labels, flattened in rhs's order.
 
     >>> x, w = jnp.ones((2, 5, 64)), jnp.ones((64, 4, 8))
     >>> mxfp.quantized_einsum("btd,dnh->btnh", x, w).shape
@@ -95,6 +101,7 @@ def quantized_einsum(
             f"subscripts is a {type(subscripts).__name__}, not a string. Write it as 'ij,jk->ik'."
         )
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
+    dtype = result_dtype(lhs.dtype, rhs.dtype, preferred_element_type)
     left, right, output = _parse(subscripts, lhs.ndim, rhs.ndim)
     (lhs, left), (rhs, right) = _take_diagonals(lhs, left), _take_diagonals(rhs, right)
 
@@ -118,7 +125,6 @@ def quantized_einsum(
     contracted = [label for label in left if label in right and label not in output]
     labels = batch + [label for label in left + right if label not in batch + contracted]
     leftover = tuple(axis for axis, label in enumerate(labels) if label not in output)
-    dtype = result_dtype(lhs.dtype, rhs.dtype, preferred_element_type)
 
     def positions(group: list[str]) -> tuple[list[int], list[int]]:
         return [left.index(label) for label in group], [right.index(label) for label in group]
@@ -128,7 +134,7 @@ def quantized_einsum(
         rhs,
         (positions(contracted), positions(batch)),
         precision,
-        dtype,
+        _sum_dtype(dtype) if leftover else dtype,
         out_sharding=_reorder_sharding(out_sharding, output, labels),
         recipe=recipe,
         backend=backend,
@@ -136,7 +142,7 @@ def quantized_einsum(
         key=key,
     )
     kept = [label for label in labels if label in output]
-    product = product.sum(leftover) if leftover else product
+    product = product.sum(leftover).astype(dtype) if leftover else product
     return product.transpose([kept.index(label) for label in output])
 
 
@@ -146,8 +152,8 @@ def _reorder_sharding(sharding: Any, output: str, labels: list[str]) -> Any:
         return None
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=_reorder_sharding(sharding.spec, output, labels))
-    by_label = dict(zip(output, sharding, strict=False))
-    return jax.P(*map(by_label.get, labels))
+    by_label = dict(zip(output, sharding.partitions, strict=False))
+    return sharding.update(partitions=tuple(map(by_label.get, labels)))
 
 
 def matmul(lhs: Any, rhs: Any) -> jax.Array:

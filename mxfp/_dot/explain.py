@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 from jax import lax
 from jax.typing import DTypeLike
 
-from mxfp._dot.dispatch import DOTS
-from mxfp._dot.dot import describe_call
+from mxfp._dot.dot import check_options
+from mxfp._dot.plan import Dot
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.inputs import as_operand
 from mxfp._numerics.qtensor import QTensor
@@ -23,8 +22,18 @@ def _describe(given: Any, operand: Operand) -> str:
     return str(operand.format or given.dtype)
 
 
-def _unsharded(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+def describe(dot: Dot) -> Plan:
+    """The forward pass of `dot`, from the very route that it runs by."""
+    route, (lhs, rhs) = dot.forward.gemm.route, dot.types.tree
+    problem = route.problem.tree
+    sizes = dict(zip(("batch", "M", "N", "K"), problem.sizes, strict=True))
+    plan = route.plan((_describe(lhs, problem.lhs), _describe(rhs, problem.rhs)), sizes)
+    if not dot.is_empty:
+        return plan
+    declined = dict.fromkeys(plan.declined, "an operand is empty")
+    return dataclasses.replace(
+        plan, method="zeros, as there is nothing to multiply", declined=declined
+    )
 
 
 def explain(
@@ -47,17 +56,7 @@ def explain(
     >>> plan.backend, sorted(plan.declined)
     ('scaled_matmul', ['hopper', 'reference', 'tiled'])
     """
-    lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
-    dot = describe_call(
-        lhs, rhs, dimension_numbers, precision, preferred_element_type, recipe, backend, device
+    options = check_options(
+        dimension_numbers, precision, preferred_element_type, None, recipe, backend, device
     )
-    problem = jax.eval_shape(dot.forward_problem, *jax.tree.map(_unsharded, (lhs, rhs)))
-    operands = _describe(lhs, problem.lhs), _describe(rhs, problem.rhs)
-    sizes = dict(zip(("batch", "M", "N", "K"), problem.sizes, strict=True))
-    if not dot.is_empty:
-        return DOTS.plan(problem, dot.placement, backend, operands, sizes)
-    plan = DOTS.plan(problem, dot.placement, "reference", operands, sizes)
-    declined = dict.fromkeys(plan.declined, "an operand is empty")
-    return dataclasses.replace(
-        plan, method="zeros, as there is nothing to multiply", declined=declined
-    )
+    return describe(Dot.of(options, as_operand("lhs", lhs), as_operand("rhs", rhs)))

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._dot.dot import quantized_dot
-from mxfp._dot.ragged import RAGGED_ROWS, quantized_ragged_dot
+from mxfp._dot.dot import check_options, quantized_dot
+from mxfp._dot.plan import Dot
+from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._dot.recipes import Recipe
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
+from mxfp.backends.reference import RAGGED_ROWS
 
 
 class Verdict(NamedTuple):
@@ -67,6 +69,12 @@ def weight_last(matmul: Matmul, lhs: Any, rhs: Any) -> tuple[Any, Any, Any]:
     return rhs, lhs, (contracted[::-1], batch[::-1])
 
 
+def _planned(lhs: Any, rhs: Any, numbers: Any, arguments: dict[str, Any]) -> Dot:
+    """The plan of a dot, or with no `numbers`, of a ragged dot."""
+    options = check_options(numbers, **{k: v for k, v in arguments.items() if k != "key"})
+    return Dot.of(options._replace(ragged=numbers is None), lhs, rhs)
+
+
 def multiply(
     matmul: Matmul, recipe: Recipe | None, settings: Settings, *operands: Any
 ) -> jax.Array:
@@ -81,15 +89,23 @@ def multiply(
         "device": settings.device,
         "key": settings.key,
     }
+
+    def dot(lhs: Any, rhs: Any, numbers: Any) -> jax.Array:
+        if (dots := settings.dots) is not None:
+            dots[id(matmul)] = _planned(lhs, rhs, numbers, options)
+        if numbers is None:
+            return quantized_ragged_dot(lhs, rhs, operands[2], **options)
+        return quantized_dot(lhs, rhs, numbers, **options)
+
     if is_ragged(matmul):
-        return quantized_ragged_dot(*operands, **options)
+        return dot(operands[0], operands[1], None)
     if matmul.weight_side == 1:
         lhs, rhs, numbers = weight_last(matmul, *operands)
         if matmul.transposed and len(numbers[0][1]) == 1:
             # XLA cancels the two transposes, and kernels read the weight as it is stored.
             rhs = rhs.T
             numbers = tuple((left, tuple(1 - i for i in right)) for left, right in numbers)
-        return quantized_dot(lhs, rhs, numbers, **options)
+        return dot(lhs, rhs, numbers)
     (contracted, _), (batch, _) = dimension_numbers(matmul)
     split = operands[0].ndim - len(contracted)
     order = [*range(len(batch)), *range(split, result.ndim), *range(len(batch), split)]
@@ -97,5 +113,5 @@ def multiply(
         options["out_sharding"] = sharding.update(
             spec=jax.P(*(result.sharding.spec[i] for i in order))
         )
-    product = quantized_dot(*weight_last(matmul, *operands), **options)
+    product = dot(*weight_last(matmul, *operands))
     return product.transpose([order.index(axis) for axis in range(result.ndim)])

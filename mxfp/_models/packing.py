@@ -53,7 +53,7 @@ def _contracted_axes(found: Matmul | None, side: int, source: _Source) -> tuple[
     """The parameter's axes that a use contracts, if it is a matmul's weight there."""
     if found is None or obstacle(found) or side != found.weight_side:
         return ()
-    axes = dimension_numbers(found)[0][side]
+    axes = sorted(dimension_numbers(found)[0][side])
     if not axes or axes[-1] not in source.axes:
         return ()
     return tuple(source.axes[i] for i in axes if i in source.axes)

@@ -24,7 +24,7 @@ _VIEWS = {
 _ELEMENTWISE_VIEWS = {"device_put", "optimization_barrier"}
 _REWRITABLE = {"jit", "closed_call", "remat2", "shard_map", "scan", "while", "cond"}
 _KERNELS = {"pallas_call", "mpmd_map"}
-_ALREADY_QUANTIZED = {"quantized_attention", "quantized_product", "quantized_ragged_product"}
+_ALREADY_QUANTIZED = {"quantized_attention", "quantized_product"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,17 +6,15 @@ from typing import Any
 
 import jax
 
-from mxfp._dot.explain import explain
-from mxfp._dot.quantize import quantize
-from mxfp._dot.ragged import check_ragged_backend
+from mxfp._dot.explain import describe
+from mxfp._dot.plan import Dot
 from mxfp._models.functions import is_module
-from mxfp._models.matmuls import decide, dimension_numbers, is_ragged, obstacle, weight_last
+from mxfp._models.matmuls import decide, is_ragged, weight_last
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import observing
-from mxfp._numerics.formats import Format
+from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import trace_abstractly
-from mxfp._routing.devices import resolve_target
 from mxfp._routing.plan import Plan
 from mxfp._tables import Part, Printable, Table
 
@@ -99,53 +97,25 @@ def _sizes(matmul: Matmul) -> tuple[int, ...]:
     return b, m, n, k
 
 
-def _why_not_faster(plan: Plan, settings: Settings) -> str:
-    target, (batch, m, n, k) = resolve_target(settings.device, ()), plan.sizes.values()
-    unfused = plan.backend == "scaled_matmul" and (target.sm or 100) < 100
-    if target.platform == "cpu" or plan.backend == "reference" or unfused:
+def _why_not_faster(dot: Dot, plan: Plan) -> str:
+    if dot.options.ragged:
+        return "will not pay: ragged dots dequantize"
+    gain, (batch, m, n, k) = dot.forward.gemm.route.choice().method.gain, plan.sizes.values()
+    if gain is None:
         return f"will not pay: no fp8 speed on {plan.device} by this route"
     saved = 2 * batch * m * n * k * _SECONDS_SAVED_PER_FLOP
     spent = batch * (m + n) * k * _SECONDS_TO_QUANTIZE_A_VALUE + _SECONDS_TO_LAUNCH_PASSES
-    return "" if saved > spent else f"will not pay: too small at M={m}, N={n}, K={k}"
-
-
-def _route(
-    matmul: Matmul, recipe: Any, stored: Format | None, settings: Settings
-) -> tuple[str, str]:
-    if is_ragged(matmul):
-        check_ragged_backend(settings.backend)
-        return "reference", "will not pay: ragged dots dequantize"
-    avals = (v.aval for v in matmul.eqn.invars)
-    operands = [
-        jax.ShapeDtypeStruct(
-            a.shape, a.dtype, sharding=None if a.sharding.mesh.empty else a.sharding
-        )
-        for a in avals
-    ]
-    with matmul.eqn.ctx.manager:
-        lhs, rhs, numbers = weight_last(matmul, *operands)
-        if stored:
-            axis = numbers[0][1][-1]
-            rhs = jax.eval_shape(lambda w: quantize(w, stored, axis, backend="reference"), rhs)
-        plan = explain(
-            lhs,
-            rhs,
-            numbers,
-            recipe,
-            settings.device,
-            precision=matmul.eqn.params["precision"],
-            backend=settings.backend,
-        )
-    is_weight_only = stored and not recipe and plan.backend == "hopper"
-    return plan.backend, "" if is_weight_only else _why_not_faster(plan, settings)
+    pays = gain == "bandwidth" or saved > spent
+    return "" if pays else f"will not pay: too small at M={m}, N={n}, K={k}"
 
 
 def _row(matmul: Matmul, settings: Settings) -> Row:
-    recipe, reason, _ = decide(matmul, settings)
-    stored = dict(settings.stored).get(matmul.paths[0]) if len(matmul.paths) == 1 else None
-    stored = None if obstacle(matmul) or not dimension_numbers(matmul)[0][0] else stored
-    name = recipe.name if recipe else f"stored {stored}" if stored else None
-    backend, note = _route(matmul, recipe, stored, settings) if name else (None, reason)
+    recipe, note, _ = decide(matmul, settings)
+    name = backend = None
+    if dot := (settings.dots or {}).get(id(matmul)):
+        plan, packed = describe(dot), [x for x in dot.types.tree if isinstance(x, QTensor)]
+        name = recipe.name if recipe else f"stored {packed[-1].format}"
+        backend, note = plan.backend, _why_not_faster(dot, plan)
     sizes, shape = _sizes(matmul), matmul.eqn.invars[matmul.weight_side].aval.shape
     path = " + ".join(matmul.paths) if matmul.paths else None
     flops = 2 * math.prod(sizes) * matmul.repeats
@@ -160,7 +130,7 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
       *args, **kwargs: its arguments; for Linen, those of `apply`. Arrays may be
         `jax.ShapeDtypeStruct`s.
 
-    >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], device="TPU v6e")
+    >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], device="TPU7x")
     >>> x = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
     >>> mxfp.report(qfn, {"w": x}, x)
     path  shape         recipe  backend   FLOPs  note

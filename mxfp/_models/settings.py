@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 import jax
 from jax.tree_util import DictKey, GetAttrKey
 
-from mxfp._dot.dispatch import check_backend
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
-from mxfp._numerics.formats import Format
 from mxfp._numerics.inputs import as_key
 from mxfp._routing.devices import DeviceLike, resolve_target
+from mxfp.backends.routers import DOTS
 
 Rules: TypeAlias = RecipeLike | Mapping[str, RecipeLike]
 _PATHS_SHOWN = 40
@@ -44,7 +43,7 @@ class Settings:
     Attributes:
       rules: patterns and their recipes, in order. A pattern of None matches every path.
       prefix: the path of the parameters in their model, if they are only a part of it.
-      stored: for a report, the paths and formats of the packed parameters.
+      dots: for a report, it is given the plan of each matmul that is replaced, by the matmul's id.
       tap: for `capture`, it is shown each matmul and its operands, and nothing is quantized.
     """
 
@@ -53,14 +52,14 @@ class Settings:
     device: DeviceLike | None
     key: jax.Array | None
     prefix: str = ""
-    stored: tuple[tuple[str, Format], ...] = ()
+    dots: dict[int, Any] | None = None
     tap: Callable[..., None] | None = None
 
     @classmethod
     def of(cls, recipe: Rules, backend: str, device: DeviceLike | None, key: Any) -> "Settings":
-        check_backend(backend)
+        DOTS.check(backend)
         if device is not None:
-            resolve_target(device, ())
+            resolve_target(device)
         pairs = (
             [(_compile(p), r) for p, r in recipe.items()]
             if isinstance(recipe, Mapping)

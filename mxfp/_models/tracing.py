@@ -42,11 +42,8 @@ def _is_weight(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | QTensor) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _announce(matmuls: list[Matmul], settings: Settings) -> None:
-    if (seen := _observer.get()) is not None:
-        seen.append((matmuls, settings))
-        return
-    for matmul in matmuls:
+def _warn_of_misses(program: Program, settings: Settings) -> None:
+    for matmul in program.matmuls():
         if (verdict := decide(matmul, settings)).missed:
             warnings.warn(
                 f"The matmul of {' + '.join(matmul.paths)!r} stays unquantized: {verdict.reason}. "
@@ -110,7 +107,10 @@ def _stand_in(x: Any) -> Any:
 
 def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
     """`fn(params)`, with the matmuls that its float and packed leaves feed quantized."""
-    program, paths, weights, rebuild = trace(fn, params, settings)
-    stored = tuple((paths[i], x.format) for i, x in weights.items() if isinstance(x, QTensor))
-    _announce(list(program.matmuls()), dataclasses.replace(settings, stored=stored))
+    program, _, weights, rebuild = trace(fn, params, settings)
+    if (seen := _observer.get()) is None:
+        _warn_of_misses(program, settings)
+    else:
+        settings = dataclasses.replace(settings, dots={})
+        seen.append((list(program.matmuls()), settings))
     return rebuild(evaluate(program, settings, *weights.values()))

@@ -1,14 +1,26 @@
 """Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
-from mxfp._numerics import noise, packing, rounding
+from mxfp._numerics import packing, rounding
 from mxfp._numerics.formats import Format, Quantizer, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape
+
+
+class SharedOver(NamedTuple):
+    """The mesh axes whose shards share each row's scale, and those that share the tensor's."""
+
+    row: tuple[str, ...] = ()
+    tensor: tuple[str, ...] = ()
+
+
+ONE_SHARD = SharedOver()
 
 
 def default_cross_axis(format: Format, axis: int) -> int | None:
@@ -38,12 +50,12 @@ def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return tuple(1 if i >= -2 or i == axis else shape[i] for i in range(-len(shape), 0))
 
 
-def finite_amax(x: jax.Array, axis: int) -> jax.Array:
+def finite_amax(x: jax.Array, axis: int, shared_over: SharedOver = ONE_SHARD) -> jax.Array:
     """The largest finite magnitude in `x`, in `per_tensor_shape`."""
     bits = sortable_bits(x)
     infinity = rounding.magnitude_bits(jnp.array(jnp.inf, x.dtype))
     largest = jnp.where(bits < infinity, bits, 0).max(initial=0)
-    amax = rounding.from_magnitude_bits(largest, x.dtype)
+    amax = share_amax(rounding.from_magnitude_bits(largest, x.dtype), shared_over.tensor)
     return jnp.broadcast_to(amax, per_tensor_shape(x.shape, axis))
 
 
@@ -55,10 +67,12 @@ def share_amax(amax: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
     return _compat.vary_like(rounding.from_magnitude_bits(bits, amax.dtype), amax)
 
 
-def tensor_scale_of(x: jax.Array, format: Format, axis: int) -> jax.Array | None:
+def tensor_scale_of(
+    x: jax.Array, format: Format, axis: int, shared_over: SharedOver
+) -> jax.Array | None:
     if format.scale != "e4m3":
         return None
-    return rounding.choose_tensor_scale(finite_amax(x, axis), format)
+    return rounding.choose_tensor_scale(finite_amax(x, axis, shared_over), format)
 
 
 def widen_for_rounding(x: jax.Array) -> jax.Array:
@@ -66,30 +80,40 @@ def widen_for_rounding(x: jax.Array) -> jax.Array:
     return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
-def encode(
+def round_blocks(
     x: jax.Array,
-    quantizer: Quantizer,
-    axis: int,
-    seed: jax.Array | None = None,
-    shared_over: tuple[str, ...] = (),
-) -> QTensor:
-    """Quantizes `x` along `axis`, counted from the end. The result is `unpacked`.
-
-    A `seed` rounds stochastically. Scales span the shards along the mesh axes `shared_over`.
-    """
-    format, element, dtype = quantizer.format, element_of(quantizer.format), x.dtype
-    x = widen_for_rounding(x)
-    cross_axis = default_cross_axis(format, axis)
-    block = block_shape(format, x.shape, axis, cross_axis)
-    amax = finite_amax(x, axis) if format.block == "tensor" else block_amax(x, block)
-    tensor_scale = tensor_scale_of(x, format, axis)
-    scales = rounding.choose_scale(share_amax(amax, shared_over), quantizer, tensor_scale)
-    multipliers = materialize_on_cpu(rounding.multiplier(scales, tensor_scale))
-    draws = None if seed is None else split_blocks(noise.uniform(seed, x.shape, axis), block)
+    format: Format,
+    block: tuple[int, ...],
+    multipliers: jax.Array,
+    draws: jax.Array | None,
+) -> jax.Array:
+    """The carriers of `x`, given each block's whole scale. Uniform `draws` round stochastically."""
+    element = element_of(format)
+    draws = None if draws is None else split_blocks(draws, block)
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
         normalized = rounding.normalize(blocks.astype(jnp.float32), scale, format)
         return packing.to_carrier(rounding.round_to(normalized, element, draws), element)
 
-    carriers = materialize_on_cpu(map_blocks(to_carriers, x, block, multipliers))
+    return materialize_on_cpu(map_blocks(to_carriers, x, block, materialize_on_cpu(multipliers)))
+
+
+def encode(
+    x: jax.Array,
+    quantizer: Quantizer,
+    axis: int,
+    draws: jax.Array | None = None,
+    shared_over: SharedOver = ONE_SHARD,
+) -> QTensor:
+    """Quantizes `x` along `axis`, counted from the end. The result is `unpacked`."""
+    format, dtype, x = quantizer.format, x.dtype, widen_for_rounding(x)
+    cross_axis = default_cross_axis(format, axis)
+    block = block_shape(format, x.shape, axis, cross_axis)
+    if format.block == "tensor":
+        amax = finite_amax(x, axis, shared_over)
+    else:
+        amax = share_amax(block_amax(x, block), shared_over.row if format.block == "row" else ())
+    tensor_scale = tensor_scale_of(x, format, axis, shared_over)
+    scales = rounding.choose_scale(amax, quantizer, tensor_scale)
+    carriers = round_blocks(x, format, block, rounding.multiplier(scales, tensor_scale), draws)
     return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)

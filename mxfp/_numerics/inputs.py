@@ -14,7 +14,7 @@ from mxfp._numerics.qwix import from_qwix, is_qarray
 
 def as_floats(name: str, x: Any) -> jax.Array:
     """`x` as a JAX array of real floats. A ShapeDtypeStruct passes through."""
-    if not isinstance(x, jax.ShapeDtypeStruct):
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         if not isinstance(x, jax.typing.ArrayLike) and not hasattr(x, "__jax_array__"):
             raise TypeError(
                 f"{name} is a {type(x).__name__}, but must be a float array. "
@@ -51,14 +51,18 @@ def as_key(key: Any) -> jax.Array | None:
     return key
 
 
+def as_result_dtype(preferred: DTypeLike) -> np.dtype:
+    if not jnp.issubdtype(preferred, jnp.floating):
+        raise TypeError(
+            f"preferred_element_type={np.dtype(preferred)} is not a real float type, as the "
+            "result must be. Pass one such as jnp.float32, and cast the result."
+        )
+    return jax.dtypes.canonicalize_dtype(preferred)
+
+
 def result_dtype(lhs: np.dtype, rhs: np.dtype, preferred: DTypeLike | None) -> np.dtype:
     if preferred is not None:
-        if not jnp.issubdtype(preferred, jnp.floating):
-            raise TypeError(
-                f"preferred_element_type={np.dtype(preferred)} is not a real float type, as the "
-                "result must be. Pass one such as jnp.float32, and cast the result."
-            )
-        return jax.dtypes.canonicalize_dtype(preferred)
+        return as_result_dtype(preferred)
     if lhs == rhs:
         return lhs
     # JAX promotes no 8-bit float, but bf16 holds them all.

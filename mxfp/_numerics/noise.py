@@ -41,20 +41,27 @@ def derive_seed(key: jax.Array | None, data: Any = (), salt: int = 0) -> jax.Arr
     return seed
 
 
-def row_seeds(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32)) ^ seed).reshape(shape)
+def row_seeds(seed: jax.Array, rows: jax.Array) -> jax.Array:
+    """The seed of each row, from its index among all the rows."""
+    return _mix(_mix(rows.astype(jnp.uint32)) ^ seed)
+
+
+def advanced(row_seed: jax.Array, count: jax.Array) -> jax.Array:
+    """The seed of what is left of a row after its first `count` elements."""
+    return row_seed + count.astype(jnp.uint32) * _GOLDEN_RATIO
 
 
 def uniform_at(row_seed: jax.Array, position: jax.Array) -> jax.Array:
     """Noise in [0, 1) for the element at uint32 `position` of a row."""
-    bits = _mix(row_seed + position * _GOLDEN_RATIO)
+    bits = _mix(advanced(row_seed, position))
     return lax.bitcast_convert_type((bits >> 9) | np.uint32(0x3F800000), jnp.float32) - 1
 
 
 def uniform(seed: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     """Noise for an array whose rows run along `axis`."""
     axis %= len(shape)
-    seeds = row_seeds(seed, (*shape[:axis], 1, *shape[axis + 1 :]))
+    rows = (*shape[:axis], 1, *shape[axis + 1 :])
+    seeds = row_seeds(seed, jnp.arange(math.prod(rows), dtype=jnp.uint32).reshape(rows))
     return uniform_at(seeds, lax.broadcasted_iota(jnp.uint32, shape, axis))
 
 

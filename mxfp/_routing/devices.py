@@ -1,37 +1,34 @@
-"""What the dispatcher knows about the device that a program will run on."""
+"""What each kind of device can do, and which kind a call will run on."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend.backend import get_default_device
 
-DeviceLike: TypeAlias = Any  # A jax.Device, or a kind such as "NVIDIA H100".
+from mxfp._sharding import meshes
 
-_GENERATIONS = {
-    r"A100|A800": 80,
-    r"L4|L40S?": 89,
-    r"H100|H200|H800|H20|GH200|SM90": 90,
-    r"G?B[123]00|SM100": 100,
-}
-_PLATFORMS = {
-    "cpu": r"CPU",
-    "tpu": r"TPU\w*",
-    "rocm": r"AMD|ROCM",
-    "cuda": r"NVIDIA|TESLA|CUDA|GPU",
-}
+DeviceLike: TypeAlias = Any  # A jax.Device, or a kind such as "NVIDIA H100".
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A kind of device. `sm` is a CUDA compute capability times ten, where it is known."""
+    """A kind of device.
+
+    Attributes:
+      sm: its CUDA compute capability times ten, where that is known.
+      fp8: it multiplies OCP's e4m3 natively. Other devices widen it first.
+      block_scales: it applies MX and NVFP4 scales inside its matmul.
+      multiprocessors: this sizes persistent grids, so a wrong count changes only the speed.
+    """
 
     platform: str
     kind: str
     sm: int | None = None
-    # An H100's. It sizes persistent grids, so another count changes only the speed.
+    fp8: bool = False
+    block_scales: bool = False
     multiprocessors: int = 132
 
     @property
@@ -39,99 +36,88 @@ class Target:
         return self.platform in ("cuda", "rocm")
 
 
-def _parse_kind(kind: str) -> Target | None:
-    def mentions(pattern: str) -> bool:
-        return re.search(rf"\b({pattern})\b", kind.upper()) is not None
+def _cuda(sm: int | None) -> Target:
+    """A GPU that is not in the table is taken to be newer than those that are."""
+    return Target("cuda", "", sm, fp8=(sm or 100) >= 89, block_scales=(sm or 100) >= 100)
 
-    for pattern, sm in _GENERATIONS.items():
-        if mentions(pattern):
-            return Target("cuda", kind, sm)
-    return next((Target(name, kind) for name, words in _PLATFORMS.items() if mentions(words)), None)
+
+# The first row whose words are in a device's name describes it.
+_DEVICES = {
+    r"V100S?": _cuda(70),
+    r"T4G?|RTX 20\d\d": _cuda(75),
+    r"A100|A800|A30": _cuda(80),
+    r"A10G?|A16|A40|RTX 30\d\d|RTX A\d+": _cuda(86),
+    r"L4|L20|L40S?|RTX 40[5-9]0|ADA": _cuda(89),
+    r"H100|H200|H800|H20|GH200|SM90": _cuda(90),
+    r"G?B[123]00|SM100": _cuda(100),
+    r"RTX 50[5-9]0|RTX PRO|GB10": _cuda(120),
+    r"MI35\dX?": Target("rocm", "", fp8=True),
+    r"MI\d+\w?|AMD|ROCM": Target("rocm", ""),  # MI300's fp8 types are not OCP's.
+    r"TPU ?V?([7-9]|\d\d)\w*": Target("tpu", "", fp8=True),
+    r"TPU\w*": Target("tpu", ""),
+    r"CPU": Target("cpu", ""),
+    r"NVIDIA|TESLA|CUDA|GPU": _cuda(None),
+}
+
+
+def _look_up(kind: str) -> Target | None:
+    rows = (row for words, row in _DEVICES.items() if re.search(rf"\b({words})\b", kind.upper()))
+    return next((dataclasses.replace(row, kind=kind) for row in rows), None)
 
 
 def _from_device(device: Any) -> Target:
-    if device.platform != "gpu":
-        return Target(device.platform, device.device_kind)
-    capability = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
-    if capability is None:
-        return _parse_kind(device.device_kind) or Target("gpu", device.device_kind)
-    return Target("cuda", device.device_kind, int("".join(capability.groups())), device.core_count)
+    kind = device.device_kind
+    if capability := re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", "")):
+        row = _cuda(int("".join(capability.groups())))
+        return dataclasses.replace(row, kind=kind, multiprocessors=device.core_count)
+    return _look_up(kind) or Target(device.platform, kind)
 
 
-def _meshes(arrays: Sequence[Any]) -> list[jax.sharding.AbstractMesh]:
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return [mesh for mesh in meshes if not mesh.empty]
-
-
-def resolve_target(device: DeviceLike | None, arrays: Sequence[Any]) -> Target:
+def resolve_target(device: DeviceLike | None, arrays: Any = ()) -> Target:
     """The target that `device` names, else the mesh's, else the default device's."""
     if isinstance(device, jax.Device):
         return _from_device(device)
     if device is not None:
-        target = _parse_kind(device) if isinstance(device, str) else None
+        target = _look_up(device) if isinstance(device, str) else None
         if target is None:
             raise ValueError(
                 f"Unknown device {device!r}. Pass a jax.Device, or a kind such as "
-                "'NVIDIA H100', 'NVIDIA B200', 'TPU v6e' or 'cpu'."
+                "'NVIDIA H100', 'NVIDIA B200', 'TPU7x' or 'cpu'."
             )
         return target
-    default = get_default_device()
-    for mesh in _meshes(arrays):
-        if mesh.abstract_device and mesh.abstract_device.device_kind != default.device_kind:
-            kind = mesh.abstract_device.device_kind
-            return _parse_kind(kind) or Target(mesh.abstract_device.platform, kind)
+    default, expected = get_default_device(), meshes.mesh_of(arrays).abstract_device
+    if expected and expected.device_kind != default.device_kind:
+        return _look_up(expected.device_kind) or Target(expected.platform, expected.device_kind)
     return _from_device(default)
-
-
-def _why_partitioned(device: DeviceLike | None, arrays: Sequence[Any]) -> str | None:
-    if meshes := _meshes(arrays):
-        mesh = meshes[0]
-        shared = [
-            name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes
-        ]
-        return (
-            f"XLA would gather a kernel's operands over mesh axis {shared[0]!r}" if shared else None
-        )
-    # With several devices, `jit(in_shardings=...)` can shard operands without a visible mesh.
-    is_abstract = any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays)
-    if device is None and is_abstract and jax.device_count() > 1:
-        return "with several devices the program may be sharded, unless device= names one"
-    return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a call runs.
+    """Where a call is expected to run.
 
     Attributes:
-      target: the device that it is expected on.
-      named: the caller named that device.
-      partitioned: why kernels must stay out, if XLA may split the program over devices.
-      mesh: the mesh in force, or an empty one.
+      named: the caller named the target.
+      may_be_sharded: as far as tracing can tell, several devices may share the call.
+      by_xla: the call is in a `shard_map` that leaves Auto axes, which only XLA can split.
     """
 
     target: Target
     named: bool
-    partitioned: str | None
-    mesh: jax.sharding.AbstractMesh
+    may_be_sharded: bool
+    by_xla: bool
 
     @classmethod
-    def of(cls, device: DeviceLike | None, operands: Any) -> "Placement":
-        arrays = jax.tree.leaves(operands)
-        mesh = next(iter(_meshes(arrays)), jax.sharding.get_abstract_mesh())
-        return cls(
-            resolve_target(device, arrays),
-            device is not None,
-            _why_partitioned(device, arrays),
-            mesh,
-        )
+    def of(cls, device: DeviceLike | None, arrays: Any) -> "Placement":
+        mesh = meshes.mesh_of(arrays)
+        shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+        # `jit(in_shardings=...)` can shard operands without a visible mesh.
+        is_unknown = mesh.empty and device is None and jax.device_count() > 1
+        by_xla = bool(mesh.manual_axes) and meshes.shard_count(mesh, mesh.auto_axes) > 1
+        target = resolve_target(device, arrays)
+        return cls(target, device is not None, shards > 1 or is_unknown, by_xla)
 
-    @property
-    def explicit(self) -> bool:
-        return bool(self.mesh.explicit_axes)
-
-    def on(self, platform: str) -> "Placement":
-        """The placement if the program is lowered for `platform` after all."""
-        if platform == self.target.platform:
-            return self
-        return dataclasses.replace(self, target=Target(platform, platform))
+    def target_on(self, platform: str | None) -> Target:
+        """The target if the program is lowered for `platform`."""
+        if platform in (None, self.target.platform):
+            return self.target
+        return _look_up(str(platform)) or self.target

@@ -19,7 +19,7 @@ class Plan(Printable):
       operands: how lhs and rhs, or the queries and the keys, reach the back end.
       sizes: of the problem that it sees, by name.
 
-    >>> plan = mxfp.explain(jnp.ones((8, 64)), jnp.ones((64, 2)), device="TPU v6e")
+    >>> plan = mxfp.explain(jnp.ones((8, 64)), jnp.ones((64, 2)), device="TPU7x")
     >>> plan.backend, plan.folds, plan.sizes
     ('tiled', True, {'batch': 1, 'M': 8, 'N': 2, 'K': 64})
     """

@@ -1,30 +1,48 @@
-"""What a back end consists of."""
+"""What a back end declares about itself."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mxfp._routing.devices import Target
 
 
 class Method(NamedTuple):
-    """What a back end does with a problem, in words, and whether its folding can lose bits."""
+    """How a back end solves a problem. It is chosen once, and then runs on every shard.
+
+    Attributes:
+      run: takes the problem, or one shard of it, and the target.
+      folds: it folds scales in a way that can lose low bits.
+      prepared: it wants float operands quantized by its back end's `prepare`.
+      gain: what makes it faster than bf16, if anything: narrow "arithmetic", or the "bandwidth"
+        that a packed weight saves.
+    """
 
     description: str
+    run: Callable[[Any, Target], Any]
     folds: bool = False
+    prepared: bool = False
+    gain: Literal["arithmetic", "bandwidth"] | None = None
+
+
+def _no_reason(problem: Any, target: Target) -> None:
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A way to solve problems: the dot's, or attention's.
+    """A way to solve the problems of one operation, such as the dot or attention.
 
     Attributes:
       declines: why it cannot take a problem, or None.
       slower: why `auto` should pass it over although it could, or None.
+      prepare: quantizes float operands into the form that its kernels read.
+      opaque: XLA cannot split it over devices, so it must be given its shard.
     """
 
     name: str
-    declines: Callable[[Any, Target], str | None]
-    run: Callable[[Any, Target], Any]
-    describe: Callable[[Any, Target], Method]
-    slower: Callable[[Any, Target], str | None] = lambda problem, target: None
+    method: Callable[[Any, Target], Method]
+    declines: Callable[[Any, Target], str | None] = _no_reason
+    slower: Callable[[Any, Target], str | None] = _no_reason
+    prepare: Callable[..., Any] | None = None
+    opaque: bool = False

@@ -1,118 +1,148 @@
-"""Which back end takes a problem, and why the others do not. Dots and attention share this."""
+"""Which back end takes a problem, and why the others do not. Every operation shares this."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax import lax
-
-from mxfp import _compat
 from mxfp._numerics.formats import check_name
-from mxfp._routing.devices import Placement
+from mxfp._pytrees import Types
+from mxfp._routing.devices import Placement, Target
 from mxfp._routing.plan import Plan
-from mxfp._routing.protocol import Backend
+from mxfp._routing.protocol import Backend, Method
+from mxfp._sharding.labels import Shard
 
-_KERNELS = "hopper"
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-
-
-def is_pinned(placement: Placement, name: str) -> bool:
-    """Whether the target's route runs on any platform, as tests and comparisons need."""
-    return (
-        name == _KERNELS or (name != "auto" and placement.named) or _compat.interpreting_kernels()
-    )
+_OPAQUE = (
+    "XLA cannot split it over Auto mesh axes, as it must in an exported program or in a partly "
+    "manual shard_map, so make those axes Explicit"
+)
 
 
-def on_kernels(
-    by_kernel: Callable[[], Any], by_xla: Callable[[], Any], placement: Placement, name: str
-) -> Any:
-    if is_pinned(placement, name):
-        return by_kernel()
-    return lax.platform_dependent(cuda=by_kernel, default=by_xla)
+class Choice(NamedTuple):
+    """The back end that runs a problem on a target, and why each other one does not."""
+
+    backend: Any
+    method: Method
+    target: Target
+    declined: dict[str, str]
+    able: tuple[str, ...]
+
+    def run(self, problem: Any) -> Any:
+        return self.method.run(problem, self.target)
 
 
-def _declines(backend: Backend, problem: Any, placement: Placement) -> str | None:
-    """Why `backend` cannot run, even if it is asked for by name."""
-    reason = backend.declines(problem, placement.target)
-    if backend.name == _KERNELS and not placement.mesh.empty:
-        return reason or placement.partitioned
-    return reason
-
-
-def _auto_declines(backend: Backend, problem: Any, placement: Placement) -> str | None:
-    is_kept_out = placement.partitioned if backend.name == _KERNELS else None
-    return (
-        _declines(backend, problem, placement)
-        or is_kept_out
-        or backend.slower(problem, placement.target)
-    )
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Router:
-    """The back ends of an operation, in the order that `auto` tries them."""
+    """The back ends of an operation, in the order that `auto` tries them.
+
+    Attributes:
+      lacks: why a back end's declared abilities do not cover a problem, or None.
+    """
 
     operation: str
     backends: tuple[Backend, ...]
+    lacks: Callable[[Any, Any], str | None] = lambda backend, problem: None
+
+    def __repr__(self) -> str:
+        return self.operation
 
     @property
     def names(self) -> list[str]:
         return [backend.name for backend in self.backends]
 
+    def __getitem__(self, name: str) -> Any:
+        return self.backends[self.names.index(name)]
+
     def check(self, name: str) -> None:
         check_name("back end", name, ("auto", *self.names))
 
-    def able(self, problem: Any, placement: Placement) -> tuple[str, ...]:
-        """The back ends that would run if asked for by name."""
-        return tuple(b.name for b in self.backends if not _declines(b, problem, placement))
+    def route(self, problem: Any, placement: Placement, name: str) -> "Route":
+        """Raises a ValueError if the back end `name` cannot take `problem` where it is expected."""
+        route = Route(self, Types.of(problem), placement, name)
+        route.choice()
+        return route
 
-    def choose(
-        self, problem: Any, placement: Placement, name: str
-    ) -> tuple[Backend, dict[str, str]]:
-        """The back end that runs `problem`, and the reason why each other one does not."""
-        declines = _auto_declines if name == "auto" else _declines
-        reasons = {b.name: declines(b, problem, placement) for b in self.backends}
+    def choose(self, problem: Any, target: Target, name: str, by_xla: bool) -> Choice:
+        reasons = {
+            b.name: self.lacks(b, problem)
+            or b.declines(problem, target)
+            or (_OPAQUE if by_xla and b.opaque else None)
+            for b in self.backends
+        }
+        able = tuple(n for n, reason in reasons.items() if reason is None)
         if name == "auto":
+            reasons |= {n: self[n].slower(problem, target) for n in able}
             name = next(n for n, reason in reasons.items() if reason is None)
             otherwise = f"it could run, but {name} comes first"
         else:
             otherwise = f"it could run, but backend={name!r} was asked for"
         if reason := reasons.pop(name):
-            able = ", ".join(map(repr, self.able(problem, placement)))
             raise ValueError(
-                f"backend={name!r} cannot run this {self.operation} on {placement.target.kind}: "
-                f"{reason}. Pass backend='auto', or one that can: {able}."
+                f"backend={name!r} cannot run this {self.operation} on {target.kind}: {reason}. "
+                f"Pass backend='auto', or one that can: {', '.join(map(repr, able))}."
             )
-        chosen = self.backends[self.names.index(name)]
-        return chosen, {n: reason or otherwise for n, reason in reasons.items()}
+        declined = {n: reason or otherwise for n, reason in reasons.items()}
+        return Choice(self[name], self[name].method(problem, target), target, declined, able)
 
-    def plan(
-        self,
-        problem: Any,
-        placement: Placement,
-        name: str,
-        operands: tuple[str, str],
-        sizes: dict[str, int],
-    ) -> Plan:
-        chosen, declined = self.choose(problem, placement, name)
-        method, able = chosen.describe(problem, placement.target), self.able(problem, placement)
-        return Plan(chosen.name, *method, declined, able, placement.target.kind, operands, sizes)
 
-    def run(
-        self,
-        problem: Any,
-        placement: Placement,
-        name: str,
-        step: Callable[[Any], Callable[..., Any]] = lambda backend: backend.run,
-    ) -> Any:
-        """`step(backend)(problem, target)`, for whichever platform the program is lowered for."""
-        expected, _ = self.choose(problem, placement, name)
-        if is_pinned(placement, name):
-            return step(expected)(problem, placement.target)
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The choice for a whole problem, which `explain` reads and every shard follows.
 
-        def route(placement: Placement) -> Callable[[Any], Any]:
-            backend = self.choose(problem, placement, name)[0] if name == "auto" else expected
-            return lambda problem: step(backend)(problem, placement.target)
+    It keeps the problem's types, so that it can choose again if the program is lowered for
+    another platform than the expected one.
+    """
 
-        others = {p: route(placement.on(p)) for p in _PLATFORMS if p != placement.target.platform}
-        return lax.platform_dependent(problem, default=route(placement), **others)
+    router: Router
+    problem: Types
+    placement: Placement
+    name: str
+
+    @property
+    def is_pinned(self) -> bool:
+        """A named back end on a named device runs that device's program on any platform."""
+        return self.name != "auto" and self.placement.named
+
+    def choice(self, shard: Shard | None = None) -> Choice:
+        platform = None if shard is None or self.is_pinned else shard.platform
+        by_xla = self.placement.by_xla or bool(shard and shard.by_xla)
+        return _choose(self, self.placement.target_on(platform), by_xla)
+
+    @property
+    def preparation(self) -> "Preparation | None":
+        choice = self.choice()
+        if not choice.method.prepared:
+            return None
+        platform = None if self.is_pinned else choice.target.platform
+        return Preparation(self.router, choice.backend.name, platform)
+
+    def plan(self, operands: tuple[str, str], sizes: dict[str, int]) -> Plan:
+        backend, method, target, declined, able = self.choice()
+        how = method.description, method.folds
+        return Plan(backend.name, *how, dict(declined), able, target.kind, operands, sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(route: Route, target: Target, by_xla: bool) -> Choice:
+    return route.router.choose(route.problem.tree, target, route.name, by_xla)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation:
+    """A back end's wish to quantize its own operands.
+
+    It says nothing of the problem, so that dots which share an operand share its quantization.
+
+    Attributes:
+      platform: where the back end runs. None is everywhere.
+    """
+
+    router: Router
+    name: str
+    platform: str | None
+
+    def on(self, shard: Shard) -> Callable[..., Any] | None:
+        """The back end's `prepare`, unless another back end takes its place on this shard."""
+        backend = self.router[self.name]
+        is_elsewhere = self.platform and shard.platform not in (None, self.platform)
+        return None if is_elsewhere or (shard.by_xla and backend.opaque) else backend.prepare

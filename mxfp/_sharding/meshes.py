@@ -1,16 +1,27 @@
-"""Explicit meshes. Blocking has no sharding rule there, so XLA's partitioner works it out."""
+"""Reading and writing the shardings that types carry on an Explicit mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+
+from mxfp import _compat
 
 Spec: TypeAlias = tuple[tuple[str, ...], ...]  # The mesh axes that shard each axis.
 
 
 def sharding_of(x: Any) -> jax.NamedSharding:
-    return jax.typeof(jax.tree.leaves(x)[0]).sharding
+    leaf = jax.tree.leaves(x)[0]
+    return (leaf if isinstance(leaf, jax.core.ShapedArray) else jax.typeof(leaf)).sharding
+
+
+def mesh_of(arrays: Any) -> Any:
+    """The mesh in force, else that of one of `arrays`, else an empty one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    others = (sharding_of(x).mesh for x in jax.tree.leaves(arrays))
+    return next((other for other in others if not other.empty), mesh) if mesh.empty else mesh
 
 
 def as_spec(spec: jax.P, ndim: int) -> Spec:
@@ -18,12 +29,29 @@ def as_spec(spec: jax.P, ndim: int) -> Spec:
     return tuple(() if e is None else (e,) if isinstance(e, str) else tuple(e) for e in entries)
 
 
+def as_partition_spec(spec: Spec) -> jax.P:
+    return jax.P(*(axes or None for axes in spec))
+
+
 def spec_of(x: Any) -> Spec:
     """How an array, or a QTensor's values, are sharded over Explicit axes."""
     return as_spec(sharding_of(x).spec, x.ndim)
 
 
-def shard_count(mesh: Any, axes: Sequence[str]) -> int:
+def cotangent_spec(x: Any) -> jax.P:
+    """A gradient is unreduced where its operand is reduced, and the other way round."""
+    spec = sharding_of(x).spec
+    return spec.update(unreduced=spec.reduced, reduced=spec.unreduced)
+
+
+def zeros(shape: Sequence[int], dtype: Any, spec: jax.P, operands: Any) -> jax.Array:
+    """The result of an operation that has nothing to do."""
+    mesh = mesh_of(operands)
+    sharding = jax.NamedSharding(mesh, spec) if mesh.explicit_axes else None
+    return _compat.vary_like(jnp.zeros(shape, dtype, out_sharding=sharding), operands)
+
+
+def shard_count(mesh: Any, axes: Iterable[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 

@@ -7,6 +7,7 @@ down, and lose whatever falls below fp8's smallest subnormal.
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
 from mxfp._numerics import packing, rounding
@@ -41,16 +42,20 @@ def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
     return elements * factor
 
 
-def _factors(q: QTensor) -> tuple[jax.Array, jax.Array]:
+def _factors(q: QTensor, shared_over: tuple[str, ...] = ()) -> tuple[jax.Array, jax.Array]:
     """Each block's factor, and each row's code."""
     codes = rounding.scale_codes(q.scales)
-    row = row_code(codes.max(axis=-1, keepdims=True), q.format)
+    largest = codes.max(axis=-1, keepdims=True)
+    row = row_code(lax.pmax(largest, shared_over) if shared_over else largest, q.format)
     return materialize_on_cpu(block_factor(codes, row)), row
 
 
-def fold(q: QTensor) -> QTensor:
-    """Folds `q`, which is unpacked and has one-dimensional blocks along its last axis."""
-    format, (factors, row) = folded_format(q.format), _factors(q)
+def fold(q: QTensor, shared_over: tuple[str, ...] = ()) -> QTensor:
+    """Folds `q`, which is unpacked and has one-dimensional blocks along its last axis.
+
+    The shards along the mesh axes `shared_over` get one scale for each row.
+    """
+    format, (factors, row) = folded_format(q.format), _factors(q, shared_over)
 
     def fold_block(carriers: jax.Array, factor: jax.Array) -> jax.Array:
         elements = packing.from_carrier(carriers, element_of(q.format))

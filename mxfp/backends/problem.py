@@ -1,43 +1,67 @@
-"""The one problem that every back end of the dot solves."""
+"""The problems that back ends solve: a GEMM, and quantizing an array."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from mxfp._arrays import pad_to_multiple
-from mxfp._numerics.encoding import encode
+from mxfp._numerics.encoding import ONE_SHARD, SharedOver, encode
 from mxfp._numerics.formats import Format, Quantizer
-from mxfp._numerics.noise import hadamard_transform
-from mxfp._numerics.qtensor import QTensor, packed, unpacked
+from mxfp._numerics.noise import hadamard_transform, uniform_at
+from mxfp._numerics.qtensor import QTensor, unpacked
 from mxfp._pytrees import static
+from mxfp._routing import protocol
+from mxfp._routing.devices import Target
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
+
+
+class Noise(NamedTuple):
+    """The noise of stochastic rounding.
+
+    Attributes:
+      row_seeds: [batch, rows].
+      positions: [K], each value's index along its row, unless they simply count from 0.
+    """
+
+    row_seeds: jax.Array
+    positions: jax.Array | None = None
+
+    def draws(self, length: int, transposed: bool = False) -> jax.Array:
+        """[batch, rows, K], or if `transposed`, [batch, K, rows]."""
+        positions = jnp.arange(length) if self.positions is None else self.positions
+        seeds, positions = self.row_seeds[..., None], positions.astype(jnp.uint32)[None, None]
+        return uniform_at(*(x.mT if transposed else x for x in (seeds, positions)))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A [batch, rows, K] operand. Floats are quantized by the back end, which can fuse that.
+    """A [batch, rows, K] operand.
+
+    A back end is chosen, and may `prepare` an operand, while that is floats and a quantizer. By
+    the time that it runs, such an operand is a QTensor.
 
     Attributes:
       data: a QTensor blocked along K, or floats.
       quantizer: how to quantize floats along K.
       transposed: `data` is a view of a [batch, K, rows] array. Kernels read that instead.
-      seed: for stochastic rounding.
       hadamard: the width of a Hadamard transform to apply before quantizing.
-      shared_over: the mesh axes whose shards share a row's or the tensor's scale.
-      folded: an MX `data` comes from `prepare`, and on Hopper has equal scales along a row.
+      stored: `data` was quantized earlier, by the caller or in the forward pass.
     """
 
     data: jax.Array | QTensor
     quantizer: Quantizer | None = static(default=None)
     transposed: bool = static(default=False)
-    seed: jax.Array | None = None
+    noise: Noise | None = None
     hadamard: int | None = static(default=None)
-    shared_over: tuple[str, ...] = static(default=())
-    folded: bool = static(default=False)
+    shared_over: SharedOver = static(default=ONE_SHARD)
+    stored: bool = static(default=False)
 
     @property
     def format(self) -> Format | None:
@@ -65,18 +89,30 @@ class Operand:
         x, axis = (self.data.mT, -2) if self.transposed else (self.data, -1)
         if isinstance(x, QTensor):
             # If it is a constant, XLA would dequantize it while compiling, and can scramble it.
-            q = unpacked(lax.optimization_barrier(x))
+            q = unpacked(lax.optimization_barrier(x) if self.stored else x)
         else:
             assert self.quantizer is not None, "Back ends that call this decline float operands."
-            q = encode(x, self.quantizer, axis, self.seed, self.shared_over)
+            draws = None if self.noise is None else self.noise.draws(x.shape[axis], self.transposed)
+            q = encode(x, self.quantizer, axis, draws, self.shared_over)
         return q.mT if self.transposed else q
 
-    def stored(self, pack: bool = True) -> "Operand":
-        """The operand after its quantizer, to keep for later."""
-        if self.quantizer is None:
-            return self
-        q = self.quantized()
-        return Operand(packed(q) if pack else q, None, self.transposed)
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Consecutive groups of a ragged dot. What lies past the last one counts as zero.
+
+    Attributes:
+      contracted: they divide K, and each has a matrix of the result. Otherwise they divide M, and
+        each has a matrix of rhs.
+    """
+
+    sizes: jax.Array
+    contracted: bool = static()
+
+    def masked(self, x: jax.Array, axis: int) -> jax.Array:
+        """`x`, with zeros past the last group along `axis`."""
+        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < self.sizes.sum(), x, 0)
 
 
 @jax.tree_util.register_dataclass
@@ -94,6 +130,7 @@ class Problem:
     out_dtype: np.dtype = static()
     highest: bool = static(default=False)
     fast_accumulate: bool = static(default=False)
+    groups: Groups | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -105,6 +142,35 @@ class Problem:
     def formats(self) -> tuple[Format, ...]:
         """The formats of the operands that are quantized."""
         return tuple(op.format for op in (self.lhs, self.rhs) if op.format is not None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """The problem of `mxfp.quantize`: floats `x` as a packed QTensor along `axis`, from the end."""
+
+    x: jax.Array
+    seed: jax.Array | None
+    quantizer: Quantizer = static()
+    axis: int = static()
+    shared_over: SharedOver = static(default=ONE_SHARD)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend(protocol.Backend):
+    """A back end of the dot.
+
+    Its `prepare` takes one `Operand`, or two views of one array, and gives fp8 QTensors with
+    float32 scales and K contiguous. It folds an MX format.
+
+    Attributes:
+      takes_groups: it runs ragged dots.
+      takes_any_block: whether it runs a problem's formats with shorter blocks too, which a shard's
+        edge can make. If not, such a shard is padded to whole blocks.
+    """
+
+    takes_groups: bool = False
+    takes_any_block: Callable[[Problem, Target], bool] = lambda problem, target: False
 
 
 def declines_floats(problem: Problem) -> str | None:

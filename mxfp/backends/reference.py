@@ -1,24 +1,44 @@
 """The meaning of the dot: dequantize, multiply, and sum in float32."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from mxfp._numerics.formats import block_length, element_of
-from mxfp._numerics.qtensor import QTensor, multipliers
+from mxfp._numerics import noise, rounding
+from mxfp._numerics.encoding import encode
+from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._numerics.qtensor import QTensor, multipliers, packed
+from mxfp._routing import protocol
 from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Backend, Method
-from mxfp.backends.problem import CONTRACT_LAST, Operand, Problem
+from mxfp._routing.protocol import Method
+from mxfp.backends.problem import CONTRACT_LAST, Backend, Encoding, Operand, Problem
+
+RAGGED_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+_RAGGED_CONTRACTION = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+
+
+def exact_dtype(format: Format) -> np.dtype:
+    """The narrowest float that holds every value of `format`."""
+    return np.dtype(jnp.bfloat16 if format.scale == "e8m0" else jnp.float32)
+
+
+def _root(scales: jax.Array) -> jax.Array:
+    """A power of two near the square root."""
+    return rounding.power_of_two(((rounding.magnitude_bits(scales) >> 23) + 127) >> 1)
 
 
 def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """Scales a float32 [B, M, N] `product` by [B, M, 1] and [B, N, 1] scales."""
-    # Scales sit about 2^8 below the values that they serve. Lifted to that size, their
-    # product underflows only where the result does.
-    lift = 2.0**8
-    return (product * lift**-2) * ((lhs * lift) * (rhs * lift).mT)
+    # The two scales' product can underflow, and one scale alone can overflow the sum. So each is
+    # applied in two halves. XLA would multiply those together if it saw through them.
+    halves = (_root(lhs), _root(rhs).mT), (lhs / _root(lhs), (rhs / _root(rhs)).mT)
+    for rows, columns in lax.optimization_barrier(halves):
+        product *= rows * columns
+    return product
 
 
 def fuses_best(problem: Problem) -> str | None:
@@ -54,14 +74,34 @@ def _widen(operand: Operand, target: Target) -> tuple[jax.Array, jax.Array | Non
     return q.dequantize(jnp.bfloat16), row_scale
 
 
+def _in_one_dtype(lhs: jax.Array, rhs: jax.Array, target: Target) -> tuple[Any, Any, Any]:
+    """Operands and a precision under which every product is exact in float32, unlike TF32's."""
+    if lhs.dtype == rhs.dtype and lhs.dtype.itemsize == 2 and target.platform != "cpu":
+        return lhs, rhs, lax.Precision.DEFAULT
+    return lhs.astype(jnp.float32), rhs.astype(jnp.float32), lax.Precision.HIGHEST
+
+
+def _run_groups(problem: Problem, target: Target) -> jax.Array:
+    lhs, rhs = (
+        x.quantized().dequantize(exact_dtype(x.format)) if x.format else jnp.asarray(x.data)
+        for x in (problem.lhs, problem.rhs)
+    )
+    (lhs, rhs, precision), groups = _in_one_dtype(lhs, rhs, target), problem.groups
+    assert groups is not None
+    if groups.contracted:
+        lhs, rhs = (groups.masked(x[0].T, 0) for x in (lhs, rhs))
+        numbers = _RAGGED_CONTRACTION
+    else:
+        lhs, rhs, numbers = lhs[0], rhs.mT, RAGGED_ROWS
+    product = lax.ragged_dot_general(lhs, rhs, groups.sizes, numbers, precision, jnp.float32)
+    product = product if groups.contracted else groups.masked(product, 0)[None]
+    return product.astype(problem.out_dtype)
+
+
 def run(problem: Problem, target: Target) -> jax.Array:
     (lhs, lhs_scale), (rhs, rhs_scale) = _widen(problem.lhs, target), _widen(problem.rhs, target)
-    # Products of 16-bit floats are exact in float32; wider ones must not be rounded to TF32.
-    narrow = lhs.dtype == rhs.dtype and lhs.dtype.itemsize == 2 and target.platform != "cpu"
-    if not narrow:
-        lhs, rhs = lhs.astype(jnp.float32), rhs.astype(jnp.float32)
-    precision = lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST
-    if narrow and lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
+    lhs, rhs, precision = _in_one_dtype(lhs, rhs, target)
+    if lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
         # This sums in float32 too, and spares a pass that would only round the result.
         return lax.dot_general(lhs, rhs, CONTRACT_LAST, precision)
     product = lax.dot_general(lhs, rhs, CONTRACT_LAST, precision, jnp.float32)
@@ -74,9 +114,19 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return product.astype(problem.out_dtype)
 
 
-BACKEND = Backend(
-    name="reference",
-    declines=lambda problem, target: None,
-    run=run,
-    describe=lambda problem, target: Method("dequantize, then one dot_general"),
-)
+def _method(problem: Problem, target: Target) -> Method:
+    if problem.groups:
+        return Method("dequantize, then one ragged_dot", _run_groups)
+    return Method("dequantize, then one dot_general", run)
+
+
+BACKEND = Backend("reference", _method, takes_groups=True, takes_any_block=lambda *_: True)
+
+
+def encode_packed(problem: Encoding, target: Target | None = None) -> QTensor:
+    x, axis = problem.x, problem.axis
+    draws = None if problem.seed is None else noise.uniform(problem.seed, x.shape, axis)
+    return packed(encode(x, problem.quantizer, axis, draws, problem.shared_over))
+
+
+ENCODER = protocol.Backend("reference", lambda *_: Method("plain XLA", encode_packed))

@@ -11,11 +11,11 @@ from jax import lax
 from mxfp import _compat
 from mxfp._arrays import crop, pad_to_multiple
 from mxfp._numerics import packing
-from mxfp._numerics.formats import E8M0, FORMATS, element_of, is_mx_float
+from mxfp._numerics.formats import E5M2, E8M0, FORMATS, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Backend, Method
-from mxfp.backends.problem import Problem, declines_floats
+from mxfp._routing.protocol import Method
+from mxfp.backends.problem import Backend, Problem, declines_floats
 from mxfp.backends.reference import apply_row_scales
 
 _NVFP4 = FORMATS["nvfp4"]
@@ -42,18 +42,24 @@ def slower(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def describe(problem: Problem, target: Target) -> Method:
-    if target.is_gpu and (target.sm is None or target.sm >= 100):
-        return Method("jax.nn.scaled_matmul")
-    return Method("jax.nn.scaled_matmul, which this device expands to dequantize and a wide dot")
+def _is_fused(problem: Problem, target: Target) -> bool:
+    """cuBLASLt has no product of e5m2 by e5m2."""
+    return target.block_scales and any(element_of(f).carrier != E5M2 for f in problem.formats)
 
 
-def _fused_operand(q: QTensor) -> tuple[jax.Array, jax.Array]:
-    """Elements and scales in the types and sizes that the fused kernel takes."""
+def method(problem: Problem, target: Target) -> Method:
+    if _is_fused(problem, target):
+        return Method("jax.nn.scaled_matmul", run, gain="arithmetic")
+    return Method("jax.nn.scaled_matmul, which XLA expands to dequantize and a wide dot", run)
+
+
+def _arguments(q: QTensor, is_fused: bool) -> tuple[jax.Array, jax.Array]:
+    """Elements and scales, in the types and sizes that the fused kernel takes."""
     element = element_of(q.format)
     assert isinstance(q.format.block, int)
-    values = pad_to_multiple(q.values, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE * q.format.block})
-    scales = pad_to_multiple(q.scales, {1: _ROW_MULTIPLE, 2: _BLOCK_MULTIPLE})
+    rows, blocks = (_ROW_MULTIPLE, _BLOCK_MULTIPLE) if is_fused else (1, 1)
+    values = pad_to_multiple(q.values, {1: rows, 2: blocks * q.format.block})
+    scales = pad_to_multiple(q.scales, {1: rows, 2: blocks})
     if not element.is_fp8:
         dtype = element.carrier if scales.dtype == E8M0 else jnp.float4_e2m1fn
         values = packing.from_carrier(values, element).astype(dtype)
@@ -77,7 +83,9 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
 
 def run(problem: Problem, target: Target) -> jax.Array:
     lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
-    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = map(_fused_operand, (lhs, rhs))
+    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (
+        _arguments(q, _is_fused(problem, target)) for q in (lhs, rhs)
+    )
     # An unfused call dequantizes to the result's type, and float16 cannot hold MX scales.
     direct = problem.out_dtype == jnp.bfloat16 and lhs.tensor_scale is None
     multiply = functools.partial(
@@ -90,4 +98,12 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return product.astype(problem.out_dtype)
 
 
-BACKEND = Backend("scaled_matmul", declines, run, describe, slower)
+# JAX's own rule for splitting it is wrong when a shard's edge falls inside a block.
+BACKEND = Backend(
+    "scaled_matmul",
+    method,
+    declines,
+    slower,
+    opaque=True,
+    takes_any_block=lambda problem, target: not _is_fused(problem, target),
+)

@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp import _compat
-from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
-from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._arrays import ceil_div, repeat_to
+from mxfp._numerics.formats import E5M2, Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, multipliers
 from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Backend, Method
+from mxfp._routing.protocol import Method
 from mxfp.backends import folding, reference
-from mxfp.backends.problem import CONTRACT_LAST, Operand, Problem, declines_floats
+from mxfp.backends.problem import CONTRACT_LAST, Backend, Operand, Problem, declines_floats
+
+_SHORTEST_FAST_TILE = 256  # qwix's bound on TPUs. A loop over tiles of 128 gives 0.05x on an H100.
 
 
 def declines(problem: Problem, target: Target) -> str | None:
@@ -35,32 +37,39 @@ def tile_length(problem: Problem) -> int | None:
 
 
 def _must_be_exact(problem: Problem, target: Target) -> bool:
-    return problem.highest or target.platform == "cpu"
+    """A device that widens fp8 gains nothing from a fold, so it should lose nothing by one."""
+    return problem.highest or not target.fp8
 
 
 def slower(problem: Problem, target: Target) -> str | None:
-    if target.is_gpu and target.sm is not None and target.sm < 89:
-        return f"{target.kind} has no fp8 tensor cores"
+    if target.is_gpu and not target.fp8:
+        return f"{target.kind} has no tensor cores for OCP's fp8"
+    if target.is_gpu and all(element_of(f).carrier == E5M2 for f in problem.formats):
+        return "cuBLASLt has no product of e5m2 by e5m2"
     if target.is_gpu and problem.highest and any(map(_folds, problem.formats)):
         return "checking a fold at run time is slower than dequantizing"
     if target.sm == 90 and (reason := reference.fuses_best(problem)):
         return reason
-    tile, measured = tile_length(problem), target.platform == "cpu" or target.sm == 90
-    if tile is not None and tile < problem.sizes[3] and (tile < 128 or measured):
+    tile = tile_length(problem)
+    if (
+        tile
+        and tile < problem.sizes[3]
+        and (tile < _SHORTEST_FAST_TILE or target.platform != "tpu")
+    ):
         return f"a dot for each {tile} of K is slower than dequantizing"
     return None
 
 
-def describe(problem: Problem, target: Target) -> Method:
+def method(problem: Problem, target: Target) -> Method:
     tile = tile_length(problem)
     dots = f"an fp8 dot_general for each {tile} of K" if tile else "one fp8 dot_general"
+    gain: Any = "arithmetic" if target.fp8 else None
     if not any(map(_folds, problem.formats)):
-        return Method(dots)
+        return Method(dots, run, gain=gain)
     if _must_be_exact(problem, target):
-        return Method(
-            f"fold, then {dots}, if a run-time check finds the fold exact; else dequantize"
-        )
-    return Method(f"fold, then {dots}", folds=True)
+        check = "if a run-time check finds the fold exact; else dequantize"
+        return Method(f"fold, then {dots}, {check}", run, gain=gain)
+    return Method(f"fold, then {dots}", run, folds=True, gain=gain)
 
 
 def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
@@ -75,25 +84,24 @@ def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
 
 
 def _multiply(lhs: QTensor, rhs: QTensor, problem: Problem, target: Target) -> jax.Array:
-    batch, m, n, k = problem.sizes
+    k = problem.sizes[3]
     tile = tile_length(problem) or k
     # At the default precision, cuBLAS keeps the whole sum in a 14-bit accumulator.
     promote = target.is_gpu and not problem.fast_accumulate
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
-    values = [pad_to_multiple(q.values, {2: tile}) for q in (lhs, rhs)]
-    scales = [_scales_per_tile(q, tile) for q in (lhs, rhs)]
+    values, scales = (lhs.values, rhs.values), [_scales_per_tile(q, tile) for q in (lhs, rhs)]
 
-    def tile_product(index: jax.Array | int) -> jax.Array:
-        a, b = (lax.dynamic_slice_in_dim(x, index * tile, tile, axis=2) for x in values)
+    def tile_product(index: jax.Array | int, length: int = tile) -> jax.Array:
+        a, b = (lax.dynamic_slice_in_dim(x, index * tile, length, axis=2) for x in values)
         product = lax.dot_general(a, b, CONTRACT_LAST, precision, jnp.float32)
         return reference.apply_row_scales(
             product, *(lax.dynamic_index_in_dim(x, index, axis=2) for x in scales)
         )
 
-    if k <= tile:
-        return tile_product(0).astype(problem.out_dtype)
-    zeros = _compat.vary_like(jnp.zeros((batch, m, n), jnp.float32), values)
-    total = lax.fori_loop(0, ceil_div(k, tile), lambda i, total: total + tile_product(i), zeros)
+    last = ceil_div(k, tile) - 1
+    total = tile_product(last, k - last * tile)
+    if last:
+        total = lax.fori_loop(0, last, lambda i, total: total + tile_product(i), total)
     return total.astype(problem.out_dtype)
 
 
@@ -115,4 +123,4 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return lax.cond(exact, fold_and_multiply, dequantize_and_multiply)
 
 
-BACKEND = Backend("tiled", declines, run, describe, slower)
+BACKEND = Backend("tiled", method, declines, slower, takes_any_block=lambda *_: True)

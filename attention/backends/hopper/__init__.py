@@ -1,13 +1,13 @@
 """Hopper's kernels: what they take, and which one runs. Mosaic is imported only to run one."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
+from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.formats import FORMATS
 from mxfp._numerics.qtensor import QTensor
@@ -16,7 +16,7 @@ from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
-from mxfp.backends.hopper import declines_target
+from mxfp.backends.hopper.support import declines_target
 
 _FLASH_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
 _DECODE_FORMATS = [*_FLASH_FORMATS, FORMATS["nvfp4"]]
@@ -87,18 +87,6 @@ def _slower(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def fold(q: jax.Array, k: jax.Array, v: jax.Array, format: Any) -> tuple[Tokens, Tokens, Tokens]:
-    from mxfp.attention.backends.hopper import flash_inputs
-
-    return flash_inputs.fold(q, k, v, format)
-
-
-def _run(problem: Problem, target: Target) -> Solution:
-    from mxfp.attention.backends.hopper import decode, flash
-
-    return decode.run(problem, target) if _decodes(problem) else flash.run(problem, target)
-
-
 def _cudnn_serves(problem: Problem) -> bool:
     visibility = problem.visibility
     has_lengths = visibility.query_lengths is not None or visibility.key_lengths is not None
@@ -122,21 +110,24 @@ def _gradients(
     return Gradients(q, k, v, None).cast_for(problem)
 
 
-def _describe(problem: Problem, target: Target) -> Method:
+def _method(problem: Problem, target: Target) -> Method:
     if _decodes(problem):
-        return Method("a split-key kernel that decodes the cache in registers")
+        description = "a split-key kernel that decodes the cache in registers"
+        return Method(description, lazy(f"{__name__}.decode", "run"))
     backward = "cuDNN's bf16 kernel" if _cudnn_serves(problem) else "tiled"
     is_mx = any(tokens.row_scales is None for tokens in (problem.q, problem.k, problem.v) if tokens)
     scales = "tile of keys" if problem.folded else "token"
     kernel = f"an fp8 flash kernel, with a scale for each {scales}"
-    return Method(f"{kernel}; backward, {backward}", is_mx or problem.folded)
+    run, folds = lazy(f"{__name__}.flash", "run"), is_mx or problem.folded
+    return Method(f"{kernel}; backward, {backward}", run, folds, prepared=problem.folded)
 
 
 BACKEND = Backend(
     name="hopper",
+    method=_method,
     declines=_declines,
-    run=_run,
-    describe=_describe,
     slower=_slower,
+    prepare=lazy(f"{__name__}.flash_inputs", "fold"),
+    opaque=True,
     gradients=_gradients,
 )

@@ -13,10 +13,9 @@ from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics.formats import E4M3, Format, Quantizer
 from mxfp._numerics.qtensor import QTensor, multipliers
-from mxfp._numerics.rounding import to_e8m0
+from mxfp._numerics.rounding import multiplier, to_e8m0
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Problem
-from mxfp.backends import prepared
 from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.problem import Operand
 
@@ -46,11 +45,9 @@ def _row_scaled(tokens: Tokens, folded: bool) -> tuple[jax.Array, jax.Array]:
     q = tokens.tensor()
     assert isinstance(q, QTensor)
     shape = q.shape
-    if q.format.scale == "e8m0" and folded:
-        q = prepared.as_rows(q)
-    elif q.format.scale == "e8m0":
-        q = passes.fold(jax.tree.map(lambda x: x.reshape(1, -1, x.shape[3]), q), transposed=False)
-    scales = q.scales.reshape(shape[:3])
+    if q.format.scale == "e8m0" and not folded:
+        q = passes.fold(q.reshape(1, -1, shape[3]), transposed=False)
+    scales = multiplier(q.scales[..., :1]).reshape(shape[:3])  # A token's blocks are all alike.
     return q.values.reshape(shape), scales if tokens.head_major else scales.mT
 
 

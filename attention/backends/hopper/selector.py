@@ -13,6 +13,7 @@ from mxfp._mosaic import registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import spread, stack
+from mxfp._routing.devices import Target
 from mxfp.attention.backends import selection
 from mxfp.attention.backends.selection import INVISIBLE, Geometry, Problem
 
@@ -57,7 +58,7 @@ def _kernel(settings: Problem, geometry: Geometry, merges: bool, block: Index, *
         registers.store(ref, offset, stack([x]), rows=chunk)
 
 
-def run(problem: Problem) -> jax.Array:
+def run(problem: Problem, target: Target) -> jax.Array:
     settings = dataclasses.replace(problem, scores=None, visible=None)  # type: ignore[arg-type]
     inputs, merges = [problem.scores, problem.visible], False
     while True:

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from mxfp._arrays import ceil_div, repeat_to
 from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
-from mxfp._numerics.formats import Quantizer, block_length
+from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
-from mxfp.backends import folding, prepared
+from mxfp.backends import folding
 from mxfp.backends.hopper.gemm import Config, gemm
 from mxfp.backends.hopper.quantize import passes
-from mxfp.backends.hopper.support import declines_format, plan_weight_only, tokens_and_weight
+from mxfp.backends.hopper.support import declines_format, plan_weight_only
 from mxfp.backends.hopper.tiling import choose_tiling
 from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
-from mxfp.backends.problem import Operand, Problem
+from mxfp.backends.problem import Encoding, Operand, Problem
 
 
 def _as_a_pass_takes_it(operand: Operand) -> Operand:
@@ -32,7 +32,7 @@ def _as_a_pass_takes_it(operand: Operand) -> Operand:
 
 def _has_row_pass(operand: Operand) -> bool:
     assert operand.format is not None
-    is_row_scaled = operand.seed is None and not block_length(operand.format)
+    is_row_scaled = operand.noise is None and not block_length(operand.format)
     return is_row_scaled or folding.can_fold(operand.format)
 
 
@@ -40,7 +40,7 @@ def _quantize(operand: Operand) -> QTensor:
     assert operand.format is not None
     if _has_row_pass(operand):
         return passes.quantize_to_rows(_as_a_pass_takes_it(operand))[0]
-    if operand.seed is None and not declines_format(operand.format):
+    if operand.noise is None and not declines_format(operand.format):
         return passes.quantize_to_blocks(operand.rotated())
     return operand.quantized()
 
@@ -48,21 +48,22 @@ def _quantize(operand: Operand) -> QTensor:
 def _to_fp8(operand: Operand) -> QTensor:
     """The operand as fp8 with float32 scales, with K contiguous."""
     q = operand.data
-    if not isinstance(q, QTensor):
-        return _quantize(operand)
+    assert isinstance(q, QTensor)
     if folding.can_fold(q.format):
-        return prepared.as_rows(q) if operand.folded else passes.fold(q, operand.transposed)
+        return passes.fold(q, operand.transposed)
     if operand.transposed:
         return dataclasses.replace(q, values=passes.make_contiguous(q.values))
     return q
 
 
-def prepare(first: Operand, second: Operand) -> Sequence[QTensor]:
-    """`_to_fp8` of floats and of their transpose, reading them once where the formats allow."""
+def prepare(first: Operand, second: Operand | None = None) -> Sequence[QTensor]:
+    """Quantizes floats for the GEMM. With their transpose, one read serves both where it can."""
+    if second is None:
+        return [_quantize(first)]
     assert first.format is not None
     if _has_row_pass(first) and _has_row_pass(second):
         return passes.quantize_to_rows(*map(_as_a_pass_takes_it, (first, second)))
-    is_plain = first.quantizer == second.quantizer and first.seed is None and not second.hadamard
+    is_plain = first.quantizer == second.quantizer and first.noise is None and not second.hadamard
     if is_plain and block_length(first.format) == STEP and first.transposed != second.transposed:
         turned, in_place = passes.quantize_both_ways(first if first.transposed else second)
         return (turned, in_place) if first.transposed else (in_place, turned)
@@ -78,19 +79,18 @@ def _step_scales(q: QTensor, steps: int) -> jax.Array:
     return jnp.broadcast_to(scales, (batch, steps, rows))
 
 
-def _weight_only(problem: Problem, tokens: Operand, stored: Operand, target: Target) -> jax.Array:
+def weight_only(problem: Problem, target: Target, weight_first: bool) -> jax.Array:
+    tokens, stored = (problem.rhs, problem.lhs) if weight_first else (problem.lhs, problem.rhs)
     floats = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
     x, weight = jax.tree.map(lambda leaf: leaf[0], (floats, stored.data))
     _, tiling = plan_weight_only(tokens, stored, target)
     product = weight_only_gemm(
         x, weight, stored.transposed, problem.out_dtype, tiling, target.multiprocessors
     )
-    return (product if stored is problem.rhs else product.T)[None]
+    return (product.T if weight_first else product)[None]
 
 
-def run(problem: Problem, target: Target) -> jax.Array:
-    if pair := tokens_and_weight(problem):
-        return _weight_only(problem, *pair, target)
+def fp8_gemm(problem: Problem, target: Target) -> jax.Array:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
     tiling, splits = choose_tiling(problem.sizes, target.multiprocessors, block_scaled=steps > 1)
@@ -100,8 +100,8 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return gemm(*operands, problem.out_dtype, config)
 
 
-def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
-    """`encode`, packed."""
+def encode(problem: Encoding, target: Target) -> QTensor:
+    x, quantizer, axis = problem.x, problem.quantizer, problem.axis
     format, position = quantizer.format, axis + x.ndim
     before, after = x.shape[:position], x.shape[position + 1 :]
     in_place = math.prod(after) > 1 or (axis == -2 and isinstance(format.block, tuple))
@@ -111,7 +111,7 @@ def quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> QTensor:
         view = x.reshape(-1, *x.shape[-2:])
     else:
         view = x.reshape(1, -1, x.shape[axis])
-    operand = Operand(view, quantizer, transposed=in_place)
+    operand = Operand(view, quantizer, transposed=in_place, shared_over=problem.shared_over)
     if block_length(format):
         q = passes.quantize_to_blocks(operand, keep_order=in_place)
     else:

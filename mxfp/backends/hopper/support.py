@@ -1,18 +1,17 @@
 """What the kernels can take. This imports no Mosaic, so it works on any jax."""
 
-import jax
 import jax.numpy as jnp
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.indices import declines_count
 from mxfp._mosaic.sizes import STEP
-from mxfp._numerics.formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._numerics.formats import FORMATS, Format, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
 from mxfp.backends import reference
 from mxfp.backends.hopper.tiling import WeightTiling, choose_weight_tiling
-from mxfp.backends.problem import Operand, Problem, declines_floats
+from mxfp.backends.problem import Encoding, Operand, Problem, declines_floats
 
 _LARGE_WEIGHT = 2**22  # Values.
 
@@ -20,9 +19,7 @@ _LARGE_WEIGHT = 2**22  # Values.
 def declines_target(target: Target) -> str | None:
     if target.sm != 90:
         return f"it needs an sm90 GPU such as an H100, not {target.kind}"
-    if not _compat.HAS_KERNELS:
-        return f"its kernels need jax 0.11, and this is jax {jax.__version__}"
-    return None
+    return _compat.why_no_kernels()
 
 
 def declines_format(format: Format) -> str | None:
@@ -35,7 +32,10 @@ def declines_format(format: Format) -> str | None:
     return f"it has no pass for {format}"
 
 
-def declines_quantize(x: jax.Array, quantizer: Quantizer, axis: int) -> str | None:
+def declines_encoding(problem: Encoding, target: Target) -> str | None:
+    x, quantizer, axis = problem.x, problem.quantizer, problem.axis
+    if reason := declines_target(target):
+        return reason
     if quantizer.stochastic:
         return "it rounds stochastically only within a dot"
     if x.size == 0:
@@ -73,7 +73,6 @@ def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> b
     few = 256 if weight.data.size >= 8 * _LARGE_WEIGHT else 128
     return (
         all(map(is_mx_float, problem.formats))
-        and not weight.folded
         and tokens.data.shape[1] <= few < weight.data.shape[1]
         and weight.data.size >= _LARGE_WEIGHT
         and not _declines_weight_only(problem, weight)

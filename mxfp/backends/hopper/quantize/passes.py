@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div, crop
-from mxfp._numerics import noise, rounding
+from mxfp._numerics import rounding
 from mxfp._numerics.encoding import (
     finite_amax,
     share_amax,
@@ -61,15 +61,15 @@ def _row_amax(operand: Operand) -> jax.Array:
     """What each row's scale must cover."""
     x, quantizer = _floats(operand)
     if quantizer.format.block == "tensor":
-        amax = jnp.broadcast_to(finite_amax(x, -1)[..., 0], x.shape[:2])
-    elif operand.transposed:
+        return jnp.broadcast_to(finite_amax(x, -1, operand.shared_over)[..., 0], x.shape[:2])
+    if operand.transposed:
         # Unlike a CPU's, a GPU's float maximum keeps NaN. On bits, XLA would first store them.
         amax = jnp.abs(x.mT).max(axis=1).astype(jnp.float32)
     else:
         amax = _largest(x, axis=2)
     # A rotation lengthens a value by at most the root of its width, and a little rounding.
     growth = 1.001 * operand.hadamard**0.5 if operand.hadamard else 1
-    return share_amax(amax, operand.shared_over) * growth
+    return share_amax(amax, operand.shared_over.row) * growth
 
 
 def _row_format(operand: Operand) -> Format:
@@ -83,11 +83,13 @@ def _row_pass(operand: Operand, keep_order: bool) -> Pass:
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, source = quantizer.format, Buffer(x, MX_BLOCK, transposed)
     inputs = {"source": source}
-    holds_rows = _holds_rows(x, transposed) and format.block != "tensor" and not operand.shared_over
+    holds_rows = (
+        _holds_rows(x, transposed) and format.block != "tensor" and not operand.shared_over.row
+    )
     if not holds_rows:
         inputs["largest"] = Buffer(_row_amax(operand), 0)
-    if operand.seed is not None:
-        inputs["seeds"] = Buffer(noise.row_seeds(operand.seed, x.shape[:2]), 0)
+    if operand.noise is not None:
+        inputs["seeds"] = Buffer(operand.noise.row_seeds, 0)
     if folding.can_fold(format):
         body = functools.partial(bodies.quantize_and_fold, quantizer, operand.hadamard)
     else:
@@ -135,10 +137,15 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
     format = quantizer.format
     element = element_of(format)
     block = block_length(format)
-    is_square, tensor_scale = isinstance(format.block, tuple), tensor_scale_of(x, format, -1)
+    is_square, tensor_scale = (
+        isinstance(format.block, tuple),
+        tensor_scale_of(x, format, -1, operand.shared_over),
+    )
     assert block is not None
     if is_square and not transposed:  # Squares are the same either way round.
-        turned = quantize_to_blocks(Operand(x.mT, quantizer, transposed=True), keep_order=True).mT
+        turned = quantize_to_blocks(
+            dataclasses.replace(operand, data=x.mT, transposed=True), keep_order=True
+        ).mT
         return dataclasses.replace(turned, axis=-1, cross_axis=-2, dtype=operand.data.dtype)
     if not transposed and x.shape[2] % block == 0:
         x = x.reshape(1, 1, -1)  # As one long row, no chunk overhangs but the last.

@@ -1,0 +1,144 @@
+"""Blocks that the edge of a shard cuts, as when 8 devices share a contraction of 128.
+
+No element moves. Each shard sees such a block as shorter pieces, and the shards agree on the
+block's scale, so the result is the unsharded one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mxfp._arrays import ceil_div, repeat_to, round_up
+from mxfp._dot.axes import axes_of_a_block
+from mxfp._numerics import encoding, rounding
+from mxfp._numerics.formats import Format, block_length
+from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
+from mxfp._sharding.labels import Blocks, Shard
+from mxfp.backends.problem import Operand
+
+ROWS, K = 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """How a shard's values lie among blocks along the flattened axes `labels`."""
+
+    shard: Shard
+    labels: tuple[str, ...]
+    length: int
+
+    @property
+    def blocks(self) -> Blocks:
+        count = axes_of_a_block([self.shard.sizes[label] for label in self.labels], self.length)
+        return Blocks(self.labels[len(self.labels) - count :], self.length)
+
+    @property
+    def run(self) -> int:
+        return self.shard.run_length(self.blocks.labels)
+
+    @property
+    def piece(self) -> int:
+        """A length whose pieces lie within both one block and one shard."""
+        return math.gcd(self.run, self.length)
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        """The shard holds this many lines of scales, and all of this many blocks in each."""
+        inner = self.blocks.labels
+        lines = math.prod(self.shard.size(label) for label in self.labels if label not in inner)
+        return lines, ceil_div(math.prod(self.shard.sizes[label] for label in inner), self.length)
+
+    def _block_of_each_piece(self) -> jax.Array:
+        lines, count = self._grid
+        within = self.shard.positions(self.blocks.labels)[:: self.piece] // self.length
+        return (jnp.arange(lines, dtype=jnp.int32)[:, None] * count + within[None]).ravel()
+
+    def largest(self, bits: jax.Array, axis: int) -> jax.Array:
+        """Each block's maximum over all shards, from each piece's."""
+        ids, count = self._block_of_each_piece(), math.prod(self._grid)
+        own = jax.ops.segment_max(jnp.moveaxis(bits, axis, 0), ids, count)
+        return lax.pmax(jnp.moveaxis(own, 0, axis), self.shard.mesh_axes(self.blocks.labels))
+
+    def for_each_piece(self, scales: jax.Array, axis: int) -> jax.Array:
+        return jnp.take(scales, self._block_of_each_piece(), axis, mode="clip")
+
+    def padded_runs(self) -> tuple[jax.Array, jax.Array]:
+        """For each run padded to whole blocks: its nearest own values, and which are real."""
+        lines, run = self._grid[0], self.run
+        shifts = jnp.tile(self.shard.positions(self.blocks.labels)[::run] % self.length, lines)
+        padded = round_up(run + self.length - self.piece, self.length)
+        within = jnp.arange(padded, dtype=jnp.int32)[None] - shifts[:, None]
+        starts = jnp.arange(len(shifts), dtype=jnp.int32)[:, None] * run
+        is_real = (within >= 0) & (within < run)
+        return (starts + jnp.clip(within, 0, run - 1)).ravel(), is_real.ravel()
+
+
+def find_cuts(
+    shard: Shard, format: Format | None, rows: Sequence[str], k: Sequence[str]
+) -> dict[int, Cut]:
+    """For the axes of [batch, rows, K] along which `shard` cuts a block of `format`."""
+    if format is None or (length := block_length(format)) is None:
+        return {}
+    groups = {K: k, ROWS: rows} if isinstance(format.block, tuple) else {K: k}
+    cuts = {axis: Cut(shard, tuple(labels), length) for axis, labels in groups.items()}
+    return {axis: cut for axis, cut in cuts.items() if shard.cuts(cut.blocks)}
+
+
+def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
+    """`operand.quantized()`, with the scales of all the blocks along each axis that is cut."""
+    operand = operand.rotated()
+    x, quantizer = encoding.widen_for_rounding(jnp.asarray(operand.data)), operand.quantizer
+    assert quantizer is not None
+    format = quantizer.format
+    cross_axis = encoding.default_cross_axis(format, -1)
+    whole = block_shape(format, x.shape, -1, cross_axis)
+    piece = tuple(cuts[axis].piece if axis in cuts else n for axis, n in enumerate(whole))
+    bits = rounding.magnitude_bits(encoding.block_amax(x, piece))
+    for axis, cut in cuts.items():
+        bits = cut.largest(bits, axis)
+    tensor_scale = encoding.tensor_scale_of(x, format, -1, operand.shared_over)
+    amax = rounding.from_magnitude_bits(bits, jnp.float32)
+    scales = rounding.choose_scale(amax, quantizer, tensor_scale)
+    multipliers = rounding.multiplier(scales, tensor_scale)
+    for axis, cut in cuts.items():
+        multipliers = cut.for_each_piece(multipliers, axis)
+    draws = None if operand.noise is None else operand.noise.draws(x.shape[K])
+    values = encoding.round_blocks(x, format, piece, multipliers, draws)
+    return QTensor(values, scales, tensor_scale, format, -1, x.dtype, 0, cross_axis)
+
+
+def in_pieces(q: QTensor, cuts: Mapping[int, Cut]) -> QTensor:
+    """Such a tensor as an ordinary one, whose blocks are the pieces along K."""
+    if not cuts:
+        return q
+    scales, length = q.scales, block_length(q.format)
+    assert length is not None
+    for axis, cut in cuts.items():
+        scales = cut.for_each_piece(scales, axis)
+    extents = {axis: cuts[axis].piece if axis in cuts else length for axis in (ROWS, K)}
+    if q.cross_axis is not None:
+        scales = repeat_to(scales, extents[ROWS], ROWS, q.shape[ROWS])
+    format = dataclasses.replace(q.format, block=extents[K])
+    return dataclasses.replace(q, scales=scales, format=format, cross_axis=None)
+
+
+def in_whole_blocks(operand: Operand, cut: Cut, length: int | None) -> Operand:
+    """An operand `in_pieces`, padded with zeros along K so that its blocks are `length` again."""
+    (nearest, is_real), q = cut.padded_runs(), operand.data
+
+    def padded(x: Any) -> jax.Array:
+        return jnp.where(is_real[None, None], jnp.take(x, nearest, K, mode="clip"), 0)
+
+    if not isinstance(q, QTensor):
+        return Operand(padded(q))
+    result = dataclasses.replace(unpacked(q), values=padded(unpacked(q).values))
+    if length and (piece := block_length(q.format)):
+        scales = jnp.take(q.scales, nearest[::length] // piece, K, mode="clip")
+        format = dataclasses.replace(q.format, block=length) if piece < length else q.format
+        result = dataclasses.replace(result, scales=scales, format=format)
+    return Operand(packed(result), stored=operand.stored)

@@ -1,0 +1,253 @@
+"""The primitive `quantize`, which rounds a float array for each GEMM that reads it.
+
+Every device rounds its own shard, so whatever a GEMM must gather has 8 bits.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mxfp._arrays import round_up
+from mxfp._dot import cuts
+from mxfp._dot.axes import Axes, axes_of_a_block
+from mxfp._dot.groups import Spacing
+from mxfp._dot.residual import Names, Residual
+from mxfp._numerics import noise
+from mxfp._numerics.encoding import SharedOver
+from mxfp._numerics.formats import Format, Quantizer, element_of
+from mxfp._numerics.qtensor import QTensor, packed
+from mxfp._routing.router import Preparation
+from mxfp._sharding.call import Result
+from mxfp._sharding.labels import Blocks, Labels, Shard
+from mxfp._sharding.primitive import Primitive
+from mxfp.backends import folding
+from mxfp.backends.problem import Noise, Operand
+
+quantize_p = Primitive("quantize")
+_F32, _BYTES = np.dtype(np.float32), np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """How one GEMM reads an array.
+
+    Attributes:
+      alignment: with `hadamard`, no shard may cut a run of this many values along K.
+      saved: the GEMM is in the backward pass, and the array is from the forward pass.
+      pack: elements narrower than a byte share bytes, to take less memory until then.
+    """
+
+    axes: Axes
+    quantizer: Quantizer | None = None
+    hadamard: int | None = None
+    alignment: int = 1
+    spacing: Spacing | None = None
+    preparation: Preparation | None = None
+    saved: bool = False
+    pack: bool = False
+
+    @property
+    def changes_values(self) -> bool:
+        return bool(self.quantizer or self.hadamard)
+
+
+def _names(axes: Sequence[int]) -> tuple[str, ...]:
+    return tuple(f"axis{axis}" for axis in axes)
+
+
+def _rotated_axes(use: Use, shape: Sequence[int]) -> tuple[int, ...]:
+    """The last axes of K, which a rotation merges and pads."""
+    k = use.axes.contracted
+    return k[len(k) - axes_of_a_block([shape[axis] for axis in k], use.alignment) :]
+
+
+def _layout(use: Use, shape: tuple[int, ...]) -> tuple[Axes, tuple[int, ...], Names]:
+    """The axes, the shape and the names of a residual."""
+    axes = use.axes
+    if not (use.preparation or use.hadamard or use.spacing):
+        return axes, shape, [_names([axis]) for axis in range(len(shape))]
+    merged = _rotated_axes(use, shape) if use.hadamard or use.spacing else ()
+    kept = [axis for axis in axes.order if axis not in merged]
+    sizes, names = [shape[axis] for axis in kept], [_names([axis]) for axis in kept]
+    if use.spacing:
+        sizes, names = [*sizes, use.spacing.length], [*names, ()]
+    elif use.hadamard:
+        length = round_up(math.prod(shape[axis] for axis in merged), use.hadamard)
+        sizes, names = [*sizes, length], [*names, _names(merged)]
+    counts = len(axes.batch), len(axes.free)
+    return Axes.in_order(*counts, len(sizes) - sum(counts)), tuple(sizes), names
+
+
+def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
+    """A residual whose leaves are `Result`s."""
+    axes, shape, names = _layout(use, shape)
+    stored = use.saved and use.quantizer is not None
+    bare = Residual(0, axes, shape, preparation=use.preparation, spacing=use.spacing, stored=stored)
+    labels = bare.labels(names).values
+
+    def plain(dtype: np.dtype, sizes: dict[int, int]) -> Result:
+        return Result(tuple(sizes.get(axis, n) for axis, n in enumerate(shape)), dtype, labels)
+
+    def scales(format: Format) -> Result:
+        sizes, labels = bare.scale_layout(format, names)
+        return Result(sizes, _F32 if format.scale == "f32" else _BYTES, labels)
+
+    if use.quantizer is None:
+        return dataclasses.replace(bare, values=plain(_F32, {}))
+    format, element = use.quantizer.format, element_of(use.quantizer.format)
+    if use.spacing and format.block == "row":
+        group_scales = plain(_F32, {1: use.spacing.groups})
+        return dataclasses.replace(
+            bare, values=plain(element.carrier, {}), group_scales=group_scales
+        )
+    leaves: dict[str, Any] = {"values": plain(_BYTES, {})}
+    if format.block == "tensor":
+        format = dataclasses.replace(format, block="row")
+    if use.pack and axes.contracted and shape[inner := axes.contracted[-1]] % element.group == 0:
+        leaves = {
+            "values": plain(_BYTES, {inner: shape[inner] * element.bits // 8}),
+            "is_packed": True,
+        }
+    if format.scale == "e4m3":
+        leaves["tensor_scale"] = plain(_F32, dict.fromkeys(axes.free + axes.contracted, 1))
+    if use.preparation and folding.can_fold(format):
+        leaves["folded_scales"] = scales(folding.folded_format(format))
+    return dataclasses.replace(bare, **leaves, format=format, scales=scales(format))
+
+
+def _noise(shard: Shard, axes: Axes, seed: jax.Array, shape: tuple[int, ...]) -> Noise:
+    """Each value gets the noise that it would get on one device."""
+    k, rows = _names(axes.contracted), shard.positions(_names(axes.batch + axes.free))
+    seeds = noise.row_seeds(seed, rows.reshape(shape[:2]))
+    if not shard.mesh_axes(k):
+        return Noise(seeds)
+    if shard.run_length(k) == shape[2]:
+        return Noise(noise.advanced(seeds, shard.positions(k)[0]))
+    return Noise(seeds, shard.positions(k))
+
+
+def _operand(shard: Shard, use: Use, x: jax.Array, seed: Any, sizes: Any) -> Operand:
+    axes, flat = use.axes, use.axes.flatten(x)
+    flat = use.spacing.spread(flat, sizes) if use.spacing else flat
+    shared = SharedOver(
+        *(shard.mesh_axes(_names(group)) for group in (axes.contracted, axes.order))
+    )
+    operand = Operand(flat, use.quantizer, axes.transposed, shared_over=shared)
+    if seed is not None:
+        operand = dataclasses.replace(operand, noise=_noise(shard, axes, seed, flat.shape))
+    return operand.with_hadamard(use.hadamard) if use.hadamard else operand
+
+
+@dataclasses.dataclass(frozen=True)
+class _Quantize:
+    """What a device does with its shard of an array of `shape`."""
+
+    shape: tuple[int, ...]
+    uses: tuple[Use | None, ...]  # None: that result has turned out to be unused.
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(f"{use.quantizer} along {use.axes.contracted}" for use in self.uses if use)
+
+    def keeping(self, flags: Sequence[bool]) -> "_Quantize":
+        is_kept = iter(flags)
+        return _Quantize(self.shape, tuple(u if u and next(is_kept) else None for u in self.uses))
+
+    @jax.named_scope("quantize")
+    def __call__(self, shard: Shard, x: jax.Array, seeds: Any, sizes: Any) -> list[Residual]:
+        jobs = [
+            _Job(shard, use, _residual_type(use, self.shape), _operand(shard, use, x, seed, sizes))
+            for use, seed in zip(self.uses, seeds, strict=True)
+            if use
+        ]
+        results: list[Residual] = []
+        for prepare, group in itertools.groupby(jobs, lambda job: job.prepare):
+            same = list(group)
+            if prepare:
+                results += map(_Job.from_prepared, same, prepare(*(job.operand for job in same)))
+            else:
+                results += [job.by_xla(sizes) for job in same]
+        return results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """One use of one shard."""
+
+    shard: Shard
+    use: Use
+    type: Residual
+    operand: Operand
+
+    @property
+    def _cuts(self) -> dict[int, cuts.Cut]:
+        rows, k = _names(self.use.axes.free), _names(self.use.axes.contracted)
+        return cuts.find_cuts(self.shard, self.operand.format, rows, k)
+
+    @property
+    def _wanted_by(self) -> Any:
+        return self.use.preparation and self.use.preparation.on(self.shard)
+
+    @property
+    def prepare(self) -> Any:
+        """The back end's own way to quantize, if it has one and the shard is a plain block of K."""
+        is_scattered = self.operand.noise is not None and self.operand.noise.positions is not None
+        return None if self._cuts or is_scattered else self._wanted_by
+
+    def by_xla(self, sizes: Any) -> Residual:
+        if self.operand.quantizer is None:
+            return self._unflatten(values=self.operand.data)
+        if self.use.spacing and self.type.group_scales:
+            values, scales = self.use.spacing.quantize_rows(self.operand, sizes)
+            return self._unflatten(values=values, group_scales=scales)
+        q = cuts.encode(self.operand, self._cuts) if self._cuts else self.operand.quantized()
+        if self.type.folded_scales and self._wanted_by:
+            pieces = cuts.in_pieces(q, self._cuts)
+            return self.from_prepared(folding.fold(pieces, self.operand.shared_over.row))
+        values = packed(q).values if self.type.is_packed else q.values
+        return self._unflatten(values=values, scales=q.scales, tensor_scale=q.tensor_scale)
+
+    def from_prepared(self, q: QTensor) -> Residual:
+        name = "folded_scales" if self.type.folded_scales else "scales"
+        return self._unflatten(values=q.values, **{name: q.scales})
+
+    def _unflatten(self, **flat: Any) -> Residual:
+        """From [batch, rows, K] leaves. One that is not given is never read."""
+        axes, leaves = self.type.axes, dict[str, Any]()
+        for field in dataclasses.fields(self.type):
+            if isinstance(result := getattr(self.type, field.name), Result):
+                shape = self.shard.shape(result.shape, result.labels)
+                leaf = flat.get(field.name, jnp.zeros((), result.dtype)).view(result.dtype)
+                leaves[field.name] = axes.unflatten(
+                    jnp.broadcast_to(leaf, axes.sizes(shape)), shape
+                )
+        return dataclasses.replace(self.type, **leaves)
+
+
+def quantize_for(
+    x: jax.Array, uses: Sequence[Use], seeds: Sequence[jax.Array | None], sizes: jax.Array | None
+) -> list[Residual]:
+    """`x` for each of its `uses`. Those that round stochastically have `seeds`."""
+    busy = [i for i, use in enumerate(uses) if use.changes_values]
+    results = dict[int, Residual]()
+    if busy:
+        work, names = tuple(uses[i] for i in busy), _names(range(x.ndim))
+        seeds, sizes = [seeds[i] for i in busy], sizes if any(u.spacing for u in work) else None
+        rotated = [(_rotated_axes(use, x.shape), use.alignment) for use in work if use.hadamard]
+        residuals = quantize_p(
+            _Quantize(x.shape, work),
+            (x, seeds, sizes),
+            (Labels(names), *jax.tree.map(lambda y: Labels([None] * y.ndim), (seeds, sizes))),
+            [_residual_type(use, x.shape) for use in work],
+            sizes=dict(zip(names, x.shape, strict=True)),
+            whole=[Blocks(_names(axes), length) for axes, length in rotated],
+            by_xla=sizes is not None,
+        )
+        results = dict(zip(busy, residuals, strict=True))
+    return [results.get(i) or Residual.of(x, use.axes) for i, use in enumerate(uses)]

@@ -1,0 +1,198 @@
+"""The plan of a dot: for the product and for each gradient, its operands and its back end."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import round_up
+from mxfp._dot.axes import Axes, parse_dimension_numbers
+from mxfp._dot.gemm import Gemm
+from mxfp._dot.groups import Spacing
+from mxfp._dot.operands import Use
+from mxfp._dot.recipes import Recipe
+from mxfp._dot.residual import Residual
+from mxfp._numerics.formats import block_length
+from mxfp._numerics.inputs import result_dtype
+from mxfp._numerics.qtensor import QTensor
+from mxfp._pytrees import Types
+from mxfp._routing.devices import DeviceLike, Placement
+from mxfp._sharding import meshes
+from mxfp.backends.problem import Groups, Operand, Problem
+from mxfp.backends.routers import ALWAYS_ABLE, DOTS
+
+Tensor: TypeAlias = jax.Array | QTensor
+_TOKENS, _EXPERTS = Axes((), (0,), (1,)), Axes((0,), (2,), (1,))
+
+
+class Options(NamedTuple):
+    """A call's arguments besides its arrays, checked and hashable."""
+
+    dimension_numbers: Any
+    highest: bool
+    dtype: np.dtype | None
+    out_sharding: Any
+    recipe: Recipe
+    backend: str
+    device: DeviceLike | None
+    ragged: bool = False
+
+
+class Step(NamedTuple):
+    """A GEMM, and how it reads each of two arrays. It takes them in reverse if `swapped`."""
+
+    gemm: Gemm
+    uses: tuple[Use, Use]
+    swapped: bool = False
+
+    def multiply(self, first: Residual, second: Residual, sizes: jax.Array | None) -> jax.Array:
+        return self.gemm.multiply(*((second, first) if self.swapped else (first, second)), sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    """Everything about a call that is known while tracing.
+
+    Attributes:
+      specs: how the two gradients and the result are sharded over Explicit mesh axes. `explain`
+        needs no `out_sharding`, so `sharded_like` adds the last.
+    """
+
+    options: Options
+    types: Types
+    axes: tuple[Axes, Axes]
+    specs: tuple[jax.P, jax.P, jax.P]
+    placement: Placement
+
+    @classmethod
+    def of(cls, options: Options, lhs: Any, rhs: Any) -> "Dot":
+        weight = 0 if isinstance(lhs, QTensor) and not isinstance(rhs, QTensor) else 1
+        axes = (_TOKENS, _EXPERTS)
+        if not options.ragged:
+            axes = parse_dimension_numbers(options.dimension_numbers, lhs.shape, rhs.shape, weight)
+        left, right = map(meshes.cotangent_spec, (lhs, rhs))
+        specs = left, right, jax.P()
+        return cls(
+            options, Types.of((lhs, rhs)), axes, specs, Placement.of(options.device, (lhs, rhs))
+        )
+
+    def sharded_like(self, lhs: Tensor, rhs: Tensor) -> "Dot":
+        spec = _result_spec(self.options, self.axes, lhs, rhs)
+        return dataclasses.replace(self, specs=(*self.specs[:2], spec))
+
+    @property
+    def is_empty(self) -> bool:
+        return any(x.size == 0 for x in self.types.tree)
+
+    @property
+    def out_axes(self) -> Axes:
+        left, right = self.axes
+        return Axes.in_order(len(left.batch), len(left.free), len(right.free))
+
+    @functools.cached_property
+    def out(self) -> jax.ShapeDtypeStruct:
+        (lhs, rhs), (left, right) = self.types.tree, self.axes
+        shape = [lhs.shape[i] for i in left.batch + left.free] + [rhs.shape[i] for i in right.free]
+        return jax.ShapeDtypeStruct(shape, result_dtype(lhs.dtype, rhs.dtype, self.options.dtype))
+
+    @functools.cached_property
+    def forward(self) -> Step:
+        """Reads lhs and rhs."""
+        uses = list(map(Use, self.axes, self.options.recipe.forward))
+        return self._step("forward", self.types.tree, uses, self.out, self.out_axes, self.specs[2])
+
+    @functools.cached_property
+    def gradients(self) -> tuple[Step | None, Step | None]:
+        """In lhs and in rhs. Each reads the cotangent and the other operand. A QTensor has none."""
+        recipe, (lhs, rhs) = self.options.recipe, self.types.tree
+        by_input = (
+            Use(self.out_axes, recipe.grad_input[0]),
+            Use(self.axes[1].swapped, recipe.grad_input[1]),
+        )
+        return (
+            None if isinstance(lhs, QTensor) else self._gradient("grad_input", 0, by_input),
+            None
+            if isinstance(rhs, QTensor)
+            else self._gradient("grad_weight", 1, self._by_weight()),
+        )
+
+    def _by_weight(self) -> list[Use]:
+        """The uses of the cotangent and of lhs, which are contracted over the tokens."""
+        recipe, (lhs, rhs) = self.options.recipe, self.types.tree
+        hadamard = None if isinstance(lhs, QTensor) else recipe.hadamard
+        lengths = (block_length(q.format) or 1 for q in recipe.grad_weight if q)
+        alignment = math.lcm(hadamard or 1, *lengths)
+        pairs = zip((self.out_axes, self.axes[0]), recipe.grad_weight[::-1], strict=True)
+        if not self.options.ragged:
+            alignment = alignment if hadamard else 1
+            return [Use(axes.swapped, q, hadamard, alignment) for axes, q in pairs]
+        spacing = Spacing(lhs.shape[0], rhs.shape[0], alignment, hadamard)
+        return [
+            Use(axes.swapped, q, hadamard, alignment, spacing) if q else Use(axes.swapped)
+            for axes, q in pairs
+        ]
+
+    def _gradient(self, name: str, side: int, uses: Any) -> Step:
+        operands, spec = self.types.tree, self.specs[side]
+        # XLA's partitioner could not follow a sharding into packed bytes.
+        saved = dataclasses.replace(uses[1], saved=True, pack=not self.placement.may_be_sharded)
+        arrays = self.out, operands[1 - side]
+        return self._step(name, arrays, [uses[0], saved], operands[side], self.axes[side], spec)
+
+    def _step(
+        self, name: str, arrays: Any, uses: list[Use], out: Any, axes: Axes, spec: jax.P
+    ) -> Step:
+        options = self.options
+        uses = [
+            Use(u.axes) if isinstance(x, QTensor) else u for x, u in zip(arrays, uses, strict=True)
+        ]
+        lhs, rhs = map(_as_planned, arrays, uses)
+        if swapped := axes.transposed:  # A result is computed the way round that it lies in memory.
+            lhs, rhs, axes = rhs, lhs, axes.swapped
+        groups = None
+        if options.ragged:
+            sizes: Any = jax.ShapeDtypeStruct(self.types.tree[1].shape[:1], np.int32)
+            groups = Groups(sizes, contracted=name == "grad_weight")
+        fast = options.recipe.fast_accumulate and not options.highest
+        problem = Problem(lhs, rhs, out.dtype, options.highest, fast, groups)
+        # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
+        is_free = self.is_empty or (name != "forward" and len(problem.formats) < 2)
+        route = DOTS.route(problem, self.placement, ALWAYS_ABLE if is_free else options.backend)
+        if preparation := route.preparation:
+            uses = [dataclasses.replace(use, preparation=preparation, pack=False) for use in uses]
+        return Step(Gemm(name, route, axes, out.shape, spec), (uses[0], uses[1]), swapped)
+
+
+def _as_planned(x: Any, use: Use) -> Operand:
+    """The types of the whole operand, from which its back end is chosen."""
+    if not isinstance(x, QTensor):
+        batch, rows, k = use.axes.sizes(x.shape)
+        flat: Any = jax.ShapeDtypeStruct((batch, rows, round_up(k, use.hadamard or 1)), x.dtype)
+        return Operand(flat, use.quantizer, use.axes.transposed)
+    return jax.eval_shape(lambda q: Residual.of(q, use.axes).flatten_whole(), x)
+
+
+def _result_spec(options: Options, axes: tuple[Axes, Axes], lhs: Any, rhs: Any) -> jax.P:
+    """How `lax.dot_general` would shard the result."""
+    wanted = options.out_sharding
+    if wanted is None and not meshes.mesh_of((lhs, rhs)).explicit_axes:
+        return jax.P()
+    if options.ragged:
+        rows, columns = meshes.spec_of(lhs)[0], meshes.spec_of(rhs)[2]
+        natural = meshes.as_partition_spec((rows, () if set(rows) & set(columns) else columns))
+        return natural if wanted is None else getattr(wanted, "spec", wanted)
+
+    def stand_in(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = meshes.sharding_of(x)
+        return jax.ShapeDtypeStruct(
+            x.shape, "float32", sharding=None if sharding.mesh.empty else sharding
+        )
+
+    left, right = axes
+    numbers = (left.contracted, right.contracted), (left.batch, right.batch)
+    plain = functools.partial(lax.dot_general, dimension_numbers=numbers, out_sharding=wanted)
+    return jax.make_jaxpr(plain)(stand_in(lhs), stand_in(rhs)).out_avals[0].sharding.spec

@@ -1,0 +1,191 @@
+"""An operand on its way from being quantized to its GEMM, which may be in the backward pass."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mxfp._arrays import ceil_div, repeat_to
+from mxfp._dot import cuts
+from mxfp._dot.axes import Axes, axes_of_a_block
+from mxfp._dot.groups import Spacing
+from mxfp._numerics.formats import SCALE_DTYPES, Format, block_length, element_of
+from mxfp._numerics.qtensor import QTensor
+from mxfp._pytrees import static
+from mxfp._routing.router import Preparation
+from mxfp._sharding.labels import Blocks, Labels, Shard
+from mxfp._sharding.meshes import keeping_sharding
+from mxfp.backends import folding
+from mxfp.backends.problem import Operand
+from mxfp.backends.reference import exact_dtype
+
+Names = Sequence[tuple[str, ...]]  # For each axis, the labels of the axes that it merges.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Residual:
+    """An operand with its axes still apart, so that any of them can be sharded.
+
+    Every leaf has the same axes. Where blocks span several of those, the scales count them along
+    the first. An axis of size 1 broadcasts. One-byte leaves may be held as uint8, since not every
+    device moves fp8 without widening it.
+
+    Attributes:
+      values: floats, or else the elements.
+      is_packed: elements narrower than a byte are packed along the last axis of K.
+      folded_scales: one for each row. Where `preparation` runs, `values` is the fold of an MX
+        tensor and has these scales. On other platforms it is the tensor itself, with `scales`.
+        XLA drops whichever is not read.
+      group_scales: in a ragged dot's weight gradient, one for each row and group.
+      shape: that of the elements.
+      spacing: how those groups are spread along K.
+      stored: as in `Operand`.
+      read_as: the axes in a GEMM that the blocks do not suit. A device dequantizes what it gets.
+    """
+
+    values: Any
+    axes: Axes = static()
+    shape: tuple[int, ...] = static()
+    format: Format | None = static(default=None)
+    scales: Any = None
+    tensor_scale: Any = None
+    folded_scales: Any = None
+    group_scales: Any = None
+    preparation: Preparation | None = static(default=None)
+    spacing: Spacing | None = static(default=None)
+    stored: bool = static(default=False)
+    is_packed: bool = static(default=False)
+    read_as: Axes | None = static(default=None)
+
+    @classmethod
+    def of(cls, x: jax.Array | QTensor, axes: Axes) -> "Residual":
+        """`x` as it is."""
+        if not isinstance(x, QTensor):
+            return cls(x, axes, x.shape)
+        if (q := _along_the_contraction(x, axes)) is None:
+            return dataclasses.replace(cls.of(x, _own_axes(x)), read_as=axes)
+        leaves = q.format, q.scales, q.tensor_scale
+        return cls(
+            q.values, axes, q.shape, *leaves, stored=True, is_packed=q.values.dtype == np.uint8
+        )
+
+    @property
+    def gemm_axes(self) -> Axes:
+        return self.read_as or self.axes
+
+    def scale_layout(self, format: Format, names: Names) -> tuple[tuple[int, ...], Labels]:
+        """The shape and the labels of the scales, were they in `format`."""
+        shape, labels, length = list(self.shape), list(_first_labels(names)), block_length(format)
+        is_square = isinstance(format.block, tuple)
+        for group in (self.axes.contracted, self.axes.free)[: 1 + is_square]:
+            sizes = [self.shape[axis] for axis in group]
+            spanned = group[len(group) - axes_of_a_block(sizes, length) :] if length else group
+            for axis in spanned:
+                shape[axis], labels[axis] = 1, None
+            if length and spanned:
+                shape[spanned[0]] = ceil_div(math.prod(self.shape[a] for a in spanned), length)
+                if merged := tuple(label for axis in spanned for label in names[axis]):
+                    labels[spanned[0]] = Blocks(merged, length)
+        return tuple(shape), Labels(labels)
+
+    def labels(self, names: Names) -> "Residual":
+        """The labels of each leaf."""
+        plain = _first_labels(names)
+        labels = jax.tree.map(lambda _: plain, self)
+        if self.group_scales is not None:
+            return dataclasses.replace(labels, group_scales=Labels([None] * len(plain)))
+        scales = self.format and self.scale_layout(self.format, names)[1]
+        return dataclasses.replace(labels, scales=scales)
+
+    def packed_bytes(self, names: Sequence[str]) -> list[Blocks]:
+        """The runs of elements that share bytes, and so must share a device."""
+        if self.format is None or not self.is_packed:
+            return []
+        return [Blocks((names[self.axes.contracted[-1]],), element_of(self.format).group)]
+
+    def flatten_whole(self) -> Operand:
+        names = self.gemm_axes.names("bmk")
+        return self.flatten(Shard(dict(zip(names, self.shape, strict=True))), names)
+
+    def flatten(self, shard: Shard, names: Sequence[str]) -> Operand:
+        """A shard's part, as back ends see it. A block that the shard cuts is in pieces."""
+        if self.format is None:
+            return Operand(self.axes.flatten(self.values), None, self.axes.transposed)
+        q, transposed = self._flat_tensor(self.format, shard, names), self.axes.transposed
+        if self.read_as is None:
+            return Operand(q, None, transposed, stored=self.stored)
+        dtype = exact_dtype(q.format)
+        floats = q.mT.dequantize(dtype).mT if transposed else q.dequantize(dtype)
+        floats = self.axes.unflatten(floats, list(map(shard.size, names)))
+        return Operand(self.read_as.flatten(floats), None, self.read_as.transposed)
+
+    def _flat_tensor(self, format: Format, shard: Shard, names: Sequence[str]) -> QTensor:
+        axes, element, singles = self.axes, element_of(format), [(name,) for name in names]
+
+        def flat_scales(scales: jax.Array, format: Format) -> jax.Array:
+            shape = shard.shape(*self.scale_layout(format, singles))
+            return axes.flatten(jnp.broadcast_to(scales, shape))
+
+        values = axes.flatten(
+            self.values.view(element.storage if self.is_packed else element.carrier)
+        )
+        scales, tensor_scale = self.scales.view(SCALE_DTYPES[format.scale]), self.tensor_scale
+        if self.folded_scales is not None and self.preparation and self.preparation.on(shard):
+            format, scales = folding.folded_format(format), self.folded_scales
+        if tensor_scale is not None and tensor_scale.size == len(values) == 1:
+            tensor_scale = axes.flatten(tensor_scale)
+        elif tensor_scale is not None:
+            tensor_scale = flat_scales(tensor_scale, dataclasses.replace(format, block="row"))
+        rows, k = ([names[axis] for axis in group] for group in (axes.free, axes.contracted))
+        pad = -math.prod(map(shard.size, k)) % element.group * self.is_packed
+        leaves = values, flat_scales(scales, format), tensor_scale
+        cross_axis = -2 if isinstance(format.block, tuple) else None
+        q = QTensor(*leaves, format, -1, np.dtype(np.float32), pad, cross_axis)
+        return cuts.in_pieces(q, cuts.find_cuts(shard, format, rows, k))
+
+
+def _first_labels(names: Names) -> Labels:
+    return Labels(merged[0] if merged else None for merged in names)
+
+
+def _own_axes(q: QTensor) -> Axes:
+    """Those of a GEMM that its blocks suit."""
+    axis, others = q.axis + q.ndim, [i for i in range(q.ndim) if i != q.axis + q.ndim]
+    free = others if q.cross_axis is None else [q.cross_axis + q.ndim]
+    return Axes(tuple(i for i in others if i not in free), tuple(free), (axis,))
+
+
+def _turn_to(q: QTensor, axis: int) -> QTensor:
+    """Relabels `q` as blocked along `axis`, if its scales serve that axis just as well."""
+    if element_of(q.format).bits == 8 and axis == q.cross_axis:
+        return dataclasses.replace(q, axis=axis, cross_axis=q.axis)
+    if q.format.block == "tensor" and q.scales.shape[axis] == 1:
+        return dataclasses.replace(q, axis=axis)
+    return q
+
+
+def _along_the_contraction(q: QTensor, axes: Axes) -> QTensor | None:
+    """`q`, with the format that it has once it is flattened, if it has one."""
+    if not axes.contracted:
+        return None
+    *outer, inner = axes.contracted
+    q = _turn_to(q, inner - q.ndim)
+    if q.axis != inner - q.ndim:
+        return None
+    shape, block = q.shape, block_length(q.format)
+    if math.prod(shape[axis] for axis in outer) > 1:
+        block = block or shape[inner]
+        varies = q.tensor_scale is not None and axes.sizes(q.tensor_scale.shape)[2] > 1
+        if shape[inner] % block or q.pad or varies:
+            return None
+    if (cross := q.cross_axis) is not None:
+        if axes.free == (cross + q.ndim,):
+            return q
+        scales = keeping_sharding(lambda q: repeat_to(q.scales, block or 1, cross, shape[cross]), q)
+        q = dataclasses.replace(q, scales=scales, cross_axis=None)
+    return dataclasses.replace(q, format=dataclasses.replace(q.format, block=block or "row"))
