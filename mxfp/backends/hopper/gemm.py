@@ -228,6 +228,7 @@ def _aligned(x: jax.Array) -> jax.Array:
     return pad_to_multiple(x, {2: _ALIGNMENT // x.dtype.itemsize})
 
 
+@jax.jit(static_argnums=(0, 1, 2))  # Equal GEMMs are traced, lowered and compiled once.
 def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.Array) -> jax.Array:
     lhs, lhs_scales, rhs, rhs_scales = operands
     tiling, (batch, m, _), n = config.tiling, lhs.shape, rhs.shape[1]

@@ -1,6 +1,7 @@
 """How the threads of a warpgroup share a chunk of a memory-bound pass."""
 
 import dataclasses
+import functools
 import math
 from typing import TypeAlias
 
@@ -33,21 +34,24 @@ class Geometry:
 
     def layout(self, vector_axis: int = WITHIN, width: int | None = None) -> Layout:
         """The layout, where packing leaves a block with `width` entries."""
-        run = self.thread[WITHIN] * (width or self.shape[WITHIN]) // self.shape[WITHIN]
-        thread = (*self.thread[:WITHIN], run)
-        warp = tuple(a * b for a, b in zip(self.lanes, thread, strict=True))
-        whole = tuple(a * b for a, b in zip(self.warps, warp, strict=True))
-        vector = (*thread[:WITHIN], math.gcd(run, _RUN) if vector_axis == WITHIN else run)
-        layout = mgpu.TiledLayout(
-            plgpu.Tiling((whole, warp, thread, vector)),
-            warp_dims=(-12, -11, -10),
-            lane_dims=(-9, -8, -7),
-            vector_dim=vector_axis - 3,
-            _check_canonical=False,
-        ).canonicalize()
-        return plgpu.Layout.TILED(
-            layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
-        )
+        return _layout(self, vector_axis, width or self.shape[WITHIN])
+
+
+@functools.cache  # Mosaic is slow to make a layout, and a pass asks for the same few many times.
+def _layout(geometry: Geometry, vector_axis: int, width: int) -> Layout:
+    run = geometry.thread[WITHIN] * width // geometry.shape[WITHIN]
+    thread = (*geometry.thread[:WITHIN], run)
+    warp = tuple(a * b for a, b in zip(geometry.lanes, thread, strict=True))
+    whole = tuple(a * b for a, b in zip(geometry.warps, warp, strict=True))
+    vector = (*thread[:WITHIN], math.gcd(run, _RUN) if vector_axis == WITHIN else run)
+    layout = mgpu.TiledLayout(
+        plgpu.Tiling((whole, warp, thread, vector)),
+        warp_dims=(-12, -11, -10),
+        lane_dims=(-9, -8, -7),
+        vector_dim=vector_axis - 3,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 def _along_rows(across: int, block: int, chunks: int) -> Geometry:

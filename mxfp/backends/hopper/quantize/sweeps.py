@@ -23,6 +23,7 @@ from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, SQUARE, Geometr
 _ROUNDS = 512  # Passes that share a kernel take this many turns, so none runs far ahead.
 
 
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Pass:
     """Calls `body(chunks, **inputs, **outputs)` on runs of chunks that cover the first input."""
@@ -31,6 +32,26 @@ class Pass:
     geometry: Geometry
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
+
+    def tree_flatten(self) -> tuple[list[jax.Array], Any]:
+        """The input arrays are the leaves. The rest compares by value, which a partial does not."""
+        inputs = [(name, dataclasses.replace(b, data=None)) for name, b in self.inputs.items()]
+        rest = (
+            self.body.func,
+            self.body.args,
+            self.body.keywords,
+            self.geometry,
+            inputs,
+            list(self.outputs.items()),
+        )
+        return [b.data for b in self.inputs.values()], rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: list[jax.Array]) -> "Pass":
+        body, args, keywords, geometry, inputs, outputs = rest
+        pairs = zip(inputs, arrays, strict=True)
+        filled = {name: dataclasses.replace(b, data=x) for (name, b), x in pairs}
+        return cls(functools.partial(body, *args, **keywords), geometry, filled, dict(outputs))
 
     @property
     def source(self) -> Buffer:
@@ -95,6 +116,7 @@ class Pass:
         self.body(chunks, **{name: dataclasses.replace(b, data=ref) for (name, b), ref in named})
 
 
+@jax.jit  # Equal passes are traced, lowered and compiled once.
 def run_passes(*passes: Pass) -> list[list[jax.Array]]:
     """The results of each pass: [batch, rows], or [batch, rows, blocks * width] in whole blocks.
 
