@@ -25,16 +25,6 @@ def inline_ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
     return plgpu.RefType(transforms, **access)
 
 
-def store_in_any_layout(ref: Any, x: jax.Array) -> None:
-    """`ref[...] = x` in a kernel. From jax 0.12, that refuses to write part of a cache line."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    if hasattr(plgpu, "store") and not interpreting_kernels():
-        plgpu.store(ref, x, optimized=False)
-    else:
-        ref[...] = x
-
-
 def cudnn_attention_gradients(
     operands: tuple[jax.Array, ...],
     out: jax.Array,

@@ -227,9 +227,9 @@ class TestOnHopper:
         assert_rows_close(found[-256:], expected, 0.01)
 
     def test_blocks_whose_values_lie_far_apart(self):
-        x = noise((64, 2**27 + 2**23))
-        found = jax.jit(lambda x: quantize(x, "mxfp8", 0))(x)
-        expected = mxfp.quantize(x[:, -256:], "mxfp8", 0, backend="reference")
+        x = noise((128, 2**26 + 2**24))
+        found = jax.jit(lambda x: quantize(x, "fp8_block", 0))(x)
+        expected = mxfp.quantize(x[:, -256:], "fp8_block", 0, backend="reference")
         assert_same_bits([leaf[:, -256:] for leaf in jax.tree.leaves(found)], expected)
 
     def test_a_map_over_70000_examples(self):

@@ -1,9 +1,10 @@
-"""Where a thread's values lie in global memory, for inline Mosaic code.
+"""Where a thread's values lie in memory, for inline Mosaic code.
 
 An offset takes 32 bits if those reach the whole reference, and otherwise 64, which cost more
 instructions and registers.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,25 +57,49 @@ def register_offsets(layout: Any, shape: tuple[int, ...], strides: Sequence[int]
     return offsets
 
 
-def register_pointers(memref: Any, axes: Sequence[int], layout: Any, vector: Any) -> list[Any]:
-    """A pointer to each `vector` that this thread holds of `memref.transpose(axes)`.
-
-    Mosaic's own loads and stores keep these offsets in 32 bits, however far apart the rows lie.
-    """
-    shape, strides = ([x[i] for i in axes] for x in (memref.type.shape, _strides(memref)))
-    steps, length = layout.tiling.tile_strides(tuple(strides)), layout.vector_length
-    width, thread = _offset_type(memref), mgpu.utils.thread_idx()
-    offset, threads, extents = mgpu.c(0, width), 1, layout.tiled_tiling_shape
+def _thread_offset(layout: Any, strides: Sequence[int], width: Any) -> Any:
+    """How many vectors lie between the first thread's registers and this thread's."""
+    steps, extents = layout.tiling.tile_strides(tuple(strides)), layout.tiled_tiling_shape
+    thread, offset, threads = mgpu.utils.thread_idx(), mgpu.c(0, width), 1
     for dim in reversed((*layout.warp_dims, *layout.lane_dims)):
         is_replicated = isinstance(dim, plgpu.Replicated)
         count = dim.times if is_replicated else extents[dim]
         if not is_replicated:
             group = arith.divui(thread, mgpu.c(threads, thread.type))
             index = _widen(arith.remui(group, mgpu.c(count, thread.type)), width)
-            offset = arith.addi(offset, arith.muli(index, mgpu.c(steps[dim] // length, width)))
+            step = mgpu.c(steps[dim] // layout.vector_length, width)
+            offset = arith.addi(offset, arith.muli(index, step))
         threads *= count
-    first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], vector)
-    return [
-        mgpu.utils.getelementptr(first, [mgpu.c(start // length, width)], vector)
-        for start in register_offsets(layout, tuple(shape), strides).tolist()
-    ]
+    return offset
+
+
+def register_pointers(
+    memref: Any, axes: Sequence[int], layout: Any, vector: Any, swizzled: bool = False
+) -> list[Any]:
+    """A pointer to each `vector` that this thread holds of `memref.transpose(axes)`.
+
+    Args:
+      swizzled: in each 8 rows of 128 bytes, the row's number is XORed into that of its 16 bytes.
+    """
+    shape, strides = ([x[i] for i in axes] for x in (memref.type.shape, _strides(memref)))
+    base, width = mgpu.utils.memref_ptr(memref), _offset_type(memref)
+    own, size = _thread_offset(layout, strides, width), mgpu.utils.bytewidth(vector)
+
+    def constant(value: int) -> Any:
+        return mgpu.c(value, width)
+
+    @functools.cache
+    def in_first_rows(start: int) -> Any:
+        offset = arith.addi(own, constant(start)) if start else own
+        if swizzled:
+            row = arith.remui(arith.divui(offset, constant(128 // size)), constant(8))
+            offset = arith.xori(offset, arith.muli(row, constant(16 // size)))
+        return mgpu.utils.getelementptr(base, [offset], vector)
+
+    def pointer(start: int) -> Any:
+        """What the swizzle leaves alone is added last, and so folds into the instruction."""
+        low = start % (1024 // size) if swizzled else 0
+        return mgpu.utils.getelementptr(in_first_rows(low), [constant(start - low)], vector)
+
+    starts = register_offsets(layout, tuple(shape), strides) // layout.vector_length
+    return list(map(pointer, starts.tolist()))

@@ -12,11 +12,10 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import vector
 
 from mxfp import _compat
-from mxfp._mosaic.addresses import register_offsets, register_pointers
-from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.addresses import register_offsets
 
 Layout: TypeAlias = Any
 
@@ -50,60 +49,6 @@ def _held_positions(layout: Any, shape: tuple[int, ...]) -> list[int]:
     step = layout.tiling.tile_strides(tuple(strides))[layout.vector_dim]
     lanes = np.arange(layout.vector_length) * step
     return np.add.outer(register_offsets(layout, shape, strides), lanes).ravel().tolist()
-
-
-def _transfer_type(memref: Any, layout: Any) -> Any:
-    """A register's type in memory. LLVM has no 8-bit floats."""
-    element = memref.type.element_type
-    element = ir.IntegerType.get_signless(8) if element.width == 8 else element
-    return ir.VectorType.get((layout.vector_length,), element)
-
-
-def load_window(ref: Ref, axes: tuple[int, ...], layout: Layout) -> jax.Array:
-    """`ref[...].transpose(axes)` from global memory. The vectors of `layout` are contiguous."""
-    if _compat.interpreting_kernels():
-        return ref[...].transpose(axes)
-    shape = tuple(ref.shape[axis] for axis in axes)
-
-    @plgpu.inline_mgpu(
-        arg_types=[_compat.inline_ref_type((), write=False)],
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
-    )
-    def emit(_: Any, memref: Any) -> Any:
-        tiled = layout.to_mgpu()
-        stored, held = (
-            _transfer_type(memref, tiled),
-            tiled.registers_element_type(memref.type.element_type),
-        )
-        values = (llvm.load(stored, at) for at in register_pointers(memref, axes, tiled, stored))
-        registers = np.fromiter(
-            (x if stored == held else vector.bitcast(held, x) for x in values), object
-        )
-        return mgpu.FragmentedArray(
-            _registers=registers.reshape(tiled.registers_shape(shape)),
-            _layout=tiled,
-            _is_signed=mgpu.utils.is_signed(ref.dtype),
-        )
-
-    return emit(ref)
-
-
-def store_window(ref: Ref, axes: tuple[int, ...], layout: Layout, x: jax.Array) -> None:
-    """Inverts `load_window`."""
-    if _compat.interpreting_kernels():
-        ref[...] = x.transpose(np.argsort(axes).tolist())
-        return
-
-    @plgpu.inline_mgpu(arg_types=[_compat.inline_ref_type((), write=True), layout])
-    def emit(_: Any, memref: Any, x: Any) -> None:
-        stored = _transfer_type(memref, x.layout)
-        pointers = register_pointers(memref, axes, x.layout, stored)
-        for register, at in zip(x.registers.flat, pointers, strict=True):
-            llvm.store(
-                register if register.type == stored else vector.bitcast(stored, register), at
-            )
-
-    emit(ref, plgpu.layout_cast(x, layout))
 
 
 def rearrange(

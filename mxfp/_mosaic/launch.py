@@ -49,7 +49,7 @@ def _launch(
     if not blocks:
         return [jnp.zeros(out.shape, out.dtype) for out in outputs]
     check_count(blocks * math.prod(options.get("cluster", ())), f"thread blocks in the grid {grid}")
-    for shape in (x.shape for x in (*inputs, *outputs)):
+    for shape in [x.shape for x in inputs] + [out.shape for out in outputs]:
         check_count(max(shape, default=1), f"entries along an axis of {shape}")
 
     def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:

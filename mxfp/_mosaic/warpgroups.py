@@ -15,6 +15,7 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import Scheduler, TileOrder
 from mxfp._mosaic.sizes import COLUMNS, SLAB
+from mxfp._mosaic.transfers import load_window, store_swizzled
 from mxfp._mosaic.wgmma import SWIZZLE
 
 _SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
@@ -49,7 +50,7 @@ def specialize(
 
 def load_vector(ref: Ref, axis: int) -> jax.Array:
     """A value for each row (`axis` 0) or column of a slab, in the threads that hold those."""
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return load_window(ref, (0,), plgpu.Layout.WGMMA.reduce(1 - axis))
 
 
 def spread(vector: jax.Array, axis: int, columns: int = COLUMNS) -> jax.Array:
@@ -95,7 +96,7 @@ def store_slab(
         starts = list(enumerate(range(first, slab.shape[1], width)[:slots]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slot, start in starts:
-            buffers.at[slot][...] = slab[:, start : start + width]
+            store_swizzled(buffers.at[slot], slab[:, start : start + width])
         plgpu.commit_smem()
         for slot, start in starts:
             plgpu.copy_smem_to_gmem(buffers.at[slot], out.at[*rows, pl.ds(column + start, width)])

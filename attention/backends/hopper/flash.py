@@ -22,13 +22,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp import _compat
 from mxfp._mosaic import schedulers, warpgroups
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import Scheduler
 from mxfp._mosaic.sizes import SLAB
+from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
 from mxfp._numerics.formats import E4M3
@@ -46,6 +46,7 @@ from mxfp.attention.backends.protocol import Problem, Solution
 _STAGES = 4
 _HEADROOM = 8  # The largest weight is 2^8, so that small ones stay within fp8's range.
 _LOWEST = -1e30
+_BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 
 
 class _Shared(NamedTuple):
@@ -175,7 +176,7 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
         shared.ring.release(slot)
         return _Softmax(scores, top, total, weighted)
 
-    zeros = plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    zeros = plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), _BY_ROW)
     q_slot = shared.q_ring.wait_full(0)
     first_slot = shared.ring.wait_full(run.turn)
     relay.take()
@@ -191,7 +192,7 @@ def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
         out, shared.buffers.at[warpgroup], block.out, (run.batch, rows, run.head), 0
     )
     lse = top * math.log(2) + jnp.log(total)
-    _compat.store_in_any_layout(block.lse.at[run.batch, run.head, rows], lse)
+    store_window(block.lse.at[run.batch, run.head, rows], (0,), _BY_ROW, lse)
 
 
 def _kernel(

@@ -13,8 +13,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic.intrinsics import Layout, load_window, rearrange, reinterpret, store_window
+from mxfp._mosaic.intrinsics import Layout, rearrange, reinterpret
 from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.transfers import load_window, store_window
 from mxfp._numerics import packing
 from mxfp._numerics.formats import E4M3, Element
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN, Geometry

@@ -1,0 +1,113 @@
+"""Loads and stores of whole arrays, between a layout's registers and memory.
+
+Mosaic's own keep every offset in 32 bits, however far apart the rows lie. They also emit each
+register's address afresh, and a store first loads what it overwrites. All that is optimized away,
+but it would be half of a GEMM's operations, and take time to lower and to compile.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, nvvm, vector
+
+from mxfp import _compat
+from mxfp._mosaic.addresses import register_pointers
+from mxfp._mosaic.intrinsics import Layout
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.wgmma import SWIZZLE
+
+_MATRIX_SHAPE = "#nvvm.ld_st_matrix_shape<m=8, n=8>"
+# Lane 8j + i gives `stmatrix` the address of row i of 8, at column 8j.
+_MATRIX_LINES = mgpu.TiledLayout(
+    plgpu.Tiling(((64, 32), (16, 32), (8, 32), (8,))), (-7,), (-2, -3), -1
+)
+
+
+def _transfer_type(memref: Any, layout: Any) -> Any:
+    """A register's type in memory. LLVM has no 8-bit floats."""
+    element = memref.type.element_type
+    element = ir.IntegerType.get_signless(8) if element.width == 8 else element
+    return ir.VectorType.get((layout.vector_length,), element)
+
+
+def load_window(ref: Ref, axes: tuple[int, ...], layout: Layout) -> jax.Array:
+    """`ref[...].transpose(axes)`. The vectors of `layout` must be contiguous in memory."""
+    if _compat.interpreting_kernels():
+        return ref[...].transpose(axes)
+    shape = tuple(ref.shape[axis] for axis in axes)
+
+    @plgpu.inline_mgpu(
+        arg_types=[_compat.inline_ref_type((), write=False)],
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    )
+    def emit(_: Any, memref: Any) -> Any:
+        tiled = layout.to_mgpu()
+        stored, held = (
+            _transfer_type(memref, tiled),
+            tiled.registers_element_type(memref.type.element_type),
+        )
+        values = (llvm.load(stored, at) for at in register_pointers(memref, axes, tiled, stored))
+        registers = np.fromiter(
+            (x if stored == held else vector.bitcast(held, x) for x in values), object
+        )
+        return mgpu.FragmentedArray(
+            _registers=registers.reshape(tiled.registers_shape(shape)),
+            _layout=tiled,
+            _is_signed=mgpu.utils.is_signed(ref.dtype),
+        )
+
+    return emit(ref)
+
+
+def _store_registers(memref: Any, axes: tuple[int, ...], x: Any, swizzled: bool) -> None:
+    stored = _transfer_type(memref, x.layout)
+    pointers = register_pointers(memref, axes, x.layout, stored, swizzled)
+    for register, at in zip(x.registers.flat, pointers, strict=True):
+        llvm.store(register if register.type == stored else vector.bitcast(stored, register), at)
+
+
+def store_window(ref: Ref, axes: tuple[int, ...], layout: Layout, x: jax.Array) -> None:
+    """Inverts `load_window`."""
+    if _compat.interpreting_kernels():
+        ref[...] = x.transpose(np.argsort(axes).tolist())
+        return
+
+    @plgpu.inline_mgpu(arg_types=[_compat.inline_ref_type((), write=True), layout])
+    def emit(_: Any, memref: Any, x: Any) -> None:
+        _store_registers(memref, axes, x, swizzled=False)
+
+    emit(ref, plgpu.layout_cast(x, layout))
+
+
+def _store_matrices(memref: Any, x: Any) -> None:
+    """Each `stmatrix` writes four registers of 16-bit pairs: 8 x 32 values for each warp."""
+    i32, shape = ir.IntegerType.get_signless(32), ir.Attribute.parse(_MATRIX_SHAPE)
+    line = _transfer_type(memref, _MATRIX_LINES)
+    pointers = register_pointers(memref, (0, 1), _MATRIX_LINES, line, swizzled=True)
+    # A thread's registers alternate between its two rows.
+    fours = x.registers.reshape(-1, 4, 2).swapaxes(1, 2).reshape(-1, 4)
+    for registers, at in zip(fours, pointers, strict=True):
+        words = [llvm.bitcast(i32, pair) for pair in registers]
+        nvvm.stmatrix(at, words, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
+
+
+def store_swizzled(ref: Ref, x: jax.Array) -> None:
+    """`ref[...] = x`, from an accumulator's layout to 64 swizzled rows of 128 bytes."""
+    if _compat.interpreting_kernels():
+        ref[...] = x
+        return
+
+    @plgpu.inline_mgpu(
+        arg_types=[_compat.inline_ref_type((SWIZZLE,), write=True), plgpu.Layout.WGMMA]
+    )
+    def emit(_: Any, memref: Any, x: Any) -> None:
+        if ref.dtype.itemsize == 2:
+            _store_matrices(memref, x)
+        else:
+            _store_registers(memref, (0, 1), x, swizzled=True)
+
+    emit(ref, x)
