@@ -180,6 +180,24 @@ def test_a_launch_refuses_what_would_wrap():
             jax.eval_shape(fn, x)
 
 
+@pytest.mark.parametrize(("columns", "axes"), [(65, (0, 1)), (64, (1, 0))])
+def test_a_load_refuses_vectors_that_are_misaligned_or_strided(columns, axes):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from mxfp._mosaic.launch import launch
+    from mxfp._mosaic.transfers import load_window, store_window
+
+    def body(index, source, out):
+        x = load_window(source.at[:, :64], axes, plgpu.Layout.WGMMA)
+        store_window(out, (0, 1), plgpu.Layout.WGMMA, x)
+
+    def copy(x):
+        return launch(body, [x], [abstract(64, 64)], (1,))
+
+    with pytest.raises(ValueError, match="aligned vectors"):
+        hardware.lowered(copy, "cuda", abstract(64, columns))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def noise(shape, seed=0):
     """bf16 in [-1, 1), hashed from each place, so that making it takes no other memory."""

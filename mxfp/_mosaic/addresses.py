@@ -73,6 +73,21 @@ def _thread_offset(layout: Any, strides: Sequence[int], width: Any) -> Any:
     return offset
 
 
+def _check_vectors(layout: Any, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """A vector must be contiguous, and start at a multiple of its length."""
+    extents, steps = (
+        layout.tiling.tile_shape(tuple(shape)),
+        layout.tiling.tile_strides(tuple(strides)),
+    )
+    length, along = layout.vector_length, len(extents) + layout.vector_dim
+    for dim, (extent, step) in enumerate(zip(extents, steps, strict=True)):
+        if extent > 1 and (step != 1 if dim == along else step % length):
+            raise ValueError(
+                f"Memory with strides {strides} does not hold aligned vectors of {layout}. "
+                "Pad the array, or choose a layout whose vectors run along its last axis."
+            )
+
+
 def register_pointers(
     memref: Any, axes: Sequence[int], layout: Any, vector: Any, swizzled: bool = False
 ) -> list[Any]:
@@ -82,6 +97,7 @@ def register_pointers(
       swizzled: in each 8 rows of 128 bytes, the row's number is XORed into that of its 16 bytes.
     """
     shape, strides = ([x[i] for i in axes] for x in (memref.type.shape, _strides(memref)))
+    _check_vectors(layout, shape, strides)
     base, width = mgpu.utils.memref_ptr(memref), _offset_type(memref)
     own, size = _thread_offset(layout, strides, width), mgpu.utils.bytewidth(vector)
 

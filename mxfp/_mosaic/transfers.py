@@ -34,6 +34,10 @@ def _transfer_type(memref: Any, layout: Any) -> Any:
     return ir.VectorType.get((layout.vector_length,), element)
 
 
+def _bitcast(register: Any, to: Any) -> Any:
+    return register if register.type == to else vector.bitcast(to, register)
+
+
 def load_window(ref: Ref, axes: tuple[int, ...], layout: Layout) -> jax.Array:
     """`ref[...].transpose(axes)`. The vectors of `layout` must be contiguous in memory."""
     if _compat.interpreting_kernels():
@@ -46,14 +50,10 @@ def load_window(ref: Ref, axes: tuple[int, ...], layout: Layout) -> jax.Array:
     )
     def emit(_: Any, memref: Any) -> Any:
         tiled = layout.to_mgpu()
-        stored, held = (
-            _transfer_type(memref, tiled),
-            tiled.registers_element_type(memref.type.element_type),
-        )
-        values = (llvm.load(stored, at) for at in register_pointers(memref, axes, tiled, stored))
-        registers = np.fromiter(
-            (x if stored == held else vector.bitcast(held, x) for x in values), object
-        )
+        stored = _transfer_type(memref, tiled)
+        held = tiled.registers_element_type(memref.type.element_type)
+        pointers = register_pointers(memref, axes, tiled, stored)
+        registers = np.fromiter((_bitcast(llvm.load(stored, at), held) for at in pointers), object)
         return mgpu.FragmentedArray(
             _registers=registers.reshape(tiled.registers_shape(shape)),
             _layout=tiled,
@@ -67,7 +67,7 @@ def _store_registers(memref: Any, axes: tuple[int, ...], x: Any, swizzled: bool)
     stored = _transfer_type(memref, x.layout)
     pointers = register_pointers(memref, axes, x.layout, stored, swizzled)
     for register, at in zip(x.registers.flat, pointers, strict=True):
-        llvm.store(register if register.type == stored else vector.bitcast(stored, register), at)
+        llvm.store(_bitcast(register, stored), at)
 
 
 def store_window(ref: Ref, axes: tuple[int, ...], layout: Layout, x: jax.Array) -> None:
