@@ -51,8 +51,8 @@ def shard_of_each_device(sharding: Any, ndim: int, devices: int) -> np.ndarray:
         "An Auto mesh",
         "use an Explicit mesh",
     )
-    hlo = to_hlo(sharding, ndim)
-    if hlo.is_replicated() or hlo.is_maximal() or hlo.is_unknown():
+    hlo = sharding and to_hlo(sharding, ndim)  # GSPMD may not have given it one yet.
+    if not hlo or hlo.is_replicated() or hlo.is_maximal() or hlo.is_unknown():
         return np.zeros((ndim, devices), int)
     places = np.argsort(hlo.tile_assignment_devices())
     return np.array(np.unravel_index(places, hlo.tile_assignment_dimensions()))[:ndim]

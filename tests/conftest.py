@@ -32,6 +32,25 @@ def pytest_runtest_setup(item):
         pytest.skip("the kernels need jax 0.11")
 
 
+class _Refused(BaseException):
+    pass
+
+
+def refused(name, fn, /, *args, **options):
+    """Ends a test, which passes if the back end `name` refuses the call as its table says."""
+    with pytest.raises(ValueError, match=f"backend='{name}' cannot run this"):
+        fn(*args, **options)
+    raise _Refused
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    try:
+        return (yield)
+    except _Refused:
+        return True
+
+
 def pytest_sessionfinish():
     gc.freeze()  # Or pytest searches JAX's caches for garbage, until xdist interrupts it.
 

@@ -72,7 +72,7 @@ def compiled_steps(
     kind: AxisType | None, recipes: list[str], sizes: tuple[int, int, int]
 ) -> dict[str, Callable[[], Any]]:
     """The gradient in bf16 and in each recipe, with its inputs."""
-    mesh = kind and jax.make_mesh((DEVICES,), ("fsdp",), (kind,))
+    mesh = kind and jax.sharding.Mesh(jax.devices(), ("fsdp",), (kind,))
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         make = functools.partial(inputs, sizes, DEVICES if mesh else 1)
         weights = jax.tree.map(

@@ -102,7 +102,7 @@ def _why_not_faster(dot: Dot, plan: Plan) -> str:
         return "will not pay: ragged dots dequantize"
     gain, (batch, m, n, k) = dot.forward.gemm.route.choice().method.gain, plan.sizes.values()
     if gain is None:
-        return f"will not pay: no fp8 speed on {plan.device} by this route"
+        return f"will not pay: no fp8 speed on {plan.device} by this back end"
     saved = 2 * batch * m * n * k * _SECONDS_SAVED_PER_FLOP
     spent = batch * (m + n) * k * _SECONDS_TO_QUANTIZE_A_VALUE + _SECONDS_TO_LAUNCH_PASSES
     pays = gain == "bandwidth" or saved > spent
@@ -112,9 +112,10 @@ def _why_not_faster(dot: Dot, plan: Plan) -> str:
 def _row(matmul: Matmul, settings: Settings) -> Row:
     recipe, note, _ = decide(matmul, settings)
     name = backend = None
-    if dot := (settings.dots or {}).get(id(matmul)):
-        plan, packed = describe(dot), [x for x in dot.types.tree if isinstance(x, QTensor)]
-        name = recipe.name if recipe else f"stored {packed[-1].format}"
+    dot = (settings.dots or {}).get(id(matmul))
+    weight = dot.types.tree[1] if dot and matmul.paths else None
+    if dot and (recipe or isinstance(weight, QTensor)):
+        plan, name = describe(dot), recipe.name if recipe else f"stored {dot.types.tree[1].format}"
         backend, note = plan.backend, _why_not_faster(dot, plan)
     sizes, shape = _sizes(matmul), matmul.eqn.invars[matmul.weight_side].aval.shape
     path = " + ".join(matmul.paths) if matmul.paths else None

@@ -86,7 +86,8 @@ class QTensor:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"Cannot dequantize to {dtype}: pass a float dtype, and cast that.")
         layout.check_leaves(self, may_be_unpacked=True)
-        return keeping_sharding(lambda q: _dequantize(q, dtype), self)
+        with jax.disable_jit(False):  # Step by step, `debug_nans` would trip on a NaN constant.
+            return keeping_sharding(lambda q: _dequantize(q, dtype), self)
 
     def transpose(self, axes: Sequence[int] | None = None) -> "QTensor":
         """Permutes the axes (default: reverses them). Blocks move along; nothing is rounded."""

@@ -10,13 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mxfp.attention import KVCache, cached_attention, dot_product_attention, explain
+import mxfp
+from mxfp.attention import KVCache, cached_attention, dot_product_attention
 from tests import hardware
 from tests.attention import oracle
 from tests.attention.oracle import assert_rows_close
+from tests.conftest import refused
 from tests.oracle import f64, relative_error
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
+
+
+def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
+    """The table of docs/attention.md. The other back ends take everything."""
+    given = {name for name, value in options.items() if value is not None}
+    if isinstance(k, KVCache):
+        formats = {
+            str(k.format or k.stored_keys.dtype),
+            str(options.get("query_format", k.format) or q.dtype),
+        }
+        is_plain = k.values is not None and options.get("block_size", 128) % 128 == 0
+        dims = {q.shape[-1], k.value_dim}
+        return (
+            is_plain
+            and dims <= {64, 128}
+            and formats <= {"fp8", "mxfp8", "mxfp4", "nvfp4", "bfloat16"}
+        )
+    lacking = {"bias", "mask", "segment_ids", "local_window_size", "softcap", "sinks", "blocks"}
+    formats = {str(x.format if isinstance(x, mxfp.QTensor) else format) for x in (q, k, v)}
+    is_plain = not bias_and_mask and not given & lacking
+    return (
+        is_plain
+        and {q.shape[-1], v.shape[-1]} <= {64, 128}
+        and formats <= {"fp8", "mxfp8", "mxfp4"}
+    )
 
 
 @dataclasses.dataclass
@@ -38,11 +65,11 @@ class Route:
         return oracle.attention(q, k, v, None, *cotangent, **options)
 
     def __call__(self, *arguments, **options):
-        plan = explain(*arguments, device=self.device, **options)
-        if self.backend not in plan.able:
-            pytest.skip(f"{self.backend} declines: {plan.declined[self.backend]}")
         attend = cached_attention if isinstance(arguments[1], KVCache) else dot_product_attention
-        return attend(*arguments, backend=self.backend, device=self.device, **options)
+        attend = functools.partial(attend, backend=self.backend, device=self.device)
+        if self.backend == "hopper" and not kernels_support(*arguments, **options):
+            refused("hopper", attend, *arguments, **options)
+        return attend(*arguments, **options)
 
 
 @pytest.fixture(params=["reference", "tiled", pytest.param("hopper", marks=hardware.needs_kernels)])

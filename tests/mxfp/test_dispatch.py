@@ -2,13 +2,17 @@
 
 import functools
 import re
+import sys
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import mxfp
+from mxfp import _compat
 from tests import hardware
 from tests.hardware import H100, lowered, needs_kernels
 
@@ -34,7 +38,18 @@ def training_step(x, w, **options):
         ("NVIDIA A100", "fp8", "reference"),
         ("NVIDIA Z9000", "mxfp8", "scaled_matmul"),
         ("TPU v6e", "mxfp8", "tiled"),
-        ("TPU v6e", "fp8_block", "tiled"),
+        ("TPU v6e", "fp8", "tiled"),
+        ("TPU7x", mxfp.Format("e4m3", 256, "f32"), "tiled"),
+        # A loop over tiles of 128 is many times slower than one dot.
+        *(
+            (d, "fp8_block", "reference")
+            for d in ("TPU v6e", "TPU7x", "NVIDIA B200", "L40S", "GPU")
+        ),
+        # These have no tensor cores for OCP's fp8.
+        *((d, "fp8", "reference") for d in ("Tesla T4", "Tesla V100-SXM2-16GB", "NVIDIA A10G")),
+        *((d, "fp8", "reference") for d in ("NVIDIA GeForce RTX 3090", "AMD Instinct MI300X")),
+        *((d, "fp8", "tiled") for d in ("NVIDIA GeForce RTX 4090", "AMD Instinct MI355X")),
+        ("NVIDIA B200", "fp8_e5m2", "reference"),
         ("cpu", "mxfp8", "tiled"),
         ("cpu", "mxint8", "reference"),
         (H100, None, "reference"),
@@ -47,12 +62,45 @@ def test_routes(device, recipe, backend):
     assert all(f"{name:13}  no    {why}" in str(plan) for name, why in plan.declined.items())
 
 
-@pytest.mark.parametrize("device", [H100, "TPU v6e"])
+@pytest.mark.parametrize("device", [H100, "TPU7x"])
 def test_highest_precision_forbids_lossy_folding(device):
     assert mxfp.explain(X, X, device=device).folds
     assert not mxfp.explain(X, X, device=device, precision=jax.lax.Precision.HIGHEST).folds
     with jax.default_matmul_precision("highest"):
         assert not mxfp.explain(X, X, device=device).folds
+
+
+@pytest.mark.parametrize("device", ["TPU v5 lite", "TPU v5p", "TPU v6e", "cpu"])
+def test_a_device_that_widens_fp8_loses_nothing_to_a_fold(device):
+    plan = mxfp.explain(X, X, device=device)
+    assert (plan.backend, plan.folds) == ("tiled", False)
+
+
+@pytest.mark.parametrize(
+    ("precision", "folds"),
+    [
+        ("BF16_BF16_F32", True),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32, True),
+        (jax.lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32), True),
+        ("high", True),
+        (["default", "highest"], False),
+        ("F32_F32_F32", False),
+        ("BF16_BF16_F32_X6", False),
+        (jax.lax.DotAlgorithm(jnp.float32, jnp.float32, jnp.float32), False),
+    ],
+)
+def test_only_a_precision_that_keeps_float32_forbids_folding(precision, folds):
+    assert mxfp.explain(X, X, device="TPU7x", precision=precision).folds == folds
+
+
+@pytest.mark.parametrize(
+    ("version", "runs"),
+    [((0, 11, 0), False), ((0, 11, 1), True), ((0, 12, 0), False), ((0, 12, 1), True)],
+)
+def test_the_kernels_decline_where_jax_breaks_them(version, runs, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    plan = mxfp.explain(X, X, device=f"NVIDIA H100 with jax {version}")
+    assert (plan.backend == "hopper") == runs
 
 
 def test_explain_says_when_a_qtensor_is_dequantized():
@@ -78,7 +126,9 @@ def test_blackwell_gets_the_block_scaled_call_for_all_three_gemms(recipe, elemen
     assert all(f"(tensor<1x128x128x{element}>, tensor<1x128x128x{element}>" in c for c in calls)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "fp8", "fp8_block"])
+@pytest.mark.parametrize(
+    "recipe", ["mxfp8", "mxfp4", "fp8", mxfp.Format("e4m3", 256, "f32")], ids=str
+)
 def test_tpu_gets_an_fp8_dot(recipe):
     step = jax.jit(functools.partial(training_step, recipe=recipe))
     text = jax.export.export(step, platforms=["tpu"])(X, X).mlir_module()
@@ -134,15 +184,48 @@ def test_tiled_asks_gpus_for_a_float32_sum():
 
 
 @needs_kernels
-def test_auto_keeps_kernels_out_of_programs_that_may_be_sharded():
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_kernels_are_chosen_on_a_mesh(kind):
     h100 = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
-    mesh = jax.sharding.AbstractMesh(
-        (2,), ("x",), (jax.sharding.AxisType.Auto,), abstract_device=h100
-    )
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (kind,), abstract_device=h100)
     with jax.sharding.use_abstract_mesh(mesh):
-        plan = mxfp.explain(X, X)
-    assert plan.backend == "tiled"
-    assert "mesh axis 'x'" in plan.declined["hopper"]
+        assert mxfp.explain(X, X).backend == "hopper"
+        x = X.update(sharding=jax.NamedSharding(mesh, jax.P("x")))
+        traced = jax.jit(training_step).trace(x, x)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert str(traced.jaxpr).count("by hopper") == 3
+    assert ("CustomSPMDPartitioning" if kind == AxisType.Auto else "mxfp_gemm") in text
+
+
+def equations(jaxpr):
+    inner = (j for eqn in jaxpr.eqns for j in jax.extend.core.jaxprs_in_params(eqn.params))
+    return len(jaxpr.eqns) + sum(map(equations, inner))
+
+
+@pytest.mark.parametrize("recipe", mxfp.RECIPES)
+def test_a_gradient_traces_to_few_equations(recipe):
+    step = functools.partial(training_step, recipe=recipe, device=H100)
+    assert equations(jax.make_jaxpr(step)(X, X).jaxpr) < 200
+
+
+def test_a_profile_names_the_quantizing_and_each_gemm():
+    x = jnp.ones((64, 64))
+    text = jax.jit(training_step).lower(x, x).as_text(debug_info=True)
+    for scope in ("lhs", "rhs", "cotangent"):
+        assert f"quantize_{scope}/" in text
+    for scope in ("forward", "grad_input", "grad_weight"):
+        assert f"{scope}/" in text
+
+
+def test_a_vanished_private_import_fails_only_its_feature(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax._src.cudnn.fused_attention_stablehlo", None)
+    monkeypatch.delattr("jax.extend.sharding.GSPMDSharding")
+    x = jnp.ones((8, 40))
+    assert mxfp.quantized_dot(x, x.T)[0, 0] == 40
+    with pytest.raises(NotImplementedError, match=r"backward pass of attention.*backend='tiled'"):
+        _compat.cudnn_attention_gradients((x, x, x), x, x, x, 1, True)
+    with pytest.raises(NotImplementedError, match=r"An Auto mesh needs.*use an Explicit mesh"):
+        _compat.shard_of_each_device(None, 2, 8)
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block", "nvfp4"])
@@ -158,7 +241,7 @@ def test_the_error_of_folding_is_within_its_bound(rng):
         rng.normal(size=(16, 256)) * 2.0 ** rng.integers(-20, 20, (16, 8)).repeat(32, 1)
         for _ in "xw"
     )
-    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": "TPU v6e"}
+    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": "TPU7x"}
     folded, exact = (mxfp.quantized_dot(x, w, backend=b, **options) for b in ("tiled", "reference"))
     bound = 256 * 2**-16 * np.outer(np.abs(x).max(1), np.abs(w).max(1))
     rounding = (3e-3 if hardware.ON_GPU else 1e-6) * (np.abs(x) @ np.abs(w).T)

@@ -46,3 +46,26 @@ def test_it_quantizes_along_the_contraction(rng):
 def test_bad_subscripts(subscripts, message):
     with pytest.raises(ValueError, match=message):
         mxfp.quantized_einsum(subscripts, jnp.ones((4, 8)), jnp.ones((8, 2)))
+
+
+@pytest.mark.parametrize("subscripts", ["ij,k->k", "k,ij->k"])
+def test_a_sum_may_pass_the_range_of_float16(subscripts):
+    big, small = jnp.full((64, 64), 64, jnp.float16), jnp.full(3, 2**-10, jnp.float16)
+    operands = (big, small) if subscripts[0] == "i" else (small, big)
+    for dtype in (jnp.float32, None):
+        product = mxfp.quantized_einsum(subscripts, *operands, preferred_element_type=dtype)
+        np.testing.assert_array_equal(product, np.full(3, 256, dtype or np.float16), strict=True)
+
+
+@pytest.mark.parametrize("subscripts", ["BTNH,NHD->BTD", "BTHK,HKD->BTD"])
+def test_blocks_follow_the_weight_whatever_the_letters(subscripts, rng):
+    def layer(w, x):
+        return jnp.einsum(subscripts, x, w)
+
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((1, 5, 4, 32), (4, 32, 8)))
+    lhs = oracle.fake_quantize(x.reshape(5, 128), "mxfp4")
+    rhs = oracle.fake_quantize(w.reshape(128, 8), "mxfp4", 0)
+    packed = mxfp.quantize_params(layer, w, x)
+    assert 8 * packed.nbytes / packed.size == 4.25
+    for weight in (w, packed):
+        oracle.assert_product(mxfp.quantize_fn(layer, "mxfp4")(weight, x)[0], lhs, rhs)

@@ -155,3 +155,13 @@ def test_stochastic_rounding_is_unbiased_for_every_value(format, rng):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         mxfp.quantize(**{"x": np.ones((4, 8), np.float32)} | arguments)
+
+
+def test_a_quantizer_stands_for_a_format_and_its_options(rng):
+    x = rng.normal(size=(4, 64)).astype(np.float32)
+    floor, noisy = mxfp.Quantizer("mxfp4", "floor"), mxfp.Quantizer("mxfp4", stochastic=True)
+    expected = mxfp.quantize(x, "mxfp4", scale_rule="floor").dequantize()
+    np.testing.assert_array_equal(mxfp.quantize(x, floor).dequantize(), expected)
+    assert (mxfp.quantize(x, noisy).dequantize() != mxfp.quantize(x, "mxfp4").dequantize()).any()
+    with pytest.raises(ValueError, match="'even' contradicts the Quantizer's 'floor'"):
+        mxfp.quantize(x, floor, scale_rule="even")

@@ -176,11 +176,8 @@ def test_a_shard_edge_inside_a_block(kind, rng):
         for rhs in (w, q):
             product = mxfp.quantized_dot(x, rhs, recipe="fp8_block", device=hardware.H100)
             oracle.assert_product(product, *expected)
-        if kind == AxisType.Explicit and jax.__version_info__ >= (0, 11):
-            with pytest.raises(
-                ValueError, match="axis 1 of rhs has shards of 192 values over mesh axis model"
-            ):
-                mxfp.quantized_dot(x, w, recipe="fp8_block", backend="hopper", device=hardware.H100)
+        if jax.__version_info__ >= (0, 11):
+            assert mxfp.explain(x, w, recipe="fp8_block", device=hardware.H100).backend == "hopper"
 
 
 @pytest.mark.parametrize("device", [None, hardware.H100])

@@ -33,6 +33,8 @@ from mxfp.backends.hopper.tiling import Tiling
 
 _SHARED_BYTES = 226 * 1024
 _MAX_STAGES = 8
+# Scales are about this far below their values. Lifted, they underflow only if the result does.
+_LIFT = 2.0**8
 _ALIGNMENT = 16  # TMA needs rows to start at a multiple of this many bytes.
 
 
@@ -128,12 +130,17 @@ def _copy_tile(block: _Block, tile: _Tile) -> None:
         copy_scales(0, ring.wait_empty(tile.turn + block.steps))
 
 
-def _slab_scales(block: _Block, slot: jax.Array, rows: Any) -> jax.Array:
-    """The product of both operands' scales for each element of a slab."""
-    row_scales = load_vector(block.lhs.staged_scales.at[slot, rows], 0)
+def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> jax.Array:
+    """The product of both operands' scales, each times `lift`, for each element of a slab."""
+
+    def lifted(scales: jax.Array) -> jax.Array:
+        return scales if lift == 1 else scales * lift
+
+    row_scales = lifted(load_vector(block.lhs.staged_scales.at[slot, rows], 0))
     if block.config.square_rhs:
-        return spread(row_scales * block.rhs.staged_scales[slot, 0], 0)
-    return spread(row_scales, 0) * spread(load_vector(block.rhs.staged_scales.at[slot], 1), 1)
+        return spread(row_scales * lifted(block.rhs.staged_scales[slot, 0]), 0)
+    column_scales = lifted(load_vector(block.rhs.staged_scales.at[slot], 1))
+    return spread(row_scales, 0) * spread(column_scales, 1)
 
 
 def _add_step(
@@ -172,7 +179,7 @@ def _multiply_tile(block: _Block, relay: Relay | None, buffers: Ref, out: Ref, t
     slot = None if block.block_scaled else block.ring.wait_full(tile.turn + block.steps)
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
-            total *= _slab_scales(block, slot, rows)
+            total = total * _LIFT**-2 * _slab_scales(block, slot, rows, _LIFT)
         corner = tile.matrix, pl.ds(tile.row + rows.start, SLAB)
         warpgroups.store_slab(total, buffers.at[warpgroup], out, corner, tile.column)
     if slot is not None:

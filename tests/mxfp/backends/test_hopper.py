@@ -12,7 +12,7 @@ from mxfp._numerics.qtensor import unpacked
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.hopper.tiling import TILINGS, WeightTiling, choose_tiling, choose_weight_tiling
-from mxfp.backends.problem import Operand
+from mxfp.backends.problem import Noise, Operand
 from tests import hardware, oracle
 
 pytestmark = hardware.needs_kernels
@@ -112,7 +112,8 @@ def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, sh
     from mxfp.backends.hopper.quantize import passes
 
     x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
-    operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, jnp.uint32(7))
+    noise = Noise(jnp.asarray(rng.integers(2**32, size=x.shape[:2], dtype=np.uint32)))
+    operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, noise)
     operand = operand.with_hadamard(hadamard) if hadamard else operand
     (by_kernel,), by_xla = (
         jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized)

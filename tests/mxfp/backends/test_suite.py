@@ -1,7 +1,5 @@
 """One suite for every back end. Without a Hopper GPU, its kernels run in the interpreter."""
 
-import contextlib
-import dataclasses
 import functools
 import pathlib
 
@@ -12,42 +10,10 @@ import pytest
 
 import mxfp
 from tests import hardware, oracle
+from tests.mxfp.backends.conftest import Route
 
 M, K, N = 17, 200, 24
 LAST = (((1,), (1,)), ((), ()))
-
-
-@dataclasses.dataclass
-class Route:
-    backend: str
-    device: str | None
-
-    def dot(self, lhs, rhs, dimension_numbers=None, **options):
-        options |= {"backend": self.backend, "device": self.device}
-        options.setdefault("preferred_element_type", jnp.float32)
-        checked = {name: value for name, value in options.items() if name != "key"}
-        plan = mxfp.explain(lhs, rhs, dimension_numbers, **checked | {"backend": "reference"})
-        if self.backend not in plan.able:
-            pytest.skip(f"{self.backend} declines: {plan.declined[self.backend]}")
-        return mxfp.quantized_dot(lhs, rhs, dimension_numbers, **options)
-
-    def check(self, actual, lhs, rhs):
-        uses_fp8_cores = hardware.ON_GPU and self.backend in ("hopper", "tiled")
-        oracle.assert_product(actual, lhs, rhs, 3e-3 if uses_fp8_cores else 2e-5)
-
-
-@pytest.fixture(
-    params=[
-        "reference",
-        "tiled",
-        "scaled_matmul",
-        pytest.param("hopper", marks=hardware.needs_kernels),
-    ]
-)
-def route(request):
-    is_hopper = request.param == "hopper"
-    with hardware.kernels() if is_hopper else contextlib.nullcontext():
-        yield Route(request.param, hardware.H100 if is_hopper else None)
 
 
 def operands(rng, m=M, k=K, n=N):
@@ -168,8 +134,6 @@ def test_a_non_finite_value_reaches_its_row_alone(route, format, bad):
 @pytest.mark.parametrize("format", ["mxfp8", "fp8"])
 @pytest.mark.parametrize(("left", "right"), [(1e-30, 1e30), (1e-17, 1e-17), (1e17, 1e17), (0, 1)])
 def test_extreme_scales(route, format, left, right, rng):
-    if route.backend == "hopper" and not hardware.ON_HOPPER and left == right < 1:
-        pytest.skip("the product of the scales is subnormal, and the interpreter flushes those")
     x, w = operands(rng)
     x, w = x * np.float32(left), w * np.float32(right)
     route.check(route.dot(x, w, recipe=mxfp.Recipe(format)), *quantized(x, w, format))
@@ -193,3 +157,11 @@ def test_stochastic_rounding(route):
     rounded = np.asarray(route.dot(x, np.eye(32), recipe=recipe, key=jax.random.key(0)))[:, 1:]
     assert set(rounded.flat) == {1, 1.5}
     assert rounded.mean() == pytest.approx(1.3, abs=0.01)
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8", "nvfp4"])
+def test_scales_whose_product_is_subnormal(route, format):
+    x, w = np.full((M, 64), 1e-20, np.float32), np.full((64, N), 1e-15, np.float32)
+    dot = functools.partial(route.dot, recipe=mxfp.Recipe(format))
+    for product in (dot(x, w), jax.jit(dot)(x[:1], w[:, :1])):
+        np.testing.assert_allclose(product, 6.4e-34, rtol=1e-3)

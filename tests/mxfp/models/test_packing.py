@@ -148,3 +148,15 @@ def test_linen():
     packed = quantize_params(model, variables, x, format="nvfp4")
     expected = X @ oracle.fake_quantize(variables["params"]["kernel"].reshape(64, 8), "nvfp4", 0)
     assert_allclose(mxfp.quantize_model(model, None).apply(packed, x), expected, atol=1e-5)
+
+
+@hardware.needs_kernels
+def test_the_report_reads_the_plan_of_the_operands_that_arrive():
+    def layers(params, x):
+        return x @ params["w"], x[:, :40] @ params["w"][8:48]
+
+    x, w = (jax.ShapeDtypeStruct((n, 4096), jnp.bfloat16) for n in (4, 4096))
+    packed = {"w": jax.eval_shape(lambda w: mxfp.quantize(w, "mxfp4", 0), w)}
+    rows = mxfp.report(mxfp.quantize_fn(layers, None, device=hardware.H100), packed, x).rows
+    # The slice cuts blocks, so that weight is dequantized.
+    assert [(row.recipe, row.backend) for row in rows] == [("stored mxfp4", "hopper"), (None, None)]
