@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -46,7 +45,7 @@ def logical_shape(q: "QTensor") -> tuple[int, ...]:
 
 def axis_has_moved(q: "QTensor") -> bool:
     """Whether the blocks plainly run along another axis than `q.axis`."""
-    values, scales = q.values.shape, np.shape(q.scales)
+    values, scales = q.values.shape, getattr(q.scales, "shape", ())
     return (
         q.cross_axis is None
         and len(scales) == len(values)
@@ -55,8 +54,11 @@ def axis_has_moved(q: "QTensor") -> bool:
     )
 
 
-def misfit(q: "QTensor", may_be_unpacked: bool = False) -> str | None:
-    """What is wrong with the dtypes or the shapes of the leaves of `q`, if anything."""
+def misfit(q: "QTensor", remedy: str, may_be_unpacked: bool = False) -> str | None:
+    """What is wrong with the dtypes or the shapes of the leaves of `q`, if anything.
+
+    `remedy` ends a complaint about shapes.
+    """
     format, element = q.format, element_of(q.format)
     dtypes = {"values": element.storage, "scales": SCALE_DTYPES[format.scale]}
     if q.tensor_scale is not None:
@@ -70,9 +72,9 @@ def misfit(q: "QTensor", may_be_unpacked: bool = False) -> str | None:
         is_carrier = may_be_unpacked and name == "values" and leaf.dtype == element.carrier
         if leaf.dtype != dtype and not is_carrier:
             are_codes = leaf.dtype.kind in "iu" and leaf.dtype.itemsize == dtype.itemsize
-            remedy = f"If it holds raw codes, pass {name}.view({dtype.name!r})."
+            hint = f"If it holds raw codes, pass {name}.view({dtype.name!r})."
             return f"{name} has dtype {leaf.dtype}, but {format} needs {dtype}. " + (
-                remedy if are_codes else "Convert it, or name the format that it is in."
+                hint if are_codes else "Convert it, or name the format that it is in."
             )
     axes = [q.axis] if q.cross_axis is None else [q.axis, q.cross_axis]
     if len(set(axes)) != 1 + isinstance(format.block, tuple) or not all(
@@ -85,21 +87,19 @@ def misfit(q: "QTensor", may_be_unpacked: bool = False) -> str | None:
     shape = logical_shape(q)
     counts = tuple(map(ceil_div, shape, block_shape(format, shape, q.axis, q.cross_axis)))
     if format.block != "tensor" and q.scales.shape != counts and 0 not in shape:
-        return (
-            f"{format} {shape} needs scales of shape {counts}, not {q.scales.shape}. {MOVED_AXIS}"
-        )
+        return f"{format} {shape} needs scales of shape {counts}, not {q.scales.shape}. {remedy}"
     shared, rows = tensor_wide_scale(q), resized(resized(shape, axes[0], 1), axes[-1], 1)
     if shared is not None and (
         shared.ndim != q.ndim
         or any(n not in (1, m) for n, m in zip(shared.shape, rows, strict=True))
     ):
-        return f"its tensor scale {shared.shape} does not broadcast to {rows}. {MOVED_AXIS}"
+        return f"its tensor scale {shared.shape} does not broadcast to {rows}. {remedy}"
     return None
 
 
 def check_leaves(q: "QTensor", may_be_unpacked: bool = False) -> None:
     """Runs where a QTensor is used, since transformations build ones of placeholders."""
-    if problem := misfit(q, may_be_unpacked):
+    if problem := misfit(q, MOVED_AXIS, may_be_unpacked):
         raise ValueError(f"This QTensor is malformed: {problem}")
 
 
@@ -108,7 +108,7 @@ def tensor_wide_scale(q: "QTensor") -> Any:
     return q.scales if q.format.block == "tensor" else q.tensor_scale
 
 
-def with_tensor_wide_scale(q: "QTensor", scale: jax.Array) -> "QTensor":
+def with_tensor_wide_scale(q: "QTensor", scale: Any) -> "QTensor":
     if q.format.block == "tensor":
         return dataclasses.replace(q, scales=scale)
     return dataclasses.replace(q, tensor_scale=scale)

@@ -115,8 +115,8 @@ class QTensor:
     def reshape(self, *shape: int | Sequence[int]) -> "QTensor":
         """The same values in another shape, still packed. One size may be -1.
 
-        The blocks' axis can be split, or merged with the axes before it, at the ends of blocks.
-        A shape that would cut them raises a ValueError.
+        The blocks' axis can be split, or merged with the axes before it. Blocks that this cuts
+        become smaller ones, down to 16 values. Any other shape raises a ValueError.
 
         >>> mxfp.quantize(jnp.ones((8, 128)), "mxfp4").reshape(2, 4, -1, 64)
         QTensor(mxfp4, float32[2,4,2,64], axis=-1)

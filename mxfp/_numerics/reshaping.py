@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mxfp._arrays import repeat_to
 from mxfp._numerics import layout
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._sharding.meshes import Spec, spec_of
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from mxfp._numerics.qtensor import QTensor
 
 Shape = tuple[int, ...]
+_FINEST_BLOCK = 16  # With a scale for fewer values, a tensor would hardly be packed.
 
 
 def _strides(shape: Shape) -> list[int]:
@@ -55,23 +57,38 @@ def _reshape_broadcast(scale: jax.Array, old: Shape, new: Shape) -> jax.Array:
     return jnp.asarray(scale)[tuple(i % n for i, n in zip(sources, scale.shape, strict=True))]
 
 
-def _blocked_axis(q: "QTensor", shape: Shape, axis: int) -> int | None:
-    """What `axis`, which blocks run along, becomes if they stay whole. Both count from the end."""
+def _common_block(q: "QTensor", old: int, new: int) -> int:
+    """The longest blocks that lie within those of `q`, and within rows of either length."""
+    return math.gcd(block_length(q.format) or old, old, new)
+
+
+def _blocked_axis(q: "QTensor", shape: Shape) -> int | None:
+    """What the blocks' axis becomes, counted from the end, if the result can stay packed."""
+    moved = axis_after_reshape(q.shape, shape, q.axis)
     if q.format.block == "tensor":  # Any axis along which the scale does not change will do.
         constant = [i for i, v in enumerate(_varying_axes(q.scales, q.shape, shape)) if not v]
         if constant:
-            moved = axis_after_reshape(q.shape, shape, axis)
             return (moved if moved is not None and moved in constant else constant[-1]) - len(shape)
-    if (moved := axis_after_reshape(q.shape, shape, axis)) is None:
+    if moved is None:
         return None
-    old, new = q.shape[axis], shape[moved]
-    block = block_length(q.format) or min(old, new)
-    unit = math.lcm(block, element_of(q.format).group if axis == q.axis else 1)
-    return moved - len(shape) if old == new or (old * new and not old % unit + new % unit) else None
+    old, new = q.shape[q.axis], shape[moved]
+    block = _common_block(q, old, new)
+    is_coarse = block >= min(block_length(q.format) or min(old, new), _FINEST_BLOCK)
+    is_possible = old * new and is_coarse and not math.gcd(old, new) % element_of(q.format).group
+    return moved - len(shape) if old == new or is_possible else None
+
+
+def _cross_axis(q: "QTensor", shape: Shape, axis: int) -> int | None:
+    """What the second axis of square blocks becomes, if they stay whole."""
+    if q.cross_axis is None or (moved := axis_after_reshape(q.shape, shape, q.cross_axis)) is None:
+        return None
+    lengths = (q.shape[q.axis], shape[axis]), (q.shape[q.cross_axis], shape[moved])
+    are_whole = all(a == b or _common_block(q, a, b) == block_length(q.format) for a, b in lengths)
+    return moved - len(shape) if are_whole and moved - len(shape) != axis else None
 
 
 def keeps_blocks(q: "QTensor", shape: Shape) -> bool:
-    return _blocked_axis(q, shape, q.axis) is not None
+    return _blocked_axis(q, shape) is not None
 
 
 def _apply(q: "QTensor", shape: Shape, axis: int) -> "QTensor":
@@ -79,16 +96,15 @@ def _apply(q: "QTensor", shape: Shape, axis: int) -> "QTensor":
     varies = [False] * len(shape) if shared is None else _varying_axes(shared, q.shape, shape)
     if varies[axis]:
         q, shared = layout.with_row_scales(layout.with_float_scales(q)), None
-    cross_axis = None if q.cross_axis is None else _blocked_axis(q, shape, q.cross_axis)
-    if q.cross_axis is not None and (
-        cross_axis is None or cross_axis == axis or varies[cross_axis]
-    ):
+    cross_axis = _cross_axis(q, shape, axis)
+    if q.cross_axis is not None and (cross_axis is None or varies[cross_axis]):
         q, cross_axis = layout.with_row_scales(q), None
     scales, format = q.scales, q.format
-    if format.block == "row" and new < old:
-        scales = jnp.repeat(scales, old // new, q.axis)
-    elif format.block == "row" and new > old:
-        format = dataclasses.replace(format, block=old)
+    if new != old and format.block != "tensor" and cross_axis is None:
+        block = _common_block(q, old, new)
+        scales = repeat_to(scales, (block_length(format) or old) // block, q.axis, old // block)
+        stays_row = format.block == "row" and block == new
+        format = dataclasses.replace(format, block="row" if stays_row else block)
 
     def reshape(leaf: jax.Array, *moves: tuple[int | None, int | None]) -> jax.Array:
         """Along each blocked axis, `leaf` has a length of its own, which changes in proportion."""
@@ -135,11 +151,10 @@ def _resolve(q: "QTensor", sizes: Sequence[int]) -> Shape:
 def reshape(q: "QTensor", sizes: Sequence[int]) -> "QTensor":
     layout.check_leaves(q)
     shape = _resolve(q, sizes)
-    if (axis := _blocked_axis(q, shape, q.axis)) is None:
-        block = block_length(q.format)
-        parts = f"in multiples of {block}" if block else "into equal parts"
+    if (axis := _blocked_axis(q, shape)) is None:
         raise ValueError(
             f"Cannot reshape {q} to {shape}: that would cut its blocks. Their axis can be split, "
-            f"or merged with the axes before it, only {parts}. Reshape q.dequantize() instead."
+            f"or merged with the axes before it, only in whole blocks or multiples of "
+            f"{_FINEST_BLOCK}. Reshape q.dequantize() instead."
         )
     return rearrange(lambda q: _apply(q, shape, axis), (q,), lambda _: _result_spec(q, shape))

@@ -120,6 +120,13 @@ def test_results_keep_their_format_and_feed_scan_and_the_dot(format, rng):
     oracle.assert_product(product, oracle.f64(x), np.hstack([values[ids], values[ids + 1]]).T)
 
 
+@pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8", "fp8_block", "fp8_block2d"])
+def test_heads_may_cut_blocks(format, rng):
+    q, values = stack(rng, (2, 130, 192), oracle.FORMATS[format], -1)
+    shapes = [(2, 130, 3, 64), (2, 130, 4, 48), (2, 65, 384)]
+    check(mxfp.QTensor.reshape, q, [(shape, values.reshape(shape)) for shape in shapes])
+
+
 def test_a_slice_that_ends_within_a_byte_pads_with_zeros():
     q = mxfp.quantize(jnp.ones((2, 32)), "mxfp4")
     np.testing.assert_array_equal(q[:, :3].values, mxfp.quantize(jnp.ones((2, 3)), "mxfp4").values)
@@ -136,7 +143,7 @@ def test_a_slice_that_ends_within_a_byte_pads_with_zeros():
         (lambda q: q[0, :, 0], IndexError, "too many"),
         (lambda q: q[np.ones(3, bool)], IndexError, "mask of shape"),
         (lambda q: q[1.0], TypeError, "Cannot index"),
-        (lambda q: q.reshape(16, 16), ValueError, "cut its blocks"),
+        (lambda q: q.reshape(32, 8), ValueError, "cut its blocks"),
         (lambda q: q.T.reshape(-1), ValueError, "cut its blocks"),
         (lambda q: q.reshape(3, -1), ValueError, "multiply to 256"),
         (lambda q: mxfp.concatenate([q[:, :8], q], 1), ValueError, "multiple of 32"),
