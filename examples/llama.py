@@ -3,6 +3,8 @@
 import argparse
 import json
 import pathlib
+import re
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,6 +26,13 @@ except ModuleNotFoundError as error:
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 FORMATS = ["none", "fp8", "mxfp8", "nvfp4", "mxfp4"]
+WEIGHT_FORMATS = [*FORMATS, "fp8_tensor", "fp8_block2d"]
+TOKENIZER_FILES = [
+    "tokenizer*",
+    "special_tokens_map.json",
+    "chat_template*",
+    "generation_config.json",
+]
 WINDOW = 256
 # Our parameters, by the names that they have in a checkpoint.
 RENAMES = {
@@ -99,7 +108,11 @@ class Llama(nnx.Module):
 
 
 def load(
-    folder: pathlib.Path, dtype: Any, cache: str | None = None, layout: str | None = None
+    folder: pathlib.Path,
+    dtype: Any,
+    cache: str | None = None,
+    layout: str | None = None,
+    keep_packed: bool = True,
 ) -> Llama:
     config = json.loads((folder / "config.json").read_bytes())
     if config.get("model_type") not in FAMILIES or config.get("use_sliding_window"):
@@ -115,11 +128,34 @@ def load(
         if name not in tensors:
             raise ValueError(f"it has no tensor {name}")
         tensor = tensors.pop(name)
-        tensor = (
-            tensor.dequantize(dtype) if isinstance(tensor, mxfp.QTensor) else tensor.astype(dtype)
-        )
+        if not isinstance(tensor, mxfp.QTensor):
+            tensor = tensor.astype(dtype)
+        elif not keep_packed:
+            tensor = tensor.dequantize(dtype)
         variable.set_value((tensor.T if path[-1] == "kernel" else tensor).reshape(variable.shape))
-    return model
+    is_packed = any(
+        isinstance(v.get_value(), mxfp.QTensor) for _, v in nnx.to_flat_state(nnx.state(model))
+    )
+    return mxfp.quantize_model(model, recipe=None) if is_packed else model
+
+
+def export(source: pathlib.Path, folder: pathlib.Path, format: str) -> None:
+    """Packs the matrices of the layers, as the checkpoint has them, and writes the model."""
+    tensors, sets = mxfp.load(source), dict[str, list[str]]()
+    for name in tensors:
+        if name.endswith("_proj.weight"):
+            # vLLM fuses q, k and v, and gate and up, so each set needs one NVFP4 tensor scale.
+            fused = re.sub(r"\b([qkv]|gate|up)_proj", "fused", name)
+            sets.setdefault(fused if format == "nvfp4" else name, []).append(name)
+    for names in sets.values():
+        parts = [tensors[name] for name in names]
+        floats = [x.dequantize() if isinstance(x, mxfp.QTensor) else x for x in parts]
+        rest = mxfp.quantize(jnp.concatenate(floats), format)
+        for name, x in zip(names, floats, strict=True):
+            tensors[name], rest = rest[: len(x)], rest[len(x) :]
+    mxfp.export(folder, tensors, config=source)
+    for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)
 
 
 def load_tokenizer(folder: pathlib.Path) -> Any:
@@ -182,7 +218,9 @@ def main() -> None:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a hub id or a folder",
     )
-    parser.add_argument("--weights", nargs="+", default=["none", "mxfp8", "nvfp4"], choices=FORMATS)
+    parser.add_argument(
+        "--weights", nargs="+", default=["none", "mxfp8", "nvfp4"], choices=WEIGHT_FORMATS
+    )
     parser.add_argument("--caches", nargs="+", default=["fp8"], choices=FORMATS)
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
@@ -190,12 +228,21 @@ def main() -> None:
     parser.add_argument(
         "--text", type=pathlib.Path, default=license, metavar="FILE", help="for the perplexity"
     )
+    parser.add_argument(
+        "--export",
+        type=pathlib.Path,
+        metavar="FOLDER",
+        help="write the model in the last of --weights, for transformers, and measure that folder",
+    )
     arguments = parser.parse_args()
+    exported = arguments.weights[-1] if arguments.export else None
+    if exported == "none":
+        parser.error("--export writes the last of --weights, which must be a format")
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     folder = pathlib.Path(arguments.model)
     try:
         if not folder.is_dir():
-            files = ["config.json", "tokenizer.json", "model*.safetensors*"]
+            files = ["config.json", "model*.safetensors*", *TOKENIZER_FILES]
             folder = pathlib.Path(
                 huggingface_hub.snapshot_download(arguments.model, allow_patterns=files)
             )
@@ -205,6 +252,10 @@ def main() -> None:
         if len(text) < 2 or not prompt or arguments.tokens < 3:
             parser.error("--prompt needs a token, --text needs two, and --tokens must be 3 or more")
         load(folder, dtype)
+        if exported:
+            if arguments.export.exists() and arguments.export.samefile(folder):
+                parser.error("--export would overwrite the model: name another folder")
+            export(folder, arguments.export, exported)
     except (OSError, ValueError) as error:
         parser.error(f"cannot run {arguments.model}: {error}")
 
@@ -212,8 +263,10 @@ def main() -> None:
     print("| --- " * 7 + "|")
     for weights in arguments.weights:
         for cache in arguments.caches:
-            model = load(folder, dtype, None if cache == "none" else cache)
-            if weights != "none":
+            as_stored = weights in ("none", exported)
+            source = arguments.export if weights == exported else folder
+            model = load(source, dtype, None if cache == "none" else cache, keep_packed=as_stored)
+            if not as_stored:
                 model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=weights)
             cells, tokens = measure(model, text, prompt, arguments.tokens)
             print(

@@ -9,6 +9,7 @@
 import pkgutil
 
 from mxfp import _pickles
+from mxfp._checkpoints.exporting import export
 from mxfp._checkpoints.files import load, save
 from mxfp._compare.results import Comparison
 from mxfp._compare.run import compare
@@ -48,6 +49,7 @@ __all__ = [
     "compare",
     "concatenate",
     "explain",
+    "export",
     "from_qwix",
     "leaf_shardings",
     "load",

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tokenizers
+from flax import nnx
 from safetensors.numpy import save_file
 
+import mxfp
 from examples import llama, quickstart, train_lm
 from examples.benchmarks import __main__ as benchmarks
 from examples.benchmarks import harness, table
@@ -112,3 +114,33 @@ def test_llama_prints_its_table(monkeypatch, tmp_path, capsys):
     tokenizer.save(str(folder / "tokenizer.json"))
     run(monkeypatch, llama, folder, "--weights", "mxfp4", "--prompt", "3", "--tokens", 3)
     assert re.search(r"\| mxfp4 \| fp8 \| \d+\.\d+ .* '\d+ \d+ \d+' \|", capsys.readouterr().out)
+    out = tmp_path / "out"
+    run(
+        monkeypatch,
+        llama,
+        folder,
+        "--weights",
+        "fp8",
+        "--prompt",
+        "3",
+        "--tokens",
+        3,
+        "--export",
+        out,
+    )
+    assert "| fp8 | fp8 |" in capsys.readouterr().out
+    assert (out / "tokenizer.json").exists()
+    assert mxfp.load(out)["model.layers.0.mlp.up_proj.weight"].format.name == "fp8"
+
+
+@jax.numpy_rank_promotion("allow")
+@jax.default_matmul_precision("highest")
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_block2d"])
+def test_llama_runs_an_export_without_changing_a_code(format, tmp_path):
+    llama.export(CHECKPOINTS / "llama", tmp_path, format)
+    packed, floats = (llama.load(tmp_path, jnp.float32, keep_packed=x) for x in (True, False))
+    kernel = packed.layers[1].attention.out.kernel.get_value()
+    stored = mxfp.load(tmp_path)["model.layers.1.self_attn.o_proj.weight"]
+    assert np.asarray(kernel.values).tobytes() == np.asarray(stored.values).T.tobytes()
+    run = nnx.jit(lambda model: model(np.arange(12)[None]))
+    np.testing.assert_allclose(run(packed), run(floats), atol=1e-4)

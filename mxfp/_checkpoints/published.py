@@ -1,157 +1,225 @@
-"""Reads the quantized layouts of published checkpoints. Matrices are [out, in]."""
+"""Puts the tensors of a published checkpoint together as QTensors, whose leaves stay on disk."""
 
-import pathlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mxfp._arrays import ceil_div
+from mxfp._checkpoints.folders import Checkpoint
+from mxfp._checkpoints.schemes import (
+    COMPANION,
+    FOREIGN,
+    REMEDY,
+    Layout,
+    Scheme,
+    StatedBlocks,
+    recognize,
+)
 from mxfp._checkpoints.tensors import Entry
-from mxfp._checkpoints.trees import checked, to_device
 from mxfp._numerics.formats import E4M3, E5M2, E8M0, FORMATS, Format
+from mxfp._numerics.layout import misfit, resized
 from mxfp._numerics.qtensor import QTensor
 
-_METHODS = ("fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors")
-_SCALES = ("weight_scale_inv", "weight_scale", "weight_scale_2", "weight_global_scale")
-# Parts of schemes with zero points or reordered columns.
-_FOREIGN = ("qweight", "qzeros", "weight_zero_point", "weight_g_idx", "absmax", "SCB")
+# In the metadata of files that `export` wrote: a mark, and a prefix for each weight's name.
+EXPORT_KEY, DTYPE_KEY = "mxfp.export", "mxfp.dtype:"
+_FP8 = {E4M3: "e4m3", E5M2: "e5m2"}
+_BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
+_USUAL_BLOCKS = [(128, 128), (1, 32), (1, 128)]
+_WEIGHT_SCALE = re.compile(r"(weight_scale(_2)?|weight_global_scale|_scale_inv|qscale_weight)$")
+# A weight's format, its blocks' axis, and its values, scales and tensor scale.
+_Parts = tuple[Format, int, Any, Any, Any]
 
 
-class Reader:
-    """Takes weights and their scales out of `entries`, as QTensors."""
+def _as_float32(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float32, copy=False)
 
-    def __init__(self, entries: Mapping[str, Entry], config: Mapping[str, Any]):
-        self.left, self.scheme = dict(entries), config.get("quantization_config") or {}
-        name = config.get("dtype") or config.get("torch_dtype")
-        self.dtype = np.dtype(name if name in ("float16", "float32") else jnp.bfloat16)
 
-    def _take(self, owner: Entry, name: str) -> np.ndarray:
-        if name not in self.left:
-            owner.refuse(f"its scale {name!r} is missing. Load the whole folder, with every shard.")
-        return self.left.pop(name).read()
+def _for_each_matrix(scale: Entry, values: Entry) -> Entry | None:
+    """`scale` with the rank of `values`, if it has one entry, or one for each stacked matrix."""
+    stack = values.shape[:-2]
+    if scale.size == 1:
+        return scale.reshape((1,) * values.ndim)
+    if scale.shape in (stack, (*stack, 1), (*stack, 1, 1)):
+        return scale.reshape((*stack, 1, 1))
+    return None
 
-    def _tensor(
-        self, entry: Entry, format: Format, values: Any, scales: Any, outer: Any = None
-    ) -> QTensor:
-        cross_axis = -2 if isinstance(format.block, tuple) else None
-        q = checked(
-            QTensor(values, scales, outer, format, -1, self.dtype, 0, cross_axis),
-            entry.path,
-            entry.name,
-        )
-        return jax.tree.map(to_device, q)
 
-    def _gpt_oss(self, entry: Entry) -> QTensor:
-        scales = self._take(entry, entry.name.removesuffix("blocks") + "scales")
-        if entry.shape != (*scales.shape, 16) or scales.dtype.itemsize != 1:
-            entry.refuse(
-                f"blocks {entry.shape} need 16 bytes for each of the scales {scales.shape}."
+def _narrow(layout: Layout, values: Entry, scales: Entry, outer: Entry | None) -> _Parts:
+    """4- or 6-bit elements, packed into bytes."""
+    if layout.values.endswith("blocks"):
+        if values.shape != (*scales.shape, 16) or not scales.ndim:
+            values.refuse(
+                f"blocks {values.shape} need 16 bytes for each of the scales {scales.shape}."
             )
-        values = entry.read().reshape(*scales.shape[:-1], -1)
-        return self._tensor(entry, FORMATS["mxfp4"], values, scales.view(E8M0))
-
-    def _fp4(self, entry: Entry, prefix: str) -> QTensor:
-        scales = self._take(entry, prefix + "weight_scale")
-        if scales.dtype in (np.uint8, E8M0):
-            return self._tensor(entry, FORMATS["mxfp4"], entry.read(), scales.view(E8M0))
-        is_inverse = entry.name.endswith("packed")
-        outer = self._take(
-            entry, prefix + ("weight_global_scale" if is_inverse else "weight_scale_2")
+        values = values.reshape(resized(scales.shape, -1, 16 * scales.shape[-1]))
+    is_transposed = layout.may_be_transposed and values.shape[-1:] == scales.shape[-1:]
+    axis, values = -2 if is_transposed else -1, values.view(np.uint8)
+    if scales.dtype in (np.uint8, E8M0):
+        has_six_bits = layout.divides and values.size == 24 * scales.size
+        return FORMATS["mxfp6" if has_six_bits else "mxfp4"], axis, values, scales.view(E8M0), None
+    if scales.dtype != E4M3 or layout.tensor_scale is None:
+        values.refuse(
+            f"integers with {scales.dtype} scales in {scales.name!r} are an unknown quantization "
+            f"scheme. {REMEDY}"
         )
-        outer = outer.astype(np.float32)
-        outer = outer.reshape(outer.shape + (1,) * (scales.ndim - outer.ndim))
-        return self._tensor(
-            entry, FORMATS["nvfp4"], entry.read(), scales, 1 / outer if is_inverse else outer
+    if outer is None:
+        name = values.name.removesuffix(layout.values) + layout.tensor_scale
+        values.refuse(f"its scale {name!r} is missing. Load the whole folder, with every shard.")
+    if (fitted := _for_each_matrix(outer, values)) is None:
+        if outer.shape not in (values.shape[:-1], (*values.shape[:-1], 1)):
+            values.refuse(f"its tensor scale {outer.shape} does not fit {values.shape}.")
+        fitted = outer.reshape((*values.shape[:-1], 1))
+    convert = (lambda x: 1 / _as_float32(x)) if layout.divides else _as_float32
+    return FORMATS["nvfp4"], axis, values, scales, fitted.map(convert)
+
+
+def _row_axis(layout: Layout, values: Entry, scales: Entry) -> int | None:
+    """The axis that a scale spans whole, if there is one for each row or each column."""
+    axes = (-1, -2) if layout.may_be_transposed and values.ndim > 1 else (-1,)
+    fitting = [
+        axis
+        for axis in axes
+        if scales.shape in (resized(values.shape, axis, 1), tuple(np.delete(values.shape, axis)))
+    ]
+    if len(fitting) > 1:
+        values.refuse(
+            f"its scales {scales.shape} fit both the rows and the columns of {values.shape}, and "
+            "ModelOpt does not record which. Export the experts as separate matrices."
+        )
+    return fitting[0] if fitting else None
+
+
+def _fp8(layout: Layout, values: Entry, scales: Entry, stated: StatedBlocks) -> _Parts:
+    element = _FP8[values.dtype]
+    scales = scales.view(E8M0) if scales.dtype == np.uint8 else scales
+    if not jnp.issubdtype(scales.dtype, jnp.floating) or not values.ndim:
+        values.refuse(f"its scales are {scales.dtype}, which is an unknown scheme. {REMEDY}")
+    if (values.ndim, scales.ndim, scales.shape[1::2]) == (2, 4, (1, 1)):  # ModelOpt's blocks.
+        scales = scales.reshape(scales.shape[::2])
+
+    def fits(block: tuple[int, int]) -> bool:
+        counts = map(ceil_div, values.shape[-2:], block[-values.ndim :])
+        return scales.shape == (*values.shape[:-2], *counts)
+
+    own, block = stated.of(values.name.rpartition(".")[0]), None
+    if own and fits(own):
+        block = own
+    elif scales.dtype == E8M0 and scales.size > 1 and fits((1, 32)):
+        block = (1, 32)
+    elif whole := _for_each_matrix(scales, values):
+        return Format(element, "tensor", "f32"), -1, values, whole.map(_as_float32), None
+    elif axis := _row_axis(layout, values, scales):
+        rows = scales.reshape(resized(values.shape, axis, 1)).map(_as_float32)
+        return Format(element, "row", "f32"), axis, values, rows, None
+    blocks = stated.all or _USUAL_BLOCKS
+    if (block := block or next(filter(fits, blocks), None)) is None:
+        values.refuse(
+            f"its scales {scales.shape} do not fit {values.shape}, by rows or by {blocks[0]}. "
+            "Keep it beside the config.json that gives its block size."
+        )
+    if block == (1, 32) and scales.dtype == E8M0:
+        return Format(element, 32, "e8m0"), -1, values, scales, None
+    floats: Any = scales.map(_as_float32)
+    if block[0] == block[1]:
+        return Format(element, block, "f32"), -1, values, floats, None
+    if block[0] > 1:  # No format has oblong blocks.
+        floats = floats[()].repeat(block[0], axis=-2)[..., : values.shape[-2], :]
+    return Format(element, block[1], "f32"), -1, values, floats, None
+
+
+def _check_foreign(entries: Mapping[str, Entry]) -> None:
+    for pattern, scheme in FOREIGN.items():
+        for name in filter(re.compile(rf"(^|\.)({pattern})(\.|$)").search, entries):
+            entries[name].refuse(f"its quantization scheme ({scheme}) is unknown. {REMEDY}")
+
+
+def _check_leftover(entry: Entry, entries: Mapping[str, Entry], is_quantized: bool) -> None:
+    """Refuses a tensor that no weight took, unless it means something by itself."""
+    name, dtype = entry.name, entry.dtype
+    module, dot, kind = name.rpartition(".")
+    is_weight = kind in ("weight", "weight_packed")
+    if dtype == np.uint32 and f"{module}{dot}scales" in entries:
+        entry.refuse(f"its quantization scheme (MLX) is unknown. {REMEDY}")
+    has_scale = any(name + ending in entries for ending in ("_scale", "_scales", ".scales"))
+    if not has_scale and (
+        (is_weight and dtype in (*_FP8, np.uint8))
+        or (dtype == np.uint8 and name.endswith(("_blocks", ".blocks")))
+    ):
+        scale = f"{module}{dot}weight_scale" if is_weight else name[: -len("blocks")] + "scales"
+        if scale not in entries:
+            entry.refuse(
+                f"its scale {scale!r} is missing. Load the whole folder, with every shard."
+            )
+    is_code = dtype.kind in "iu" and (
+        has_scale or (entry.ndim > 1 and (is_weight or (is_quantized and dtype.itemsize == 1)))
+    )
+    if is_code or _WEIGHT_SCALE.search(name) or (dtype in _FP8 and "scale" not in name):
+        entry.refuse(
+            f"it is part of an unknown quantization scheme, or its weight is missing. {REMEDY}"
         )
 
-    def _block(self, entry: Entry, scales: np.ndarray) -> tuple[int, int] | None:
-        """The rows and columns that share a scale, or None if whole rows do."""
-        if scales.shape == (*entry.shape[:-1], 1) and scales.dtype != E8M0:
-            return None
-        stated = [self.scheme.get("weight_block_size")]
-        for group in (self.scheme.get("config_groups") or {}).values():
-            weights = group.get("weights") or {}
-            size = weights.get("group_size")
-            stated += [weights.get("block_structure"), size and [1, size]]
-        blocks = [tuple(block) for block in stated if block] or [(128, 128), (1, 32), (1, 128)]
+
+def _check_companion(entry: Entry, weights: Mapping[str, QTensor], scheme: Scheme) -> None:
+    module, dot, kind = entry.name.rpartition(".")
+    if dot and f"{module}.weight" in weights and not COMPANION.fullmatch(kind):
+        entry.refuse(
+            f"it belongs to a quantized layer, but the {scheme.name} scheme has no such tensor, "
+            f"so its effect on that layer is unknown. {REMEDY}"
+        )
+
+
+def _model_dtype(config: Mapping[str, Any]) -> str:
+    tables = (table for table in (config, config.get("text_config")) if isinstance(table, dict))
+    name = next(filter(None, (t.get("dtype") or t.get("torch_dtype") for t in tables)), None)
+    return name if name in ("float16", "float32") else "bfloat16"
+
+
+def _take_weight(
+    values: Entry, layout: Layout, left: dict[str, Entry], stated: StatedBlocks, dtype: str
+) -> tuple[str, QTensor]:
+    """Takes `values` and its scales out of `left`, as a QTensor and its name."""
+    stem = values.name.removesuffix(layout.values)
+    name, scales = stem + layout.loaded_as, left.pop(stem + layout.scales)
+    del left[values.name]
+    if name in left:
+        values.refuse(f"the checkpoint has {name!r} as well. Keep only one of them.")
+    if values.dtype in _FP8:
+        format, axis, values, scales, outer = _fp8(layout, values, scales, stated)
+    else:
+        outer = left.get(stem + layout.tensor_scale) if layout.tensor_scale else None
+        format, axis, values, scales, outer = _narrow(layout, values, scales, outer)
+    if outer is not None:
+        del left[outer.name]
+    dtype = values.file.metadata.get(DTYPE_KEY + name, dtype)
+    cross_axis = -2 if isinstance(format.block, tuple) else None
+    leaves: Any = values, scales, outer
+    q = QTensor(leaves[0], leaves[1], leaves[2], format, axis, jnp.dtype(dtype), 0, cross_axis)
+    if problem := misfit(q, "Get the file again."):
+        values.refuse(problem)
+    return name, q
+
+
+def assemble(checkpoint: Checkpoint) -> dict[str, Entry | QTensor]:
+    """Every tensor of the checkpoint, either as part of a QTensor or as itself."""
+    scheme, settings = recognize(checkpoint)
+    entries, stated = checkpoint.entries, StatedBlocks(settings)
+    _check_foreign(entries)
+    dtype = _model_dtype(checkpoint.configs.get("config.json", {}))
+    left, weights = dict(entries), dict[str, QTensor]()
+    for name, entry in entries.items():
         fitting = (
-            b for b in blocks if scales.shape[-2:] == tuple(map(ceil_div, entry.shape[-2:], b))
+            layout
+            for layout in scheme.layouts
+            if name.endswith(layout.values)
+            and name.removesuffix(layout.values) + layout.scales in left
         )
-        block = next(fitting, None)
-        if block is None and scales.shape != (*entry.shape[:-1], 1):
-            entry.refuse(
-                f"its scales {scales.shape} do not fit {entry.shape}, by rows or by {blocks[0]}."
-            )
-        return block
-
-    def _fp8(self, entry: Entry, prefix: str) -> QTensor:
-        name = prefix + "weight_scale_inv"  # It multiplies, despite the name.
-        scales = self._take(entry, name if name in self.left else prefix + "weight_scale")
-        scales = scales.view(E8M0) if scales.dtype == np.uint8 else scales
-        element = "e4m3" if entry.dtype == E4M3 else "e5m2"
-        if scales.size == 1:
-            scales = scales.astype(np.float32).reshape((1,) * len(entry.shape))
-            return self._tensor(entry, Format(element, "tensor", "f32"), entry.read(), scales)
-        scales = scales[..., None] if scales.shape == entry.shape[:-1] else scales
-        block = self._block(entry, scales)
-        if block == (1, 32) and scales.dtype == E8M0:
-            return self._tensor(entry, Format(element, 32, "e8m0"), entry.read(), scales)
-        scales = scales.astype(np.float32)
-        if block is None or block[0] == block[1]:
-            return self._tensor(entry, Format(element, block or "row", "f32"), entry.read(), scales)
-        scales = scales.repeat(block[0], axis=-2)[..., : entry.shape[-2], :]
-        return self._tensor(entry, Format(element, block[1], "f32"), entry.read(), scales)
-
-    def _check_scheme(self) -> None:
-        method = self.scheme.get("quant_method")
-        foreign = [e for e in self.left.values() if set(e.name.split(".")) & set(_FOREIGN)]
-        if foreign or (method not in (None, *_METHODS) and self.left):
-            (foreign or list(self.left.values()))[0].refuse(
-                f"its quantization scheme ({method or 'unnamed'}) is unknown. "
-                "Use a checkpoint in floats, fp8, MXFP8, MXFP4 or NVFP4."
-            )
-
-    def read(self) -> dict[str, Any]:
-        self._check_scheme()
-        result: dict[str, Any] = {}
-        for name, entry in list(self.left.items()):
-            kind = name.rpartition(".")[2]
-            prefix, is_weight = name.removesuffix(kind), kind in ("weight", "weight_packed")
-            if entry.dtype == np.uint8 and name.endswith(("_blocks", ".blocks")):
-                result[name[: -len(".blocks")]] = self._gpt_oss(entry)
-            elif is_weight and entry.dtype == np.uint8:
-                result[prefix + "weight"] = self._fp4(entry, prefix)
-            elif is_weight and entry.dtype in (E4M3, E5M2):
-                result[prefix + "weight"] = self._fp8(entry, prefix)
-            else:
-                continue
-            del self.left[name]
-        for name, entry in self.left.items():
-            is_scale = name.rpartition(".")[2] in _SCALES
-            if (
-                is_scale
-                or name.endswith("weight_packed")
-                or (entry.dtype == E4M3 and "scale" not in name)
-            ):
-                entry.refuse(
-                    "it is part of an unknown quantization scheme, or its weight is missing. "
-                    "Load a whole folder in floats, fp8, MXFP8, MXFP4 or NVFP4."
-                )
-        return result | {name: to_device(entry.read()) for name, entry in self.left.items()}
-
-
-def shard_path(index: pathlib.Path, tensor: str, name: Any) -> pathlib.Path:
-    """The file that an index names. It may be a link, as in the hub's cache, but not a way out."""
-    relative = pathlib.PureWindowsPath(str(name))  # This kind splits at both kinds of slash.
-    if not isinstance(name, str) or relative.anchor or ".." in relative.parts:
-        raise ValueError(
-            f"{index} puts tensor {tensor!r} in {name!r}, which is outside its folder."
-        )
-    if not (path := index.parent / name).is_file():
-        raise ValueError(
-            f"{index} puts tensor {tensor!r} in {name!r}, which is missing. Download it."
-        )
-    return path
+        if name in left and entry.dtype in (*_FP8, *_BYTES) and (layout := next(fitting, None)):
+            weights.update([_take_weight(entry, layout, left, stated, dtype)])
+    for entry in left.values():
+        if EXPORT_KEY not in entry.file.metadata:  # There, it was handed over as a plain array.
+            _check_leftover(entry, entries, bool(settings))
+            _check_companion(entry, weights, scheme)
+    return weights | left

@@ -5,7 +5,6 @@ stored as unsigned integers of its width.
 """
 
 import dataclasses
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,46 +12,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._arrays import ceil_div
-from mxfp._checkpoints.tensors import Entry, refuse
-from mxfp._numerics.formats import SCALE_DTYPES, Format, element_of
-from mxfp._numerics.qtensor import QTensor, blocks_of
+from mxfp._checkpoints import placing
+from mxfp._checkpoints.folders import Checkpoint
+from mxfp._checkpoints.tensors import refuse
+from mxfp._checkpoints.writing import CODES, Stored, check_reachable
+from mxfp._numerics.formats import Format
+from mxfp._numerics.layout import misfit
+from mxfp._numerics.qtensor import QTensor
 
 VERSION = 1
 _LEAVES = ("values", "scales", "tensor_scale")
 
 
-def _describe_array(x: Any, path: str, tensors: dict[str, np.ndarray]) -> list[Any]:
+def _join(path: str, key: str | int) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def _describe_array(x: Any, path: str, tensors: dict[str, Stored]) -> list[Any]:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return [
             "key",
             [str(jax.random.key_impl(x)), describe(jax.random.key_data(x), path, tensors)],
         ]
-    x, name = np.asarray(x), path
-    if not jnp.issubdtype(x.dtype, jnp.number) and x.dtype != bool:
+    check_reachable(path, x)
+    name, dtype = path, x.dtype.newbyteorder("=")
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") or dtype.itemsize > 8:
         raise TypeError(
-            f"Cannot save {path!r}: its dtype {x.dtype} is no number. Convert or drop it."
+            f"Cannot save {path!r}: its dtype {dtype} is no number of at most 64 bits. "
+            "Convert or drop it."
         )
-    x = np.asarray(x, x.dtype.newbyteorder("="), order="C")
     while name in tensors or name in ("", "__metadata__"):  # Keys may hold slashes themselves.
         name += "'"
-    is_common = x.dtype.kind in "biu" or x.dtype.name in (
-        "float16",
-        "float32",
-        "float64",
-        "bfloat16",
-    )
-    tensors[name] = x if is_common else x.view(f"uint{8 * x.dtype.itemsize}")
+    is_common = dtype.kind in "biu" or dtype.name in ("float16", "float32", "float64", "bfloat16")
+    tensors[name] = Stored(x, CODES[dtype] if is_common else f"U{8 * dtype.itemsize}")
     return ["array", [name, x.dtype.name]]
 
 
-def describe(node: Any, path: str, tensors: dict[str, np.ndarray]) -> list[Any]:
+def describe(node: Any, path: str, tensors: dict[str, Stored]) -> list[Any]:
     """The structure of `node`. Its arrays are added to `tensors`."""
 
     def child(key: Any, value: Any) -> list[Any]:
         if not isinstance(key, str | int):
             raise TypeError(f"Cannot save {path!r}: its key {key!r} is no str or int. Convert it.")
-        return describe(value, f"{path}/{key}" if path else str(key), tensors)
+        return describe(value, _join(path, key), tensors)
 
     if isinstance(node, QTensor):
         fields = {"format": dataclasses.astuple(node.format), "dtype": np.dtype(node.dtype).name}
@@ -72,55 +74,47 @@ def describe(node: Any, path: str, tensors: dict[str, np.ndarray]) -> list[Any]:
     )
 
 
-def to_device(x: np.ndarray) -> Any:
-    """A JAX array, unless JAX would narrow its 64 bits."""
-    return jnp.asarray(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
+def _on_disk(node: Any, checkpoint: Checkpoint) -> Any:
+    """The Entry, or the QTensor of them, that `node` describes."""
+    path, entries = checkpoint.path, checkpoint.entries
+    match node:
+        case ["value", None]:
+            return None
+        case ["array", [str(name), str(dtype)]]:
+            if name not in entries or entries[name].dtype.itemsize != np.dtype(dtype).itemsize:
+                refuse(path, name, f"it is missing, or is not {dtype}. Save the file again.")
+            return entries[name].view(dtype)
+        case ["qtensor", {"format": [element, block, scale], "values": [_, [name, _]]} as fields]:
+            format = Format(element, tuple(block) if isinstance(block, list) else block, scale)
+            values, scales, outer = (_on_disk(fields[leaf], checkpoint) for leaf in _LEAVES)
+            rest = fields["axis"], np.dtype(fields["dtype"]), fields["pad"], fields["cross_axis"]
+            q = QTensor(values, scales, outer, format, *rest)
+            if format.scale == "e4m3" and outer is None:
+                refuse(path, name, "its tensor scale is missing. Save the file again.")
+            if problem := misfit(q, "Save the file again."):
+                refuse(path, name, problem)
+            return q
+    raise ValueError(f"The metadata of {path} is damaged at {str(node)[:200]}. Save it again.")
 
 
-def checked(q: QTensor, path: pathlib.Path, name: str) -> QTensor:
-    """`q`, once its leaves are seen to fit each other."""
-    dtypes = element_of(q.format).storage, SCALE_DTYPES[q.format.scale]
-    if (q.values.dtype, q.scales.dtype) != dtypes or not q.scales.ndim == q.ndim >= -q.axis > 0:
-        found = (f"{x.dtype}{list(x.shape)}" for x in (q.values, q.scales))
-        refuse(path, name, f"values and scales of {' and '.join(found)} are no {q.format} tensor.")
-    blocks = tuple(map(ceil_div, q.shape, blocks_of(q)))
-    broadcasts = [q.tensor_scale] if q.format.scale == "e4m3" else []
-    if q.format.block == "tensor":
-        broadcasts += [q.scales]
-    elif q.scales.shape != blocks and q.size:
-        refuse(
-            path,
-            name,
-            f"{q.format} {q.shape} needs scales of shape {blocks}, not {q.scales.shape}.",
-        )
-    for x in broadcasts:
-        if (
-            x is None
-            or x.ndim != q.ndim
-            or any(n not in (1, m) for n, m in zip(x.shape, blocks, strict=True))
-        ):
-            refuse(path, name, f"its tensor scale is missing, or does not fit the shape {q.shape}.")
-    return q
-
-
-def rebuild(node: Any, path: pathlib.Path, entries: Mapping[str, Entry]) -> Any:
+def rebuild(
+    node: Any, path: str, checkpoint: Checkpoint, shardings: placing.Shardings | None
+) -> Any:
     """Inverts `describe`."""
+
+    def child(key: Any, value: Any) -> Any:
+        return rebuild(value, _join(path, key), checkpoint, shardings)
+
     match node:
         case ["value", value]:
             return value
         case ["list" | "tuple" as kind, [*items]]:
-            return (list if kind == "list" else tuple)(rebuild(x, path, entries) for x in items)
+            return (list if kind == "list" else tuple)(child(i, x) for i, x in enumerate(items))
         case ["dict", [*pairs]]:
-            return {key: rebuild(value, path, entries) for key, value in pairs}
+            return {key: child(key, value) for key, value in pairs}
         case ["key", [str(impl), data]]:
-            return jax.random.wrap_key_data(rebuild(data, path, entries), impl=impl)
-        case ["array", [str(name), str(dtype)]]:
-            if name not in entries or entries[name].dtype.itemsize != np.dtype(dtype).itemsize:
-                refuse(path, name, f"it is missing, or is not {dtype}. Save the file again.")
-            return to_device(entries[name].read().view(dtype))
-        case ["qtensor", {"format": [element, block, scale], "values": [_, [name, _]]} as fields]:
-            format = Format(element, tuple(block) if isinstance(block, list) else block, scale)
-            values, scales, outer = (rebuild(fields[leaf], path, entries) for leaf in _LEAVES)
-            rest = fields["axis"], np.dtype(fields["dtype"]), fields["pad"], fields["cross_axis"]
-            return checked(QTensor(values, scales, outer, format, *rest), path, name)
-    raise ValueError(f"The metadata of {path} is damaged at {str(node)[:200]}. Save it again.")
+            x = _on_disk(data, checkpoint)
+            data = placing.read(path, x, placing.sharding_for(shardings, path, x.shape[:-1]))
+            return jax.random.wrap_key_data(data, impl=impl)
+    x = _on_disk(node, checkpoint)
+    return placing.read(path, x, placing.sharding_for(shardings, path, x.shape))

@@ -22,7 +22,10 @@ NAMES = {
     "float32": "F32",
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
+    "float8_e8m0fnu": "F8_E8M0",
+    "int8": "I8",
     "int32": "I32",
+    "uint32": "U32",
 }
 
 

@@ -1,0 +1,240 @@
+"""The quantization schemes that `load` knows: what their configs say, and their tensors' names."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from mxfp._checkpoints.folders import Checkpoint
+from mxfp._checkpoints.tensors import parse_json
+
+REMEDY = "Use a checkpoint in floats, fp8, MXFP8, MXFP6, MXFP4 or NVFP4."
+# What a config may hold: for each key, a set of values, the rules of a table, or a test.
+Rules: TypeAlias = Mapping[str, Any]
+
+
+class Layout(NamedTuple):
+    """The endings that the names of one weight's tensors have."""
+
+    values: str
+    scales: str
+    loaded_as: str
+    tensor_scale: str | None = None
+    divides: bool = False  # By the tensor scale.
+    may_be_transposed: bool = False  # It is [in, out] in some models, as in Llama 4's experts.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    name: str
+    methods: tuple[str, ...]
+    rules: Rules
+    layouts: tuple[Layout, ...]
+
+
+def _anything(_: Any) -> bool:
+    return True
+
+
+def _free(keys: str) -> dict[str, Callable[[Any], bool]]:
+    """Keys that do not change what a weight's bytes stand for, or that `StatedBlocks` reads."""
+    return dict.fromkeys(keys.split(), _anything)
+
+
+_COMMON = _free(
+    "quant_method dequantize ignore ignored_layers modules_to_convert modules_to_not_convert "
+    "exclude_modules activation_scheme kv_cache_scheme kv_cache_quant_algo version"
+)
+_WEIGHTS = {
+    "type": {"float"},
+    "num_bits": {4, 6, 8},
+    "symmetric": {True},
+    "actorder": {"weight", "static"},  # The other orders permute the columns.
+    "strategy": {"tensor", "channel", "group", "tensor_group", "block"},
+    **_free("group_size block_structure dynamic observer observer_kwargs scale_dtype zp_dtype"),
+}
+_PACKINGS = {"float-quantized", "naive-quantized", "mxfp8-quantized", "dense"} | {
+    f"{name}-pack-quantized" for name in ("nvfp4", "mxfp4", "mxfp6")
+}
+_GROUP = {"weights": _WEIGHTS, "format": _PACKINGS}
+_GROUPS = {"*": _GROUP | _free("targets input_activations output_activations")}
+_ALGORITHMS = {
+    "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8", "MXFP4",
+    "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION",
+}  # fmt: skip
+_ALGORITHM = {"quant_algo": _ALGORITHMS, "group_size": _anything}
+
+_PLAIN = Layout("weight", "weight_scale", "weight")
+_INVERSE = Layout("", "_scale_inv", "")  # The scale multiplies, despite its name.
+
+SCHEMES = (
+    Scheme(
+        "fp8",
+        ("fp8", "mxfp8"),
+        _COMMON
+        | _free("weight_block_size weight_per_tensor act_per_tensor block_size_out block_size_in")
+        | _free("qscheme_act qdynamic_act is_checkpoint_fp8_serialized")
+        | {
+            "fmt": {"e4m3", "e5m2"},
+            "scale_fmt": {"float", "ue8m0"},
+            "expert_dtype": {"fp8", "fp4"},
+            "store_dtype": {"fp8", "mxfp4"},
+            "qformat_weight": {"fp8_e4m3"},
+            "qscheme_weight": {"TENSOR", "BLOCK"},
+        },
+        (
+            _INVERSE,
+            _PLAIN,
+            Layout(".weight", ".scale", ".weight"),  # DeepSeek-V4
+            Layout("weight", "qscale_weight", "weight"),  # Mistral
+        ),
+    ),
+    Scheme(
+        "gpt-oss",
+        ("mxfp4",),
+        _COMMON,
+        (Layout("_blocks", "_scales", ""), Layout(".blocks", ".scales", ""), _PLAIN),
+    ),
+    Scheme(
+        "ModelOpt",
+        ("modelopt",),
+        _COMMON
+        | _ALGORITHM
+        | _free("producer kv_cache_quantized_layers kv_cache_schema_version")
+        | _free("kv_cache_deployment_supported")
+        | {"config_groups": _GROUPS, "quantized_layers": {"*": _ALGORITHM}},
+        (
+            Layout("weight", "weight_scale", "weight", "weight_scale_2"),
+            Layout("", "_weight_scale", "", "_weight_scale_2", may_be_transposed=True),
+            _INVERSE,
+        ),
+    ),
+    Scheme(
+        "compressed-tensors",
+        ("compressed-tensors",),
+        _COMMON
+        | _free("quantization_status global_compression_ratio moe_sparsity_config")
+        | _free("run_compressed use_optimized_inference")
+        | {
+            "config_groups": _GROUPS,
+            "format": _PACKINGS | {"mixed-precision"},
+            "sparsity_config": lambda table: (
+                isinstance(table, dict) and table.get("format") == "dense"
+            ),
+        },
+        (
+            Layout("weight_packed", "weight_scale", "weight", "weight_global_scale", divides=True),
+            _PLAIN,
+            _INVERSE,
+        ),
+    ),
+)
+# A file without a config can be told by its tensors alone. Fuller layouts come first.
+UNNAMED = Scheme(
+    "unnamed",
+    (),
+    {key: rule for scheme in SCHEMES for key, rule in scheme.rules.items()},
+    tuple(sorted((x for s in SCHEMES for x in s.layouts), key=lambda x: not x.tensor_scale)),
+)
+# Parts of tensors' names that give away a scheme which we cannot read.
+FOREIGN = {
+    "qweight|qzeros": "GPTQ or AWQ",
+    "absmax|SCB": "bitsandbytes",
+    "weight_zero_point": "one with zero points",
+    "weight_g_idx": "one with reordered columns",
+    "bitmask": "a sparse one of compressed-tensors",
+    "_?pre_quant_scale|svdquant_lora_a": "ModelOpt's AWQ or SVDQuant",
+    "comfy_quant|scaled_fp8": "ComfyUI's",
+}
+# What may stand beside a quantized weight: its bias, and static scales of activations and caches.
+COMPANION = re.compile(
+    r".*bias|weight_shape|qscale_act|"
+    r"(input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)"
+)
+
+
+def _breaches(settings: Any, rule: Any, key: str) -> Iterator[str]:
+    """The settings that `rule` does not allow. An empty one asks for nothing."""
+    if isinstance(rule, Mapping) and isinstance(settings, Mapping):
+        for name, value in settings.items():
+            inner = rule.get(name, rule.get("*"))
+            if value or (name == "symmetric" and value is not None):
+                yield from _breaches(value, inner, f"{key}.{name}".removeprefix("."))
+    elif not (rule(settings) if callable(rule) else isinstance(rule, set) and settings in [*rule]):
+        yield f"{key}={settings!r:.80}"
+
+
+def _stated(checkpoint: Checkpoint) -> tuple[str, Any]:
+    """The file that says how the checkpoint is quantized, and what it says."""
+    config = checkpoint.configs.get("config.json", {})
+    for table in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if isinstance(table, dict) and table.get(key):
+                return "config.json", table[key]
+    for name in ("hf_quant_config.json", "params.json"):  # ModelOpt's, and Mistral's.
+        if settings := checkpoint.configs.get(name, {}).get("quantization"):
+            return name, settings
+    text = checkpoint.metadata.get("quantization_config", "{}")
+    return "its metadata", parse_json(text, f"The metadata of {checkpoint.path} is damaged")
+
+
+def _method(settings: Mapping[str, Any]) -> str | None:
+    marks = {"quant_algo": "modelopt", "qformat_weight": "fp8", "bits": "MLX"}
+    return settings.get("quant_method") or next((marks[k] for k in marks if k in settings), None)
+
+
+def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
+    """The scheme that accounts for every key of the checkpoint's settings, and those settings."""
+    source, settings = _stated(checkpoint)
+
+    def refuse(problem: str) -> NoReturn:
+        raise ValueError(f"Cannot load {checkpoint.path}: {problem} {REMEDY}")
+
+    if "_quantization_metadata" in checkpoint.metadata:
+        refuse("its quantization scheme (ComfyUI's) is unknown.")
+    if not isinstance(settings, Mapping):
+        refuse(f"{source} gives the unknown quantization scheme {settings!r}.")
+    method = _method(settings)
+    scheme = next((s for s in SCHEMES if method in s.methods), None) if method else UNNAMED
+    if scheme is None:
+        refuse(f"its quantization scheme ({method}), from {source}, is unknown.")
+    if breaches := list(_breaches(settings, scheme.rules, "")):
+        refuse(
+            f"{source} asks for a variant of the {scheme.name} scheme that is unknown: "
+            f"{', '.join(breaches[:4])}. If that has no bearing on the weights, remove it."
+        )
+    return scheme, settings
+
+
+class StatedBlocks:
+    """The blocks that a config names, as (rows, columns)."""
+
+    def __init__(self, settings: Mapping[str, Any]):
+        mistral = [settings.get("block_size_out"), settings.get("block_size_in")]
+        whole = settings.get("weight_block_size") or (all(mistral) and mistral)
+        self.all = [self._parse(whole)] if whole else []
+        if "quant_algo" in settings and (size := settings.get("group_size")):
+            self.all += [self._parse([size, size])] * ("FP8_" in str(settings["quant_algo"]))
+        self._by_target: dict[str, tuple[int, int]] = {}
+        for group in (settings.get("config_groups") or {}).values():
+            weights = (group or {}).get("weights") or {}
+            size = weights.get("group_size")
+            if block := weights.get("block_structure") or (size and size != -1 and [1, size]):
+                self.all.append(self._parse(block))
+                self._by_target |= dict.fromkeys(group.get("targets") or (), self.all[-1])
+        self._patterns = [target for target in self._by_target if target.startswith("re:")]
+
+    @staticmethod
+    def _parse(block: Any) -> tuple[int, int]:
+        text = block if isinstance(block, str) else repr(block)  # compressed-tensors has "8x8" too.
+        if not (match := re.fullmatch(r"\[?([1-9]\d*)(?:\.0)?(?:x|, )([1-9]\d*)(?:\.0)?\]?", text)):
+            raise ValueError(
+                f"The config gives the block {block!r}, which is not two positive integers. "
+                "Correct it, or get the config again."
+            )
+        return int(match[1]), int(match[2])
+
+    def of(self, module: str) -> tuple[int, int] | None:
+        """The block of the group that targets `module` by its name."""
+        matches = (t for t in self._patterns if re.match(t.removeprefix("re:"), module))
+        return self._by_target.get(module) or self._by_target.get(next(matches, ""))
