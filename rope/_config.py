@@ -1,17 +1,17 @@
 """Reads a Hugging Face config, in any of its spellings, into `Rope`'s arguments."""
 
 import dataclasses
-import json
-import os
-import pathlib
 import warnings
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
+from mxfp._checkpoints.configs import as_config
 from mxfp._numerics.formats import check_name
 from mxfp.rope import _schemes
 from mxfp.rope._families import FAMILIES, FULL, UNKNOWN, Config, Family
 from mxfp.rope._schemes import Scheme, check_positive
+from mxfp.rope._unapplied import unapplied
 
 Arguments = tuple[int, float, str, Scheme | None, str | None]
 
@@ -37,35 +37,8 @@ _UNSUPPORTED = {
     "short_mscale": "an amplitude that depends on the length. Build a Rope by hand",
     "long_mscale": "an amplitude that depends on the length. Build a Rope by hand",
 }
-_KNOWN_KEYS = {"type", "rope_type", "rope_theta"} | {
-    field.name for scheme in _SCHEMES.values() for field in dataclasses.fields(scheme)
-}
+_AXES_KEYS = ("mrope_section", "mrope_interleaved")
 _ORIGINAL, _MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
-
-
-def _load(config: Any) -> Mapping[str, Any]:
-    if isinstance(config, str | os.PathLike):
-        path = pathlib.Path(config)
-        path = path / "config.json" if path.is_dir() else path
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"There is no file {str(path)!r}. Pass a config.json or its folder; "
-                "download a hub model's with huggingface_hub.hf_hub_download."
-            )
-        try:
-            config = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not JSON ({error}). Pass a config.json.") from error
-    elif hasattr(config, "to_dict"):
-        config = config.to_dict()
-    elif not isinstance(config, Mapping) and hasattr(config, "__dict__"):
-        config = vars(config)
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            f"The config is a {type(config).__name__}, not a table of settings. "
-            "Pass a dict, a config object, a config.json or its folder."
-        )
-    return config
 
 
 def _without_nulls(config: Mapping[str, Any]) -> Config:
@@ -73,7 +46,7 @@ def _without_nulls(config: Mapping[str, Any]) -> Config:
 
 
 def _text_config(config: Any) -> Config:
-    config = _without_nulls(_load(config))
+    config = _without_nulls(as_config(config))
     if "text_config" in config:
         return {"model_type": config.get("model_type")} | _text_config(config["text_config"])
     return {new: config[old] for old, new in _OLD_NAMES.items() if old in config} | config
@@ -89,15 +62,31 @@ def _number(config: Config, key: str) -> float:
     return config[key]
 
 
-def _parameters_by_layer(config: Config, family: Family) -> Mapping[Any, Any]:
-    """The RoPE parameters of each layer type, or of None if all layers share them."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+def _split_by_layer(config: Config, family: Family, given: Any) -> Mapping[Any, Any]:
     if not isinstance(given, Mapping):
         raise ValueError(f"The config's RoPE parameters are {given!r}, not a dict. Correct them.")
     if any(isinstance(value, Mapping) for value in given.values()):
         return {k: v for k, v in given.items() if isinstance(v, Mapping | None)}
     flat = _without_nulls(given)
     return family.by_layer(config, flat) if family.by_layer else {None: flat}
+
+
+def _parameters_by_layer(config: Config, family: Family, newer: Any) -> Mapping[Any, Any]:
+    """The RoPE parameters of each layer type, or of None if all layers share them.
+
+    `rope_scaling` gives the scheme. Users add it to configs that have theta in the `newer` table.
+    """
+    older = config.get("rope_scaling")
+    by_layer = _split_by_layer(config, family, older or config.get("rope_parameters") or {})
+    if not (older and newer):
+        return by_layer
+    bases, merged = _split_by_layer(config, family, newer), {}
+    for layer in bases if None in by_layer else by_layer:
+        own, base = by_layer.get(layer, by_layer.get(None)), bases.get(layer, bases.get(None)) or {}
+        stated = _without_nulls(older.get(layer) or older)
+        kept = {"rope_theta", "partial_rotary_factor"} - stated.keys()
+        merged[layer] = own if own is None else {**own, **{k: base[k] for k in kept & base.keys()}}
+    return merged
 
 
 def _head_dim(config: Config, family: Family, layer_type: str | None) -> float:
@@ -114,9 +103,14 @@ def _head_dim(config: Config, family: Family, layer_type: str | None) -> float:
     return _number(config, "hidden_size") // _number(config, "num_attention_heads")
 
 
-def _scheme_name(config: Config, parameters: Config) -> str:
+def _current_name(config: Config, name: Any) -> Any:
+    is_longrope = name == "su" or (name == "yarn" and config["model_type"] == "phi3")
+    return "longrope" if is_longrope else name
+
+
+def _scheme_name(config: Config, family: Family, parameters: Config) -> str:
     for key, meaning in _UNSUPPORTED.items():
-        if key in parameters:
+        if key in parameters and not (family.multi_axis and key in _AXES_KEYS):
             raise ValueError(
                 f"The config's {key}={parameters[key]!r} is not supported: it asks for {meaning}."
             )
@@ -124,9 +118,7 @@ def _scheme_name(config: Config, parameters: Config) -> str:
         raise ValueError(
             f"The config's RoPE has a factor, but no scheme: {parameters}. Add a rope_type."
         )
-    name = parameters.get("rope_type", parameters.get("type", "default"))
-    if name == "su" or (name == "yarn" and config["model_type"] == "phi3"):
-        return "longrope"
+    name = _current_name(config, parameters.get("rope_type", parameters.get("type", "default")))
     check_name("RoPE scheme", name, _SCHEMES)
     return str(name)
 
@@ -155,9 +147,10 @@ def _scaling(name: str, values: Config, latent: bool) -> Scheme | None:
 
 def _read_layer(
     config: Config, family: Family, layer_type: str | None, parameters: Config, layout: str
-) -> Arguments:
+) -> tuple[Arguments, Config]:
+    """The arguments of a layer's `Rope`, and the settings that they carry out."""
     parameters = _without_nulls(parameters)
-    name = _scheme_name(config, parameters)
+    name = _scheme_name(config, family, parameters)
     defaults = {"rope_theta": family.theta, "partial_rotary_factor": family.fraction or 1.0}
     latent = family.latent or (family is UNKNOWN and "qk_rope_head_dim" in config)
     if latent:
@@ -175,13 +168,18 @@ def _read_layer(
     is_whole = latent or name == "proportional" or (name == "default" and not family.fraction)
     dim = int(head_dim * (1 if is_whole else _number(values, "partial_rotary_factor")))
     partial = "last" if latent else "first" if dim < head_dim else None
-    return (
-        dim,
-        float(_number(values, "rope_theta")),
-        layout,
-        _scaling(name, values, latent),
-        partial,
-    )
+    theta, scaling = float(_number(values, "rope_theta")), _scaling(name, values, latent)
+    fields = [field.name for field in dataclasses.fields(_SCHEMES[name])]
+    in_force: Config = {"factor": 1, "attention_factor": 1, "partial_rotary_factor": 1}
+    fields += [_MAXIMUM, _ORIGINAL] + ["partial_rotary_factor"] * (latent or not is_whole)
+    in_force |= {key: values[key] for key in ("rope_theta", *fields) if key in values}
+    in_force |= {"rotary_dim": dim, "rope_interleave": layout != "half"}
+    in_force |= {
+        key: parameters[key]
+        for key in ("rope_type", "type")
+        if _current_name(config, parameters.get(key)) == name
+    }
+    return (dim, theta, layout, scaling, partial), in_force
 
 
 def _check_layer_type(config: Config, layer_type: str) -> None:
@@ -192,8 +190,36 @@ def _check_layer_type(config: Config, layer_type: str) -> None:
         raise ValueError(f"This model's {layer_type} layers have no RoPE. Do not rotate in them.")
 
 
+def _warn_of_unapplied(
+    source: Mapping[str, Any],
+    config: Config,
+    family: Family,
+    layer_type: str | None,
+    in_force: list[Config],
+) -> None:
+    moot = list(_AXES_KEYS) if family.multi_axis else []
+    flags = zip_longest(config.get("layer_types", ()), config.get("no_rope_layers", ()))
+    if "no_rope_layers" in config and all(
+        rotates != 0 for name, rotates in flags if layer_type is None or name in (None, layer_type)
+    ):
+        moot += ["no_rope_layers", "no_rope_layer_interval"]
+    if source.get("text_config") is not None:
+        source = {**source, "text_config": as_config(source["text_config"])}
+    default = family.defaults.get("rope_parameters")
+    if default and config["rope_parameters"] is default and not config.get("rope_scaling"):
+        source = {**source, "rope_parameters": default}
+    if paths := unapplied(source, [*in_force, {"rope_type": "default", "type": "default"}], moot):
+        warnings.warn(
+            f"Rope does not apply the config's {', '.join(paths)}. If the model uses "
+            "that, as some do to scale their queries, apply it yourself.",
+            stacklevel=4,
+        )
+
+
 def read(source: Any, layer_type: str | None, layout: str | None) -> Arguments:
+    source = as_config(source)
     config = {"model_type": None} | _text_config(source)
+    newer = config.get("rope_parameters")
     family = FAMILIES.get(str(config["model_type"]).removesuffix("_text"), UNKNOWN)
     config = _without_nulls(family.defaults) | config
     if config.get("alibi"):
@@ -206,26 +232,18 @@ def read(source: Any, layer_type: str | None, layout: str | None) -> Arguments:
             "channels are paired. Pass layout='half' (as rotate_half does), 'interleaved' "
             "(neighbours) or 'interleaved_to_half'."
         )
-    by_layer = _parameters_by_layer(config, family)
+    by_layer = every_layer = _parameters_by_layer(config, family, newer)
     if layer_type is not None and None in by_layer:
         _check_layer_type(config, layer_type)
     elif layer_type is not None:
         check_name("layer type", layer_type, by_layer)
         by_layer = {layer_type: by_layer[layer_type]}
-    if (
-        unknown := {key for p in by_layer.values() for key in p or ()}
-        - _KNOWN_KEYS
-        - _UNSUPPORTED.keys()
-    ):
-        warnings.warn(
-            f"Rope does not apply the config's {', '.join(sorted(unknown))}. If the model uses "
-            "that, as some do to scale their queries, apply it yourself.",
-            stacklevel=3,
-        )
-    found = {
-        None if parameters is None else _read_layer(config, family, name, parameters, layout)
+    layers = {
+        name: _read_layer(config, family, name, parameters, layout)
         for name, parameters in by_layer.items()
+        if parameters is not None
     }
+    found = {layers[name][0] if name in layers else None for name in by_layer}
     found -= {None} if layer_type is None else set()
     if len(found) > 1:
         raise ValueError(
@@ -233,4 +251,11 @@ def read(source: Any, layer_type: str | None, layout: str | None) -> Arguments:
         )
     if (arguments := found.pop()) is None:
         raise ValueError(f"This model's {layer_type} layers have no RoPE. Do not rotate in them.")
+    in_force = [settings for _, settings in layers.values()]
+    in_force += [  # The layer types that were not asked for have Ropes of their own.
+        {"rope_theta": config.get("rope_theta")} | p
+        for name, p in every_layer.items()
+        if name not in layers and p is not None
+    ]
+    _warn_of_unapplied(source, config, family, layer_type, in_force)
     return arguments

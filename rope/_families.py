@@ -15,6 +15,7 @@ class Family:
     Attributes:
       fraction: the default share of a head that rotates; None if the model rotates it all.
       latent: it has multi-head latent attention, which rotates a head's last channels.
+      multi_axis: its positions have several axes, which for text are equal and so give plain RoPE.
       defaults: for other top-level keys.
       by_layer: turns a config and its flat RoPE parameters into those of each layer type.
     """
@@ -24,6 +25,7 @@ class Family:
     head_dim: int | None = None
     fraction: float | None = None
     latent: bool = False
+    multi_axis: bool = False
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     by_layer: Callable[[Config, Config], Mapping[str, Config | None]] | None = None
 
@@ -104,7 +106,8 @@ FAMILIES = {
     "qwen2": Family(_HALF),
     "qwen2_moe": Family(_HALF),
     "qwen3": Family(_HALF, head_dim=128),
-    "qwen3_5": Family(_HALF, head_dim=256, fraction=0.25),
+    "qwen3_5": Family(_HALF, head_dim=256, fraction=0.25, multi_axis=True),
+    "qwen3_5_moe": Family(_HALF, head_dim=256, fraction=0.25, multi_axis=True),
     "qwen3_moe": Family(_HALF),
     "qwen3_next": Family(_HALF, head_dim=256, fraction=0.25),
     "roformer": Family(_NEIGHBOURS),

@@ -1,6 +1,9 @@
+import itertools
 import json
 import pathlib
+import re
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -40,6 +43,7 @@ def test_every_source_reads_alike(tmp_path):
     assert {Rope.from_config(source) for source in sources} == {Rope(64)}
 
 
+@pytest.mark.filterwarnings("ignore:Rope does not apply")
 def test_which_spelling_wins():
     yarn = {
         "rope_type": "yarn",
@@ -66,6 +70,69 @@ def test_a_key_that_is_not_applied_is_named():
     with pytest.warns(UserWarning, match="llama_4_scaling_beta") as caught:
         Rope.from_config({"model_type": "ministral3"})
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("settings", "path"),
+    [
+        ({"model_type": "new", "swa_rope_theta": 5e4}, "swa_rope_theta"),
+        ({"model_type": "new", "rope_ratio": 500}, "rope_ratio"),
+        ({"model_type": "new", "attn_config": {"rope_theta": 5e5}}, "attn_config.rope_theta"),
+        ({"blocks": [{}, {"rotary_base": 7}]}, "blocks.1.rotary_base"),
+        ({"text_config": LLAMA, "rope_theta": 5e5}, "rope_theta"),
+        (
+            {"text_config": types.SimpleNamespace(**LLAMA, use_dynamic_ntk=True)},
+            "text_config.use_dynamic_ntk",
+        ),
+        ({"use_rope": False}, "use_rope"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"rope_scaling": {"type": "default", "factor": 4}}, "rope_scaling.factor"),
+        ({"rope_theta": 5, "rope_parameters": {"rope_theta": 6}}, "rope_theta"),
+    ],
+)
+def test_it_warns_wherever_the_key_stands(settings, path):
+    with pytest.warns(UserWarning, match=f"config's {path}\\. "):
+        Rope.from_config(LLAMA | settings, layout="half")
+
+
+def test_real_configs_warn_only_of_what_is_not_applied():
+    warned = set()
+    for case in INDEX["cases"].values():
+        for config, layer in itertools.product((case["old"], case["new"]), case["layers"]):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                Rope.from_config(config, layer)
+            for warning in caught:
+                paths = re.search(r"config's (.*?)\. If", str(warning.message))[1].split(", ")
+                warned |= {(config["model_type"], path.rpartition(".")[2]) for path in paths}
+    assert warned == {
+        ("llama", "partial_rotary_factor"),
+        ("minimax_m3_vl_text", "rotary_dim"),
+        ("ministral3", "llama_4_scaling_beta"),
+        ("mistral4", "llama_4_scaling_beta"),
+    }
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheme_added_to_a_config_keeps_its_theta():
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
+    config = LLAMA | {"rope_scaling": yarn, "rope_interleaved": False}
+    flat = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    assert Rope.from_config(config | flat) == Rope(64, 1e6, scaling=Yarn(4, 1024))
+    nested = {"full_attention": {"rope_theta": 7}, "sliding_attention": {"rope_theta": 8}}
+    config |= {"model_type": "gemma3_text", "rope_parameters": nested}
+    assert Rope.from_config(config, "full_attention") == Rope(64, 7, scaling=Yarn(4, 1024))
+    assert Rope.from_config(config, "sliding_attention") == Rope(64, 8)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_qwen3_5_rotates_text_plainly(family):
+    parameters = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    config = {"text_config": {"model_type": family, "rope_parameters": parameters}}
+    assert Rope.from_config(config) == Rope(64, 1e7, partial="first")
 
 
 @pytest.mark.parametrize(
