@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import mxfp
 
-DEVICES = ["NVIDIA H100", "NVIDIA B200", "NVIDIA L40S", "NVIDIA A100", "TPU v6e", "cpu"]
+DEVICES = ["NVIDIA H100", "NVIDIA B200", "NVIDIA L40S", "NVIDIA A100", "TPU7x", "TPU v6e", "cpu"]
 
 
 def route_table() -> str:

@@ -1,7 +1,9 @@
 """Trains a small byte-level transformer in bf16 and in quantized recipes, and plots the loss."""
 
 import argparse
+import contextlib
 import dataclasses
+import math
 import pathlib
 import sysconfig
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ import numpy as np
 import optax
 import tqdm
 from flax import nnx
+from jax import P
 
 import mxfp
 
@@ -122,8 +125,41 @@ def split_windows(text: bytes, size: Size) -> tuple[np.ndarray, np.ndarray]:
     return windows[held_out:], windows[:held_out].reshape(-1, size.batch, span)
 
 
+def mesh_shape(text: str) -> tuple[int, int]:
+    data, model = map(int, text.split("x"))
+    if min(data, model) < 1:
+        raise ValueError(text)
+    return data, model
+
+
+def make_mesh(shape: tuple[int, int], size: Size) -> jax.sharding.Mesh:
+    if math.prod(shape) > jax.device_count():
+        raise ValueError(
+            f"it needs {math.prod(shape)} devices, but there are {jax.device_count()}. "
+            "On a CPU, set JAX_NUM_CPU_DEVICES."
+        )
+    if size.batch % shape[0] or size.width % math.lcm(*shape) or size.hidden % shape[1]:
+        raise ValueError(
+            f"its sizes must divide the batch of {size.batch}, the width of {size.width} and the "
+            f"hidden size of {size.hidden}."
+        )
+    return jax.make_mesh(shape, ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+
+
+def shard(model: Transformer) -> None:
+    """FSDP over the mesh axis "data", and tensor parallelism over "model"."""
+    for block in model.blocks.layers:
+        for layer, spec in (
+            *((layer, P("data", "model")) for layer in (block.qkv, block.up)),
+            *((layer, P("model", "data")) for layer in (block.out, block.down)),
+        ):
+            layer.kernel.set_value(jax.device_put(layer.kernel[...], spec))
+
+
 def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.ndarray) -> Run:
     model = Transformer(size, nnx.Rngs(seed))
+    if is_on_mesh := not jax.sharding.get_abstract_mesh().empty:
+        shard(model)
     if recipe != "bf16":  # The only difference between the runs.
         model = mxfp.quantize_model(model, rules_for(recipe, size.layers))
     schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, size.steps // 10, size.steps, 1e-4)
@@ -138,15 +174,18 @@ def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.
         optimizer.update(model, gradients)
         return loss
 
+    def place(batch: np.ndarray) -> jax.Array:
+        return jax.device_put(batch, P("data") if is_on_mesh else None)
+
     order = np.resize(
         np.random.default_rng(seed).permutation(len(windows)), (size.steps, size.batch)
     )
     losses = []
     for indices in (bar := tqdm.tqdm(order, f"{recipe}, seed {seed}", disable=None)):
-        losses.append(float(step(model, optimizer, windows[indices])))
+        losses.append(float(step(model, optimizer, place(windows[indices]))))
         bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     evaluate = nnx.jit(loss_of)
-    return Run(losses, float(np.mean([evaluate(model, batch) for batch in held_out])))
+    return Run(losses, float(np.mean([evaluate(model, place(batch)) for batch in held_out])))
 
 
 def plot(runs: Mapping[str, Run], path: pathlib.Path) -> None:
@@ -183,6 +222,14 @@ def main() -> None:
     parser.add_argument(
         "--bf16-seeds", type=int, default=1, help="more show the spread between runs"
     )
+    parser.add_argument(
+        "--mesh",
+        type=mesh_shape,
+        nargs="?",
+        const=(jax.device_count(), 1),
+        metavar="DATAxMODEL",
+        help="FSDP times tensor parallelism, such as 4x2; without a value, FSDP on all devices",
+    )
     parser.add_argument("--plot", type=pathlib.Path, default="loss.png", metavar="FILE")
     arguments = parser.parse_args()
     size = SIZES[arguments.size]
@@ -199,13 +246,18 @@ def main() -> None:
         )
     except (OSError, ValueError) as error:
         parser.error(f"cannot train on {arguments.text}: {error}")
+    try:
+        mesh = arguments.mesh and make_mesh(arguments.mesh, size)
+    except ValueError as error:
+        parser.error("cannot train on a mesh of {}x{}: ".format(*arguments.mesh) + str(error))
 
     jobs = [("bf16", seed) for seed in range(arguments.bf16_seeds)] + [
         (r, 0) for r in arguments.recipes
     ]
     runs: dict[str, Run] = {}
     for recipe, seed in jobs:
-        runs[name := f"{recipe}, seed {seed}"] = run = train(recipe, seed, size, *data)
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            runs[name := f"{recipe}, seed {seed}"] = run = train(recipe, seed, size, *data)
         excess = run.held_out_loss / runs["bf16, seed 0"].held_out_loss - 1
         print(f"{name}: held-out loss {run.held_out_loss:.4f} ({excess:+.2%})")
     plot(runs, arguments.plot)

@@ -55,10 +55,11 @@ def _total(compiled, cost):
 
 
 def matmul_flops(compiled):
-    """Less those of Hadamard transforms, which multiply by a constant as part of quantizing."""
+    """Less those of Hadamard transforms, which are part of quantizing."""
 
     def cost(instruction, neighbours):
-        if instruction.operation != "dot" or "constant" in instruction.operands[1]:
+        is_quantizing = re.search(r"/quantize_(lhs|rhs|cotangent)/", instruction.attributes)
+        if instruction.operation != "dot" or is_quantizing:
             return 0
         axes = re.search(r"lhs_contracting_dims=\{([\d,]*)\}", instruction.attributes)[1]
         lhs = np.array(neighbours[instruction.operands[0]].shapes[0], int)

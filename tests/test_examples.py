@@ -91,6 +91,21 @@ def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):
     assert "it has 5 bytes" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 8, reason="it needs 8 devices")
+def test_train_lm_on_a_mesh_follows_one_device(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(train_lm.SIZES, "small", train_lm.Size(32, 32, 1, 4, 16, 10, 1))
+    (text := tmp_path / "text").write_text("some words " * 99)
+    arguments = "--text", text, "--plot", tmp_path / "loss.png"
+    run(monkeypatch, train_lm, *arguments)
+    run(monkeypatch, train_lm, *arguments, "--mesh", "4x2")
+    losses = np.array(re.findall(r"held-out loss (\S+)", capsys.readouterr().out), float)
+    np.testing.assert_allclose(losses[2:], losses[:2], rtol=2e-3)
+    with pytest.raises(SystemExit):
+        run(monkeypatch, train_lm, *arguments, "--mesh", "3x1")
+    assert "must divide the batch of 4" in capsys.readouterr().err
+
+
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
 def test_llama_matches_transformers_only_with_the_right_pairing():

@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from mxfp._dot.dot import quantized_dot
-from mxfp._dot.plan import Tensor
+from mxfp._dot.dot import check_options
+from mxfp._dot.gradient import quantized_product
+from mxfp._dot.plan import Options, Tensor
 from mxfp._dot.recipes import RecipeLike
-from mxfp._numerics.inputs import as_operand, result_dtype
+from mxfp._numerics.inputs import as_key, as_operand, result_dtype
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import DeviceLike
 
@@ -101,7 +102,15 @@ def quantized_einsum(
             f"subscripts is a {type(subscripts).__name__}, not a string. Write it as 'ij,jk->ik'."
         )
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
-    dtype = result_dtype(lhs.dtype, rhs.dtype, preferred_element_type)
+    options = check_options(
+        None, precision, preferred_element_type, out_sharding, recipe, backend, device
+    )
+    return _einsum(subscripts, options, lhs, rhs, as_key(key))
+
+
+@jax.jit(static_argnums=(0, 1), inline=True)  # An eager call then parses nothing.
+def _einsum(subscripts: str, options: Options, lhs: Tensor, rhs: Tensor, key: Any) -> jax.Array:
+    dtype = result_dtype(lhs.dtype, rhs.dtype, options.dtype)
     left, right, output = _parse(subscripts, lhs.ndim, rhs.ndim)
     (lhs, left), (rhs, right) = _take_diagonals(lhs, left), _take_diagonals(rhs, right)
 
@@ -126,21 +135,15 @@ def quantized_einsum(
     labels = batch + [label for label in left + right if label not in batch + contracted]
     leftover = tuple(axis for axis, label in enumerate(labels) if label not in output)
 
-    def positions(group: list[str]) -> tuple[list[int], list[int]]:
-        return [left.index(label) for label in group], [right.index(label) for label in group]
+    def positions(group: list[str]) -> tuple[tuple[int, ...], ...]:
+        return tuple(map(left.index, group)), tuple(map(right.index, group))
 
-    product = quantized_dot(
-        lhs,
-        rhs,
-        (positions(contracted), positions(batch)),
-        precision,
-        _sum_dtype(dtype) if leftover else dtype,
-        out_sharding=_reorder_sharding(out_sharding, output, labels),
-        recipe=recipe,
-        backend=backend,
-        device=device,
-        key=key,
+    options = options._replace(
+        dimension_numbers=(positions(contracted), positions(batch)),
+        dtype=_sum_dtype(dtype) if leftover else dtype,
+        out_sharding=_reorder_sharding(options.out_sharding, output, labels),
     )
+    product = quantized_product(options, lhs, rhs, key, None)
     kept = [label for label in labels if label in output]
     product = product.sum(leftover).astype(dtype) if leftover else product
     return product.transpose([kept.index(label) for label in output])

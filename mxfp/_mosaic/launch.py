@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 
 from mxfp import _compat
 from mxfp._mosaic.indices import Index, check_count, unravel
@@ -38,6 +39,19 @@ def launch(
     return _compat.vary_like(results, inputs)
 
 
+def _name_module(kernel_name: str, shape: tuple[int, ...]) -> None:
+    """Mosaic would number each module, and so never find that it has compiled an equal one."""
+    if _compat.interpreting_kernels():
+        return
+
+    @plgpu.inline_mgpu()
+    def emit(context: Any) -> None:
+        name = "_".join(map(str, (kernel_name, *shape)))
+        context.module.operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
+
+    emit()
+
+
 def _launch(
     body: Callable[..., None],
     inputs: Sequence[jax.Array],
@@ -53,6 +67,7 @@ def _launch(
         check_count(max(shape, default=1), f"entries along an axis of {shape}")
 
     def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:
+        _name_module(options["kernel_name"], outputs[0].shape)
         body(unravel(lax.axis_index("block"), grid), *refs, **scratch)
 
     @jax.custom_batching.custom_vmap

@@ -26,19 +26,18 @@ def exact_dtype(format: Format) -> np.dtype:
     return np.dtype(jnp.bfloat16 if format.scale == "e8m0" else jnp.float32)
 
 
-def _root(scales: jax.Array) -> jax.Array:
-    """A power of two near the square root."""
-    return rounding.power_of_two(((rounding.magnitude_bits(scales) >> 23) + 127) >> 1)
+def _factors(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two exact factors of each scale, both near its square root."""
+    exponent = ((rounding.magnitude_bits(scales) >> 23) + 127) >> 1
+    return rounding.power_of_two(exponent), scales * rounding.power_of_two(254 - exponent)
 
 
 def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """Scales a float32 [B, M, N] `product` by [B, M, 1] and [B, N, 1] scales."""
     # The two scales' product can underflow, and one scale alone can overflow the sum. So each is
-    # applied in two halves. XLA would multiply those together if it saw through them.
-    halves = (_root(lhs), _root(rhs).mT), (lhs / _root(lhs), (rhs / _root(rhs)).mT)
-    for rows, columns in lax.optimization_barrier(halves):
-        product *= rows * columns
-    return product
+    # applied in two steps. The select keeps XLA from multiplying the steps together again.
+    first, second = (a * b.mT for a, b in zip(_factors(lhs), _factors(rhs), strict=True))
+    return jnp.where(product == 0, product, product * first) * second
 
 
 def fuses_best(problem: Problem) -> str | None:

@@ -53,11 +53,11 @@ def method(problem: Problem, target: Target) -> Method:
     return Method("jax.nn.scaled_matmul, which XLA expands to dequantize and a wide dot", run)
 
 
-def _arguments(q: QTensor, is_fused: bool) -> tuple[jax.Array, jax.Array]:
-    """Elements and scales, in the types and sizes that the fused kernel takes."""
+def _arguments(q: QTensor, target: Target) -> tuple[jax.Array, jax.Array]:
+    """Elements and scales, in the types, and on a GPU the sizes, that the fused kernel takes."""
     element = element_of(q.format)
     assert isinstance(q.format.block, int)
-    rows, blocks = (_ROW_MULTIPLE, _BLOCK_MULTIPLE) if is_fused else (1, 1)
+    rows, blocks = (_ROW_MULTIPLE, _BLOCK_MULTIPLE) if target.is_gpu else (1, 1)
     values = pad_to_multiple(q.values, {1: rows, 2: blocks * q.format.block})
     scales = pad_to_multiple(q.scales, {1: rows, 2: blocks})
     if not element.is_fp8:
@@ -83,9 +83,7 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
 
 def run(problem: Problem, target: Target) -> jax.Array:
     lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
-    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (
-        _arguments(q, _is_fused(problem, target)) for q in (lhs, rhs)
-    )
+    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (_arguments(q, target) for q in (lhs, rhs))
     # An unfused call dequantizes to the result's type, and float16 cannot hold MX scales.
     direct = problem.out_dtype == jnp.bfloat16 and lhs.tensor_scale is None
     multiply = functools.partial(
@@ -105,5 +103,5 @@ BACKEND = Backend(
     declines,
     slower,
     opaque=True,
-    takes_any_block=lambda problem, target: not _is_fused(problem, target),
+    takes_any_block=lambda problem, target: not target.is_gpu,
 )

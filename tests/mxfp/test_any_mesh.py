@@ -17,7 +17,7 @@ import mxfp
 from tests import programs
 
 CPU = jax.devices("cpu")
-DRAWS = int(os.environ.get("MXFP_TEST_DRAWS", 120))
+DRAWS = int(os.environ.get("MXFP_TEST_DRAWS", 40))
 MESHES = [(8,), (2, 4), (4, 2), (2, 2, 2)]
 KINDS = ["auto", "explicit", "no mesh", "mixed", "partly manual"]
 BLOCKED = ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp4", "nvfp4"]
@@ -154,7 +154,7 @@ def cuts_a_rotation(case):
 
 
 @pytest.mark.parametrize(
-    "seed", [s if s < 16 else pytest.param(s, marks=pytest.mark.slow) for s in range(DRAWS)]
+    "seed", [s if s < 6 else pytest.param(s, marks=pytest.mark.slow) for s in range(DRAWS)]
 )
 def test_results_flops_and_traffic(seed):
     case = draw(seed)

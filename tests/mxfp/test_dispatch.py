@@ -271,3 +271,12 @@ def test_auto_takes_the_route_that_measured_fastest(sizes, recipe, format, backe
     w = jax.eval_shape(lambda w: mxfp.quantize(w, format), w) if format else w
     plan = mxfp.explain(x, w, (((1,), (1,)), ((), ())), recipe, device=hardware.H100)
     assert plan.backend == backend
+
+
+@needs_kernels
+def test_programs_share_their_kernels():
+    def hashes(fn):
+        return set(re.findall(r'kernel_hash = "(.*?)", ', lowered(fn, "cuda", X, X)))
+
+    dot = functools.partial(mxfp.quantized_dot, device=H100)
+    assert hashes(dot) == hashes(lambda x, w: dot(x, w) + 1) != set()

@@ -13,7 +13,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import mxfp
-from tests import hardware, oracle
+from tests import hardware, oracle, programs
 
 # The specs of x, the up and the down projection, and the hidden layer.
 LAYOUTS = {
@@ -106,7 +106,7 @@ def sharded(layout, kind, recipe, **options):
         ("fsdp and tensor", AxisType.Auto, "fp8", None),
         ("fsdp and tensor", AxisType.Auto, "mxfp4", None),
         ("fsdp and tensor", AxisType.Explicit, "mxfp8", None),
-        # For a Hopper we add a shard_map, whose CPU branch runs here.
+        # A trace for a Hopper is lowered for the CPU here.
         *(
             pytest.param(
                 "fsdp and tensor",
@@ -126,12 +126,10 @@ def test_meshes(layout, kind, recipe, device):
         quantized, plain = (fn.lower(*arguments).compile() for fn in steps)
         results = quantized(*arguments)
     assert_all_close(results, on_one_device(recipe))
-    # On an Auto mesh, a weight is gathered once for each way that it is quantized, and a CPU's
-    # program has that in both branches of its check.
+    # A weight is gathered once for each way that it is quantized, in a byte for each value.
     assert set(gathered(quantized)) <= set(gathered(plain))
-    assert (
-        gathered(quantized).total() <= (4 if kind == AxisType.Auto else 1) * gathered(plain).total()
-    )
+    ours, theirs = (programs.bytes_moved(step, ["all-gather"]) for step in (quantized, plain))
+    assert ours <= 0.55 * theirs
 
 
 @hardware.needs_kernels
