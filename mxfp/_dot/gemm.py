@@ -47,7 +47,6 @@ class Gemm:
                 Result(self.shape, dtype, Labels(self.axes.names("bmn")), self.spec),
                 sizes=extents,
                 summed=_contraction(lhs),
-                whole=[blocks for x, names in operands for blocks in x.packed_bytes(names)],
                 by_xla=sizes is not None,
             )
 

@@ -84,6 +84,22 @@ def _layout(use: Use, shape: tuple[int, ...]) -> tuple[Axes, tuple[int, ...], Na
     return Axes.in_order(*counts, len(sizes) - sum(counts)), tuple(sizes), names
 
 
+def _packs(use: Use, shape: Sequence[int], axes: Axes) -> bool:
+    if not (use.pack and use.quantizer and axes.contracted):
+        return False
+    element = element_of(use.quantizer.format)
+    return element.bits < 8 and shape[axes.contracted[-1]] % element.group == 0
+
+
+def _must_stay_whole(use: Use, shape: Sequence[int]) -> list[Blocks]:
+    """Values that a rotation mixes, or that share a byte, must share a device."""
+    rotated = [Blocks(_names(_rotated_axes(use, shape)), use.alignment)] if use.hadamard else []
+    if not (use.quantizer and _packs(use, shape, use.axes)):
+        return rotated
+    group = element_of(use.quantizer.format).group
+    return [*rotated, Blocks(_names(use.axes.contracted[-1:]), group)]
+
+
 def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
     """A residual whose leaves are `Result`s."""
     axes, shape, names = _layout(use, shape)
@@ -109,11 +125,10 @@ def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
     leaves: dict[str, Any] = {"values": plain(_BYTES, {})}
     if format.block == "tensor":
         format = dataclasses.replace(format, block="row")
-    if use.pack and axes.contracted and shape[inner := axes.contracted[-1]] % element.group == 0:
-        leaves = {
-            "values": plain(_BYTES, {inner: shape[inner] * element.bits // 8}),
-            "is_packed": True,
-        }
+    if _packs(use, shape, axes):
+        inner = axes.contracted[-1]
+        leaves["values"] = plain(_BYTES, {inner: shape[inner] * element.bits // 8})
+        leaves["is_packed"] = True
     if format.scale == "e4m3":
         leaves["tensor_scale"] = plain(_F32, dict.fromkeys(axes.free + axes.contracted, 1))
     if use.preparation and folding.can_fold(format):
@@ -239,14 +254,13 @@ def quantize_for(
     if busy:
         work, names = tuple(uses[i] for i in busy), _names(range(x.ndim))
         seeds, sizes = [seeds[i] for i in busy], sizes if any(u.spacing for u in work) else None
-        rotated = [(_rotated_axes(use, x.shape), use.alignment) for use in work if use.hadamard]
         residuals = quantize_p(
             _Quantize(x.shape, work),
             (x, seeds, sizes),
             (Labels(names), *jax.tree.map(lambda y: Labels([None] * y.ndim), (seeds, sizes))),
             [_residual_type(use, x.shape) for use in work],
             sizes=dict(zip(names, x.shape, strict=True)),
-            whole=[Blocks(_names(axes), length) for axes, length in rotated],
+            whole=[blocks for use in work for blocks in _must_stay_whole(use, x.shape)],
             by_xla=sizes is not None,
         )
         results = dict(zip(busy, residuals, strict=True))

@@ -13,7 +13,8 @@ from mxfp._arrays import ceil_div, repeat_to
 from mxfp._dot import cuts
 from mxfp._dot.axes import Axes, axes_of_a_block
 from mxfp._dot.groups import Spacing
-from mxfp._numerics.formats import SCALE_DTYPES, Format, block_length, element_of
+from mxfp._numerics import packing
+from mxfp._numerics.formats import SCALE_DTYPES, Element, Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
 from mxfp._routing.router import Preparation
@@ -99,14 +100,14 @@ class Residual:
         labels = jax.tree.map(lambda _: plain, self)
         if self.group_scales is not None:
             return dataclasses.replace(labels, group_scales=Labels([None] * len(plain)))
-        scales = self.format and self.scale_layout(self.format, names)[1]
-        return dataclasses.replace(labels, scales=scales)
-
-    def packed_bytes(self, names: Sequence[str]) -> list[Blocks]:
-        """The runs of elements that share bytes, and so must share a device."""
-        if self.format is None or not self.is_packed:
-            return []
-        return [Blocks((names[self.axes.contracted[-1]],), element_of(self.format).group)]
+        if self.format is None:
+            return labels
+        values = list(plain)
+        if self.is_packed:
+            inner = self.axes.contracted[-1]
+            values[inner] = Blocks(names[inner], element_of(self.format).group)
+        scales = self.scale_layout(self.format, names)[1]
+        return dataclasses.replace(labels, values=Labels(values), scales=scales)
 
     def flatten_whole(self) -> Operand:
         names = self.gemm_axes.names("bmk")
@@ -124,6 +125,17 @@ class Residual:
         floats = self.axes.unflatten(floats, list(map(shard.size, names)))
         return Operand(self.read_as.flatten(floats), None, self.read_as.transposed)
 
+    def _elements(self, element: Element, shard: Shard, names: Sequence[str]) -> tuple[Any, bool]:
+        """The shard's flat elements, and whether they are packed."""
+        if not self.is_packed:
+            return self.axes.flatten(self.values.view(element.carrier)), False
+        inner = self.axes.contracted[-1]
+        if not shard.cuts(Blocks((names[inner],), element.group)):
+            return self.axes.flatten(self.values), True
+        # The shard ends inside a byte, so it has been given all of them.
+        carriers = packing.unpack(self.values, element, inner, self.shape[inner])
+        return self.axes.flatten(jnp.take(carriers, shard.positions([names[inner]]), inner)), False
+
     def _flat_tensor(self, format: Format, shard: Shard, names: Sequence[str]) -> QTensor:
         axes, element, singles = self.axes, element_of(format), [(name,) for name in names]
 
@@ -131,9 +143,7 @@ class Residual:
             shape = shard.shape(*self.scale_layout(format, singles))
             return axes.flatten(jnp.broadcast_to(scales, shape))
 
-        values = axes.flatten(
-            self.values.view(element.storage if self.is_packed else element.carrier)
-        )
+        values, is_packed = self._elements(element, shard, names)
         scales, tensor_scale = self.scales.view(SCALE_DTYPES[format.scale]), self.tensor_scale
         if self.folded_scales is not None and self.preparation and self.preparation.on(shard):
             format, scales = folding.folded_format(format), self.folded_scales
@@ -142,7 +152,7 @@ class Residual:
         elif tensor_scale is not None:
             tensor_scale = flat_scales(tensor_scale, dataclasses.replace(format, block="row"))
         rows, k = ([names[axis] for axis in group] for group in (axes.free, axes.contracted))
-        pad = -math.prod(map(shard.size, k)) % element.group * self.is_packed
+        pad = -math.prod(map(shard.size, k)) % element.group * is_packed
         leaves = values, flat_scales(scales, format), tensor_scale
         cross_axis = -2 if isinstance(format.block, tuple) else None
         q = QTensor(*leaves, format, -1, np.dtype(np.float32), pad, cross_axis)

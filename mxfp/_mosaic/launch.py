@@ -67,7 +67,7 @@ def _launch(
         check_count(max(shape, default=1), f"entries along an axis of {shape}")
 
     def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:
-        _name_module(options["kernel_name"], outputs[0].shape)
+        _name_module(options.get("kernel_name", "mxfp"), outputs[0].shape)
         body(unravel(lax.axis_index("block"), grid), *refs, **scratch)
 
     @jax.custom_batching.custom_vmap

@@ -59,8 +59,8 @@ class Call:
     ) -> "Call":
         """`labels` has `Labels` for each leaf of `arguments`, and `results` has `Result`s.
 
-        An axis of size 1 broadcasts. A label's size is what divides all its other axes, unless
-        `sizes` gives it. `Signature` explains `summed` and `whole`.
+        An axis of size 1 broadcasts. A label has the size of its shortest other axis, which must
+        divide the rest, unless `sizes` gives it. `Signature` explains `summed` and `whole`.
         """
         leaves, in_tree = jax.tree.flatten(tuple(arguments))
         types, out_tree = jax.tree.flatten(results)
@@ -68,11 +68,11 @@ class Call:
 
         def fit(labels: Labels, shape: tuple[int, ...]) -> Labels:
             fitted = Labels(
-                label if n > 1 else None for label, n in zip(labels, shape, strict=True)
+                None if n == 1 else label for label, n in zip(labels, shape, strict=True)
             )
             for label, size in zip(fitted, shape, strict=True):
                 if isinstance(label, str):
-                    found[label] = math.gcd(found.get(label, 0), size)
+                    found[label] = jax.core.min_dim(found.get(label, size), size)
             return fitted
 
         given = jax.tree.leaves(tuple(labels))
@@ -80,7 +80,7 @@ class Call:
         outputs = tuple(fit(result.labels, result.shape) for result in types)
         counts = [len(jax.tree.leaves(argument)) for argument in arguments]
         firsts = [sum(counts[:i]) for i, count in enumerate(counts) if count]
-        operands = sorted((i for i in firsts if any(inputs[i])), key=lambda i: -leaves[i].size)
+        operands = [i for i in firsts if any(inputs[i])]
         all_sizes = tuple({**found, **(sizes or {})}.items())
         signature = Signature(
             inputs, outputs, all_sizes, tuple(operands), tuple(summed), tuple(whole)

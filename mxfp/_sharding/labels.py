@@ -7,7 +7,7 @@ split each label. Every kind of mesh goes through that one decision.
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -64,6 +64,11 @@ class Shard:
     def size(self, label: str) -> int:
         return self.sizes[label] // self.count(label)
 
+    def volume(self, labels: Iterable[str]) -> int:
+        """How many values an array with `labels` has. A symbolic size is taken to be large."""
+        sizes = map(self.size, labels)
+        return math.prod(2**20 if jax.export.is_symbolic_dim(n) else n for n in sizes)
+
     def run_length(self, labels: Sequence[str]) -> int:
         """How many values in a row this shard holds of the flattened `labels`."""
         last_split = max((i for i, label in enumerate(labels) if self.count(label) > 1), default=0)
@@ -87,7 +92,9 @@ class Shard:
     def shape(self, shape: Sequence[int], labels: Labels) -> tuple[int, ...]:
         """That of this shard's part of an array."""
         counts = (math.prod(map(self.mesh_shape.__getitem__, axes)) for axes in self.spec(labels))
-        return tuple(max(size // count, 1) for size, count in zip(shape, counts, strict=True))
+        return tuple(
+            1 if size == 1 else size // count for size, count in zip(shape, counts, strict=True)
+        )
 
     def spec(self, labels: Labels) -> Spec:
         """How an array is sharded. Every device has all of the blocks that a shard would cut."""
@@ -102,7 +109,7 @@ class Signature:
     """The labels of an operation's arrays.
 
     Attributes:
-      operands: the inputs whose shardings count, the largest first.
+      operands: the inputs whose shardings count.
       summed: if one of these labels is split, a result that lacks it is a partial sum.
       whole: blocks that no shard may cut.
     """
@@ -120,23 +127,27 @@ class Signature:
         """A split under which little has to move, given how the arrays are sharded.
 
         What all operands agree on comes first, as it moves none of them. The results come next,
-        so that FSDP gathers its weights. Mesh axes that are still free follow the operands.
+        so that FSDP gathers its weights. Mesh axes that are still free follow the operands,
+        the largest first.
         """
 
         def by_label(labels: Labels, spec: Spec) -> dict[str, MeshAxes]:
             return {name: axes for name, axes in zip(labels.names, spec, strict=True) if name}
 
+        shard = Shard(dict(self.sizes), mesh_shape)
+        if not any(axes for spec in (*inputs, *outputs) for axes in spec):
+            return shard
         operands = [by_label(self.inputs[i], inputs[i]) for i in self.operands]
+        operands.sort(key=shard.volume, reverse=True)
         agreed = {
             label: functools.reduce(_common_prefix, (each.get(label, ()) for each in operands))
             for label, _ in self.sizes
             if operands
         }
-        shard = Shard(dict(self.sizes), mesh_shape)
         kept = {name for labels in self.outputs for name in labels.names if name}
         for i, each in enumerate(operands):
             # Gathering an operand that is smaller than the result beats summing the result.
-            if math.prod(map(shard.size, each)) <= math.prod(map(shard.size, kept)):
+            if shard.volume(each) <= shard.volume(kept):
                 operands[i] = {label: axes for label, axes in each.items() if label in kept}
         for wishes in (agreed, *map(by_label, self.outputs, outputs), *operands):
             for label, axes in wishes.items():

@@ -86,7 +86,7 @@ def on_explicit_axes(
 
 
 def _lower(ctx: Any, *values: Any, call: Call, platform: str | None) -> Any:
-    if not any(math.prod(result.shape) for result in call.results):
+    if all(0 in result.shape for result in call.results):
         return mlir.lower_fun(call.zeros)(ctx, *values)
     context, mesh = ctx.module_context.axis_context, meshes.mesh_of(ctx.avals_in)
     is_nested = isinstance(context, mlir.SPMDAxisContext)
@@ -182,6 +182,6 @@ class Primitive:
             pairs = zip(inputs, axes, strict=True)
             inputs = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
             first = inputs[is_mapped.index(True)]
-            call = call.batched(is_mapped, len(first), meshes.spec_of(first)[0])
+            call = call.batched(is_mapped, first.shape[0], meshes.spec_of(first)[0])
         outputs = self._primitive.bind(*inputs, call=call)
         return outputs, [0 if any(is_mapped) else None] * len(outputs)

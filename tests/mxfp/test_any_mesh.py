@@ -173,6 +173,11 @@ def test_results_flops_and_traffic(seed):
         expected = whole(x, w, cotangent)
         ours, results = on_mesh(case, dot, (x, w, cotangent), case.stored)
         plain_dot = functools.partial(lax.dot_general, dimension_numbers=case.numbers)
+        if case.stored:  # Packed bytes that cannot be shared out evenly are on every device.
+            mesh = jax.sharding.AbstractMesh(case.mesh_shape, tuple("xyz"[: len(case.mesh_shape)]))
+            case.specs[1] = mxfp.leaf_shardings(
+                w, jax.NamedSharding(mesh, case.specs[1])
+            ).values.spec
         plain, _ = on_mesh(case, plain_dot, floats, case.stored)
     for actual, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=3e-6 * jnp.abs(wanted).max(), rtol=0)

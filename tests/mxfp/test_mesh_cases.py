@@ -240,3 +240,31 @@ def test_attention_and_its_gradients(kind, kv_heads, rng):
         np.testing.assert_allclose(actual, wanted, atol=1e-5 * np.abs(wanted).max())
     assert programs.matmul_flops(compiled) * 8 == programs.matmul_flops(expected)
     assert programs.bytes_moved(compiled, ["all-gather", "all-to-all"]) == 0
+
+
+@kinds
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6"])
+def test_a_shard_that_ends_inside_a_packed_byte(format, kind, rng):
+    x, w = uneven(rng, 1, 72), uneven(rng, 72, 2)
+    q = jax.tree.map(np.asarray, mxfp.quantize(w, format, 0))
+    with jax.set_mesh(mesh_of(kind, x=8)):
+        tokens = jax.device_put(x, P(None, "x"))
+        dot = jax.jit(mxfp.quantized_dot).lower(tokens, q).compile()
+        product = dot(tokens, q)
+    assert programs.matmul_flops(dot) == 2 * w.size // 8
+    oracle.assert_product(
+        product, oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, format, 0)
+    )
+
+
+@pytest.mark.parametrize("recipe", ["mxfp6", "nvfp4"])
+def test_a_sharded_program_that_was_traced_for_one_device(recipe, rng):
+    operands = uneven(rng, 24, 24), uneven(rng, 24, 24)
+    run = jax.jit(
+        functools.partial(step, functools.partial(mxfp.quantized_dot, recipe=recipe, device="cpu"))
+    )
+    sharding = jax.NamedSharding(mesh_of(AxisType.Auto, x=8), P("x"))
+    results = run(*operands)
+    sharded = jax.jit(run, in_shardings=sharding)(*operands)
+    for actual, wanted in zip(sharded, results, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=3e-6 * np.abs(wanted).max(), rtol=0)
