@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from mxfp import _compat
+from mxfp._mosaic.compiling import call_compiling
 from mxfp._mosaic.indices import Index, check_count, unravel
 
 Ref: TypeAlias = Any  # Pallas has no public type for references.
@@ -76,7 +77,7 @@ def _launch(
             on_flat_grid, out_type=tuple(outputs), grid=(blocks,), grid_names=("block",), **options
         )
         with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
-            return list(kernel(*inputs))
+            return list(call_compiling(kernel, inputs))
 
     @call.def_vmap
     def mapped(size: int, is_mapped: list[bool], *inputs: jax.Array) -> tuple[Any, list[bool]]:

@@ -10,7 +10,6 @@ serves every platform. Each device runs the operation on its own shard, wherever
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

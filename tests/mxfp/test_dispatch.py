@@ -9,7 +9,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AbstractMesh, AxisType
 
 import mxfp
 from mxfp import _compat
@@ -273,10 +273,34 @@ def test_auto_takes_the_route_that_measured_fastest(sizes, recipe, format, backe
     assert plan.backend == backend
 
 
+def kernel_hashes(text):
+    return set(re.findall(r'kernel_hash = "(.*?)", ', text))
+
+
 @needs_kernels
 def test_programs_share_their_kernels():
-    def hashes(fn):
-        return set(re.findall(r'kernel_hash = "(.*?)", ', lowered(fn, "cuda", X, X)))
-
     dot = functools.partial(mxfp.quantized_dot, device=H100)
-    assert hashes(dot) == hashes(lambda x, w: dot(x, w) + 1) != set()
+    first, second = (lowered(fn, "cuda", X, X) for fn in (dot, lambda x, w: dot(x, w) + 1))
+    assert kernel_hashes(first) == kernel_hashes(second) != set()
+
+
+@needs_kernels
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_background_compiles_the_kernels_that_the_program_has(devices, monkeypatch):
+    texts, x = [], jax.ShapeDtypeStruct((256, 136 + 128 * devices), jnp.bfloat16)  # New to JAX.
+    monkeypatch.setattr("mxfp._mosaic.compiling._pays", lambda: True)
+    monkeypatch.setattr(
+        "mxfp._mosaic.compiling._compile", lambda exported: texts.append(exported.mlir_module())
+    )
+    monkeypatch.setattr("mxfp._mosaic.compiling._POOL.submit", lambda fn, *args: fn(*args))
+    with jax.sharding.use_abstract_mesh(
+        mesh := AbstractMesh((devices,), ("x",), (AxisType.Explicit,))
+    ):
+        tokens = x.update(sharding=jax.NamedSharding(mesh, jax.P("x")))
+        program = lowered(
+            lambda x: mxfp.quantized_dot(x, jnp.ones((x.shape[1], 8), x.dtype), device=H100),
+            "cuda",
+            tokens,
+        )
+    assert len(texts) == 3
+    assert kernel_hashes("".join(texts)) == kernel_hashes(program)

@@ -1,0 +1,42 @@
+"""Compiles each kernel in the background, while Python goes on to lower the next.
+
+XLA compiles a program's kernels one after another, and only once all of it is lowered. But Mosaic
+keeps every kernel that it has compiled, so one that has been compiled alone costs nothing more.
+"""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from mxfp import _compat
+from mxfp._routing.devices import resolve_target
+
+_POOL = concurrent.futures.ThreadPoolExecutor(4, "mxfp-compile")
+
+
+def _pays() -> bool:
+    """A persistent cache may have the whole program, and several processes must compile in step."""
+    is_alone = jax.process_count() == 1 and not jax.config.jax_compilation_cache_dir
+    return (
+        resolve_target(jax.devices()[0]).sm == 90
+        and is_alone
+        and not _compat.interpreting_kernels()
+    )
+
+
+def _compile(exported: jax.export.Exported) -> None:
+    """If this fails, so does the compilation of the program, which reports it."""
+    jax.jit(exported.call).lower(*exported.in_avals).compile()
+
+
+def call_compiling(kernel: Callable[..., Any], inputs: Sequence[jax.Array]) -> Any:
+    """`kernel(*inputs)`. Exporting it lowers it once, for the program and for the background."""
+    if not _pays():
+        return kernel(*inputs)
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        exported = jax.export.export(jax.jit(kernel), platforms=["cuda"])(*types)
+    _POOL.submit(_compile, exported)
+    return exported.call(*inputs)
