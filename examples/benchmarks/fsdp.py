@@ -8,6 +8,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import functools
+import importlib
 import os
 import statistics
 import time
@@ -106,6 +107,8 @@ def main() -> None:
     jax.config.update("jax_mock_gpu_topology", f"{DEVICES}x1x1")
     if jax.default_backend() != "gpu":
         parser.error(f"it needs a GPU, but found {jax.devices()[0].device_kind}")
+    # This import sets environment variables, which would race with another thread starting ptxas.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         groups = list(
             pool.map(lambda kind: compiled_steps(kind, recipes, LLAMA_8B), MESHES.values())

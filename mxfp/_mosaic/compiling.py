@@ -26,6 +26,13 @@ def _pays() -> bool:
     )
 
 
+def _export(kernel: Callable[..., Any], types: list[jax.ShapeDtypeStruct]) -> jax.export.Exported:
+    """`kernel` for one device. Within a trace, only a new thread escapes `jax.set_mesh`."""
+    export = jax.enable_x64(False)(jax.export.export(jax.jit(kernel), platforms=["cuda"]))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(export, *types).result()
+
+
 def _compile(exported: jax.export.Exported) -> None:
     """If this fails, so does the compilation of the program, which reports it."""
     jax.jit(exported.call).lower(*exported.in_avals).compile()
@@ -35,8 +42,6 @@ def call_compiling(kernel: Callable[..., Any], inputs: Sequence[jax.Array]) -> A
     """`kernel(*inputs)`. Exporting it lowers it once, for the program and for the background."""
     if not _pays():
         return kernel(*inputs)
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        exported = jax.export.export(jax.jit(kernel), platforms=["cuda"])(*types)
+    exported = _export(kernel, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs])
     _POOL.submit(_compile, exported)
     return exported.call(*inputs)

@@ -9,7 +9,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AxisType
 
 import mxfp
 from mxfp import _compat
@@ -287,20 +287,15 @@ def test_programs_share_their_kernels():
 @needs_kernels
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_background_compiles_the_kernels_that_the_program_has(devices, monkeypatch):
-    texts, x = [], jax.ShapeDtypeStruct((256, 136 + 128 * devices), jnp.bfloat16)  # New to JAX.
+    queued, x = [], jax.ShapeDtypeStruct((256, 136 + 128 * devices), jnp.bfloat16)  # New to JAX.
     monkeypatch.setattr("mxfp._mosaic.compiling._pays", lambda: True)
-    monkeypatch.setattr(
-        "mxfp._mosaic.compiling._compile", lambda exported: texts.append(exported.mlir_module())
-    )
-    monkeypatch.setattr("mxfp._mosaic.compiling._POOL.submit", lambda fn, *args: fn(*args))
-    with jax.sharding.use_abstract_mesh(
-        mesh := AbstractMesh((devices,), ("x",), (AxisType.Explicit,))
-    ):
-        tokens = x.update(sharding=jax.NamedSharding(mesh, jax.P("x")))
+    monkeypatch.setattr("mxfp._mosaic.compiling._POOL.submit", lambda _, one: queued.append(one))
+    mesh = jax.make_mesh((devices,), ("x",), devices=jax.devices("cpu")[:devices])
+    with jax.set_mesh(mesh), jax.enable_x64(True):
         program = lowered(
             lambda x: mxfp.quantized_dot(x, jnp.ones((x.shape[1], 8), x.dtype), device=H100),
             "cuda",
-            tokens,
+            x.update(sharding=jax.NamedSharding(mesh, jax.P("x"))),
         )
-    assert len(texts) == 3
-    assert kernel_hashes("".join(texts)) == kernel_hashes(program)
+    assert [one.nr_devices for one in queued] == [1, 1, 1]
+    assert kernel_hashes("".join(one.mlir_module() for one in queued)) == kernel_hashes(program)
