@@ -1,5 +1,6 @@
 """The one differentiable product, which runs a dot's plan forward and backward."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -60,10 +61,13 @@ def forward_operands(
     for side, (name, x) in enumerate(zip(("lhs", "rhs"), operands, strict=True)):
         jobs: list[tuple[Use, Any]] = [(dot.forward.uses[side], (key, operands, side))]
         later = dot.gradients[1 - side] if save else None
-        if later and not isinstance(x, QTensor):
+        is_reused = dot.options.recipe.straight_through and jobs[0][0].changes_values
+        if later and not isinstance(x, QTensor) and not is_reused:
             jobs.append((later.uses[1], (key, x, 2 + side)))
         first, *others = _quantize(name, x, jobs, sizes)
         now.append(first)
+        if later and is_reused:  # Its blocks run across the gradient's K, so it is dequantized.
+            others = [dataclasses.replace(first, read_as=first.axes.swapped)]
         saved.append(others[0] if others else x if later else None)
     return now, saved
 

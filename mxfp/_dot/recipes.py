@@ -22,6 +22,15 @@ def _as_pair(name: str, pair: PairLike) -> Pair:
     return first, second
 
 
+def _check_unrounded(**options: object) -> None:
+    for name, value in options.items():
+        if value not in (..., None, (None, None), [None, None]):
+            raise ValueError(
+                f"{name}={value!r} changes a gradient, but with straight_through=True the "
+                f"gradients reuse the forward operands and round nothing. Leave {name} out."
+            )
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """How the operands of a dot, and of its two gradient GEMMs, are quantized.
@@ -39,6 +48,8 @@ class Recipe:
         `grad_weight`, which spreads outliers over a block and cancels in the product.
       fast_accumulate: let fp8 tensor cores keep the whole sum in their 14-bit accumulator.
         That is a few percent faster on Hopper, and can be 13% off on one-signed data.
+      straight_through: for quantization-aware training. The gradients are those of the forward
+        product on its rounded operands, and nothing else is rounded.
 
     >>> recipe = mxfp.Recipe(forward=("mxfp8", "mxfp4"), grad_weight=None)
     >>> [str(entry.format) for entry in recipe.grad_input], recipe.grad_weight
@@ -50,6 +61,7 @@ class Recipe:
     grad_weight: Pair
     hadamard: int | None
     fast_accumulate: bool
+    straight_through: bool = False  # A pickle that lacks the field reads this default.
 
     def __init__(
         self,
@@ -59,6 +71,7 @@ class Recipe:
         *,
         hadamard: int | None = None,
         fast_accumulate: bool = False,
+        straight_through: bool = False,
     ):
         if hadamard is not None and not (
             isinstance(hadamard, int) and hadamard > 1 and hadamard.bit_count() == 1
@@ -68,12 +81,16 @@ class Recipe:
                 "Pass the block length, such as 32, or None."
             )
         lhs, rhs = _as_pair("forward", forward)
+        if straight_through:
+            _check_unrounded(grad_input=grad_input, grad_weight=grad_weight, hadamard=hadamard)
+            grad_input = grad_weight = None
         fields = {
             "forward": (lhs, rhs),
             "grad_input": _as_pair("grad_input", (lhs, rhs) if grad_input is ... else grad_input),
             "grad_weight": _as_pair("grad_weight", lhs if grad_weight is ... else grad_weight),
             "hadamard": hadamard,
             "fast_accumulate": fast_accumulate,
+            "straight_through": straight_through,
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
