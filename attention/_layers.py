@@ -12,7 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.dot import quantized_dot
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
+from mxfp._models import scopes
 from mxfp._numerics.formats import FormatLike
+from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
 from mxfp.attention._inputs import as_count
@@ -25,12 +27,18 @@ LECUN_NORMAL, ZEROS = nnx.initializers.lecun_normal(), nnx.initializers.zeros_in
 
 @dataclasses.dataclass(frozen=True)
 class _Dot:
-    """`quantized_dot` with a recipe. Unlike a partial, it compares equal, so traces are shared."""
+    """`quantized_dot` with a recipe, which a wrapper's rule replaces.
+
+    Unlike a partial, it compares equal, so traces are shared.
+    """
 
     recipe: Recipe
 
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        return quantized_dot(*args, recipe=self.recipe, **kwargs)
+    def __call__(self, lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        if not scopes.in_wrapper.value or isinstance(rhs, QTensor):
+            return quantized_dot(lhs, rhs, *args, recipe=self.recipe, **kwargs)
+        with scopes.deferring(scopes.Default(self.recipe)):
+            return jax.lax.dot_general(lhs, rhs, *args, **kwargs)
 
 
 def projections(recipe: RecipeLike, **options: Any) -> Any:
@@ -138,7 +146,7 @@ class GroupedQueryAttention(Attention):
     Args:
       normalize_qk: True for a LayerNorm on each head of q and k, or "rms" for an RMSNorm.
       rope: a `Rope`, or a layer from `mxfp.rope`.
-      recipe: for the projections; None leaves them plain.
+      recipe: for the projections; None leaves them plain. A wrapper's rule replaces it.
       format, hadamard, scale, softcap, backend: as in `dot_product_attention`.
       window: as in `cached_attention`.
       use_sinks: learn a sink for each head.

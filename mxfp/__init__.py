@@ -30,6 +30,7 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import from_qwix, to_qwix
 from mxfp._numerics.shardings import leaf_shardings
 from mxfp._routing.plan import Plan
+from mxfp._tuning.monitor import monitor
 
 # In a checkout, this directory shadows the installed package, which has rope and attention.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -53,6 +54,7 @@ __all__ = [
     "from_qwix",
     "leaf_shardings",
     "load",
+    "monitor",
     "quantize",
     "quantize_fn",
     "quantize_model",

@@ -34,13 +34,13 @@ def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any
     return [new.get(i, leaf) for i, leaf in enumerate(leaves)]
 
 
-def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Traces a call in which arrays may be ShapeDtypeStructs. NNX state is copied, not updated."""
+def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The jaxpr of a call whose arrays may be ShapeDtypeStructs. NNX state is not updated."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
 
-    def call(*values: Any) -> None:
+    def call(*values: Any) -> list[Any]:
         args, kwargs = jax.tree.unflatten(tree, replaced(leaves, abstract, values))
-        fn(*args, **kwargs)
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.core.Tracer)]
 
-    jax.eval_shape(call, *(leaves[i] for i in abstract))
+    return jax.make_jaxpr(call)(*(leaves[i] for i in abstract))

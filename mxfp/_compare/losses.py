@@ -53,7 +53,7 @@ def _values(x: jax.Array | QTensor, fold: bool = False) -> jax.Array:
     return lax.optimization_barrier(folding.fold(unpacked(x))).dequantize(jnp.float32)
 
 
-def _is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:
+def is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:
     if not isinstance(rounded, QTensor):
         return jnp.isinf(rounded)
     element = element_of(rounded.format)
@@ -72,7 +72,7 @@ def operand_losses(
     """How many of the [B, rows, K] `floats` became zero, and how many were clipped."""
     pairs = [(x.astype(jnp.float32), q) for x, q in zip(floats, rounded, strict=True)]
     flushed = [(x != 0) & (_values(q, fold) == 0) for x, q in pairs]
-    clipped = [_is_saturated(x, q) for x, q in pairs]
+    clipped = [is_saturated(x, q) for x, q in pairs]
     total = float(sum(x.size for x in floats))
     return Losses(
         *(

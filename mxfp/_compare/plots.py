@@ -1,7 +1,8 @@
 """The figures of a comparison. Importing this loads matplotlib."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mxfp._compare.results import Row
@@ -17,8 +18,16 @@ except ModuleNotFoundError as error:
     ) from error
 
 _MARKERS = {"dot_general": "*", "hopper": "o", "scaled_matmul": "D", "tiled": "s", "reference": "^"}
-_INCHES_A_LAYER, _MOST_LAYERS = 0.19, 300
-_LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1}
+INCHES_A_LAYER, MOST_LAYERS = 0.19, 300
+LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1}
+
+
+@contextlib.contextmanager
+def drawing(width: float, height: float) -> Iterator[Figure]:
+    with pyplot.rc_context({"text.parse_math": False}):  # Names are text.
+        yield (figure := pyplot.figure(figsize=(width, height), layout="constrained"))
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)  # Or a notebook shows it twice.
 
 
 def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
@@ -44,7 +53,7 @@ def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None
         loc="upper left",
         bbox_to_anchor=(1, 1),
         ncols=1 + len(labels) // 15,
-        **_LEGEND,
+        **LEGEND,
     )
 
 
@@ -68,17 +77,11 @@ def plot(
     cycle = itertools.chain(["black"], itertools.cycle(palette[::2] + palette[1::2]))
     colors = dict(zip(dict.fromkeys(row.recipe for row in totals), cycle, strict=False))
     title = "Each matmul, worst first"
-    if len(order) > _MOST_LAYERS:
-        title, order = f"The worst {_MOST_LAYERS} of {len(order)} matmuls", order[:_MOST_LAYERS]
-    heights = [3.8] + [1 + _INCHES_A_LAYER * len(order)] * bool(layers and order)
-    with pyplot.rc_context({"text.parse_math": False}):  # Names are text.
-        figure, panels = pyplot.subplots(
-            len(heights),
-            figsize=(8, sum(heights)),
-            height_ratios=heights,
-            squeeze=False,
-            layout="constrained",
-        )
+    if len(order) > MOST_LAYERS:
+        title, order = f"The worst {MOST_LAYERS} of {len(order)} matmuls", order[:MOST_LAYERS]
+    heights = [3.8] + [1 + INCHES_A_LAYER * len(order)] * bool(layers and order)
+    with drawing(8, sum(heights)) as figure:
+        panels = figure.subplots(len(heights), height_ratios=heights, squeeze=False)
         _speed(panels[0, 0], totals, colors)
         panels[0, 0].set(
             title=f"Error against speed on {device}", ylabel="worst " * bool(layers) + "SQNR in dB"
@@ -86,6 +89,4 @@ def plot(
         if len(heights) > 1:
             _layers(panels[1, 0], layers, order, colors)
             panels[1, 0].set_title(title)
-    if "inline" in pyplot.get_backend():
-        pyplot.close(figure)  # Or a notebook shows it twice.
     return figure

@@ -2,9 +2,8 @@
 
 import collections
 import dataclasses
-import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +11,10 @@ import numpy as np
 
 from mxfp._dot.axes import parse_dimension_numbers
 from mxfp._models.functions import is_module, wrap
-from mxfp._models.matmuls import is_ragged, weight_last
+from mxfp._models.matmuls import decide, is_ragged, weight_last
 from mxfp._models.modules import as_function
 from mxfp._models.provenance import Matmul
-from mxfp._models.settings import Settings
+from mxfp._models.settings import Settings, Tap, layer_name
 
 Matrices = tuple[np.ndarray, np.ndarray]
 
@@ -30,24 +29,35 @@ def _matrices(matmul: Matmul, *operands: Any) -> Iterator[Matrices]:
     if is_ragged(matmul):
         tokens, experts, sizes = map(np.asarray, operands)
         return zip(np.split(tokens, np.cumsum(sizes)), experts, strict=False)
-    lhs, rhs, numbers = weight_last(matmul, *map(np.asarray, operands))
+    lhs, rhs, numbers = weight_last(matmul, np.asarray(operands[0]), np.asarray(operands[1]))
     left, right = parse_dimension_numbers(numbers, lhs.shape, rhs.shape)
     return zip(left.flatten(lhs), right.flatten(rhs).mT, strict=True)
 
 
 def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matrices]]:
-    seen: dict[str, list[Matrices]] = collections.defaultdict(list)
+    seen: dict[str, list[tuple[int, Matrices]]] = collections.defaultdict(list)
 
-    def tap(matmul: Matmul, *operands: jax.Array) -> None:
-        keep = functools.partial(_matrices, matmul)
-        pairs = seen[" + ".join(matmul.paths)]
-        jax.debug.callback(lambda *values: pairs.extend(keep(*values)), *operands)
+    def run(matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array) -> None:
+        found = seen[" + ".join(matmul.paths)]
+
+        def keep(counters: Sequence[Any], *values: Any) -> None:
+            steps = [range(int(i), int(i) + 1) for i in counters]
+            layers = matmul.weight.sources[0].layers(steps)
+            layer = 0 if layers is None else layers.item()
+            found.extend((layer, pair) for pair in _matrices(matmul, *values))
+
+        jax.debug.callback(keep, counters, *operands)
 
     # Any recipe selects the matmuls that a wrapper would quantize.
-    settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=tap)
-    jax.block_until_ready(wrap(fn, settings)(*args, **kwargs))
+    settings = Settings.of("mxfp8", "auto", None, None)
+    tap = Tap(lambda matmul: decide(matmul, settings).recipe is not None, run)
+    jax.block_until_ready(wrap(fn, dataclasses.replace(settings, tap=tap))(*args, **kwargs))
     jax.effects_barrier()
-    return seen
+    # A stack's layers are numbered as rules number them, in whatever order they ran.
+    return {
+        path: [pair for _, pair in sorted(found, key=lambda entry: entry[0])]
+        for path, found in seen.items()
+    }
 
 
 def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
@@ -77,7 +87,7 @@ def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
 
         params = nnx.clone(params)
     operands = {
-        f"{path}[{i}]" if len(pairs) > 1 else path: (lhs, rhs)
+        layer_name(path, i) if len(pairs) > 1 else path: (lhs, rhs)
         for path, pairs in _run(fn, (params, *rest), kwargs).items()
         for i, (lhs, rhs) in enumerate(pairs)
         if lhs.size and rhs.size

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +16,9 @@ from mxfp._routing.devices import DeviceLike
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# An attribute would not do: `functools.wraps` copies it to whatever decorates a wrapper.
+_wrappers = weakref.WeakSet[Callable[..., Any]]()
+
 
 def is_module(x: Any, api: str) -> bool:
     """Whether `x` is a module of "nnx" or "linen". This imports neither."""
@@ -24,7 +28,7 @@ def is_module(x: Any, api: str) -> bool:
 def _holds_nnx_state(params: Any, others: Any) -> bool:
     if "flax.nnx" not in sys.modules:
         return False
-    from mxfp._models.nnx_state import is_stateful
+    from mxfp._models.nnx_graph import is_stateful
 
     nodes = jax.tree.leaves(others, is_stateful)
     return is_module(params, "nnx") or any(map(is_stateful, nodes))
@@ -43,7 +47,7 @@ def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
             from mxfp._models.nnx_state import call_stateful
 
             return call_stateful(fn, params, rest, kwargs, settings)
-        return call_quantized(lambda params: fn(params, *rest, **kwargs), params, settings)
+        return call_quantized(lambda p: (fn(p, *rest, **kwargs), None), params, settings)[0]
 
     return quantized
 
@@ -60,11 +64,13 @@ def quantize_fn(
 
     Only `params`, which may be any pytree, is traced. Other arguments reach `fn` as they are.
     Put `jit` and `grad` outside the wrapper, and `vmap` inside. `mxfp.report` lists the matmuls.
+    Wrapping a wrapped function replaces its recipe.
 
     Args:
       fn: a function whose first argument is its parameters.
       recipe: a recipe, or `{regex: recipe or None}` over parameter paths such as
         `layers/0/mlp/up/kernel`. The first full match wins; no match leaves a matmul alone.
+        `r"layers/w\\[5\\]"` names one layer of a stack. None turns quantizing off.
       backend, device, key: as in `quantized_dot`.
 
     >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]
@@ -79,4 +85,6 @@ def quantize_fn(
             f"fn is a Flax module ({type(fn).__name__}), whose first argument is not its "
             "parameters. Use mxfp.quantize_model."
         )
-    return wrap(fn, Settings.of(recipe, backend, device, key))
+    plain = fn.__wrapped__ if inspect.isfunction(fn) and fn in _wrappers else fn  # type: ignore[attr-defined]
+    _wrappers.add(wrapper := wrap(plain, Settings.of(recipe, backend, device, key)))
+    return wrapper

@@ -1,5 +1,7 @@
 """What becomes of one matmul of a model."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,21 +11,29 @@ from mxfp._dot.dot import check_options, quantized_dot
 from mxfp._dot.plan import Dot
 from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._dot.recipes import Recipe
-from mxfp._models.provenance import Matmul
+from mxfp._models.origins import Source
+from mxfp._models.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
 from mxfp._models.settings import Settings
 from mxfp.backends.reference import RAGGED_ROWS
 
+_CALL_THE_DOT = "Call mxfp.quantized_dot there"
+
 
 class Verdict(NamedTuple):
-    """A matmul's recipe, or None and the reason. `missed`: a rule asked for one in vain."""
+    """A matmul's recipe, or None and the reason. It has a remedy if a rule asked in vain.
+
+    Attributes:
+      is_default: no rule matches, so the recipe is that of a layer or an inner wrapper.
+    """
 
     recipe: Recipe | None
     reason: str = ""
-    missed: bool = False
+    remedy: str = ""
+    is_default: bool = False
 
 
 def is_ragged(matmul: Matmul) -> bool:
-    return matmul.eqn.primitive.name == "ragged_dot_general"
+    return matmul.name == "ragged_dot_general"
 
 
 def dimension_numbers(matmul: Matmul) -> Any:
@@ -34,11 +44,13 @@ def dimension_numbers(matmul: Matmul) -> Any:
 
 
 def obstacle(matmul: Matmul) -> str | None:
+    if matmul.name not in DOTS:
+        return f"it is in a kernel ({matmul.name}), which cannot be rewritten"
     params, dtypes = matmul.eqn.params, [v.aval.dtype for v in matmul.eqn.invars[:2]]
-    if matmul.inside in ("custom_jvp_call", "custom_vjp_call"):
+    if (inside := matmul.place.inside) in ("custom_jvp_call", "custom_vjp_call"):
         return "it is inside a custom derivative, whose rule would no longer match"
-    if matmul.inside:
-        return f"it is inside {matmul.inside}, which cannot be rewritten"
+    if inside:
+        return f"it is inside {inside}, which cannot be rewritten"
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes):
         return f"its operands are {dtypes[0]} and {dtypes[1]}, not real floats"
     if is_ragged(matmul) and (
@@ -48,23 +60,67 @@ def obstacle(matmul: Matmul) -> str | None:
     return None
 
 
-def decide(matmul: Matmul, settings: Settings) -> Verdict:
-    if not matmul.paths:
-        return Verdict(None, "no operand is a parameter")
-    if not dimension_numbers(matmul)[0][0]:
-        return Verdict(None, "it contracts nothing")
-    (recipe, reason), *others = map(settings.recipe_for, matmul.paths)
-    if any(other != recipe for other, _ in others):
-        return Verdict(None, "it joins parameters that have different recipes", missed=True)
-    if recipe and (why := obstacle(matmul)):
-        return Verdict(None, why, missed=True)
-    return Verdict(recipe, reason)
+def _why_no_rule_applies(matmul: Matmul) -> str | None:
+    if matmul.name == CONVOLUTION:
+        return "convolutions are not quantized"
+    if matmul.place.inside == OWN_DOT or matmul.name not in DOTS | KERNELS:
+        return "it has a recipe of its own"
+    if not matmul.weight.sources and not matmul.default:
+        return "no operand is a parameter"
+    if matmul.name in DOTS and not dimension_numbers(matmul)[0][0]:
+        return "it contracts nothing"
+    return "it looks up rows by a one-hot operand" if matmul.is_lookup else None
 
 
-def weight_last(matmul: Matmul, lhs: Any, rhs: Any) -> tuple[Any, Any, Any]:
+def _ruling(
+    settings: Settings, source: Source, steps: Sequence[range]
+) -> tuple[Recipe | None, bool]:
+    layers = source.layers([s[:1] for s in steps]) if settings.has_layer_rules else None
+    return settings.ruling(source.path, next(layers.flat, None) if layers is not None else None)
+
+
+def decide(matmul: Matmul, settings: Settings, steps: Sequence[range] | None = None) -> Verdict:
+    """The verdict at the first of these steps of each enclosing scan."""
+    if reason := _why_no_rule_applies(matmul):
+        return Verdict(None, reason)
+    weight, steps = matmul.weight, matmul.steps if steps is None else steps
+    rulings = [_ruling(settings, source, steps) for source in weight.sources]
+    recipes, is_matched = {recipe for recipe, _ in rulings}, any(found for _, found in rulings)
+    if len(recipes) > 1:
+        reason = "it joins parameters that have different recipes"
+        return Verdict(None, reason, "Give them one recipe")
+    recipe = recipes.pop() if is_matched else matmul.default and matmul.default.recipe
+    if not recipe or not any((*recipe.forward, *recipe.grad_input, *recipe.grad_weight)):
+        return Verdict(None, "its rule is None" if is_matched else "no rule matches")
+    if reason := obstacle(matmul):
+        return Verdict(None, reason, _CALL_THE_DOT)
+    if weight.kind == "computed" and not matmul.default:
+        return Verdict(
+            None, "its weight is computed, and so counts as an activation", _CALL_THE_DOT
+        )
+    return Verdict(recipe, is_default=not is_matched)
+
+
+def segments(matmuls: Sequence[Matmul], settings: Settings, depth: int, length: int) -> list[range]:
+    """The runs of steps of the scan at `depth` in which no matmul's recipe changes."""
+    edges = {0, length}
+    for matmul in matmuls if settings.has_layer_rules else ():
+        for source in matmul.weight.sources:
+            if (layers := source.layers(matmul.steps)) is not None:
+                recipes = [
+                    [settings.ruling(source.path, layer) for layer in step.flat]
+                    for step in layers.swapaxes(0, depth)[:, None]
+                ]
+                edges |= {i for i in range(1, len(recipes)) if recipes[i] != recipes[i - 1]}
+    return list(itertools.starmap(range, itertools.pairwise(sorted(edges)))) or [range(0)]
+
+
+def weight_last(
+    matmul: Matmul, lhs: Any, rhs: Any, side: int | None = None
+) -> tuple[Any, Any, Any]:
     """Operands and dimension numbers, with the weight as rhs, where recipes expect it."""
     contracted, batch = dimension_numbers(matmul)
-    if matmul.weight_side == 1:
+    if (matmul.weight_side if side is None else side) == 1:
         return lhs, rhs, (contracted, batch)
     return rhs, lhs, (contracted[::-1], batch[::-1])
 
@@ -76,9 +132,13 @@ def _planned(lhs: Any, rhs: Any, numbers: Any, arguments: dict[str, Any]) -> Dot
 
 
 def multiply(
-    matmul: Matmul, recipe: Recipe | None, settings: Settings, *operands: Any
+    matmul: Matmul,
+    recipe: Recipe | None,
+    settings: Settings,
+    operands: Sequence[Any],
+    plans: list[Dot] | None = None,
 ) -> jax.Array:
-    """The quantized stand-in for `matmul`."""
+    """The quantized stand-in for `matmul`. Its plan is added to `plans`."""
     params, result = matmul.eqn.params, matmul.eqn.outvars[0].aval
     options: dict[str, Any] = {
         "recipe": recipe,
@@ -91,8 +151,8 @@ def multiply(
     }
 
     def dot(lhs: Any, rhs: Any, numbers: Any) -> jax.Array:
-        if (dots := settings.dots) is not None:
-            dots[id(matmul)] = _planned(lhs, rhs, numbers, options)
+        if plans is not None:
+            plans.append(_planned(lhs, rhs, numbers, options))
         if numbers is None:
             return quantized_ragged_dot(lhs, rhs, operands[2], **options)
         return quantized_dot(lhs, rhs, numbers, **options)
@@ -100,7 +160,7 @@ def multiply(
     if is_ragged(matmul):
         return dot(operands[0], operands[1], None)
     if matmul.weight_side == 1:
-        lhs, rhs, numbers = weight_last(matmul, *operands)
+        lhs, rhs, numbers = weight_last(matmul, operands[0], operands[1])
         if matmul.transposed and len(numbers[0][1]) == 1:
             # XLA cancels the two transposes, and kernels read the weight as it is stored.
             rhs = rhs.T
@@ -113,5 +173,5 @@ def multiply(
         options["out_sharding"] = sharding.update(
             spec=jax.P(*(result.sharding.spec[i] for i in order))
         )
-    product = dot(*weight_last(matmul, *operands))
+    product = dot(*weight_last(matmul, operands[0], operands[1]))
     return product.transpose([order.index(axis) for axis in range(result.ndim)])

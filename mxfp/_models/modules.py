@@ -2,17 +2,23 @@
 
 import copy
 import dataclasses
-import functools
 import inspect
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
 
+from mxfp._models.classes import (
+    Wrapping,
+    plain_class,
+    set_class,
+    subclass,
+    wrapped_class,
+    wrapping_of,
+)
 from mxfp._models.functions import is_module, wrap
 from mxfp._models.settings import Rules, Settings
-from mxfp._models.tracing import named_leaves
+from mxfp._models.tracing import shapes_of
 from mxfp._routing.devices import DeviceLike
 
 Model = TypeVar("Model")
@@ -33,19 +39,13 @@ def as_function(
     return fn, args[0], args[1:]
 
 
-def _subclass(cls: type, methods: dict[str, Any], **options: Any) -> type:
-    from mxfp._models.nnx_state import PLAIN_CLASS
-
-    namespace = methods | {PLAIN_CLASS: cls, "__module__": cls.__module__}
-    return types.new_class(cls.__name__, (cls,), options, lambda body: body.update(namespace))
-
-
 def _computes(name: str, member: Any) -> bool:
     """Whether a method may multiply, unlike `train`, `append` and the rest of Flax's own."""
     if (
         not callable(member)
-        or isinstance(member, type | staticmethod)
+        or isinstance(member, type | staticmethod | classmethod)
         or not hasattr(member, "__get__")
+        or inspect.isgeneratorfunction(member)  # It would run after its trace had ended.
     ):
         return False
     is_users = not name.startswith("__") and not member.__module__.startswith("flax.")
@@ -55,48 +55,64 @@ def _computes(name: str, member: Any) -> bool:
 def _nnx_class(cls: type, settings: Settings) -> type:
     members = inspect.getmembers_static(cls)
     methods = {name: wrap(member, settings) for name, member in members if _computes(name, member)}
+    is_pytree = getattr(cls, "_pytree__is_pytree", True)
     return (
-        _subclass(cls, methods, pytree=getattr(cls, "_pytree__is_pytree", True)) if methods else cls
+        subclass(Wrapping(_nnx_class, cls, settings), methods, pytree=is_pytree) if methods else cls
     )
 
 
-# Equal wrappers share their classes, and so their compiled programs.
-_shared_nnx_class = functools.cache(_nnx_class)
+def _prefix(path: Sequence[Any]) -> str:
+    return "".join(f"{part}/" for part in path)
 
 
 def _quantize_nnx(model: Any, settings: Settings) -> Any:
     from flax import nnx
 
-    from mxfp._models.nnx_state import WEIGHTS, modules, plain_class, set_class
+    from mxfp._models import nnx_graph
 
-    settings.check_patterns(named_leaves(nnx.state(model, WEIGHTS))[0])
+    nnx_graph.check_variables(model)
+    settings = nnx_graph.with_aliases(settings, model)
+    settings.check_patterns(shapes_of(nnx.state(model, nnx_graph.WEIGHTS)))
     model, classes = nnx.clone(model), dict[tuple[type, str], type]()
-    for path, module in modules(model):
-        prefix = "".join(f"{part}/" for part in path) if settings.has_patterns else ""
+    for path, module in nnx_graph.modules(model):
+        prefix = _prefix(path) if settings.has_patterns else ""
         if (kind := (plain_class(module), prefix)) not in classes:
-            make = _shared_nnx_class if settings.key is None else _nnx_class
-            classes[kind] = make(kind[0], dataclasses.replace(settings, prefix=prefix))
+            own = dataclasses.replace(settings, prefix=prefix)
+            classes[kind] = wrapped_class(_nnx_class, kind[0], own)
         set_class(module, classes[kind])
     return model
 
 
-def _quantize_linen(model: Any, settings: Settings) -> Any:
-    from mxfp._models.nnx_state import plain_class, set_class
+def with_full_paths(model: Any) -> Any:
+    """A copy of an NNX model whose parts know their paths, which only patterns need otherwise."""
+    from flax import nnx
 
-    def recast(module: Any, cls: type) -> Any:
-        module = copy.copy(module)
-        set_class(module, cls)
-        return module
+    from mxfp._models import nnx_graph
 
+    model = nnx.clone(model)
+    for path, module in nnx_graph.modules(model):
+        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.has_patterns:
+            settings = dataclasses.replace(wrapping.settings, prefix=_prefix(path))
+            set_class(module, wrapped_class(_nnx_class, wrapping.plain, settings))
+    return model
+
+
+def _recast(module: Any, cls: type) -> Any:
+    module = copy.copy(module)
+    set_class(module, cls)
+    return module
+
+
+def _linen_class(plain: type, settings: Settings) -> type:
     def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
         def apply_params(params: Any) -> Any:
             merged = {**variables, "params": params} if "params" in variables else variables
-            return recast(self, plain_class(self)).apply(merged, *args, **kwargs)
+            return _recast(self, plain).apply(merged, *args, **kwargs)
 
         return wrap(apply_params, settings)(variables.get("params", {}))
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return recast(self, plain_class(self)).init_with_output(*args, **kwargs)
+        return _recast(self, plain).init_with_output(*args, **kwargs)
 
     def refuse_binding(self: Any) -> NoReturn:
         raise TypeError(
@@ -104,7 +120,7 @@ def _quantize_linen(model: Any, settings: Settings) -> Any:
             "another module. Wrap the outermost module, with rules for the parts to quantize."
         )
 
-    cls = _subclass(plain_class(model), {})
+    cls = subclass(Wrapping(_linen_class, plain, settings), {})
     # Set afterwards, so that Linen does not take these for the module's own methods.
     for name, method in {
         "apply": apply,
@@ -112,7 +128,7 @@ def _quantize_linen(model: Any, settings: Settings) -> Any:
         "setup": refuse_binding,
     }.items():
         setattr(cls, name, method)
-    return recast(model, cls)
+    return cls
 
 
 def quantize_model(
@@ -125,8 +141,8 @@ def quantize_model(
 ) -> Model:
     """A copy of a Flax NNX or Linen model whose parameters' matmuls are quantized.
 
-    It has the same parameter tree and the same calls, and the original is untouched. The
-    other arguments are as in `quantize_fn`.
+    It has the same parameter tree and the same calls, and the original is untouched. Wrapping it
+    again replaces the recipe. The other arguments are as in `quantize_fn`.
 
     >>> from flax import nnx
     >>> model = mxfp.quantize_model(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "fp8")
@@ -137,7 +153,7 @@ def quantize_model(
     if is_module(model, "nnx"):
         return _quantize_nnx(model, settings)
     if is_module(model, "linen"):
-        return _quantize_linen(model, settings)
+        return _recast(model, wrapped_class(_linen_class, plain_class(model), settings))
     raise TypeError(
         f"model is a {type(model).__name__}, not a Flax NNX or Linen module. "
         "For any function of a parameter pytree, use mxfp.quantize_fn."

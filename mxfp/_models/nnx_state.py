@@ -1,39 +1,47 @@
 """Carries NNX objects into a traced call, and their updates out of it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
 
+from mxfp._models.classes import plain_class, set_class
+from mxfp._models.nnx_graph import WEIGHTS, Packed, check_variables, is_stateful, with_aliases
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import call_quantized
+from mxfp._models.views import is_packed
 from mxfp._pytrees import replaced
 
-PLAIN_CLASS = "_mxfp_plain_class"  # On a wrapped module's class: the class that it had.
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """In a result, this stands for the module or Variable at `path` among the arguments."""
+
+    path: tuple[Any, ...]
 
 
-class Packed(nnx.Variable):
-    """Holds a QTensor in place of an `nnx.Param`, so that no gradient or optimizer reaches it."""
+def _with_references(result: Any, nodes: Any) -> Any:
+    if not any(map(is_stateful, jax.tree.leaves(result, is_stateful))):
+        return result
+    paths = {id(node): path for path, node in nnx.iter_graph(nodes) if is_stateful(node)}
+    return jax.tree.map(
+        lambda x: _Reference(paths[id(x)]) if id(x) in paths else x,
+        result,
+        is_leaf=lambda x: id(x) in paths,
+    )
 
 
-WEIGHTS = nnx.Any(nnx.Param, Packed)
-
-
-def is_stateful(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def modules(model: Any) -> list[tuple[tuple[Any, ...], nnx.Module]]:
-    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
-
-
-def plain_class(module: Any) -> type:
-    return vars(type(module)).get(PLAIN_CLASS, type(module))
-
-
-def set_class(module: Any, cls: type) -> None:
-    object.__setattr__(module, "__class__", cls)
+def _resolved(result: Any, nodes: Any, weights: Any) -> Any:
+    """`result` with the caller's own objects. A weight that a method returns is floats."""
+    leaves, tree = jax.tree.flatten(result, is_packed)
+    packed = {id(x) for x in jax.tree.leaves(weights, is_packed) if is_packed(x)}
+    leaves = [x.dequantize() if id(x) in packed else x for x in leaves]
+    if any(isinstance(x, _Reference) for x in leaves):
+        by_path = dict(nnx.iter_graph(nodes))
+        leaves = [by_path[x.path] if isinstance(x, _Reference) else x for x in leaves]
+    return jax.tree.unflatten(tree, leaves)
 
 
 def call_stateful(
@@ -44,6 +52,8 @@ def call_stateful(
     leaves, tree = jax.tree.flatten((args, kwargs), is_stateful)
     stateful = [i for i, leaf in enumerate(leaves) if is_stateful(leaf)]
     nodes, tag = [params if is_module else None, *(leaves[i] for i in stateful)], object()
+    check_variables(nodes[0])
+    settings = with_aliases(settings, params) if is_module else settings
 
     def pure_fn(weights: Any) -> tuple[Any, Any, Any]:
         with nnx.merge_context(tag, True) as context:
@@ -61,7 +71,7 @@ def call_stateful(
         for node, cls in classes:  # A packed weight is floats here, and filters must find it.
             set_class(node, nnx.Param if cls is Packed else plain_class(node))
         args, kwargs = jax.tree.unflatten(tree, replaced(leaves, stateful, others))
-        result = fn(model if is_module else weights, *args, **kwargs)
+        result = _with_references(fn(model if is_module else weights, *args, **kwargs), copies)
         for node, cls in classes:
             set_class(node, cls)
         new_structure, after = nnx.split(copies)
@@ -86,4 +96,4 @@ def call_stateful(
                 merging.merge(*rebuilt)
         else:
             nnx.update(nodes, changes)
-    return result
+    return _resolved(result, nodes, weights if is_module else None)

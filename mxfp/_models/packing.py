@@ -1,163 +1,231 @@
-"""`quantize_params`: finds the axis that each weight is contracted along, and packs it there."""
+"""`quantize_params`: decides which weights to pack, and packs each as its matmuls read it."""
 
-import collections
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 
-from mxfp._dot.quantize import quantize
 from mxfp._dot.recipes import Recipe
-from mxfp._models import views
+from mxfp._models import misses
+from mxfp._models.classes import plain_class, set_class
 from mxfp._models.functions import is_module
-from mxfp._models.matmuls import dimension_numbers, obstacle
+from mxfp._models.layouts import Uses, find_uses
 from mxfp._models.modules import as_function, quantize_model
-from mxfp._models.provenance import Equation, Matmul, Program, is_view, scan_counts
-from mxfp._models.settings import Settings
-from mxfp._models.tracing import named_leaves, trace
+from mxfp._models.provenance import Program
+from mxfp._models.rounding import Layout, exact_layout, nearest_layout, round_parameter
+from mxfp._models.settings import Settings, layer_name
+from mxfp._models.tracing import FlatFunction, named_leaves
 from mxfp._numerics.formats import FormatLike, Quantizer
 from mxfp._numerics.qtensor import QTensor
-from mxfp._pytrees import replaced
+from mxfp._numerics.shardings import leaf_shardings
+from mxfp._pytrees import replaced, trace_abstractly
 
 
-class _Source(NamedTuple):
-    """The parameter that a value is a view of, and for each of its axes, the parameter's."""
+class _Request(NamedTuple):
+    """The rules, and those among them that were given as a Recipe and so must be met exactly."""
 
-    leaf: int
-    axes: Mapping[int, int]
-
-
-# For each parameter, the axes that each use contracts, innermost last; () for any other use.
-_Uses = dict[int, list[tuple[int, ...]]]
+    settings: Settings
+    exact: frozenset[int]
 
 
-def _arguments(eqn: Equation, index: int, sources: list[Any], count: int) -> list[Any]:
-    """The sources of the `count` inputs of the `index`-th program that `eqn` calls."""
-    name = eqn.primitive.name
-    if name == "scan":
-        split = sum(scan_counts(eqn))
-        sliced = (
-            s and s._replace(axes={i - 1: a for i, a in s.axes.items() if i})
-            for s in sources[split:]
-        )
-        return [*sources[:split], *sliced]
-    if name == "while" and index == 0:
-        consts = eqn.params["cond_nconsts"]
-        return sources[:consts] + sources[consts + eqn.params["body_nconsts"] :]
-    return sources[len(sources) - count :] if count <= len(sources) else [None] * count
+class _Choice(NamedTuple):
+    quantizer: Quantizer
+    layout: Layout
 
 
-def _contracted_axes(found: Matmul | None, side: int, source: _Source) -> tuple[int, ...]:
-    """The parameter's axes that a use contracts, if it is a matmul's weight there."""
-    if found is None or obstacle(found) or side != found.weight_side:
-        return ()
-    axes = sorted(dimension_numbers(found)[0][side])
-    if not axes or axes[-1] not in source.axes:
-        return ()
-    return tuple(source.axes[i] for i in axes if i in source.axes)
+def _singles_out(pattern: re.Pattern[str] | None) -> bool:
+    """Whether a pattern names something, unlike `.*`."""
+    return pattern is not None and not pattern.fullmatch("\0")
 
 
-def _collect(program: Program, inputs: Sequence[_Source | None], uses: _Uses) -> list[Any]:
-    """Adds the program's uses of its `inputs`, and returns the sources of its results."""
-    known: dict[Any, Any] = dict(zip(program.jaxpr.invars, inputs, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [known.get(v) if isinstance(v, core.Var) else None for v in atoms]
-
-    for index, eqn in enumerate(program.jaxpr.eqns):
-        sources, found = read(eqn.invars), program.found.get(index)
-        if isinstance(found, list):
-            for i, inner in enumerate(found):
-                results = _collect(
-                    inner, _arguments(eqn, i, sources, len(inner.jaxpr.invars)), uses
+def _layers_by_path(program: Program) -> dict[str, set[int | None]]:
+    """For each weight of a matmul, the layers that are used. None stands for the whole."""
+    found: dict[str, set[int | None]] = {}
+    for matmul in program.matmuls():
+        for source in matmul.weight.sources if matmul.weight.kind == "view" else ():
+            layers = source.layers(matmul.steps)
+            if not matmul.is_lookup:
+                found.setdefault(source.path, set()).update(
+                    [None] if layers is None else layers.ravel().tolist()
                 )
-            if eqn.primitive.name in ("jit", "remat2", "closed_call"):
-                known.update(zip(eqn.outvars, results, strict=True))
-            continue
-        if is_view(eqn) and (source := sources.pop(0)):
-            moved = ((views.follow(eqn, axis), own) for axis, own in source.axes.items())
-            view = source._replace(axes={axis: own for axis, own in moved if axis is not None})
-            known.update(dict.fromkeys(eqn.outvars, view))
-        for side, source in enumerate(sources):
-            if source:
-                uses[source.leaf].append(_contracted_axes(found, side, source))
-    return read(program.jaxpr.outvars)
+    return found
 
 
-def _pack_leaf(x: jax.Array, quantizer: Quantizer, contracted: tuple[int, ...]) -> QTensor:
-    q = quantize(x, quantizer.format, contracted[-1], quantizer.scale_rule)
-    if q.tensor_scale is None:
-        return q
-    # Its copies are equal, and a dot must be able to see that.
-    one = tuple(slice(1) if axis in contracted else slice(None) for axis in range(q.ndim))
-    return dataclasses.replace(q, tensor_scale=q.tensor_scale[one])
+def _leave(path: str, reason: str) -> _Choice | None:
+    warnings.warn(
+        f"{path!r} stays floats: {reason}. Run the result with the same recipe, which rounds this "
+        "weight at each call, or pack it with a format in place of the Recipe.",
+        stacklevel=2,
+    )
+    return None
 
 
-def _pack(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
-    program, paths, weights, _ = trace(fn, params, settings)
-    uses: _Uses = collections.defaultdict(list)
-    _collect(program, [_Source(i, {a: a for a in range(x.ndim)}) for i, x in weights.items()], uses)
-    packed = {}
-    for i, x in weights.items():
-        recipe, matmuls = settings.recipe_for(paths[i])[0], [axes for axes in uses[i] if axes]
-        has_one_use = len({axes[-1:] for axes in uses[i]}) == 1
-        is_wanted = has_one_use or settings.has_patterns
-        if recipe and matmuls and is_wanted and not isinstance(x, QTensor):
-            assert recipe.forward[1] is not None
-            packed[i] = _pack_leaf(x, recipe.forward[1], matmuls[0])
-    done = [paths[i] for i, x in weights.items() if i in packed or isinstance(x, QTensor)]
+def _choose(
+    path: str, shape: tuple[int, ...], uses: Uses, layers: Collection[Any], request: _Request
+) -> _Choice | None:
+    """How to pack a weight, if it is to be packed."""
+    settings = request.settings
+    indices = {settings.rule_index(path, layer) for layer in layers or [None]}
+    rules = [settings.rules[i] if i < len(settings.rules) else (None, None) for i in indices]
+    quantizers = {recipe.forward[1] if recipe else None for _, recipe in rules}
+    is_exact, is_named = bool(indices & request.exact), any(_singles_out(p) for p, _ in rules)
+    if len(quantizers) > 1:
+        if not is_exact:
+            raise ValueError(
+                f"The rules give the layers of {path!r} different formats, but a stack is one "
+                "QTensor. Give them one format, or split the stack into several parameters."
+            )
+        return _leave(path, "its layers have different formats, but a stack is one QTensor")
+    if (quantizer := quantizers.pop()) is None:
+        return None
+    quantizer = Quantizer(quantizer.format, quantizer.scale_rule)
+    if not uses.operands:
+        if uses.lookups and is_named:
+            return _Choice(quantizer, Layout((uses.lookups[0],)))
+        return _leave(path, "no matmul takes it alone") if is_exact and layers else None
+    is_shared = bool(uses.lookups) or uses.has_others
+    if not is_exact:
+        is_shared |= len({operand.contracted[-1] for operand in uses.operands}) > 1
+        layout = nearest_layout(uses.operands[0], shape, quantizer.format)
+        return _Choice(quantizer, layout) if settings.has_patterns or not is_shared else None
+    if is_shared and not is_named:
+        return _leave(path, "the model also reads it unrounded")
+    if exact := exact_layout(uses.operands, shape, quantizer.format):
+        return _Choice(quantizer, exact)
+    return _leave(path, "one QTensor cannot hold what its matmuls round it to")
+
+
+def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[Any]]) -> None:
+    names = [
+        alias if layer is None else layer_name(alias, layer)
+        for path, layers in packed.items()
+        for alias in settings.all_paths(path)
+        for layer in {None, *layers}
+    ]
     for pattern, recipe in settings.rules:
-        if recipe and not any(pattern is None or pattern.fullmatch(path) for path in done):
+        if (
+            recipe
+            and recipe.forward[1]
+            and not any(not pattern or pattern.fullmatch(n) for n in names)
+        ):
             which = f"that matches {pattern.pattern!r} " if pattern else ""
             raise ValueError(
                 f"No parameter {which}can be packed: it must feed a plain matmul, not "
-                "quantized_dot, and without a pattern nothing else. See mxfp.report."
+                "quantized_dot, and without a pattern nothing else. A LoRAParam is never packed. "
+                "See mxfp.report."
             )
+
+
+def _plan(
+    fn: Callable[[Any], Any], params: Any, request: _Request, spared: Collection[str]
+) -> dict[int, _Choice]:
+    """What to do with each of the leaves. It reads only their shapes."""
+    flat = FlatFunction(fn, params, request.settings)
+    program = flat.trace()
+    if request.settings.has_layer_rules:
+        misses.check_layers(program, request.settings, flat.all_shapes)
+    uses, layers = find_uses(program, flat.weights), _layers_by_path(program)
+    choices, accounted = {}, {}
+    for i, x in flat.weights.items():
+        if (path := flat.paths[i]) in spared:
+            continue
+        choice = _choose(path, x.shape, uses[i], layers.get(path, ()), request)
+        if choice and not (isinstance(x, QTensor) and x.format == choice.quantizer.format):
+            choices[i] = choice
+        # Under a Recipe, a matmul's weight that stays floats has been warned of.
+        if choice or isinstance(x, QTensor) or (request.exact and path in layers):
+            accounted[path] = layers.get(path, ())
+    _check_every_rule_packs(request.settings, accounted)
+    return choices
+
+
+def _pack_leaf(x: Any, choice: _Choice) -> QTensor:
+    """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
+    x = x[...] if isinstance(x, jax.Ref) else x
+    leaf = jax.tree.leaves(x)[0]
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+    pack: Any = round_parameter.eval_shape if is_abstract else round_parameter
+    q = pack(x, choice.quantizer, choice.layout)
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(
+        sharding := getattr(leaf, "sharding", None), jax.NamedSharding
+    ):
+        return q
+    shardings = leaf_shardings(q, sharding)
+    if is_abstract:
+        return jax.tree.map(lambda leaf, to: leaf.update(sharding=to), q, shardings)
+    return jax.device_put(q, shardings)
+
+
+def _pack(
+    fn: Callable[..., Any],
+    params: Any,
+    inputs: Any,
+    request: _Request,
+    spared: Collection[str] = (),
+) -> Any:
+    choices: dict[int, _Choice] = {}
+
+    def plan(params: Any, inputs: Any) -> None:
+        choices.update(_plan(lambda params: fn(params, inputs), params, request, spared))
+
+    trace_abstractly(plan, params, inputs)
     _, leaves, tree = named_leaves(params)
-    return jax.tree.unflatten(tree, replaced(leaves, list(packed), list(packed.values())))
+    packed = [_pack_leaf(leaves[i], choice) for i, choice in choices.items()]
+    return jax.tree.unflatten(tree, replaced(leaves, list(choices), packed))
 
 
-def _pack_nnx(fn: Callable[[Any], Any], model: Any, settings: Settings) -> Any:
+def _pack_nnx(fn: Callable[..., Any], model: Any, inputs: Any, request: _Request) -> Any:
     from flax import nnx
 
-    from mxfp._models.nnx_state import WEIGHTS, Packed, modules, plain_class, set_class
+    from mxfp._models import nnx_graph
 
-    model = nnx.clone(model)
-    for _, module in modules(model):
+    nnx_graph.check_variables(model)
+    model, settings = nnx.clone(model), nnx_graph.with_aliases(request.settings, model)
+    for _, module in nnx_graph.modules(model):
         set_class(module, plain_class(module))
-    graphdef, state = nnx.split(model)
-    weights, rest = nnx.split_state(state, WEIGHTS, ...)
+    graphdef, weights, rest = nnx.split(model, nnx_graph.WEIGHTS, ...)
+    adapters = set(map(settings.deciding_path, named_leaves(nnx.state(model, nnx.LoRAParam))[0]))
 
-    def call(weights: Any) -> None:
-        fn(nnx.merge(graphdef, weights, rest, copy=True))
+    def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.
+        if not isinstance(variable, nnx_graph.Packed):
+            return variable
+        return nnx.Param.from_metadata(variable.get_raw_value(), variable.get_metadata())
+
+    def call(weights: Any, others: Any) -> None:
+        fn(nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True), others[1])
 
     def freeze(_: Any, variable: Any) -> Any:
-        return Packed(q) if isinstance(q := variable.get_value(), QTensor) else variable
+        if not isinstance(q := variable.get_raw_value(), QTensor):
+            return variable
+        return nnx_graph.Packed.from_metadata(q, variable.get_metadata())
 
-    return quantize_model(
-        nnx.merge(graphdef, nnx.map_state(freeze, _pack(call, weights, settings)), rest), None
-    )
+    packed = _pack(call, weights, (rest, inputs), request._replace(settings=settings), adapters)
+    return nnx.merge(graphdef, nnx.map_state(freeze, packed), rest)
 
 
 def quantize_params(
     fn: Any,
     /,
     *args: Any,
-    format: FormatLike | Quantizer | Mapping[str, Any] = "mxfp4",
+    format: FormatLike | Quantizer | Recipe | Mapping[str, Any] = "mxfp4",
     **kwargs: Any,
 ) -> Any:
     """The parameters, with each matmul's weight packed along the axis that it is contracted on.
 
-    Run them with `quantize_fn(fn, recipe=None)`. A weight that is also used otherwise, such as
-    a tied embedding, stays as it is unless a pattern matches it.
+    Run them with `quantize_fn(fn, recipe=None)`, or with the `Recipe` that packed them. A weight
+    that is also used otherwise, such as a tied embedding, stays as it is unless a pattern matches
+    it. An embedding that is only looked up needs a pattern that names it, unlike `.*`.
 
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
       *args, **kwargs: one call of `fn`, which is only traced: `params` or Linen's variables, and
-        then example inputs. For an NNX module, only the inputs.
-      format: a format, or `{regex: format or None}` as in `quantize_fn`.
+        then example inputs. For an NNX module, only the inputs. Arrays may be
+        `jax.ShapeDtypeStruct`s.
+      format: a format, a `Recipe`, or `{regex: either, or None}` as in `quantize_fn`. A Recipe
+        packs exactly the values that its forward pass rounds to. A weight for which it cannot
+        stays floats, with a warning.
 
     Returns:
       The tree of `params`. For an NNX module, a copy that is ready to call.
@@ -169,15 +237,21 @@ def quantize_params(
     (QTensor(mxfp4, float32[64,2], axis=-2), Array([65., 65.], dtype=float32))
     """
 
-    def as_recipe(entry: Any) -> Recipe | None:
-        return None if entry is None else Recipe((None, entry))
+    def each_rule(convert: Callable[[Any], Any]) -> Any:
+        if isinstance(format, Mapping):
+            return {pattern: convert(entry) for pattern, entry in format.items()}
+        return convert(format)
 
-    rules = (
-        {p: as_recipe(f) for p, f in format.items()}
-        if isinstance(format, Mapping)
-        else as_recipe(format)
-    )
-    settings = Settings.of(rules, "auto", None, None)
+    rules = each_rule(lambda f: f if isinstance(f, Recipe | None) else Recipe((None, f)))
+    entries = list(format.values()) if isinstance(format, Mapping) else [format]
+    exact = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Recipe))
+    request = _Request(Settings.of(rules, "auto", None, None), exact)
     fn, params, rest = as_function("quantize_params", fn, args)
-    pack = _pack_nnx if is_module(params, "nnx") else _pack
-    return pack(lambda params: fn(params, *rest, **kwargs), params, settings)
+
+    def call(params: Any, inputs: Any) -> None:
+        fn(params, *inputs[0], **inputs[1])
+
+    if not is_module(params, "nnx"):
+        return _pack(call, params, (rest, kwargs), request)
+    recipes = each_rule(lambda f: f if isinstance(f, Recipe) else None) if exact else None
+    return quantize_model(_pack_nnx(call, params, (rest, kwargs), request), recipes)

@@ -1,56 +1,86 @@
 """Finds a jaxpr's matmuls, and which parameter feeds each of them."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
-# The paths of the parameters that a value is a view of: none for an activation, and several
-# for a concatenation.
-Origin: TypeAlias = tuple[str, ...]
+from mxfp._dot import gradient
+from mxfp._models import origins, scopes
+from mxfp._models.origins import ACTIVATION, HIDDEN, Equation, Origin
 
-Equation: TypeAlias = Any  # A JaxprEqn, whose annotations hide that its values have shapes.
-
-_MATMULS = {"dot_general", "ragged_dot_general"}
-# These move or cast the values of their first operand, and compute nothing.
-_VIEWS = {
-    "all_gather", "all_gather_invariant", "all_gather_reduced", "broadcast_in_dim",
-    "convert_element_type", "copy", "dynamic_slice", "layout_constraint", "name", "pad",
-    "ppermute", "pvary", "reduce_precision", "reshape", "reshard", "rev", "sharding_constraint",
-    "slice", "split", "squeeze", "stop_gradient", "tile", "transpose", "unstack",
-}  # fmt: skip
-_ELEMENTWISE_VIEWS = {"device_put", "optimization_barrier"}
+DOTS = {"dot_general", "ragged_dot_general"}
+CONVOLUTION = "conv_general_dilated"
+KERNELS = {"pallas_call", "mpmd_map", "ffi_call"}
+ATTENTION = {"attention", "block_scores"}
+OWN_DOT = "mxfp.quantized_dot"
 _REWRITABLE = {"jit", "closed_call", "remat2", "shard_map", "scan", "while", "cond"}
-_KERNELS = {"pallas_call", "mpmd_map"}
-_ALREADY_QUANTIZED = {"quantized_attention", "quantized_product"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Matmul:
-    """A matmul's equation, and where it stands.
+class Place(NamedTuple):
+    """What encloses an equation.
 
     Attributes:
-      origins: of its lhs and rhs.
-      repeats: how many times it runs, over scans and shards.
+      scans: their lengths, the outermost first.
+      shards: the mesh axes of `shard_map`s, and their sizes.
+      inside: a primitive that cannot be rewritten, such as a custom derivative.
+    """
+
+    scans: tuple[int, ...] = ()
+    shards: tuple[tuple[str, int], ...] = ()
+    inside: str | None = None
+
+
+_TOP = Place()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Matmul:
+    """An equation that multiplies: a dot, or else a convolution, attention or a kernel.
+
+    Attributes:
+      origins: of its lhs and rhs. For one with more operands, the second stands for them all.
       transposed: its rhs is a matrix that the jaxpr has just transposed, as in `x @ w.T`.
-      inside: an enclosing primitive that cannot be rewritten, such as a custom derivative.
     """
 
     eqn: Equation
     origins: tuple[Origin, Origin]
-    repeats: int
+    place: Place
     transposed: bool
-    inside: str | None
 
     @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @functools.cached_property
+    def default(self) -> scopes.Default | None:
+        is_forward_dot = self.name in DOTS and not scopes.is_backward(self.eqn)
+        return scopes.default_of(self.eqn) if is_forward_dot else None
+
+    @functools.cached_property
     def weight_side(self) -> int:
-        return 0 if self.origins[0] and not self.origins[1] else 1
+        if self.default:
+            return self.default.weight_side
+        left, right = ((origin.kind == "view", bool(origin.sources)) for origin in self.origins)
+        return 0 if left > right else 1
 
     @property
-    def paths(self) -> Origin:
+    def weight(self) -> Origin:
         return self.origins[self.weight_side]
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.weight.paths or (self.default.paths if self.default else ())
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.origins[1 - self.weight_side].kind == "one_hot"
+
+    @property
+    def steps(self) -> tuple[range, ...]:
+        return tuple(map(range, self.place.scans))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,28 +89,35 @@ class Program:
 
     jaxpr: core.Jaxpr
     consts: Sequence[Any]
-    found: dict[int, "Matmul | list[Program]"]
+    found: dict[int, "Found"]
     outputs: list[Origin]
 
     def matmuls(self) -> Iterator[Matmul]:
         for item in self.found.values():
-            if isinstance(item, Matmul):
-                yield item
-            else:
-                for program in item:
-                    yield from program.matmuls()
+            yield from matmuls_in(item)
+
+
+Found = Matmul | list[Program]
+
+
+def matmuls_in(found: Found) -> list[Matmul]:
+    if isinstance(found, Matmul):
+        return [found]
+    return [matmul for program in found for matmul in program.matmuls()]
 
 
 def is_rewritable(eqn: Equation) -> bool:
     return eqn.primitive.name in _REWRITABLE and "branches_platforms" not in eqn.params
 
 
-def is_view(eqn: Equation) -> bool:
-    """Gathering matrices picks experts. Gathering rows embeds tokens, and makes an activation."""
-    name = eqn.primitive.name
-    return name in _VIEWS or (
-        name == "gather" and sum(n > 1 for n in eqn.params["slice_sizes"]) > 1
-    )
+def _is_own_dot(eqn: Equation) -> bool:
+    """Its file tells: a user's function may have its name, and its primitives may be inlined."""
+    is_jit = eqn.primitive.name == "jit"
+    return is_jit and open_jaxpr(eqn.params["jaxpr"]).debug_info.func_filename == gradient.__file__
+
+
+def open_jaxpr(traced: Any) -> Any:
+    return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:
@@ -96,101 +133,102 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
 
 
 def _agreed(candidates: Sequence[Sequence[Origin]]) -> list[Origin]:
-    return [
-        first if all(o == first for o in rest) else ()
-        for first, *rest in zip(*candidates, strict=True)
-    ]
+    return [functools.reduce(origins.either, each) for each in zip(*candidates, strict=True)]
 
 
-def _loop(
-    body: Any, inputs: list[Origin], carry: slice, repeats: int, inside: str | None
-) -> Program:
+def _loop(body: Any, inputs: list[Origin], carry: slice, place: Place) -> Program:
     """A carry stays a parameter only if every iteration hands it on."""
     while True:
-        program = analyze(body, inputs, repeats, inside)
+        program = analyze(body, inputs, place)
         kept = _agreed([inputs[carry], program.outputs[: len(inputs[carry])]])
         if kept == inputs[carry]:
             return program
         inputs[carry] = kept
 
 
-def _call(
-    eqn: Equation, inputs: list[Origin], repeats: int, inside: str | None
-) -> tuple[list[Program], list[Origin]]:
+def _scan(eqn: Equation, inputs: list[Origin], place: Place) -> tuple[list[Program], list[Origin]]:
+    (consts, carries), depth = scan_counts(eqn), len(place.scans)
+    carry = slice(consts, consts + carries)
+    for i in range(carry.stop, len(inputs)):
+        inputs[i] = inputs[i].scanned(depth, eqn.invars[i].aval.shape)
+    place = place._replace(scans=(*place.scans, eqn.params["length"]))
+    body = _loop(eqn.params["jaxpr"], inputs, carry, place)
+    return [body], inputs[carry] + [origin.restacked(depth) for origin in body.outputs[carries:]]
+
+
+def _call(eqn: Equation, inputs: list[Origin], place: Place) -> tuple[list[Program], list[Origin]]:
     """The programs that `eqn` calls, and the origins of its results."""
     name, params = eqn.primitive.name, eqn.params
+    if _is_own_dot(eqn):
+        program = analyze(params["jaxpr"], inputs, place._replace(inside=OWN_DOT))
+        return [program], [HIDDEN] * len(eqn.outvars)
     if not is_rewritable(eqn):
-        inside = inside or name
+        place = place._replace(inside=place.inside or name)
     if name == "scan":
-        consts, carries = scan_counts(eqn)
-        body = _loop(
-            params["jaxpr"],
-            inputs,
-            slice(consts, consts + carries),
-            repeats * params["length"],
-            inside,
-        )
-        return [body], inputs[consts:][:carries] + body.outputs[carries:]
+        return _scan(eqn, inputs, place)
     if name == "while":
         for_test, for_body = inputs[: params["cond_nconsts"]], inputs[params["cond_nconsts"] :]
         carry = slice(params["body_nconsts"], None)
-        body = _loop(params["body_jaxpr"], for_body, carry, repeats, inside)
-        test = analyze(params["cond_jaxpr"], for_test + for_body[carry], repeats, inside)
+        body = _loop(params["body_jaxpr"], for_body, carry, place)
+        test = analyze(params["cond_jaxpr"], for_test + for_body[carry], place)
         return [test, body], for_body[carry]
     if name == "cond":
-        branches = [analyze(branch, inputs[1:], repeats, inside) for branch in params["branches"]]
+        branches = [analyze(branch, inputs[1:], place) for branch in params["branches"]]
         return branches, _agreed([branch.outputs for branch in branches])
     if name == "shard_map":
-        repeats *= math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        sizes = [
+            (a, n) for a, n in params["mesh"].shape.items() if a in params["newly_manual_axes"]
+        ]
+        place = place._replace(shards=(*place.shards, *sizes))
     programs = []
     for jaxpr in core.jaxprs_in_params(params):
         arguments = inputs
         if len(jaxpr.invars) != len(inputs):  # For a warning, a guess by type will do.
-            by_type = {
-                v.aval: origin for v, origin in zip(eqn.invars, inputs, strict=True) if origin
-            }
-            arguments = [by_type.get(v.aval, ()) for v in jaxpr.invars]
-        programs.append(
-            analyze(params["jaxpr"] if name == "jit" else jaxpr, arguments, repeats, inside)
-        )
+            pairs = zip(eqn.invars, inputs, strict=True)
+            by_type = {v.aval: origin for v, origin in pairs if origin.sources}
+            arguments = [by_type.get(v.aval, ACTIVATION) for v in jaxpr.invars]
+        programs.append(analyze(params["jaxpr"] if name == "jit" else jaxpr, arguments, place))
     is_call = len(programs) == 1 and len(programs[0].outputs) == len(eqn.outvars)
-    return programs, programs[0].outputs if is_call else [()] * len(eqn.outvars)
+    return programs, programs[0].outputs if is_call else [ACTIVATION] * len(eqn.outvars)
 
 
-def _view_of(eqn: Equation, inputs: list[Origin]) -> Origin:
+def _operands(eqn: Equation, inputs: list[Origin]) -> tuple[Origin, Origin] | None:
+    """The origins of a `Matmul`, if `eqn` is one."""
     name = eqn.primitive.name
-    if is_view(eqn):
-        return inputs[0]
-    if name in ("concatenate", "stack") and all(inputs):
-        return tuple(dict.fromkeys(path for origin in inputs for path in origin))
-    return ()
+    if name in DOTS or name == CONVOLUTION:
+        return inputs[0], inputs[1]
+    if name in KERNELS or name == "scaled_dot":
+        pairs = zip(eqn.invars, inputs, strict=True)
+        weights = [o for v, o in pairs if o.sources and origins.is_matrix(v.aval.shape)]
+        return ACTIVATION, origins.joined([o for o in weights if not o.is_vector], "computed")
+    return (ACTIVATION, ACTIVATION) if name in ATTENTION else None
 
 
 def analyze(
-    traced: Any, inputs: Sequence[Origin], repeats: int = 1, inside: str | None = None
+    traced: Any, inputs: Sequence[Origin], place: Place = _TOP, consts: Sequence[Origin] = ()
 ) -> Program:
-    """Follows the origins of the `inputs` through an open or closed jaxpr."""
-    jaxpr = traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
-    origins: dict[Any, Origin] = dict(zip(jaxpr.invars, inputs, strict=True))
-    found: dict[int, Matmul | list[Program]] = {}
+    """Follows the origins of the `inputs`, and of `consts`, through an open or closed jaxpr."""
+    jaxpr = open_jaxpr(traced)
+    known: dict[Any, Origin] = dict(zip(jaxpr.invars, inputs, strict=True))
+    known.update(zip(jaxpr.constvars, consts, strict=False))
+    found: dict[int, Found] = {}
     transposes: set[core.Var] = set()
 
     def read(atoms: Sequence[Any]) -> list[Origin]:
-        return [() if isinstance(v, core.Literal) else origins.get(v, ()) for v in atoms]
+        return [known.get(v, ACTIVATION) if isinstance(v, core.Var) else ACTIVATION for v in atoms]
 
     for index, eqn in enumerate(jaxpr.eqns):
         name, operands = eqn.primitive.name, read(eqn.invars)
-        results = [_view_of(eqn, operands)] * len(eqn.outvars)
-        if name in _MATMULS:
-            transposed = isinstance(eqn.invars[1], core.Var) and eqn.invars[1] in transposes
-            found[index] = Matmul(eqn, (operands[0], operands[1]), repeats, transposed, inside)
-        elif name == "transpose" and eqn.params["permutation"] == (1, 0):
-            transposes.add(eqn.outvars[0])
-        elif name in _ELEMENTWISE_VIEWS:
-            results = operands
-        elif name in _KERNELS or (name == "jit" and eqn.params["name"] in _ALREADY_QUANTIZED):
-            pass
+        if pair := _operands(eqn, operands):
+            rhs = eqn.invars[1] if name in DOTS else None
+            found[index] = Matmul(eqn, pair, place, isinstance(rhs, core.Var) and rhs in transposes)
+            is_of_weights = all(origin.sources for origin in pair)  # As in LoRA's `a @ b`.
+            results = [ACTIVATION if is_of_weights else HIDDEN] * len(eqn.outvars)
         elif any(True for _ in core.jaxprs_in_params(eqn.params)):
-            found[index], results = _call(eqn, operands, repeats, inside)
-        origins.update(zip(eqn.outvars, results, strict=True))
+            found[index], results = _call(eqn, operands, place)
+        else:
+            results = origins.results_of(eqn, operands)
+        if name == "transpose" and eqn.params["permutation"] == (1, 0):
+            transposes.add(eqn.outvars[0])
+        known.update(zip(eqn.outvars, results, strict=True))
     return Program(jaxpr, getattr(traced, "consts", ()), found, read(jaxpr.outvars))

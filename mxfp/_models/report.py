@@ -2,22 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from mxfp._dot.explain import describe
 from mxfp._dot.plan import Dot
 from mxfp._models.functions import is_module
-from mxfp._models.matmuls import decide, is_ragged, weight_last
-from mxfp._models.provenance import Matmul
-from mxfp._models.settings import Settings
-from mxfp._models.tracing import observing
+from mxfp._models.observing import Observation, observe
+from mxfp._models.origins import is_matrix
+from mxfp._models.provenance import ATTENTION, CONVOLUTION, DOTS, Matmul
+from mxfp._models.scopes import Note
+from mxfp._models.settings import layer_name
+from mxfp._models.sizes import flops_of, problem_of, sizes_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._pytrees import trace_abstractly
 from mxfp._routing.plan import Plan
 from mxfp._tables import Part, Printable, Table
 
+# A weight is large if it has this share of all the parameters' values, or this many.
+_LARGE_SHARE, _LARGE_SIZE = 0.01, 2**20
 # An H100's rates, which place the break-even well enough for other accelerators too.
 _SECONDS_SAVED_PER_FLOP = 1 / 830e12 - 1 / 1480e12
 _SECONDS_TO_QUANTIZE_A_VALUE = 3 / 3e12
@@ -29,14 +31,15 @@ class Row:
     """One matmul of the forward pass.
 
     Attributes:
-      path: the parameter that feeds it, or None.
+      path: the parameter that feeds it, or None. If rules single out layers of a stack, each run
+        of layers has a row, as in `layers/w[0:5]` and `layers/w[5]`.
       shape: the shape of that operand (else of rhs) as it enters the matmul.
-      sizes: the batch, M, N and K.
+      sizes: the batch, M, N and K. A kernel has none.
       recipe: the recipe's name, "stored" and a packed weight's format, or None if
         the matmul is left alone.
       backend: the back end that runs it, or None.
       flops: over all shards and iterations of scans. A `while` body or a branch counts once.
-      share: its fraction of all the matmuls' FLOPs.
+      share: its fraction of the FLOPs of all matmuls, convolutions and attention.
       note: why it is left alone, or why quantizing it will not pay.
     """
 
@@ -55,7 +58,9 @@ class Report(Printable):
     """The result of `mxfp.report`. It prints as a table, and shows as one in a notebook.
 
     Attributes:
-      rows: a dataclass for each matmul, in the order that they run.
+      rows: a dataclass for each matmul and convolution, in the order that they run.
+      attention: a row for each call of `mxfp.attention`, which no wrapper changes.
+      unreached: the shape of each large weight that reaches no matmul, by its path.
 
     >>> qfn = mxfp.quantize_fn(lambda params, x: x @ params["w"], "fp8")
     >>> (row,) = mxfp.report(qfn, {"w": jnp.ones((64, 2))}, jnp.ones((8, 64))).rows
@@ -64,37 +69,24 @@ class Report(Printable):
     """
 
     rows: list[Row]
+    attention: Sequence[Row] = ()
+    unreached: dict[str, tuple[int, ...]] | None = None
 
     def _parts(self) -> list[Part]:
+        named = [(r.path or "-", r) for r in self.rows] + [("attention", r) for r in self.attention]
         cells = [
-            (
-                r.path or "-",
-                str(r.shape),
-                r.recipe or "-",
-                r.backend or "-",
-                f"{r.share:.1%}",
-                r.note,
-            )
-            for r in self.rows
+            (name, str(r.shape), r.recipe or "-", r.backend or "-", f"{r.share:.1%}", r.note)
+            for name, r in named
         ]
-        shares = [row.share for row in self.rows if row.recipe]
+        shares, count = [row.share for row in self.rows if row.recipe], len(self.rows)
         return [
             Table(("path", "shape", "recipe", "backend", "FLOPs", "note"), cells, ["FLOPs"]),
-            f"Quantized: {len(shares)} of {len(cells)} matmuls, {sum(shares):.1%} of the FLOPs.",
+            *(
+                f"{path} {shape} reaches no matmul."
+                for path, shape in (self.unreached or {}).items()
+            ),
+            f"Quantized: {len(shares)} of {count} matmuls, {sum(shares):.1%} of the FLOPs.",
         ]
-
-
-def _sizes(matmul: Matmul) -> tuple[int, ...]:
-    lhs, rhs, ((contracted, others), (batch, _)) = weight_last(
-        matmul, *(v.aval for v in matmul.eqn.invars[:2])
-    )
-    if is_ragged(matmul):
-        rhs_groups = matmul.eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
-        others = (*others, *rhs_groups) if matmul.weight_side else others
-    b, k = (math.prod(lhs.shape[i] for i in axes) for axes in (batch, contracted))
-    m = math.prod(size for i, size in enumerate(lhs.shape) if i not in (*batch, *contracted))
-    n = math.prod(size for i, size in enumerate(rhs.shape) if i not in others) // max(b, 1)
-    return b, m, n, k
 
 
 def _why_not_faster(dot: Dot, plan: Plan) -> str:
@@ -109,25 +101,59 @@ def _why_not_faster(dot: Dot, plan: Plan) -> str:
     return "" if pays else f"will not pay: too small at M={m}, N={n}, K={k}"
 
 
-def _row(matmul: Matmul, settings: Settings) -> Row:
-    recipe, note, _ = decide(matmul, settings)
-    name = backend = None
-    dot = (settings.dots or {}).get(id(matmul))
-    weight = dot.types.tree[1] if dot and matmul.paths else None
-    if dot and (recipe or isinstance(weight, QTensor)):
-        plan, name = describe(dot), recipe.name if recipe else f"stored {dot.types.tree[1].format}"
-        backend, note = plan.backend, _why_not_faster(dot, plan)
-    sizes, shape = _sizes(matmul), matmul.eqn.invars[matmul.weight_side].aval.shape
-    path = " + ".join(matmul.paths) if matmul.paths else None
-    flops = 2 * math.prod(sizes) * matmul.repeats
-    return Row(path, shape, sizes, name, backend, flops, 0, note)
+def _path(note: Note) -> str | None:
+    path = " + ".join(note.paths) or None
+    if path is None or not note.is_split or note.layers is None:
+        return path
+    layers = sorted(set(note.layers.flat))
+    if len(layers) == 1:
+        return layer_name(path, layers[0])
+    is_run = layers[-1] - layers[0] == len(layers) - 1
+    return f"{path}[{f'{layers[0]}:{layers[-1] + 1}' if is_run else ', '.join(map(str, layers))}]"
+
+
+def _what_runs(matmul: Matmul, note: Note) -> tuple[str | None, str | None, str]:
+    """The recipe, the back end and the note of a row."""
+    if dot := note.dot:
+        recipe, plan = dot.options.recipe, describe(dot)
+        stored = [x.format for x in dot.types.tree if isinstance(x, QTensor)]
+        name = f"stored {stored[-1]}" if note.reason else recipe.name
+        return name, plan.backend, _why_not_faster(dot, plan)
+    if matmul.name not in ("scaled_dot", *ATTENTION):
+        return None, None, note.reason
+    problem, backend = problem_of(matmul), matmul.eqn.params["call"].run.route.choice().backend
+    if matmul.name in ATTENTION:
+        keys = problem.keys if matmul.name == "block_scores" else problem.k
+        return keys.format and keys.format.name, backend.name, "counted without its mask"
+    name = " x ".join(dict.fromkeys(str(x.format or "float") for x in (problem.lhs, problem.rhs)))
+    return name if problem.formats else None, backend.name, "it has a recipe of its own"
+
+
+def _row(matmul: Matmul, note: Note | None) -> Row:
+    note = note or Note((), 1, "it is outside the wrapper")
+    sizes = sizes_of(matmul, note.weight_side)
+    has_operand = matmul.name in DOTS or matmul.name == CONVOLUTION
+    shape = matmul.eqn.invars[note.weight_side].aval.shape if has_operand else sizes[:1:-1]
+    recipe, backend, text = _what_runs(matmul, note)
+    return Row(_path(note), shape, sizes, recipe, backend, flops_of(matmul, sizes), 0, text)
+
+
+def _unreached(observation: Observation) -> dict[str, tuple[int, ...]]:
+    reached = {path for _, note in observation.matmuls if note for path in note.paths}
+    large = min(_LARGE_SHARE * sum(map(math.prod, observation.shapes.values())), _LARGE_SIZE)
+    return {
+        path: shape
+        for path, shape in observation.shapes.items()
+        if path not in reached and is_matrix(shape) and math.prod(shape) >= large
+    }
 
 
 def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Lists the matmuls of a call, without running it or updating any state.
 
     Args:
-      wrapped: the result of `quantize_fn` or `quantize_model`, or a method of such a model.
+      wrapped: the result of `quantize_fn` or `quantize_model`, a method of such a model, or a
+        function that calls one.
       *args, **kwargs: its arguments; for Linen, those of `apply`. Arrays may be
         `jax.ShapeDtypeStruct`s.
 
@@ -144,15 +170,10 @@ def report(wrapped: Any, /, *args: Any, **kwargs: Any) -> Report:
         wrapped, args = wrapped.__func__, (wrapped.__self__, *args)
     elif is_module(wrapped, "nnx"):
         wrapped, args = type(wrapped).__call__, (wrapped, *args)
-    while isinstance(wrapped, jax.stages.Wrapped):  # Its cache would hide the trace.
-        wrapped = getattr(wrapped, "__wrapped__", None)
-    with observing() as seen:
-        trace_abstractly(wrapped, *args, **kwargs)
-    if not seen:
-        raise TypeError(
-            f"{getattr(wrapped, '__qualname__', wrapped)} is not quantized. "
-            "Pass the result of mxfp.quantize_fn or mxfp.quantize_model."
-        )
-    rows = [_row(matmul, settings) for matmuls, settings in seen for matmul in matmuls]
-    total = sum(row.flops for row in rows) or 1
-    return Report([dataclasses.replace(row, share=row.flops / total) for row in rows])
+    observation = observe(getattr(wrapped, "__qualname__", str(wrapped)), wrapped, *args, **kwargs)
+    found = [(matmul.name in ATTENTION, _row(matmul, note)) for matmul, note in observation.matmuls]
+    found = [(flag, row) for flag, row in found if row.sizes or row.flops or row.path]
+    total = sum(row.flops for _, row in found) or 1
+    found = [(flag, dataclasses.replace(row, share=row.flops / total)) for flag, row in found]
+    rows, attention = ([row for flag, row in found if flag == want] for want in (False, True))
+    return Report(rows, attention, _unreached(observation))

@@ -5,21 +5,37 @@ functions. Every other equation is bound as it is. A packed weight stays a QTens
 views that it can take, and is dequantized only where it is used otherwise.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
 
-from mxfp._models import matmuls, views
-from mxfp._models.provenance import Matmul, Program, is_rewritable, scan_counts
+from mxfp._models import caching, matmuls, scopes, views
+from mxfp._models.provenance import Found, Matmul, Program, is_rewritable, matmuls_in, scan_counts
+from mxfp._models.replacing import bind, is_wanted, note, replace
 from mxfp._models.settings import Settings
 from mxfp._models.views import as_floats
 from mxfp._numerics.qtensor import QTensor
 
 Body = Callable[..., list[Any]]
+
+
+class Context(NamedTuple):
+    """A wrapper's settings, and for each enclosing scan, where it stands.
+
+    Attributes:
+      steps: the run of steps that is being traced. A scan is cut where a layer's recipe changes.
+      counters: the present step, which only a tap is told.
+    """
+
+    settings: Settings
+    steps: tuple[range, ...] = ()
+    counters: tuple[jax.Array | None, ...] = ()
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -32,18 +48,31 @@ def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return list(map(constrain, values, shardings))
 
 
-def _scan(eqn: core.JaxprEqn, body: Body, operands: list[Any]) -> list[Any]:
-    (const_count, carry_count), params = scan_counts(eqn), eqn.params
+def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[Any]) -> list[Any]:
+    (const_count, carry_count), params, settings = scan_counts(eqn), eqn.params, context.settings
     consts, rest = operands[:const_count], operands[const_count:]
+    carry = as_floats(rest[:carry_count])
+    xs = [x if views.can_slice(x) else as_floats(x) for x in rest[carry_count:]]
 
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = body(*consts, *carry, *xs)
+    def step(run: range, carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
+        inner = Context(settings, (*context.steps, run), (*context.counters, inputs[1]))
+        results = evaluate(body, inner, *consts, *carry, *inputs[0])
         return as_floats(results[:carry_count]), results[carry_count:]
 
-    xs = [x if views.can_slice(x) else as_floats(x) for x in rest[carry_count:]]
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, as_floats(rest[:carry_count]), xs, **options)
-    return carry + ys
+    def scan(run: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
+        cut = functools.partial(lax.slice_in_dim, start_index=run.start, limit_index=run.stop)
+        part = xs if len(run) == params["length"] else jax.tree.map(cut, xs)
+        counter = jnp.arange(run.start, run.stop) if settings.tap else None
+        options = {"length": len(run), "reverse": params["reverse"], "unroll": params["unroll"]}
+        return lax.scan(functools.partial(step, run), carry, (part, counter), **options)
+
+    runs = matmuls.segments(list(body.matmuls()), settings, len(context.steps), params["length"])
+    stacks = {}
+    for run in reversed(runs) if params["reverse"] else runs:
+        carry, stacks[run] = scan(run, carry)
+    if len(runs) == 1:
+        return carry + stacks[runs[0]]
+    return carry + jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(stacks.get, runs))
 
 
 def _while(eqn: core.JaxprEqn, test: Body, body: Body, operands: list[Any]) -> list[Any]:
@@ -72,7 +101,10 @@ def _shard_map(params: Any, body: Body, operands: list[Any]) -> list[Any]:
     return jax.jit(mapped)(*(x for x, _ in pairs))
 
 
-def _call(eqn: core.JaxprEqn, bodies: list[Body], operands: list[Any]) -> Sequence[Any]:
+def _call(
+    eqn: core.JaxprEqn, programs: list[Program], context: Context, operands: list[Any]
+) -> Sequence[Any]:
+    bodies: list[Body] = [functools.partial(evaluate, program, context) for program in programs]
     params, body = eqn.params, bodies[0]
     match eqn.primitive.name:
         case "jit":
@@ -85,7 +117,7 @@ def _call(eqn: core.JaxprEqn, bodies: list[Body], operands: list[Any]) -> Sequen
         case "shard_map":
             return _shard_map(params, body, operands)
         case "scan":
-            return _scan(eqn, body, operands)
+            return _scan(eqn, programs[0], context, operands)
         case "while":
             return _while(eqn, bodies[0], bodies[1], operands)
         case "cond":
@@ -95,33 +127,46 @@ def _call(eqn: core.JaxprEqn, bodies: list[Body], operands: list[Any]) -> Sequen
             return body(*operands)
 
 
-def _apply(
-    eqn: core.JaxprEqn,
-    found: Matmul | list[Program] | None,
-    settings: Settings,
-    operands: list[Any],
+def _call_once_compiled(
+    eqn: core.JaxprEqn, programs: list[Program], context: Context, operands: list[Any]
 ) -> Sequence[Any]:
-    is_packed = any(isinstance(x, QTensor) for x in operands)
+    settings = dataclasses.replace(context.settings, key=None)
+    choices = tuple((m.origins, m.default) for m in matmuls_in(programs))
+
+    def call(key: jax.Array | None, operands: list[Any]) -> Sequence[Any]:
+        keyed = context._replace(settings=dataclasses.replace(settings, key=key))
+        return _call(eqn, programs, keyed, operands)
+
+    key = context.settings.key
+    return caching.call_compiled(eqn, (settings, context.steps, choices), call, key, operands)
+
+
+def _apply(
+    eqn: core.JaxprEqn, found: Found | None, context: Context, operands: list[Any]
+) -> Sequence[Any]:
+    (settings, steps, counters), observer = context, scopes.current_observer()
+    is_packed = any(map(views.is_packed, operands))
+    if found is None:
+        return (is_packed and views.apply(eqn, operands)) or bind(eqn, as_floats(operands))
+    if observer and observer.notes_of(eqn) is not None:  # An inner wrapper has dealt with it.
+        return bind(eqn, as_floats(operands))
+    inner = matmuls_in(found)
     if isinstance(found, Matmul):
-        recipe = matmuls.decide(found, settings).recipe
-        if recipe and settings.tap:
-            settings.tap(found, *as_floats(operands))
-        elif recipe or (is_packed and not matmuls.obstacle(found)):
-            return [matmuls.multiply(found, recipe, settings, *operands)]
-    elif found:
-        inner = (m for program in found for m in program.matmuls())
-        if (is_packed and is_rewritable(eqn)) or any(
-            matmuls.decide(m, settings).recipe for m in inner
-        ):
-            return _call(eqn, [functools.partial(evaluate, p, settings) for p in found], operands)
-    elif is_packed and (viewed := views.apply(eqn, operands)):
-        return viewed
+        if (product := replace(found, settings, steps, counters, operands)) is not None:
+            return [product]
+    elif (is_packed and is_rewritable(eqn)) or any(is_wanted(m, settings) for m in inner):
+        is_plain = not (observer or settings.tap or eqn.effects)
+        if is_plain and caching.is_eager((settings.key, operands)):
+            return _call_once_compiled(eqn, found, context, operands)
+        return _call(eqn, found, context, operands)
     operands = as_floats(operands)
-    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
+    if not (observer and inner) or scopes.in_wrapper.value:
+        return bind(eqn, operands)
+    with observer.noting([note(m, settings, m.steps) for m in inner]):
+        return bind(eqn, operands)
 
 
-def evaluate(program: Program, settings: Settings, *arguments: Any) -> list[Any]:
+def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
     jaxpr = program.jaxpr
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)
@@ -138,7 +183,7 @@ def evaluate(program: Program, settings: Settings, *arguments: Any) -> list[Any]
             source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
             eqn.ctx.manager,
         ):
-            results = _apply(eqn, program.found.get(index), settings, read(eqn.invars))
+            results = _apply(eqn, program.found.get(index), context, read(eqn.invars))
         values.update(zip(eqn.outvars, results, strict=True))
         for v in [*eqn.invars, *eqn.outvars]:  # Outside jit, these hold device memory.
             if isinstance(v, core.Var) and last_use.get(v, index) == index:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._models.provenance import Equation
+from mxfp._models.origins import Equation
 from mxfp._numerics import indexing, layout, reshaping
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor
@@ -19,10 +19,22 @@ _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_grad
 _LEAFWISE = {"broadcast_in_dim", "dynamic_slice", "gather", "split", "unstack"}
 
 
-def as_floats(tree: Any) -> Any:
-    def is_packed(x: Any) -> bool:
-        return isinstance(x, QTensor)
+def is_packed(x: Any) -> bool:
+    return isinstance(x, QTensor)
 
+
+def stand_in(x: Any) -> Any:
+    """`x`, or if it is packed, the type of the floats that it stands for."""
+    if not isinstance(x, QTensor):
+        return x
+    like = jax.typeof(x.values)
+    sharding = None if like.sharding.mesh.empty else like.sharding
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=sharding, manual_axis_type=like.manual_axis_type
+    )
+
+
+def as_floats(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.dequantize() if is_packed(x) else x, tree, is_leaf=is_packed)
 
 

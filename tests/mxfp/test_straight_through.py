@@ -62,7 +62,7 @@ def test_on_a_mesh(kind, format, rng):
         out = jax.P("a") if kind == AxisType.Explicit else None
         return mxfp.quantized_dot(x, w, recipe=recipe, out_sharding=out)
 
-    with jax.set_mesh(jax.make_mesh((2, 4), "ab", (kind,) * 2, devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"), (kind,) * 2, devices=jax.devices("cpu"))):
         placed = jax.device_put((x, w, g), (jax.P("a", "b"), jax.P("b"), jax.P("a")))
         dx, dw = jax.jit(lambda x, w, g: jax.vjp(dot, x, w)[1](g))(*placed)
     oracle.assert_product(dx, oracle.f64(g), oracle.fake_quantize(w, format, 0).T)

@@ -1,0 +1,61 @@
+"""The classes of wrapped Flax modules: subclasses that are made on demand, and can be pickled."""
+
+import copyreg
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mxfp._models.settings import Settings
+
+_WRAPPING = "_mxfp_wrapping"
+
+
+class Wrapping(NamedTuple):
+    """A wrapped class is `make(plain, settings)`."""
+
+    make: Callable[[type, Settings], type]
+    plain: type
+    settings: Settings
+
+
+def wrapping_of(cls: type) -> Wrapping | None:
+    return vars(cls).get(_WRAPPING)
+
+
+def plain_class(module: Any) -> type:
+    return wrapping.plain if (wrapping := wrapping_of(type(module))) else type(module)
+
+
+def set_class(module: Any, cls: type) -> None:
+    object.__setattr__(module, "__class__", cls)
+
+
+_shared_class = functools.cache(lambda make, plain, settings: make(plain, settings))
+
+
+def wrapped_class(make: Callable[[type, Settings], type], plain: type, settings: Settings) -> type:
+    """Equal wrappers share their classes, and so their compiled programs."""
+    return _shared_class(make, plain, settings) if settings.key is None else make(plain, settings)
+
+
+def _reduce(cls: type) -> Any:
+    wrapping = wrapping_of(cls)
+    return (wrapped_class, tuple(wrapping)) if wrapping else cls.__qualname__
+
+
+@functools.cache
+def _metaclass(base: type) -> type:
+    """Pickle finds a class by its name, unless it has been told about the class's metaclass."""
+    metaclass = type(base.__name__, (base,), {})
+    copyreg.pickle(metaclass, _reduce)
+    return metaclass
+
+
+def subclass(wrapping: Wrapping, methods: dict[str, Any], **options: Any) -> type:
+    """A subclass with these methods, which passes for the plain class in all else."""
+    cls = wrapping.plain
+    looks = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace = methods | looks | {_WRAPPING: wrapping}
+    options["metaclass"] = _metaclass(type(cls))
+    return types.new_class(cls.__name__, (cls,), options, lambda body: body.update(namespace))

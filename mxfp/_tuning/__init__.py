@@ -1,0 +1,1 @@
+"""Measurements of a wrapped model that help to choose its rules."""
