@@ -80,6 +80,8 @@ def _choose(
         return _leave(path, "its layers have different formats, but a stack is one QTensor")
     if (quantizer := quantizers.pop()) is None:
         return None
+    if is_exact and quantizer.stochastic and layers:
+        return _leave(path, "its recipe rounds it at random, and differently at each call")
     quantizer = Quantizer(quantizer.format, quantizer.scale_rule)
     if not uses.operands:
         if uses.lookups and is_named:
@@ -185,7 +187,8 @@ def _pack_nnx(fn: Callable[..., Any], model: Any, inputs: Any, request: _Request
     model, settings = nnx.clone(model), nnx_graph.with_aliases(request.settings, model)
     for _, module in nnx_graph.modules(model):
         set_class(module, plain_class(module))
-    graphdef, weights, rest = nnx.split(model, nnx_graph.WEIGHTS, ...)
+    graphdef, state = nnx.split(model)
+    weights, rest = nnx.split_state(state, nnx_graph.WEIGHTS, ...)
     adapters = set(map(settings.deciding_path, named_leaves(nnx.state(model, nnx.LoRAParam))[0]))
 
     def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.

@@ -117,8 +117,12 @@ def _what_runs(matmul: Matmul, note: Note) -> tuple[str | None, str | None, str]
     if dot := note.dot:
         recipe, plan = dot.options.recipe, describe(dot)
         stored = [x.format for x in dot.types.tree if isinstance(x, QTensor)]
-        name = f"stored {stored[-1]}" if note.reason else recipe.name
-        return name, plan.backend, _why_not_faster(dot, plan)
+        name, remarks = recipe.name, [_why_not_faster(dot, plan)]
+        if note.reason:
+            name = f"stored {stored[-1]}"
+        elif stored and stored[-1] != getattr(recipe.forward[1], "format", None):
+            remarks.insert(0, f"its weight is stored as {stored[-1]}")
+        return name, plan.backend, "; ".join(filter(None, remarks))
     if matmul.name not in ("scaled_dot", *ATTENTION):
         return None, None, note.reason
     problem, backend = problem_of(matmul), matmul.eqn.params["call"].run.route.choice().backend

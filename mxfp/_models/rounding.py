@@ -141,7 +141,5 @@ def round_parameter(x: jax.Array | QTensor, quantizer: Quantizer, layout: Layout
     floats = x.dequantize() if isinstance(x, QTensor) else x
     for dtype in layout.casts:  # The barrier keeps XLA from dropping a cast that is widened again.
         floats = lax.optimization_barrier(floats.astype(dtype))
-    rounded = functools.partial(_round, quantizer=quantizer, layout=layout)
-    is_rearranged = layout.free is not None or layout.cuts
-    q = keeping_sharding(rounded, floats) if is_rearranged else rounded(floats)
+    q = keeping_sharding(functools.partial(_round, quantizer=quantizer, layout=layout), floats)
     return dataclasses.replace(q, dtype=x.dtype)

@@ -23,6 +23,9 @@ def plot(layers: Mapping[str, np.ndarray], roles: Sequence[str]) -> Figure:
                 axes.plot(values, range(len(names)), marker, label=role, alpha=0.8)
             axes.set_xlabel(label)
             axes.grid(alpha=0.2)
+            if label.endswith("%"):
+                top = max(axes.get_xlim()[1], 1)
+                axes.set_xlim(-0.04 * top, top)
         if (figures[..., 0] > 0).any():
             panels[0].set_xscale("log")
             panels[0].xaxis.set_major_formatter("{x:g}")

@@ -13,16 +13,7 @@ from tests import oracle
 
 quantize_model = functools.partial(mxfp.quantize_model, backend="reference")
 X = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
-
-
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.default_matmul_precision("highest"),
-    ):
-        yield
+pytestmark = pytest.mark.usefixtures("as_flax_expects")
 
 
 def assert_layer(actual, kernel, format):

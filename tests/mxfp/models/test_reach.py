@@ -181,6 +181,11 @@ def test_the_report_sees_all_around_a_jit_that_has_run():
     assert_quantized(step(params, X), X, W)
 
 
+def test_the_report_names_a_stored_format_that_is_not_the_recipes():
+    (row,) = mxfp.report(quantize_fn(linear), {"w": mxfp.quantize(W, "mxfp4", 0)}, X).rows
+    assert (row.recipe, row.note.split(";")[0]) == ("mxfp8", "its weight is stored as mxfp4")
+
+
 def test_the_report_knows_that_a_gathered_weight_is_decoded():
     qfn = quantize_fn(SPELLINGS["shard_map"], None)
     (row,) = mxfp.report(qfn, mxfp.quantize(W, "mxfp4", 0), X).rows

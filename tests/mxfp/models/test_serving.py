@@ -88,6 +88,12 @@ def test_what_a_recipe_cannot_pack_exactly_stays_floats(layer, reason):
     assert packed["w"] is params["w"]
 
 
+def test_a_weight_that_is_rounded_at_random_stays_floats():
+    recipe = Recipe((None, mxfp.Quantizer("mxfp4", stochastic=True)))
+    with pytest.warns(UserWarning, match="at random"):
+        assert quantize_params(lambda w, x: x @ w, W, X, format=recipe) is W
+
+
 def test_packing_again_changes_the_format():
     old = mxfp.quantize(W[0], "mxfp8", 0)
     new = quantize_params(lambda w, x: x @ w, old, X, format="mxfp4")
