@@ -84,6 +84,24 @@ def test_operands_that_a_kernel_prepared_lower_for_the_gradients():
     assert text.count("stablehlo.dot_general") == 2
 
 
+@slow
+@hardware.needs_kernels
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+def test_a_wrapped_model_on_the_kernels(format, rng):
+    x, w, g = draw(rng, (64, 256), (256, 128), (64, 128))
+    options = {"backend": "hopper", "device": hardware.H100}
+    layer = mxfp.quantize_fn(
+        lambda w, x: x @ w, mxfp.Recipe(format, straight_through=True), **options
+    )
+    with hardware.kernels():  # The outer wrapper must not take the kernels for the user's own.
+        own = mxfp.quantize_fn(lambda w, x: mxfp.quantized_dot(x, w, **options))
+        jax.eval_shape(own, w, x)
+        dw, dx = jax.jit(lambda w, x: jax.vjp(layer, w, x)[1](g))(w, x)
+    oracle.assert_product(dx, oracle.f64(g), oracle.fake_quantize(w, format, 0).T)
+    oracle.assert_product(dw, oracle.fake_quantize(x, format).T, oracle.f64(g))
+
+
 def test_the_recipe():
     recipe = mxfp.Recipe((None, "nvfp4"), straight_through=True)
     assert recipe == dataclasses.replace(recipe) == pickle.loads(pickle.dumps(recipe))
