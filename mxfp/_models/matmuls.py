@@ -14,6 +14,8 @@ from mxfp._dot.recipes import Recipe
 from mxfp._models.origins import Source
 from mxfp._models.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
 from mxfp._models.settings import Settings
+from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.rounding import keep_cast
 from mxfp.backends.reference import RAGGED_ROWS
 
 _CALL_THE_DOT = "Call mxfp.quantized_dot there"
@@ -149,6 +151,9 @@ def multiply(
         "device": settings.device,
         "key": settings.key,
     }
+    side, bits = matmul.weight_side, matmul.weight.mantissa_bits
+    if bits and not isinstance(operands[side], QTensor):  # It must round as it does when packed.
+        operands = [*operands[:side], keep_cast(operands[side], bits), *operands[side + 1 :]]
 
     def dot(lhs: Any, rhs: Any, numbers: Any) -> jax.Array:
         if plans is not None:

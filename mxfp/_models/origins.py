@@ -54,11 +54,13 @@ class Origin:
         of them. A "hidden" value comes from a layer's output, and so is no weight, whatever bias
         is added to it. An "iota" counts along an axis, and a "one_hot" is compared with one.
       is_vector: it is a vector, such as a bias, that was broadcast.
+      mantissa_bits: the fewest that a view has been cast to.
     """
 
     sources: tuple[Source, ...] = ()
     kind: Literal["view", "computed", "hidden", "iota", "one_hot"] | None = None
     is_vector: bool = False
+    mantissa_bits: int | None = None
 
     @classmethod
     def of(cls, path: str) -> "Origin":
@@ -104,6 +106,8 @@ def is_view(eqn: Equation) -> bool:
 
 def either(first: Origin, second: Origin) -> Origin:
     """The origin of a value that may be either."""
+    if first.mantissa_bits != second.mantissa_bits:
+        first, second = (dataclasses.replace(o, mantissa_bits=None) for o in (first, second))
     if first == second:
         return first
     is_same = first.without_layers() == second.without_layers()
@@ -136,10 +140,20 @@ def slice_starts(eqn: Equation, axis: int) -> Sequence[int] | None:
     return [0] * len(eqn.outvars)
 
 
+def _cast(origin: Origin, old: np.dtype, new: np.dtype) -> Origin:
+    if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (old, new)):
+        return origin
+    bits = jnp.finfo(new).nmant
+    is_cut = bits < (origin.mantissa_bits or jnp.finfo(old).nmant)
+    return dataclasses.replace(origin, mantissa_bits=bits) if is_cut else origin
+
+
 def _viewed(eqn: Equation, origin: Origin) -> list[Origin]:
     name, shape = eqn.primitive.name, eqn.invars[0].aval.shape
     if name == "broadcast_in_dim" and origin.sources and not is_matrix(shape):
         origin = dataclasses.replace(origin, is_vector=True)
+    if name == "convert_element_type" and origin.kind == "view":
+        origin = _cast(origin, eqn.invars[0].aval.dtype, eqn.params["new_dtype"])
     if len(shape) < 3 or not origin.sources:
         return [origin] * len(eqn.outvars)
     if (starts := slice_starts(eqn, 0)) is None:

@@ -92,7 +92,8 @@ def round_blocks(
     draws = None if draws is None else split_blocks(draws, block)
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
-        normalized = rounding.normalize(blocks.astype(jnp.float32), scale, format)
+        wide = rounding.keep_cast(blocks.astype(jnp.float32), jnp.finfo(x.dtype).nmant)
+        normalized = rounding.normalize(wide, scale, format)
         return packing.to_carrier(rounding.round_to(normalized, element, draws), element)
 
     return materialize_on_cpu(map_blocks(to_carriers, x, block, materialize_on_cpu(multipliers)))

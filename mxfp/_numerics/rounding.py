@@ -40,6 +40,12 @@ def from_magnitude_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
 
 
+def keep_cast(x: jax.Array, mantissa_bits: int) -> jax.Array:
+    """`x`, which was widened from so few bits. On a GPU, XLA may skip the cast that cut them."""
+    info = jnp.finfo(x.dtype)
+    return x if mantissa_bits >= info.nmant else lax.reduce_precision(x, info.nexp, mantissa_bits)
+
+
 def binade(x: jax.Array) -> jax.Array:
     """The largest power of two at or below |x|."""
     return _float(_bits(x) & _EXPONENT_MASK)

@@ -171,7 +171,8 @@ def test_export(kind, rng):
     x, w = uneven(rng, 8, 128), uneven(rng, 128, 8)
     with jax.set_mesh(mesh_of(kind, x=8)):
         operands = jax.device_put((x, w), (P("x"), P("x")))
-        product = jax.export.export(jax.jit(mxfp.quantized_dot))(*operands).call(*operands)
+        export = jax.export.export(jax.jit(mxfp.quantized_dot), platforms=["cpu"])
+        product = export(*operands).call(*operands)
     oracle.assert_product(
         product, oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp8", 0)
     )

@@ -165,3 +165,14 @@ def test_a_quantizer_stands_for_a_format_and_its_options(rng):
     assert (mxfp.quantize(x, noisy).dequantize() != mxfp.quantize(x, "mxfp4").dequantize()).any()
     with pytest.raises(ValueError, match="'even' contradicts the Quantizer's 'floor'"):
         mxfp.quantize(x, floor, scale_rule="even")
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_cast_before_the_dot_is_not_optimized_away(dtype, rng):
+    def rounded(w):
+        options = {"recipe": "fp8", "backend": "reference", "preferred_element_type": jnp.float32}
+        return mxfp.quantized_dot(jnp.eye(64, dtype=dtype), w, **options)
+
+    w = rng.normal(size=(64, 128)).astype(np.float32)
+    fused = jax.jit(lambda w: rounded(w.astype(dtype)))(w)
+    np.testing.assert_array_equal(fused, rounded(w.astype(dtype)))
