@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 
 HAS_PORTABLE_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
+# From jax 0.12, an unreduced array is rewritten before lowering, so a shard_map must make it.
+ONLY_JAX_MAKES_UNREDUCED = jax.__version_info__ >= (0, 12)
 _INTERPRET_MODE = "pallas_tpu_interpret_mode_context_manager"
 
 

@@ -165,7 +165,9 @@ class Primitive:
             jax.tree.leaves(arguments),
         )
         inputs = _compat.vary_like(inputs, inputs)
-        if _compat.interpreting_kernels():  # Its side effects must be seen while tracing.
+        is_unreduced = any(r.spec is not None and r.spec.unreduced for r in call.results)
+        # The interpreter's side effects must be seen while tracing.
+        if _compat.interpreting_kernels() or (is_unreduced and _compat.ONLY_JAX_MAKES_UNREDUCED):
             outputs = on_explicit_axes(call, *inputs, check_vma=False)
         else:
             outputs = self._primitive.bind(*inputs, call=call)
