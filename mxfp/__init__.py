@@ -30,6 +30,8 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import from_qwix, to_qwix
 from mxfp._numerics.shardings import leaf_shardings
 from mxfp._routing.plan import Plan
+from mxfp._tuning.calibration import calibrate
+from mxfp._tuning.choosing import choose_rules
 from mxfp._tuning.monitor import monitor
 
 # In a checkout, this directory shadows the installed package, which has rope and attention.
@@ -46,7 +48,9 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "Report",
+    "calibrate",
     "capture",
+    "choose_rules",
     "compare",
     "concatenate",
     "explain",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def static(**kwargs: Any) -> Any:
@@ -44,3 +45,20 @@ def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.core.Tracer)]
 
     return jax.make_jaxpr(call)(*(leaves[i] for i in abstract))
+
+
+def jit_over_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`, with every leaf that is no array static. Keyword arguments are donated."""
+
+    @jax.jit(static_argnums=0, donate_argnums=2)
+    def run(structure: Any, arrays: list[jax.Array], state: dict[str, Any]) -> Any:
+        tree, others, places = structure
+        return fn(*jax.tree.unflatten(tree, replaced(others, places, arrays)), **state)
+
+    def call(*args: Any, **state: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        places = tuple(i for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray))
+        others = tuple(replaced(leaves, places, [None] * len(places)))
+        return run((tree, others, places), [leaves[i] for i in places], state)
+
+    return call

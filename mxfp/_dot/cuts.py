@@ -15,7 +15,7 @@ from jax import lax
 
 from mxfp._arrays import ceil_div, repeat_to, round_up
 from mxfp._dot.axes import axes_of_a_block
-from mxfp._numerics import encoding, rounding
+from mxfp._numerics import encoding, rounding, search
 from mxfp._numerics.formats import Format, block_length
 from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
 from mxfp._sharding.labels import Blocks, Shard
@@ -64,6 +64,12 @@ class Cut:
         own = jax.ops.segment_max(jnp.moveaxis(bits, axis, 0), ids, count)
         return lax.pmax(jnp.moveaxis(own, 0, axis), self.shard.mesh_axes(self.blocks.labels))
 
+    def total(self, values: jax.Array, axis: int) -> jax.Array:
+        """Each block's sum over all shards, from each piece's."""
+        ids, count = self._block_of_each_piece(), math.prod(self._grid)
+        own = jax.ops.segment_sum(jnp.moveaxis(values, axis, 0), ids, count)
+        return lax.psum(jnp.moveaxis(own, 0, axis), self.shard.mesh_axes(self.blocks.labels))
+
     def for_each_piece(self, scales: jax.Array, axis: int) -> jax.Array:
         return jnp.take(scales, self._block_of_each_piece(), axis, mode="clip")
 
@@ -104,9 +110,22 @@ def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
     tensor_scale = encoding.tensor_scale_of(x, format, -1, operand.shared_over)
     amax = rounding.from_magnitude_bits(bits, jnp.float32)
     scales = rounding.choose_scale(amax, quantizer, tensor_scale)
-    multipliers = rounding.multiplier(scales, tensor_scale)
-    for axis, cut in cuts.items():
-        multipliers = cut.for_each_piece(multipliers, axis)
+
+    def for_each_piece(entries: jax.Array) -> jax.Array:
+        for axis, cut in cuts.items():
+            entries = cut.for_each_piece(entries, axis)
+        return entries
+
+    def errors_of(scales: jax.Array) -> jax.Array:
+        multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
+        errors = search.squared_errors(x, format, piece, multipliers, for_each_piece(amax))
+        for axis, cut in cuts.items():
+            errors = cut.total(errors, axis)
+        return errors
+
+    if quantizer.searches:
+        scales = search.best_scales(scales, format, errors_of)
+    multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
     draws = None if operand.noise is None else operand.noise.draws(x.shape[K])
     values = encoding.round_blocks(x, format, piece, multipliers, draws)
     return QTensor(values, scales, tensor_scale, format, -1, x.dtype, 0, cross_axis)

@@ -213,7 +213,8 @@ class _Job:
     def prepare(self) -> Any:
         """The back end's own way to quantize, if it has one and the shard is a plain block of K."""
         is_scattered = self.operand.noise is not None and self.operand.noise.positions is not None
-        return None if self._cuts or is_scattered else self._wanted_by
+        searches = self.operand.quantizer and self.operand.quantizer.searches  # Only XLA can.
+        return None if self._cuts or is_scattered or searches else self._wanted_by
 
     def by_xla(self, sizes: Any) -> Residual:
         if self.operand.quantizer is None:

@@ -65,6 +65,7 @@ class Operand(NamedTuple):
     free: tuple[int, ...]
     lengths: tuple[int, ...]
     size: int
+    matmul: Matmul
 
 
 class Uses:
@@ -86,14 +87,19 @@ class Uses:
             batch = [0] if is_ragged(found) else batch
             rows = [i for i in range(len(shape)) if i not in (*contracted, *batch)]
             if not found.is_lookup:
-                return self._add_operand(view, shape, contracted, rows)
+                return self._add_operand(found, view, shape, contracted, rows)
         if rows and rows[-1] in view.along:
             self.lookups.append(view.along[rows[-1]])
         else:
             self.has_others = True
 
     def _add_operand(
-        self, view: View, shape: Sequence[int], contracted: list[int], free: list[int]
+        self,
+        matmul: Matmul,
+        view: View,
+        shape: Sequence[int],
+        contracted: list[int],
+        free: list[int],
     ) -> None:
         if not contracted or (inner := view.along.get(contracted[-1])) is None:
             self.has_others = True
@@ -102,7 +108,7 @@ class Uses:
         others = tuple(a for a in view.axes_behind(free) if a not in axes)
         view = view._replace(stacked=view.stacked - {inner})
         lengths = tuple(shape[i] for i in contracted)
-        self.operands.append(Operand(view, axes, others, lengths, math.prod(shape)))
+        self.operands.append(Operand(view, axes, others, lengths, math.prod(shape), matmul))
 
 
 def _reshaped_spans(view: View, old: Sequence[int], new: Sequence[int]) -> dict[int, Any]:

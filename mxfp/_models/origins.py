@@ -39,9 +39,15 @@ class Source(NamedTuple):
         """Its layer at these steps of the enclosing scans, with an axis for each scan."""
         if self.offset is None or not self.layer_size:
             return None
-        grids = np.ix_(*steps)
-        start = np.full((1,) * len(steps), self.offset)
-        return sum((grids[i] * stride for i, stride in self.strides), start) // self.layer_size
+        return np.zeros((1,) * len(steps), int) + self.layer(np.ix_(*steps))
+
+    def layer(self, counters: Sequence[Any]) -> Any:
+        """Its layer, given each scan's step. Dividing first keeps traced steps within 32 bits."""
+        assert self.offset is not None
+        assert self.layer_size
+        unit = math.gcd(self.layer_size, *(stride for _, stride in self.strides))
+        start = sum(counters[i] * (stride // unit) for i, stride in self.strides)
+        return (self.offset // unit + start) // (self.layer_size // unit)
 
 
 @dataclasses.dataclass(frozen=True)

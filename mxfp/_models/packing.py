@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -22,17 +22,29 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.shardings import leaf_shardings
 from mxfp._pytrees import replaced, trace_abstractly
 
+Formats: TypeAlias = FormatLike | Quantizer | Recipe | Mapping[str, Any]
+
 
 class _Request(NamedTuple):
     """The rules, and those among them that were given as a Recipe and so must be met exactly."""
 
     settings: Settings
     exact: frozenset[int]
+    pack: "Callable[[Job], Mapping[int, QTensor]]"
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     quantizer: Quantizer
     layout: Layout
+
+
+class Job(NamedTuple):
+    """The leaves of `params` that are to be packed. `flatten(params, inputs[i])` is the model."""
+
+    flatten: Callable[[Any, Any], FlatFunction]
+    params: Any
+    inputs: Sequence[Any]
+    choices: Mapping[int, Choice]
 
 
 def _singles_out(pattern: re.Pattern[str] | None) -> bool:
@@ -53,7 +65,7 @@ def _layers_by_path(program: Program) -> dict[str, set[int | None]]:
     return found
 
 
-def _leave(path: str, reason: str) -> _Choice | None:
+def _leave(path: str, reason: str) -> Choice | None:
     warnings.warn(
         f"{path!r} stays floats: {reason}. Run the result with the same recipe, which rounds this "
         "weight at each call, or pack it with a format in place of the Recipe.",
@@ -64,7 +76,7 @@ def _leave(path: str, reason: str) -> _Choice | None:
 
 def _choose(
     path: str, shape: tuple[int, ...], uses: Uses, layers: Collection[Any], request: _Request
-) -> _Choice | None:
+) -> Choice | None:
     """How to pack a weight, if it is to be packed."""
     settings = request.settings
     indices = {settings.rule_index(path, layer) for layer in layers or [None]}
@@ -85,17 +97,17 @@ def _choose(
     quantizer = Quantizer(quantizer.format, quantizer.scale_rule)
     if not uses.operands:
         if uses.lookups and is_named:
-            return _Choice(quantizer, Layout((uses.lookups[0],)))
+            return Choice(quantizer, Layout((uses.lookups[0],)))
         return _leave(path, "no matmul takes it alone") if is_exact and layers else None
     is_shared = bool(uses.lookups) or uses.has_others
     if not is_exact:
         is_shared |= len({operand.contracted[-1] for operand in uses.operands}) > 1
         layout = nearest_layout(uses.operands[0], shape, quantizer.format)
-        return _Choice(quantizer, layout) if settings.has_patterns or not is_shared else None
+        return Choice(quantizer, layout) if settings.has_patterns or not is_shared else None
     if is_shared and not is_named:
         return _leave(path, "the model also reads it unrounded")
     if exact := exact_layout(uses.operands, shape, quantizer.format):
-        return _Choice(quantizer, exact)
+        return Choice(quantizer, exact)
     return _leave(path, "one QTensor cannot hold what its matmuls round it to")
 
 
@@ -120,11 +132,8 @@ def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[
             )
 
 
-def _plan(
-    fn: Callable[[Any], Any], params: Any, request: _Request, spared: Collection[str]
-) -> dict[int, _Choice]:
+def _plan(flat: FlatFunction, request: _Request, spared: Collection[str]) -> dict[int, Choice]:
     """What to do with each of the leaves. It reads only their shapes."""
-    flat = FlatFunction(fn, params, request.settings)
     program = flat.trace()
     if request.settings.has_layer_rules:
         misses.check_layers(program, request.settings, flat.all_shapes)
@@ -143,42 +152,54 @@ def _plan(
     return choices
 
 
-def _pack_leaf(x: Any, choice: _Choice) -> QTensor:
-    """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
-    x = x[...] if isinstance(x, jax.Ref) else x
+def placed_as(x: Any, q: QTensor) -> QTensor:
+    """`q`, sharded as `x` is."""
     leaf = jax.tree.leaves(x)[0]
-    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-    pack: Any = round_parameter.eval_shape if is_abstract else round_parameter
-    q = pack(x, choice.quantizer, choice.layout)
     if isinstance(leaf, jax.core.Tracer) or not isinstance(
         sharding := getattr(leaf, "sharding", None), jax.NamedSharding
     ):
         return q
     shardings = leaf_shardings(q, sharding)
-    if is_abstract:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.tree.map(lambda leaf, to: leaf.update(sharding=to), q, shardings)
     return jax.device_put(q, shardings)
+
+
+def pack_leaf(x: Any, choice: Choice) -> QTensor:
+    """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
+    x = x[...] if isinstance(x, jax.Ref) else x
+    is_abstract = isinstance(jax.tree.leaves(x)[0], jax.ShapeDtypeStruct)
+    pack: Any = round_parameter.eval_shape if is_abstract else round_parameter
+    return placed_as(x, pack(x, choice.quantizer, choice.layout))
+
+
+def _round_each(job: Job) -> dict[int, QTensor]:
+    leaves = named_leaves(job.params)[1]
+    return {i: pack_leaf(leaves[i], choice) for i, choice in job.choices.items()}
 
 
 def _pack(
     fn: Callable[..., Any],
     params: Any,
-    inputs: Any,
+    inputs: Sequence[Any],
     request: _Request,
     spared: Collection[str] = (),
 ) -> Any:
-    choices: dict[int, _Choice] = {}
+    choices: dict[int, Choice] = {}
+
+    def flatten(params: Any, inputs: Any) -> FlatFunction:
+        return FlatFunction(lambda params: (fn(params, inputs), None), params, request.settings)
 
     def plan(params: Any, inputs: Any) -> None:
-        choices.update(_plan(lambda params: fn(params, inputs), params, request, spared))
+        choices.update(_plan(flatten(params, inputs), request, spared))
 
-    trace_abstractly(plan, params, inputs)
+    trace_abstractly(plan, params, inputs[0])
     _, leaves, tree = named_leaves(params)
-    packed = [_pack_leaf(leaves[i], choice) for i, choice in choices.items()]
-    return jax.tree.unflatten(tree, replaced(leaves, list(choices), packed))
+    packed = request.pack(Job(flatten, params, inputs, choices))
+    return jax.tree.unflatten(tree, replaced(leaves, list(packed), list(packed.values())))
 
 
-def _pack_nnx(fn: Callable[..., Any], model: Any, inputs: Any, request: _Request) -> Any:
+def _pack_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request: _Request) -> Any:
     from flax import nnx
 
     from mxfp._models import nnx_graph
@@ -196,23 +217,59 @@ def _pack_nnx(fn: Callable[..., Any], model: Any, inputs: Any, request: _Request
             return variable
         return nnx.Param.from_metadata(variable.get_raw_value(), variable.get_metadata())
 
-    def call(weights: Any, others: Any) -> None:
-        fn(nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True), others[1])
+    def call(weights: Any, others: Any) -> Any:
+        return fn(
+            nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True), others[1]
+        )
 
     def freeze(_: Any, variable: Any) -> Any:
         if not isinstance(q := variable.get_raw_value(), QTensor):
             return variable
         return nnx_graph.Packed.from_metadata(q, variable.get_metadata())
 
-    packed = _pack(call, weights, (rest, inputs), request._replace(settings=settings), adapters)
+    others = [(rest, each) for each in inputs]
+    packed = _pack(call, weights, others, request._replace(settings=settings), adapters)
     return nnx.merge(graphdef, nnx.map_state(freeze, packed), rest)
+
+
+def as_weight_recipe(entry: FormatLike | Quantizer | Recipe | None) -> Recipe | None:
+    """A format stands for the recipe that rounds only the weight."""
+    return entry if isinstance(entry, Recipe | None) else Recipe((None, entry))
+
+
+def pack_model(
+    fn: Callable[..., Any],
+    params: Any,
+    calls: Sequence[Any],
+    format: Formats,
+    pack: Callable[[Job], Mapping[int, QTensor]],
+) -> Any:
+    """`params`, with `pack`'s results. Each call is the other arguments, as `(args, kwargs)`."""
+
+    def each_rule(convert: Callable[[Any], Any]) -> Any:
+        if isinstance(format, Mapping):
+            return {pattern: convert(entry) for pattern, entry in format.items()}
+        return convert(format)
+
+    rules = each_rule(as_weight_recipe)
+    entries = list(format.values()) if isinstance(format, Mapping) else [format]
+    exact = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Recipe))
+    request = _Request(Settings.of(rules, "auto", None, None), exact, pack)
+
+    def call(params: Any, inputs: Any) -> Any:
+        return fn(params, *inputs[0], **inputs[1])
+
+    if not is_module(params, "nnx"):
+        return _pack(call, params, calls, request)
+    recipes = each_rule(lambda f: f if isinstance(f, Recipe) else None) if exact else None
+    return quantize_model(_pack_nnx(call, params, calls, request), recipes)
 
 
 def quantize_params(
     fn: Any,
     /,
     *args: Any,
-    format: FormatLike | Quantizer | Recipe | Mapping[str, Any] = "mxfp4",
+    format: Formats = "mxfp4",
     **kwargs: Any,
 ) -> Any:
     """The parameters, with each matmul's weight packed along the axis that it is contracted on.
@@ -239,22 +296,5 @@ def quantize_params(
     >>> packed["w"], mxfp.quantize_fn(layer, recipe=None)(packed, x)
     (QTensor(mxfp4, float32[64,2], axis=-2), Array([65., 65.], dtype=float32))
     """
-
-    def each_rule(convert: Callable[[Any], Any]) -> Any:
-        if isinstance(format, Mapping):
-            return {pattern: convert(entry) for pattern, entry in format.items()}
-        return convert(format)
-
-    rules = each_rule(lambda f: f if isinstance(f, Recipe | None) else Recipe((None, f)))
-    entries = list(format.values()) if isinstance(format, Mapping) else [format]
-    exact = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Recipe))
-    request = _Request(Settings.of(rules, "auto", None, None), exact)
     fn, params, rest = as_function("quantize_params", fn, args)
-
-    def call(params: Any, inputs: Any) -> None:
-        fn(params, *inputs[0], **inputs[1])
-
-    if not is_module(params, "nnx"):
-        return _pack(call, params, (rest, kwargs), request)
-    recipes = each_rule(lambda f: f if isinstance(f, Recipe) else None) if exact else None
-    return quantize_model(_pack_nnx(call, params, (rest, kwargs), request), recipes)
+    return pack_model(fn, params, [(rest, kwargs)], format, _round_each)

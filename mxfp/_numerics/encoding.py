@@ -8,7 +8,7 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
-from mxfp._numerics import packing, rounding
+from mxfp._numerics import packing, rounding, search
 from mxfp._numerics.formats import Format, Quantizer, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape
 
@@ -92,8 +92,7 @@ def round_blocks(
     draws = None if draws is None else split_blocks(draws, block)
 
     def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
-        wide = rounding.keep_cast(blocks.astype(jnp.float32), jnp.finfo(x.dtype).nmant)
-        normalized = rounding.normalize(wide, scale, format)
+        normalized = rounding.normalize(rounding.widen(blocks), scale, format)
         return packing.to_carrier(rounding.round_to(normalized, element, draws), element)
 
     return materialize_on_cpu(map_blocks(to_carriers, x, block, materialize_on_cpu(multipliers)))
@@ -116,5 +115,12 @@ def encode(
         amax = share_amax(block_amax(x, block), shared_over.row if format.block == "row" else ())
     tensor_scale = tensor_scale_of(x, format, axis, shared_over)
     scales = rounding.choose_scale(amax, quantizer, tensor_scale)
+
+    def errors_of(scales: jax.Array) -> jax.Array:
+        multipliers = rounding.multiplier(scales, tensor_scale)
+        return search.squared_errors(x, format, block, multipliers, amax)
+
+    if quantizer.searches:
+        scales = search.best_scales(scales, format, errors_of)
     carriers = round_blocks(x, format, block, rounding.multiplier(scales, tensor_scale), draws)
     return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)

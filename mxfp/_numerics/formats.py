@@ -184,7 +184,8 @@ class Quantizer:
     Attributes:
       format: a `Format` or its name.
       scale_rule: how a power-of-two scale is chosen. "up" never clips. "floor", the rule of OCP
-        MX v1.0, can clip a block's largest values. "even" lies between, and suits 4 bits best.
+        MX v1.0, can clip a block's largest values. "even" lies between. "search" tries a few
+        scales and takes the one with the least squared error; it serves NVFP4 too.
       stochastic: round elements up or down at random, without bias unless they clip.
 
     >>> mxfp.Quantizer("mxfp4", stochastic=True).format.element
@@ -197,8 +198,13 @@ class Quantizer:
 
     def __init__(self, format: FormatLike, scale_rule: str = "up", stochastic: bool = False):
         format = as_format(format)
-        check_name("scale rule", scale_rule, ("up", "even", "floor"))
-        if scale_rule != "up" and format.scale != "e8m0":
+        check_name("scale rule", scale_rule, ("up", "even", "floor", "search"))
+        if scale_rule == "search" and format.scale == "f32":
+            raise ValueError(
+                f"scale_rule='search' chooses among 8-bit scales, but {format} has f32 scales. "
+                "Leave scale_rule out, or use an MX format or 'nvfp4'."
+            )
+        if scale_rule in ("even", "floor") and format.scale != "e8m0":
             raise ValueError(
                 f"scale_rule={scale_rule!r} chooses power-of-two scales, but {format} has "
                 f"{format.scale} scales. Leave scale_rule out, or use an MX format."
@@ -206,6 +212,11 @@ class Quantizer:
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale_rule", scale_rule)
         object.__setattr__(self, "stochastic", stochastic)
+
+    @property
+    def searches(self) -> bool:
+        """Whether a block's scale depends on all its values, and not only on the largest."""
+        return self.scale_rule == "search"
 
     def __str__(self) -> str:
         options = [self.scale_rule] * (self.scale_rule != "up") + ["stochastic"] * self.stochastic

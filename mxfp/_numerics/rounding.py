@@ -46,6 +46,10 @@ def keep_cast(x: jax.Array, mantissa_bits: int) -> jax.Array:
     return x if mantissa_bits >= info.nmant else lax.reduce_precision(x, info.nexp, mantissa_bits)
 
 
+def widen(x: jax.Array) -> jax.Array:
+    return keep_cast(x.astype(jnp.float32), jnp.finfo(x.dtype).nmant)
+
+
 def binade(x: jax.Array) -> jax.Array:
     """The largest power of two at or below |x|."""
     return _float(_bits(x) & _EXPONENT_MASK)
@@ -133,7 +137,7 @@ def choose_scale_code(amax: jax.Array, quantizer: Quantizer) -> jax.Array:
         "up": ~_constant_bits(element.max) & _MANTISSA_MASK,
         "even": 1 << (22 - element.mantissa_bits),
         "floor": 0,
-    }[quantizer.scale_rule]
+    }["up" if quantizer.searches else quantizer.scale_rule]
     code = jnp.clip(((bits + carry) >> 23) - element.max_exponent, 1, _NAN_CODE - 1)
     # The constant must come second, or Mosaic treats the result as unsigned.
     return jnp.where(bits & _EXPONENT_MASK != _EXPONENT_MASK, code, _NAN_CODE)

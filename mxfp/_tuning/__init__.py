@@ -1,1 +1,1 @@
-"""Measurements of a wrapped model that help to choose its rules."""
+"""Runs a model on data, to monitor it, calibrate it or choose its rules."""

@@ -28,6 +28,7 @@ from mxfp._models.settings import Settings, Tap
 from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._sharding import meshes
+from mxfp._tuning.batches import check_loss
 from mxfp._tuning.results import ROLES, Monitoring
 from mxfp._tuning.tallies import Statistics, Tally, merge, tally
 from mxfp.backends.problem import Groups
@@ -136,13 +137,7 @@ def monitor(
 
     def call(params: Any, /, *args: Any, **kwargs: Any) -> jax.Array:
         params = with_full_paths(params) if is_module(params, "nnx") else params
-        value = loss(params, *args, **kwargs)
-        if getattr(value, "shape", None) != () or not jnp.issubdtype(value.dtype, jnp.floating):
-            raise TypeError(
-                f"loss returned {jax.tree.map(jnp.shape, value)} as its shapes, but must return "
-                "one float scalar, whose gradient is monitored. Return the loss alone."
-            )
-        return value
+        return check_loss(loss(params, *args, **kwargs))
 
     program, matmuls, _ = observe(getattr(loss, "__name__", "loss"), call, params, *args, **kwargs)
     notes = {matmul: note for matmul, note in matmuls if note and note.is_marker}

@@ -269,3 +269,12 @@ def test_a_sharded_program_that_was_traced_for_one_device(recipe, rng):
     sharded = jax.jit(run, in_shardings=sharding)(*operands)
     for actual, wanted in zip(sharded, results, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=3e-6 * np.abs(wanted).max(), rtol=0)
+
+
+@kinds
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_the_search_sums_the_errors_of_a_block_that_is_cut(kind, format, rng):
+    recipe = mxfp.Recipe(mxfp.Quantizer(format, "search"))
+    operands = tuple(rng.normal(size=shape).astype(np.float32) for shape in ((16, 64), (64, 8)))
+    dot = functools.partial(mxfp.quantized_dot, recipe=recipe)
+    assert_as_on_one_device(dot, mesh_of(kind, x=8), operands, (P(None, "x"), P("x")))

@@ -38,6 +38,8 @@ def declines_encoding(problem: Encoding, target: Target) -> str | None:
         return reason
     if quantizer.stochastic:
         return "it rounds stochastically only within a dot"
+    if quantizer.searches:
+        return "it has no pass that searches for scales"
     if x.size == 0:
         return "the array is empty"
     if isinstance(quantizer.format.block, tuple) and axis < -2:

@@ -1,0 +1,198 @@
+"""`calibrate`: packs weights as `quantize_params` does, but fits their rounding to data."""
+
+import collections
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mxfp._models.modules import as_function
+from mxfp._models.packing import Choice, Formats, Job, pack_leaf, pack_model, placed_as
+from mxfp._models.settings import layer_name
+from mxfp._models.tracing import named_leaves
+from mxfp._numerics import search
+from mxfp._numerics.formats import Quantizer
+from mxfp._numerics.qtensor import QTensor, packed
+from mxfp._pytrees import trace_abstractly
+from mxfp._tuning import gptq
+from mxfp._tuning.batches import as_calls, progress
+from mxfp._tuning.hessians import Part, Stack, Sums, find_stacks, sum_over_batches
+
+_NAMES_SHOWN = 5
+_UNTRACEABLE = (
+    "their matrices cannot be matched with inputs, as with a traced index, a sliced contraction "
+    "or a shard_map"
+)
+_FEW_TOKENS = "they saw fewer tokens than they have input channels. Pass more batches"
+_DEAD_CHANNELS = "some of their input channels were always zero, and only those are affected"
+
+
+def _with_rule(choice: Choice, scale_rule: str) -> Choice:
+    return choice._replace(quantizer=Quantizer(choice.quantizer.format, scale_rule))
+
+
+class _Weight:
+    """A leaf whose matrices are fitted one at a time."""
+
+    def __init__(self, x: Any, choice: Choice, stack: Stack):
+        self._x = x.dequantize() if isinstance(x, QTensor) else x
+        self._casts, self._stack = choice.layout.casts, stack
+        self._default, self._fitted = pack_leaf(x, _with_rule(choice, "up")), list[Any]()
+
+    def _matrices(self, leaf: jax.Array, layer: int) -> jax.Array:
+        """[experts, N, entries along K]"""
+        order, layers, experts, k, _ = self._stack
+        rows = math.prod(self._x.shape) // (layers * experts * k)
+        return _layer_of(leaf, order, (layers, experts, rows, -1), layer)
+
+    def fit_layer(self, layer: int, hessians: Sequence[jax.Array]) -> None:
+        q = self._default
+        weights = functools.reduce(jnp.astype, self._casts, self._matrices(self._x, layer))
+        whole = jnp.float32(1) if q.tensor_scale is None else q.tensor_scale
+        scales = (
+            self._matrices(jnp.broadcast_to(s, q.scales.shape), layer) for s in (q.scales, whole)
+        )
+        for w, hessian, *both in zip(weights, hessians, *scales, strict=True):
+            self._fitted.append(gptq.fit(w, hessian, *both, format=q.format))
+
+    def result(self) -> QTensor:
+        q, order = self._default, self._stack.order
+        values, scales = (
+            jnp.stack(parts).reshape([shape[a] for a in order]).transpose(np.argsort(order))
+            for parts, shape in zip(
+                zip(*self._fitted, strict=True), (q.shape, q.scales.shape), strict=True
+            )
+        )
+        return placed_as(
+            self._x, packed(dataclasses.replace(q, values=values, scales=scales, pad=0))
+        )
+
+
+@jax.jit(static_argnums=(1, 2))
+def _layer_of(
+    x: jax.Array, order: tuple[int, ...], shape: tuple[int, ...], layer: int
+) -> jax.Array:
+    return x.transpose(order).reshape(shape)[layer]
+
+
+def _passes(stacks: Mapping[int, Stack], memory: int) -> Iterator[list[Part]]:
+    """The Hessians that each pass sums: as many layers as fit in `memory`, and at least one."""
+    parts, room = list[Part](), memory
+    for index, stack in stacks.items():
+        start = 0
+        while start < stack.layers:
+            if parts and room < stack.bytes_per_layer:
+                yield parts
+                parts, room = [], memory
+            stop = min(stack.layers, start + max(1, room // stack.bytes_per_layer))
+            parts.append(Part(index, range(start, stop)))
+            room, start = room - (stop - start) * stack.bytes_per_layer, stop
+    yield from [parts] * bool(parts)
+
+
+def _usable(sums: Sums, name: str, doubts: dict[str, list[str]]) -> Iterator[jax.Array]:
+    """One layer's Hessians, with the identity for each that says too little."""
+    energies = np.asarray(jnp.diagonal(sums.hessians, axis1=1, axis2=2))
+    if not np.isfinite(energies).all():
+        raise ValueError(
+            f"The input of {name!r} holds NaN or infinity, or overflows when squared. Calibration "
+            "needs finite activations: check the batches, and the layers before this one."
+        )
+    for i, (energy, tokens) in enumerate(zip(energies, np.asarray(sums.tokens), strict=True)):
+        is_enough = tokens >= len(energy) and energy.any()
+        if not (is_enough and energy.all()):
+            expert = f" (expert {i})" * (len(energies) > 1)
+            doubts[_DEAD_CHANNELS if is_enough else _FEW_TOKENS].append(name + expert)
+        yield sums.hessians[i] if is_enough else jnp.eye(len(energy), dtype=jnp.float32)
+
+
+def _can_fit(shape: Sequence[int], choice: Choice, stack: Stack | None) -> bool:
+    """Whether the blocks lie one after another along the stack's K."""
+    block, axes = choice.quantizer.format.block, choice.layout.contracted
+    if stack is None or not isinstance(block, int) or stack.order[-len(axes) :] != axes:
+        return False
+    return len(axes) == 1 or shape[axes[-1]] % block == 0
+
+
+def _fit(job: Job, memory: int) -> dict[int, QTensor]:
+    found: dict[int, Stack] = {}
+
+    def find(params: Any, inputs: Any) -> None:
+        flat = job.flatten(params, inputs)
+        found.update(find_stacks(flat, flat.trace()))
+
+    trace_abstractly(find, job.params, job.inputs[0])
+    paths, leaves, _ = named_leaves(job.params)
+    results, doubts = {}, collections.defaultdict[str, list[str]](list)
+    sharing = collections.defaultdict[Any, list[int]](list)
+    for i, choice in job.choices.items():
+        if not search.has_candidates(choice.quantizer.format):
+            results[i] = pack_leaf(leaves[i], choice)
+        elif _can_fit(leaves[i].shape, choice, found.get(i)):
+            sharing[found[i].inputs].append(i)
+        else:
+            results[i] = pack_leaf(leaves[i], _with_rule(choice, "search"))
+            doubts[_UNTRACEABLE].append(paths[i])
+    stacks = {first: found[first] for first, *_ in sharing.values()}
+    passes, weights = list(_passes(stacks, memory)), dict[int, _Weight]()
+    for number, parts in enumerate(passes, 1):
+        label = f"calibrating, pass {number} of {len(passes)}"
+        batches = progress(job.inputs, label, "batch")
+        sums = sum_over_batches(job.flatten, job.params, batches, parts, stacks)
+        for index, layers in progress(parts, label, "input"):
+            stack, part = stacks[index], sums.pop(0)
+            for i in sharing[stack.inputs]:
+                if not layers.start:
+                    weights[i] = _Weight(leaves[i], job.choices[i], found[i])
+                for slot, layer in enumerate(layers):
+                    name = layer_name(paths[i], layer) if stack.layers > 1 else paths[i]
+                    own = Sums(part.hessians[slot], part.tokens[slot])
+                    weights[i].fit_layer(layer, list(_usable(own, name, doubts)))
+                if layers.stop == stack.layers:
+                    results[i] = weights.pop(i).result()
+    for reason, names in doubts.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        warnings.warn(
+            f"calibrate falls back to scale_rule='search' for {', '.join(names[:_NAMES_SHOWN])}"
+            f"{more}: {reason}.",
+            stacklevel=5,
+        )
+    return results
+
+
+def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: int = 4 << 30) -> Any:
+    """The result of `quantize_params`, with the rounding fitted to the inputs that matmuls get.
+
+    It chooses each block's scale by the error of the matmul's output, and then rounds by GPTQ.
+    The results are ordinary QTensors. Formats with f32 scales are packed without fitting.
+
+    Args:
+      fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
+      *args: `params` or Linen's variables, and then `batches`, a sequence of tuples of the other
+        arguments. For an NNX module, only `batches`.
+      format: as in `quantize_params`. The scale rule plays no part.
+      memory: the most bytes of Hessians to hold, though one layer's always are. A smaller
+        bound takes more passes over the batches, and gives the same result.
+
+    >>> layer = lambda params, x: x @ params["w"]
+    >>> params = {"w": jax.random.normal(jax.random.key(0), (64, 8))}
+    >>> batches = [(jax.random.normal(jax.random.key(i), (128, 64)),) for i in (1, 2)]
+    >>> mxfp.calibrate(layer, params, batches, format="nvfp4")
+    {'w': QTensor(nvfp4, float32[64,8], axis=-2)}
+    """
+    fn, params, rest = as_function("calibrate", fn, args)
+    if len(rest) != 1:
+        raise TypeError(
+            f"calibrate got {len(rest)} arguments after the model, but takes only the batches. "
+            "Pass [(x, ...), ...]."
+        )
+    if memory <= 0:
+        raise ValueError(f"memory={memory} is no size. Pass a positive number of bytes.")
+    calls = as_calls("calibrate", params, rest[0])
+    return pack_model(fn, params, calls, format, functools.partial(_fit, memory=memory))
