@@ -62,11 +62,13 @@ class Entry(NamedTuple):
     Attributes:
       rounded: the [B, rows, K] operands that it multiplies.
       folds: it folds their scales first.
+      step: given a cotangent, the product and the gradients in both operands.
     """
 
     call: Callable[[], jax.Array]
     rounded: tuple[Any, Any]
     folds: bool = False
+    step: Callable[[jax.Array], Sequence[jax.Array]] | None = None
 
 
 # These are jitted once, so that layers of one shape share their programs.
@@ -76,9 +78,24 @@ _our_dot = jax.jit(
 )
 
 
+@jax.jit(static_argnums=(0, 1, 2))
+def _step(
+    dot: Any, numbers: Any, options: Any, lhs: jax.Array, rhs: jax.Array, cotangent: jax.Array
+) -> Sequence[jax.Array]:
+    product, pullback = jax.vjp(lambda *xs: dot(*xs, numbers, **dict(options)), lhs, rhs)
+    return product, *pullback(cotangent.astype(product.dtype).reshape(product.shape))
+
+
+def exact_step(job: Job, cotangent: jax.Array) -> Sequence[jax.Array]:
+    lhs, rhs = (x.astype(cotangent.dtype) for x in (job.lhs, job.rhs))
+    return _step(lax.dot_general, job.numbers, (("precision", "highest"),), lhs, rhs, cotangent)
+
+
 def in_bf16(job: Job) -> Entry:
     lhs, rhs, *flat = (x.astype(jnp.bfloat16) for x in (job.lhs, job.rhs, *job.flat))
-    return Entry(functools.partial(_plain_dot, lhs, rhs, job.numbers), (flat[0], flat[1]))
+    call = functools.partial(_plain_dot, lhs, rhs, job.numbers)
+    step = functools.partial(_step, lax.dot_general, job.numbers, (), lhs, rhs)
+    return Entry(call, (flat[0], flat[1]), step=step)
 
 
 @jax.jit(static_argnums=0)
@@ -108,7 +125,9 @@ def by_backends(
             continue
         options: dict[str, Any] = {"recipe": recipe, "backend": name, "device": job.device}
         call = functools.partial(_our_dot, *arguments, job.precision, **options)
-        yield name, name == auto.backend, Entry(call, rounded, plan_for(backend=name).folds)
+        static = (*options.items(), ("precision", job.precision))
+        step = functools.partial(_step, quantized_dot, job.numbers, static, job.lhs, rhs)
+        yield name, name == auto.backend, Entry(call, rounded, plan_for(backend=name).folds, step)
 
 
 def _qwix_declines(entry: Quantizer, x: jax.Array) -> str | None:

@@ -32,11 +32,12 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
 
 def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
     for row in totals:
-        point: Any = row.speedup, row.sqnr_db
+        point: Any = row.speedup or row.bits, row.sqnr_db
         marker = _MARKERS.get(row.backend, "x")
         axes.plot(*point, marker, color=colors[row.recipe], markersize=8, alpha=0.8)
-    axes.axvline(1, color="0.6", linewidth=1, linestyle="--", zorder=0)
-    axes.set(xscale="log", xlabel="speed over bf16")
+    if is_timed := totals[0].speedup is not None:
+        axes.axvline(1, color="0.6", linewidth=1, linestyle="--", zorder=0)
+    axes.set(xscale="log", xlabel="speed over bf16" if is_timed else "bits")
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_locator(ticker.NullLocator())

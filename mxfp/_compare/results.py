@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BASELINE, PEER = "bf16", "qwix"
+GRADIENT_FIELDS = "grad_input_sqnr_db", "grad_weight_sqnr_db"
+SPEEDUPS = {"seconds": "speedup", "step_seconds": "step_speedup"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One recipe on one back end, for one pair of operands. If it declined, figures are None.
+    """One recipe on one back end, for one pair of operands. What was not measured is None.
 
     Attributes:
       name: of the operands; "" for a lone pair.
@@ -35,6 +37,9 @@ class Row:
       folds: it folds MX scales in a way that can lose bits.
       fold_error: how far such folding moves the product, relative to its norm, whether or not
         this back end folds. None if the formats do not fold.
+      input_bits, weight_bits: for each value of lhs, and of rhs.
+      grad_input_sqnr_db, grad_weight_sqnr_db: as `sqnr_db`, for the gradients in lhs and in rhs.
+      step_seconds, step_speedup: as `seconds` and `speedup`, for the product and both gradients.
     """
 
     name: str
@@ -51,26 +56,49 @@ class Row:
     auto: bool = False
     folds: bool = False
     fold_error: float | None = None
+    input_bits: float | None = None
+    weight_bits: float | None = None
+    grad_input_sqnr_db: float | None = None
+    grad_weight_sqnr_db: float | None = None
+    step_seconds: float | None = None
+    step_speedup: float | None = None
 
 
 def _figures(rows: Iterable[Row], field: str) -> list[float]:
     return [value for row in rows if (value := getattr(row, field)) is not None]
 
 
-def _cells(row: Row) -> list[str]:
-    fold = "" if row.fold_error is None else f"{row.fold_error:.1g}"
-    return [
-        row.recipe,
-        row.backend + " *" * row.auto,
-        f"{row.sqnr_db:.1f}",
-        f"{row.max_error:.3g}",
-        f"{row.underflow:.2%}",
-        f"{row.saturated:.2%}",
-        f"({fold})" if fold and not row.folds else fold,
-        f"{row.bits:.3g}",
-        f"{1e3 * (row.seconds or 0):.3f}",
-        f"{row.speedup:.2f}",
+def _numbers(row: Row) -> dict[str, str | None]:
+    """A row's cells by their headings, with None for what was not measured."""
+
+    def show(value: float | None, spec: str) -> str | None:
+        return None if value is None else format(value, spec)
+
+    fold = show(row.fold_error, ".1g") or ""
+    return {
+        "SQNR dB": show(row.sqnr_db, ".1f"),
+        "max error": show(row.max_error, ".3g"),
+        "flushed": show(row.underflow, ".2%"),
+        "clipped": show(row.saturated, ".2%"),
+        "fold": f"({fold})" if fold and not row.folds else fold,
+        "bits": show(row.bits, ".3g"),
+        "weight bits": show(row.weight_bits, ".3g"),
+        "ms": show(row.seconds and 1e3 * row.seconds, ".3f"),
+        "x bf16": show(row.speedup, ".2f"),
+        "dx dB": show(row.grad_input_sqnr_db, ".1f"),
+        "dw dB": show(row.grad_weight_sqnr_db, ".1f"),
+        "step x bf16": show(row.step_speedup, ".2f"),
+    }
+
+
+def _table(rows: list[Row]) -> Table:
+    numbers = list(map(_numbers, rows))
+    headings = [h for h in numbers[0] if any(cells[h] is not None for cells in numbers)]
+    lines = [
+        [row.recipe, row.backend + " *" * row.auto, *(cells[h] or "" for h in headings)]
+        for row, cells in zip(rows, numbers, strict=True)
     ]
+    return Table(("recipe", "back end", *headings), lines, headings)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -111,7 +139,7 @@ class Comparison(Printable):
         return [row for row in ranked if row.recipe == (recipe or ranked[0].recipe)]
 
     def rules(self, min_sqnr_db: float) -> dict[str, Recipe | str | None]:
-        """Rules for `quantize_model` or `quantize_fn`, from the operands of `mxfp.capture`.
+        """Rules for a wrapper or for `quantize_params`, from the operands of `mxfp.capture`.
 
         Each path gets the recipe with the fewest bits that reaches `min_sqnr_db` in all of its
         matmuls, or None.
@@ -138,11 +166,15 @@ class Comparison(Printable):
         return {re.escape(path): cheapest(by_recipe) for path, by_recipe in found.items()}
 
     def plot(self) -> "Figure":
-        """Plots error against speed and, for several names, the error of each. Needs matplotlib."""
+        """Plots error against speed, or bits if untimed, and for each name. Needs matplotlib."""
         from mxfp._compare import plots
 
         layers = {label: self.ranking(label) for label in self.recipes} if self._has_layers else {}
         return plots.plot(self._totals(), layers, [row.name for row in self.ranking()], self.device)
+
+    @property
+    def _is_timed(self) -> bool:
+        return bool(_figures(self.rows, "seconds"))
 
     @property
     def _has_layers(self) -> bool:
@@ -159,12 +191,13 @@ class Comparison(Printable):
         def total(rows: list[Row]) -> Row:
             fields = "max_error", "underflow", "saturated", "bits", "fold_error", "auto", "folds"
             worst: Any = {field: max(_figures(rows, field), default=None) for field in fields}
-            seconds = sum(_figures(rows, "seconds"))
-            speedup = sum(_figures((baselines[row.name] for row in rows), "seconds")) / seconds
-            sqnr = min(_figures(rows, "sqnr_db"))
-            return dataclasses.replace(
-                rows[0], sqnr_db=sqnr, seconds=seconds, speedup=speedup, **worst
-            )
+            for field in ("sqnr_db", *GRADIENT_FIELDS):
+                worst[field] = min(_figures(rows, field), default=None)
+            for field, ratio in SPEEDUPS.items():
+                if seconds := sum(_figures(rows, field)):
+                    baseline = sum(_figures((baselines[row.name] for row in rows), field))
+                    worst |= {field: seconds, ratio: baseline / seconds}
+            return dataclasses.replace(rows[0], **worst)
 
         return [total(list(rows.values())) for rows in groups.values()]
 
@@ -179,12 +212,11 @@ class Comparison(Printable):
 
     def _parts(self) -> list[Part]:
         totals, count = self._totals(), len({row.name for row in self.rows})
-        numeric = "SQNR dB", "max error", "flushed", "clipped", "fold", "bits", "ms", "x bf16"
-        several = f"The worst errors and the total time of {count} matmuls"
+        several = f"The worst errors{' and the total time' * self._is_timed} of {count} matmuls"
         scope = several if self._has_layers else self.rows[0].name
         parts: list[Part] = [
             f"{scope} on {self.device}" if scope else f"On {self.device}",
-            Table(("recipe", "back end", *numeric), list(map(_cells, totals)), numeric),
+            _table(totals),
             "* is auto's choice. A fold error in brackets is avoided on this route.",
         ]
         declined: dict[tuple[str, str], dict[str, None]] = {}

@@ -11,7 +11,7 @@ from jax import lax
 
 from mxfp._compare import contenders, losses
 from mxfp._compare.contenders import Entry, Job
-from mxfp._compare.results import BASELINE, PEER, Comparison, Row
+from mxfp._compare.results import BASELINE, GRADIENT_FIELDS, PEER, SPEEDUPS, Comparison, Row
 from mxfp._dot.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_floats
 from mxfp._numerics.qtensor import QTensor
@@ -37,32 +37,53 @@ def _median_seconds(call: Callable[[], jax.Array]) -> float:
     return statistics.median(sample(count) for _ in range(_SAMPLES))
 
 
-def _bits(rounded: Sequence[Any]) -> float:
+def _bits(rounded: Sequence[Any]) -> dict[str, float]:
     a, b = (
         x.format.bits_per_value if isinstance(x, QTensor) else 8 * x.dtype.itemsize for x in rounded
     )
-    return a + (b - a) * rounded[1].size / (rounded[0].size + rounded[1].size)
+    mean = a + (b - a) * rounded[1].size / (rounded[0].size + rounded[1].size)
+    return {"bits": mean, "input_bits": a, "weight_bits": b}
 
 
-def _measure(job: Job, entry: Entry, exact: jax.Array) -> dict[str, Any]:
-    sqnr, largest = losses.product_errors(entry.call(), exact)  # This compiles it, too.
-    shares = losses.operand_losses(job.flat, entry.rounded, entry.folds)
-    figures = {"sqnr_db": sqnr, "max_error": largest, **shares._asdict()}
-    figures = {name: float(value) for name, value in figures.items()}
-    return figures | {"bits": _bits(entry.rounded), "seconds": _median_seconds(entry.call)}
-
-
-def _rows(name: str, job: Job, recipes: Mapping[str, Recipe], backends: list[str]) -> Iterator[Row]:
+def _measurer(job: Job, timed: bool, gradients: bool) -> Callable[[Entry], dict[str, Any]]:
     exact = losses.exact_product(*job.flat)
-    baseline = _measure(job, contenders.in_bf16(job), exact)
-    yield Row(name, BASELINE, "dot_general", speedup=1.0, **baseline)
+    if gradients:  # Values that bf16 holds, so that every row gets the same cotangent.
+        narrow = jax.random.normal(jax.random.key(0), exact.shape, jnp.bfloat16)
+        exact_gradients = contenders.exact_step(job, narrow.astype(exact.dtype))[1:]
+
+    def measure(entry: Entry) -> dict[str, Any]:
+        sqnr, largest = losses.product_errors(entry.call(), exact)  # This compiles it, too.
+        shares = losses.operand_losses(job.flat, entry.rounded, entry.folds)
+        figures = {"sqnr_db": sqnr, "max_error": largest, **shares._asdict()}
+        calls: dict[str, Callable[[], jax.Array]] = {"seconds": entry.call}
+        if gradients and (step := entry.step):
+            for name, *pair in zip(GRADIENT_FIELDS, step(narrow)[1:], exact_gradients, strict=True):
+                figures[name] = losses.product_errors(*pair)[0]
+            calls["step_seconds"] = lambda: step(narrow)[-1]
+        times = {name: _median_seconds(call) for name, call in calls.items() if timed}
+        return {name: float(x) for name, x in figures.items()} | _bits(entry.rounded) | times
+
+    return measure
+
+
+def _rows(
+    name: str, job: Job, recipes: Mapping[str, Recipe], backends: list[str], *modes: bool
+) -> Iterator[Row]:
+    measure = _measurer(job, *modes)
+    baseline = measure(contenders.in_bf16(job))
+
+    def speedups(figures: dict[str, Any]) -> dict[str, Any]:
+        return {to: baseline[of] / figures[of] for of, to in SPEEDUPS.items() if of in figures}
+
+    yield Row(name, BASELINE, "dot_general", **baseline, **speedups(baseline))
 
     def row(label: str, backend: str, entry: Entry | str, **others: Any) -> Row:
         if isinstance(entry, str):
             return Row(name, label, backend, declined=entry)
-        figures = _measure(job, entry, exact)
-        speedup = baseline["seconds"] / figures["seconds"]
-        return Row(name, label, backend, speedup=speedup, folds=entry.folds, **figures, **others)
+        figures = measure(entry)
+        return Row(
+            name, label, backend, folds=entry.folds, **figures, **speedups(figures), **others
+        )
 
     for label, recipe in recipes.items():
         formats = [entry.format for entry in recipe.forward if entry]
@@ -123,8 +144,10 @@ def compare(
     precision: lax.PrecisionLike = None,
     packed: bool = False,
     progress: bool = True,
+    timed: bool = True,
+    gradients: bool = False,
 ) -> Comparison:
-    """Measures the error and the speed of a forward dot, by each recipe on each back end.
+    """Measures the error and the speed of a dot, by each recipe on each back end.
 
     It runs on the operands' device, beside a bf16 dot and beside qwix in the same formats.
 
@@ -136,6 +159,8 @@ def compare(
       dimension_numbers, precision: as in `quantized_dot`.
       packed: quantize rhs beforehand, as a stored weight is. Otherwise that is timed too.
       progress: show a bar on stderr, once this has taken two seconds.
+      timed: False measures only the errors, which calls each dot once.
+      gradients: also measure the two gradient GEMMs, for a normal cotangent, and a whole step.
 
     >>> x, w = jax.random.normal(jax.random.key(0), (2, 64, 64))
     >>> c = mxfp.compare((x, w), ["mxfp4"], ["reference"], progress=False)
@@ -155,6 +180,11 @@ def compare(
         raise ValueError(
             f"{BASELINE!r} names the baseline, which is always there. Use another label."
         )
+    if packed and gradients:
+        raise ValueError(
+            "packed=True and gradients=True conflict, since a packed weight has no gradient. "
+            "Leave one out."
+        )
     for backend in names:
         DOTS.check(backend)
 
@@ -164,7 +194,9 @@ def compare(
 
     # This checks every pair before any is measured.
     devices = {resolve_target(job.device, (job.lhs, job.rhs)).kind for _, job in jobs()}
-    rows = (row for name, job in jobs() for row in _rows(name, job, chosen, names))
+    rows = (
+        row for name, job in jobs() for row in _rows(name, job, chosen, names, timed, gradients)
+    )
     if progress:
         total = len(pairs) * (1 + len(chosen) * (len(names) + 1))
         rows = tqdm.tqdm(rows, "comparing", total, leave=False, unit="row", delay=_QUIET_SECONDS)

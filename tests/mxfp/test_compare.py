@@ -212,3 +212,38 @@ def test_a_missing_matplotlib_names_the_command(layers, monkeypatch):
     monkeypatch.delattr(mxfp._compare, "plots", raising=False)
     with pytest.raises(ImportError, match=r"pip install 'mxfp-jax\[plot\]'"):
         layers.plot()
+
+
+def test_gradients_and_a_whole_step(rng):
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((32, 64), (64, 96)))
+    recipe = mxfp.Recipe(("mxfp8", "mxfp4"), grad_input="mxfp8", grad_weight="mxfp4")
+    c = mxfp.compare((x, w), {"mixed": recipe}, "reference", gradients=True, progress=False)
+    g = oracle.f64(jax.random.normal(jax.random.key(0), (1, 32, 96), jnp.bfloat16)[0])
+
+    def sqnr(a, b, format):
+        error = oracle.fake_quantize(a, format) @ oracle.fake_quantize(b, format, 0) - a @ b
+        return pytest.approx(20 * np.log10(np.linalg.norm(a @ b) / np.linalg.norm(error)), abs=0.01)
+
+    plain, row, peer = c.rows
+    assert row.grad_input_sqnr_db == sqnr(g, w.T, "mxfp8")
+    assert row.grad_weight_sqnr_db == sqnr(x.T, g, "mxfp4")
+    assert (row.input_bits, row.weight_bits, peer.step_seconds) == (8.25, 4.25, None)
+    assert row.step_speedup == plain.step_seconds / row.step_seconds
+    assert "step x bf16" in str(c)
+    with pytest.raises(ValueError, match="packed weight has no gradient"):
+        mxfp.compare((x, w), packed=True, gradients=True)
+
+
+def test_untimed_rules_feed_quantize_params(rng):
+    def model(params, x):
+        return x @ params["a"] @ params["b"]
+
+    x, a, b = rng.normal(size=(3, 32, 32)).astype(np.float32)
+    params = {"a": a, "b": b}
+    operands = mxfp.capture(model, params, x)
+    c = mxfp.compare(operands, "mxfp8", "reference", timed=False, progress=False)
+    assert {row.seconds for row in c.rows} == {None}
+    assert "x bf16" not in str(c)
+    assert c.plot().axes
+    packed = mxfp.quantize_params(model, params, x, format=c.rules(min_sqnr_db=20))
+    assert [str(q.format) for q in packed.values()] == ["mxfp8", "mxfp8"]
