@@ -58,7 +58,7 @@ def test_every_public_name_has_an_example_and_a_line_in_the_manual(package):
         assert re.search(rf"`{name}[`(]", page), name
 
 
-@pytest.mark.parametrize("name", ["formats", "training", "attention"])
+@pytest.mark.parametrize("name", ["formats", "training", "attention", "calibration"])
 def test_a_notebook_is_saved_with_clean_outputs(name):
     cells = json.loads((ROOT / f"examples/{name}.ipynb").read_bytes())["cells"]
     code = [cell for cell in cells if cell["cell_type"] == "code"]

@@ -226,3 +226,13 @@ def test_dead_channels_are_searched_and_the_others_fitted():
 def test_bad_input(batches, error, message):
     with pytest.raises(error, match=message):
         mxfp.calibrate(lambda p, xs: scanned(p["w"], xs), {"w": W}, batches)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxint8"])
+def test_wider_formats_gain_too(format):
+    plain, fitted = (
+        mxfp.quantize(W[0], format, 0),
+        mxfp.calibrate(dot, W[0], [(XS[0],)], format=format),
+    )
+    before, after = (np.square(XS[0] @ (floats(q) - W[0])).sum() for q in (plain, fitted))
+    assert after < before / 2
