@@ -25,6 +25,7 @@ class View(NamedTuple):
       box: the part of each axis that is left after constant slices.
       stacked: the axes that a scan or a traced index takes one entry of at a time.
       casts: the dtypes that it went through.
+      is_reversed: some axis runs backwards.
     """
 
     leaf: int
@@ -33,6 +34,7 @@ class View(NamedTuple):
     box: tuple[range, ...]
     stacked: frozenset[int] = frozenset()
     casts: tuple[np.dtype, ...] = ()
+    is_reversed: bool = False
 
     @classmethod
     def whole(cls, leaf: int, shape: Sequence[int]) -> "View":
@@ -151,7 +153,8 @@ def _viewed(eqn: Equation, index: int, view: View) -> View:
 
     spans = _reshaped_spans(view, old.shape, new.shape) if name == "reshape" else moved(view.spans)
     casts = view.casts if new.dtype == old.dtype else (*view.casts, new.dtype)
-    return view._replace(along=moved(view.along), spans=spans, casts=casts)
+    is_reversed = view.is_reversed or name == "rev"
+    return view._replace(along=moved(view.along), spans=spans, casts=casts, is_reversed=is_reversed)
 
 
 def _arguments(eqn: Equation, index: int, given: list[Any], count: int) -> list[Any]:

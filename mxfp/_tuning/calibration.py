@@ -41,6 +41,7 @@ class _Weight:
     """A leaf whose matrices are fitted one at a time."""
 
     def __init__(self, x: Any, choice: Choice, stack: Stack):
+        x = x[...] if isinstance(x, jax.Ref) else x
         self._x = x.dequantize() if isinstance(x, QTensor) else x
         self._casts, self._stack = choice.layout.casts, stack
         self._default, self._fitted = pack_leaf(x, _with_rule(choice, "up")), list[Any]()
@@ -63,15 +64,14 @@ class _Weight:
 
     def result(self) -> QTensor:
         q, order = self._default, self._stack.order
-        values, scales = (
-            jnp.stack(parts).reshape([shape[a] for a in order]).transpose(np.argsort(order))
-            for parts, shape in zip(
-                zip(*self._fitted, strict=True), (q.shape, q.scales.shape), strict=True
-            )
-        )
-        return placed_as(
-            self._x, packed(dataclasses.replace(q, values=values, scales=scales, pad=0))
-        )
+
+        def joined(matrices: Sequence[jax.Array], shape: Sequence[int]) -> jax.Array:
+            stacked = jnp.stack(matrices).reshape([shape[axis] for axis in order])
+            return stacked.transpose(np.argsort(order))
+
+        values, scales = map(joined, zip(*self._fitted, strict=True), (q.shape, q.scales.shape))
+        fitted = dataclasses.replace(q, values=values, scales=scales, pad=0)
+        return placed_as(self._x, packed(fitted))
 
 
 @jax.jit(static_argnums=(1, 2))

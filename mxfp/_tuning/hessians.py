@@ -76,9 +76,11 @@ def _as_stack(operand: Operand, shape: Sequence[int]) -> Stack | None:
     rest = [a for a in range(len(shape)) if a not in (*operand.free, *operand.contracted)]
     k, count = (math.prod(shape[a] for a in axes) for axes in (operand.contracted, rest))
     n = math.prod(len(operand.view.box[a]) for a in operand.free)
-    if k != math.prod(operand.lengths) or matmul.place.shards or not operand.size:
+    if k != math.prod(operand.lengths) or operand.view.is_reversed or matmul.place.shards:
         return None
-    experts = operand.size // (n * k)
+    experts = operand.size // (n * k or 1)
+    if not experts or count % experts:
+        return None
     layers = count // experts
     # Layers are numbered along the leading axes, and each has its experts.
     leading = [a for a in rest if a in operand.view.stacked or len(operand.view.box[a]) < shape[a]]

@@ -196,6 +196,8 @@ def test_a_sharded_model_stays_sharded(kind):
         (lambda w, xs: scanned(w, xs[:, :9]), False, r"w\[0\], w\[1\]: they saw fewer tokens"),
         (lambda w, xs: lax.ragged_dot(xs[0], w, jnp.array([256, 0])), True, r"w \(expert 1\)"),
         (lambda w, xs: lax.map(lambda i: xs[0] @ w[i], jnp.arange(2)), False, "traced index"),
+        (lambda w, xs: xs @ w[::-1], False, "cannot be matched"),
+        (lambda w, xs: xs @ w[np.array([1, 0])], False, "cannot be matched"),
     ],
 )
 def test_what_cannot_be_fitted_is_searched(model, first, message):
@@ -236,3 +238,8 @@ def test_wider_formats_gain_too(format):
     )
     before, after = (np.square(XS[0] @ (floats(q) - W[0])).sum() for q in (plain, fitted))
     assert after < before / 2
+
+
+def test_a_weight_in_a_reference():
+    q = mxfp.calibrate(lambda w, x: x @ w[...], jax.new_ref(W[0]), [(XS[0],)])
+    assert_array_equal(floats(q), gptq(W[0], XS[0]))
