@@ -19,6 +19,8 @@ from flax import nnx
 from jax import P
 
 import mxfp
+from mxfp.attention import dot_product_attention
+from mxfp.rope import Rope
 
 try:
     from matplotlib.figure import Figure
@@ -26,6 +28,7 @@ except ModuleNotFoundError as error:
     raise SystemExit(f"{error}. Install it with: python -m pip install '.[examples]'") from error
 
 HEAD = 32
+ROTARY_HEAD = 64
 TUNED = "mxfp4-tuned"
 ROUTES = 2  # How many experts each token goes to.
 
@@ -40,6 +43,7 @@ class Size:
     steps: int
     held_out_batches: int
     experts: int = 0
+    attention: str | None = None  # "bf16" or a format, with rotary positions. None is ALiBi.
 
 
 SIZES = {
@@ -106,20 +110,37 @@ class Experts(nnx.Module):
         return (routed * jax.nn.softmax(logits)[..., None]).sum(1).reshape(x.shape)
 
 
+def alibi_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Each head looks back with its own falloff, which stands in for positions."""
+    slopes = 2.0 ** -jnp.linspace(0.5, 8, q.shape[2])
+    bias = slopes[:, None, None] * jnp.arange(q.shape[1], dtype=jnp.float32)
+    return jax.nn.dot_product_attention(q, k, v, bias[None], is_causal=True)
+
+
+def rotary_attention(q: jax.Array, k: jax.Array, v: jax.Array, format: str) -> jax.Array:
+    """It needs no bias, which the fp8 kernel does not take."""
+    rope = Rope(q.shape[3])
+    if format == "bf16":
+        return jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True)
+    return dot_product_attention(rope(q), rope(k), v, is_causal=True, format=format)
+
+
 class Block(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs):
+        self.format = size.attention
+        self.head = math.gcd(size.width, ROTARY_HEAD) if size.attention else HEAD
         self.attention_norm, self.mlp_norm = (nnx.RMSNorm(size.width, rngs=rngs) for _ in range(2))
         self.qkv = linear(size.width, 3 * size.width, rngs)
         self.out = linear(size.width, size.width, rngs)
         self.mlp = (Experts if size.experts else Mlp)(size, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD)
+        heads = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, self.head)
         q, k, v = jnp.split(heads, 3, axis=2)
-        # Each head looks back with its own falloff (ALiBi), which stands in for positions.
-        slopes = 2.0 ** -jnp.linspace(0.5, 8, q.shape[2])
-        bias = slopes[:, None, None] * jnp.arange(x.shape[1], dtype=jnp.float32)
-        attended = jax.nn.dot_product_attention(q, k, v, bias[None], is_causal=True)
+        if self.format:
+            attended = rotary_attention(q, k, v, self.format)
+        else:
+            attended = alibi_attention(q, k, v)
         x += self.out(attended.reshape(x.shape))
         return x + self.mlp(self.mlp_norm(x))
 
@@ -212,10 +233,12 @@ evaluate = nnx.jit(loss_of)
 
 
 def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.ndarray) -> Run:
+    """If the size sets `attention`, the recipe is its format, and the matmuls stay in bf16."""
+    size = dataclasses.replace(size, attention=size.attention and recipe)
     model = Transformer(size, nnx.Rngs(seed))
     if is_on_mesh := not jax.sharding.get_abstract_mesh().empty:
         shard(model)
-    if recipe != "bf16":  # The only difference between the runs.
+    if recipe != "bf16" and not size.attention:  # The only difference between the runs.
         model = mxfp.quantize_model(model, rules_for(recipe, size))
     optimizer = nnx.Optimizer(model, adam(size.steps), wrt=nnx.Param)
 
@@ -260,8 +283,16 @@ def main() -> None:
     parser.add_argument(
         "--text", type=pathlib.Path, metavar="FILE", help="default: Python's library"
     )
-    parser.add_argument(
+    quantized = parser.add_mutually_exclusive_group()
+    quantized.add_argument(
         "--recipes", nargs="+", default=["mxfp8"], choices=[*mxfp.RECIPES, TUNED], metavar="NAME"
+    )
+    quantized.add_argument(
+        "--attention",
+        nargs="+",
+        choices=["fp8", "mxfp8", "mxfp4", "nvfp4"],
+        metavar="FORMAT",
+        help="quantize attention instead of the matmuls; every run then has rotary positions",
     )
     parser.add_argument(
         "--size", default="small", choices=SIZES, help="large: 10.8M parameters, for a GPU"
@@ -285,6 +316,7 @@ def main() -> None:
     parser.add_argument("--plot", type=pathlib.Path, default="loss.png", metavar="FILE")
     arguments = parser.parse_args()
     size = dataclasses.replace(SIZES[arguments.size], experts=arguments.experts)
+    size = dataclasses.replace(size, attention="bf16") if arguments.attention else size
     size = size if arguments.steps is None else dataclasses.replace(size, steps=arguments.steps)
     if min(size.steps, arguments.seeds, arguments.bf16_seeds) < 1:
         parser.error("--steps, --seeds and --bf16-seeds must be at least 1")
@@ -306,7 +338,7 @@ def main() -> None:
         parser.error("cannot train on a mesh of {}x{}: ".format(*arguments.mesh) + str(error))
 
     seeds = {"bf16": max(arguments.seeds, arguments.bf16_seeds)}
-    seeds |= dict.fromkeys(arguments.recipes, arguments.seeds)
+    seeds |= dict.fromkeys(arguments.attention or arguments.recipes, arguments.seeds)
     runs, losses = dict[str, Run](), {recipe: list[float]() for recipe in seeds}
     for recipe, count in seeds.items():
         for seed in range(count):
