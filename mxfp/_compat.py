@@ -7,7 +7,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +70,76 @@ def inline_ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
     return plgpu.RefType(transforms, **access)
 
 
+class CudnnOperands(NamedTuple):
+    """q, k and v [B, length, heads, H] and a bias [B or 1, N or 1, T, S], of one 16-bit dtype.
+
+    Attributes:
+      lengths: [B] int32, of the queries and of the keys.
+    """
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    bias: jax.Array | None = None
+    lengths: tuple[jax.Array, jax.Array] | None = None
+
+
+def _bind_cudnn(
+    primitive: str,
+    operands: CudnnOperands,
+    others: tuple[jax.Array, ...],
+    scale: float,
+    is_causal: bool,
+    window: int | None,
+    with_bias: bool = False,
+    **params: Any,
+) -> list[jax.Array]:
+    private = functools.partial(
+        _private,
+        "jax._src.cudnn.fused_attention_stablehlo",
+        feature="cuDNN's forward or backward pass of attention",
+        remedy="pass backend='tiled'",
+    )
+    masks = ("NO_MASK", "CAUSAL") if operands.lengths is None else ("PADDING", "PADDING_CAUSAL")
+    params |= {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (operands.bias is not None, with_bias),
+        "mask_type": private(f"MaskType.{masks[is_causal]}"),
+        "layout": private("AttentionLayout.BTNH").value,
+        "sliding_window_length": window,
+    }
+    if jax.__version_info__ >= (0, 12):
+        params |= {"score_mod_name": None, "score_mod_jaxpr": None}
+
+    # JAX's own rule for vmap fails on a bias that broadcasts, and on values of another width.
+    @jax.custom_batching.sequential_vmap
+    def bind(operands: CudnnOperands, others: tuple[jax.Array, ...]) -> list[jax.Array]:
+        q, k, v, bias, lengths = operands
+        unused = jnp.zeros(0, q.dtype)
+        optional = [unused if bias is None else bias, *(lengths or [unused] * 2)]
+        arrays = [q, k, v, *optional, *[unused] * 4, *others]  # No offsets or page tables.
+        return private(primitive).bind(*vary_like(arrays, arrays), **params)
+
+    return bind(operands, others)
+
+
+def cudnn_attention(operands: CudnnOperands, **options: Any) -> list[jax.Array]:
+    """The result and its log-sum-exp [B, N, T], which `jax.nn` would round to 16 bits.
+
+    The options are `scale`, `is_causal`, and a causal `window` that counts a query's own key.
+    """
+    return _bind_cudnn("_dot_product_attention_fwd_p", operands, (), is_training=True, **options)
+
+
+def cudnn_attention_backward(
+    operands: CudnnOperands, out: jax.Array, lse: jax.Array, cotangent: jax.Array, **options: Any
+) -> list[jax.Array]:
+    """The gradients in q, k and v, and in the bias too if the option `with_bias` is set."""
+    return _bind_cudnn("_dot_product_attention_bwd_p", operands, (lse, out, cotangent), **options)
+
+
 def cudnn_attention_gradients(
     operands: tuple[jax.Array, ...],
     out: jax.Array,
@@ -78,27 +148,10 @@ def cudnn_attention_gradients(
     scale: float,
     causal: bool,
 ) -> tuple[jax.Array, ...]:
-    """The gradients in q, k and v by cuDNN's backward kernel, which JAX offers only privately."""
-    private = functools.partial(
-        _private,
-        "jax._src.cudnn.fused_attention_stablehlo",
-        feature="The backward pass of attention on Hopper",
-        remedy="pass backend='tiled'",
-    )
-    unused = [jnp.zeros(0, out.dtype)] * 7  # A bias, lengths, offsets and page tables.
-    return tuple(
-        private("_dot_product_attention_bwd_p_wrapper").bind(
-            *vary_like([*operands, *unused, lse, out, cotangent], cotangent),
-            scale=scale,
-            seed=0,
-            dropout_rate=0.0,
-            variadic_args=(False, False),
-            mask_type=private("MaskType.CAUSAL" if causal else "MaskType.NO_MASK"),
-            layout=private("AttentionLayout.BTNH").value,
-            sliding_window_length=None,
-            **({"score_mod": None} if jax.__version_info__ >= (0, 12) else {}),
-        )
-    )
+    """`cudnn_attention_backward` for plain q, k and v."""
+    options = {"scale": scale, "is_causal": causal, "window": None}
+    plain = CudnnOperands(operands[0], operands[1], operands[2])
+    return tuple(cudnn_attention_backward(plain, out, lse, cotangent, **options))
 
 
 def with_constants_folded(traced: Any) -> Callable[..., list[jax.Array]]:
