@@ -170,7 +170,7 @@ def dot_product_attention(
       hadamard: rotate q and k first, which spreads their outliers and cancels in the scores.
       center: subtract each head's mean key before rounding. That cancels in the softmax, but the
         rounding error of a token then depends on later ones.
-      backend: "auto", or one that must run: "hopper", "tiled", "reference".
+      backend: "auto", or one that must run: "hopper", "cudnn", "tiled", "reference".
       device: as in `quantized_dot`.
 
     Returns:
@@ -216,12 +216,9 @@ def dot_product_attention(
         format in (FORMATS["fp8"], FORMATS["mxfp8"])
         and query_format == format
         and not any(isinstance(x, QTensor) for x in (q, k, v))
-        and key_lengths is None  # Padding must not set a tile's scale.
-        and numbers[0] > 0
-        and not asks_for_highest(None)
     )
-    placement = Placement.of(device, operands)
-    call = Call(query_format, format, *numbers, v.shape[3], backend, placement, may_fold)
+    routing = backend, Placement.of(device, operands), asks_for_highest(None)
+    call = Call(query_format, format, *numbers, v.shape[3], *routing, may_fold)
     out = solve(call, operands)
     return out[0] if is_unbatched else out
 
@@ -309,6 +306,7 @@ def attend_to_stored(
     scale, softcap, query_format, value_dim, backend, device = settings
     query_format = keys.format if query_format is ... else as_token_format(query_format)
     operands = Operands(q, keys, values, None, as_sinks(sinks, q.shape[2]), visibility)
-    numbers, placement = _numbers(scale, softcap, keys.dim), Placement.of(device, operands)
-    out = solve(Call(query_format, None, *numbers, value_dim, backend, placement), operands)
+    numbers = _numbers(scale, softcap, keys.dim)
+    routing = backend, Placement.of(device, operands), asks_for_highest(None)
+    out = solve(Call(query_format, None, *numbers, value_dim, *routing), operands)
     return jnp.where(is_lost[:, None, None, None], jnp.nan, out)

@@ -11,12 +11,11 @@ import numpy as np
 
 from mxfp import _compat
 from mxfp._dot import remat
-from mxfp._dot.operands import quantize_p
 from mxfp._numerics.formats import Format
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import Types
 from mxfp._routing.devices import Placement
-from mxfp._routing.router import Preparation, Route, Router
+from mxfp._routing.router import Route, Router
 from mxfp._sharding import meshes
 from mxfp._sharding.call import Result
 from mxfp._sharding.labels import Labels, Shard
@@ -25,15 +24,14 @@ from mxfp.attention._sharding import (
     BATCH,
     HEADS,
     labels,
-    results_like,
     token_labels,
     visibility_labels,
 )
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends import hopper, reference, tiled
+from mxfp.attention.backends import cudnn, hopper, reference, tiled
 from mxfp.attention.backends.protocol import PageTable, Problem, Solution, Span, Visibility
 
-ATTENTION = Router("attention", (hopper.BACKEND, tiled.BACKEND, reference.BACKEND))
+ATTENTION = Router("attention", (hopper.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND))
 # While `explain` traces a call, its route is noted here.
 observer = contextvars.ContextVar[list[Any] | None]("observer", default=None)
 attention_p, attention_gradients_p = Primitive("attention"), Primitive("attention_gradients")
@@ -55,7 +53,7 @@ class Call:
     """Everything about a call that is known while tracing.
 
     Attributes:
-      may_fold: q, k and v are floats, and a kernel may share scales between their tokens.
+      may_fold: q, k and v are floats, and a kernel may round them under scales of its own.
     """
 
     query_format: Format | None
@@ -65,6 +63,7 @@ class Call:
     value_dim: int
     backend: str
     placement: Placement
+    precise: bool
     may_fold: bool = False
 
     def problem(self, operands: Operands) -> Problem:
@@ -75,7 +74,8 @@ class Call:
             return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
         q, k, v = map(tokens, operands[:3], (self.query_format, self.format, self.format))
-        settings = self.may_fold, self.scale, self.softcap, self.value_dim, q.dtype
+        pending = self.format if self.may_fold and not self.precise else None
+        settings = pending, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
         return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
 
     def route(self, operands: Operands) -> Route:
@@ -94,30 +94,28 @@ def _labels(operands: Operands) -> Operands:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Prepare:
-    """Quantizes a shard of q, k and v in the way that the back end wants."""
-
-    call: Call
-    preparation: Preparation
-
-    @jax.named_scope("quantize")
-    def __call__(self, shard: Shard, *floats: jax.Array) -> tuple[Tokens, ...]:
-        call = self.call
-        if prepare := self.preparation.on(shard):
-            return prepare(*floats, call.format)
-        return tuple(Tokens.of(x, call.format, call.placement, "reference") for x in floats)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Attend:
-    """The forward pass on a shard."""
-
+class _OnShard:
     route: Route
+
+    def problem(self, shard: Shard, arrays: tuple[Any, ...]) -> Problem:
+        """Rounds floats that were left for a kernel, if another method runs in its place."""
+        operands, expected = Operands(*arrays), self.route.problem.tree
+        pending = None if operands.q.format else expected.pending
+        if pending and not self.route.choice(shard).method.prepared:
+            q, k, v = (
+                Tokens.of(x.values, pending, self.route.placement, "reference")
+                for x in operands[:3]
+            )
+            operands, pending = operands._replace(q=q, k=k, v=v), None
+        return dataclasses.replace(expected, **operands._asdict(), pending=pending)
+
+
+class _Attend(_OnShard):
+    """The forward pass on a shard."""
 
     @jax.named_scope("attention")
     def __call__(self, shard: Shard, *arrays: Any) -> Solution:
-        problem = dataclasses.replace(self.route.problem.tree, **Operands(*arrays)._asdict())
-        return self.route.choice(shard).run(problem)
+        return self.route.choice(shard).run(self.problem(shard, arrays))
 
 
 def _onto_slots(stored: Tokens, pages: PageTable, gradient: jax.Array) -> jax.Array:
@@ -128,16 +126,12 @@ def _onto_slots(stored: Tokens, pages: PageTable, gradient: jax.Array) -> jax.Ar
     return zeros.at[row, pages.slots(Span(0, pages.length))].add(gradient)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Differentiate:
+class _Differentiate(_OnShard):
     """The backward pass on a shard. Its gradients pass straight through the rounding."""
-
-    route: Route
 
     @jax.named_scope("attention_gradients")
     def __call__(self, shard: Shard, solution: Solution, cotangent: jax.Array, *arrays: Any) -> Any:
-        problem = dataclasses.replace(self.route.problem.tree, **Operands(*arrays)._asdict())
-        choice = self.route.choice(shard)
+        problem, choice = self.problem(shard, arrays), self.route.choice(shard)
         q, k, v, bias = choice.backend.gradients(problem, choice.target, solution, cotangent)
         if problem.v is None:
             k, v = k.at[..., : problem.value_dim].add(v), None
@@ -147,8 +141,7 @@ class _Differentiate:
             k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), (k, v))
         sinks = None
         if problem.sinks is not None:
-            shares = jnp.exp(problem.sinks[None, :, None] - solution.lse)
-            terms = jnp.where(solution.lse == -jnp.inf, 0, shares * solution.row_term(cotangent))
+            terms = solution.shares_of(problem.sinks) * solution.row_term(cotangent)
             sinks = -terms.sum(axis=(0, 2))
         return q, k, v, bias, sinks
 
@@ -163,15 +156,10 @@ class _Static(NamedTuple):
 
 
 def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:
-    call, route, floats = static.call, static.route, operands[:3]
-    if preparation := route.preparation:
-        types = _arrays(route.problem.tree)[:3]
-        results = results_like(types, labels(types, "b.n"))
-        q, k, v = quantize_p(_Prepare(call, preparation), floats, labels(floats, "b.n"), results)
-        arrays = operands._replace(q=q, k=k, v=v)
-    else:
-        q, k, v = first_order_only(floats)
-        arrays = _arrays(call.problem(operands._replace(q=q, k=k, v=v)))
+    call, route, (q, k, v) = static.call, static.route, first_order_only(operands[:3])
+    if route.choice().method.prepared:
+        q, k, v = map(Tokens.holding, (q, k, v))
+    arrays = _arrays(call.problem(operands._replace(q=q, k=k, v=v)))
     results = _solution_type(call, operands.q)
     solution = attention_p(_Attend(route), arrays, _labels(arrays), results)
     if route.choice().backend.opaque:

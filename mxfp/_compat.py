@@ -140,20 +140,6 @@ def cudnn_attention_backward(
     return _bind_cudnn("_dot_product_attention_bwd_p", operands, (lse, out, cotangent), **options)
 
 
-def cudnn_attention_gradients(
-    operands: tuple[jax.Array, ...],
-    out: jax.Array,
-    lse: jax.Array,
-    cotangent: jax.Array,
-    scale: float,
-    causal: bool,
-) -> tuple[jax.Array, ...]:
-    """`cudnn_attention_backward` for plain q, k and v."""
-    options = {"scale": scale, "is_causal": causal, "window": None}
-    plain = CudnnOperands(operands[0], operands[1], operands[2])
-    return tuple(cudnn_attention_backward(plain, out, lse, cotangent, **options))
-
-
 def with_constants_folded(traced: Any) -> Callable[..., list[jax.Array]]:
     """A closed jaxpr as a function, after all that needs none of its inputs has been computed."""
     partially_evaluate = _private(

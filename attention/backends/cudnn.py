@@ -89,8 +89,6 @@ def _declines_operands(problem: Problem, target: Target) -> str | None:
         kinds = ", ".join(tokens.kind for tokens in _tokens(problem))
         return f"q, k and v must each be bfloat16 or quantized, or all be float16, not {kinds}"
     lengths, dims = (problem.q.length, problem.key_count), (problem.q.dim, problem.value_dim)
-    if any(map(jax.export.is_symbolic_dim, (problem.batch, problem.q.heads, *lengths, *dims))):
-        return "it needs sizes that are not symbolic"
     widest = 256 if target.sm == 90 else 128
     is_latent = target.sm == 90 and dims == (192, 128)
     if not is_latent and (dims[0] != dims[1] or dims[0] % 8 or dims[0] > widest):
@@ -119,7 +117,8 @@ def declines(problem: Problem, target: Target) -> str | None:
     """Why cuDNN cannot take `problem`, or None."""
     if target.platform != "cuda" or (target.sm or 0) < 80:
         return "it needs an NVIDIA GPU that is known to be sm80 or later"
-    return _declines_options(problem) or _declines_operands(problem, target)
+    reason = problem.declines_symbols() or _declines_options(problem)
+    return reason or _declines_operands(problem, target)
 
 
 def _lengths(problem: Problem) -> tuple[jax.Array, jax.Array]:
@@ -275,5 +274,11 @@ def _method(problem: Problem, target: Target) -> Method:
 
 
 BACKEND = Backend(
-    name="cudnn", method=_method, declines=declines, opaque=True, gradients=_gradients
+    name="cudnn",
+    method=_method,
+    declines=declines,
+    slower=lambda problem, _: problem.declines_bf16(),
+    opaque=True,
+    exports=False,
+    gradients=_gradients,
 )

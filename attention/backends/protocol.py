@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mxfp._numerics.formats import Format
 from mxfp._pytrees import static
 from mxfp._routing import protocol
 from mxfp._routing.devices import Target
@@ -129,7 +130,9 @@ class Problem:
       v: None if the values are the first `value_dim` channels of the keys.
       bias: float32 that broadcasts to [B, N, T, S].
       sinks: [N] logits that join each softmax, and have no value.
-      folded: if the flash kernel runs, each query and each tile of keys or values has one scale.
+      pending: q, k and v are floats still, which a `prepared` method rounds to this format itself.
+        While a back end is being chosen they are rounded, and this says that they need not be.
+      precise: the caller has asked for the highest precision.
     """
 
     q: Tokens
@@ -138,7 +141,8 @@ class Problem:
     bias: jax.Array | None
     sinks: jax.Array | None
     visibility: Visibility
-    folded: bool = static()
+    pending: Format | None = static()
+    precise: bool = static()
     scale: float = static()
     softcap: float | None = static()
     value_dim: int = static()
@@ -157,6 +161,22 @@ class Problem:
     def key_count(self) -> int:
         """S, which with pages is not the length of the storage."""
         return self.visibility.pages.length if self.visibility.pages else self.k.length
+
+    @property
+    def operands(self) -> list[Tokens]:
+        return [tokens for tokens in (self.q, self.k, self.v) if tokens]
+
+    def declines_symbols(self) -> str | None:
+        """Why no kernel takes it, if it is being exported for any size."""
+        sizes = [size for tokens in self.operands for size in tokens.values.shape]
+        is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
+        return "it needs sizes that are not symbolic" if is_symbolic else None
+
+    def declines_bf16(self) -> str | None:
+        """Why `auto` should not round its weights to bf16."""
+        if self.precise and self.out_dtype.itemsize > 2:
+            return f"it multiplies in bfloat16, but {self.out_dtype} has the highest precision"
+        return None
 
     def _window(self, tokens: Tokens, columns: Span) -> Tokens:
         if pages := self.visibility.pages:
@@ -219,6 +239,10 @@ class Solution(NamedTuple):
         """[B, N, T]: each query's mean, by its weights, of the cotangent times a value."""
         return (cotangent.astype(jnp.float32) * self.out.astype(jnp.float32)).sum(axis=3).mT
 
+    def shares_of(self, sinks: jax.Array) -> jax.Array:
+        """[B, N, T]: the weight of each query's sink."""
+        return jnp.where(self.lse == -jnp.inf, 0, jnp.exp(sinks[None, :, None] - self.lse))
+
 
 class Gradients(NamedTuple):
     """In the dequantized operands, whose dtypes they have. k and v are [B, S, K, ...]."""
@@ -236,9 +260,6 @@ class Gradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend(protocol.Backend):
-    """A back end whose methods give a `Solution`, with its backward pass.
-
-    Its `prepare` takes float q, k and v and a format, and gives the Tokens of a `folded` problem.
-    """
+    """A back end whose methods give a `Solution`, with its backward pass."""
 
     gradients: Callable[[Problem, Target, Solution, jax.Array], Gradients]

@@ -89,14 +89,21 @@ def _check_vectors(layout: Any, shape: Sequence[int], strides: Sequence[int]) ->
 
 
 def register_pointers(
-    memref: Any, axes: Sequence[int], layout: Any, vector: Any, swizzled: bool = False
+    memref: Any,
+    axes: Sequence[int],
+    layout: Any,
+    vector: Any,
+    swizzled: bool = False,
+    columns: tuple[int, int] | None = None,
 ) -> list[Any]:
     """A pointer to each `vector` that this thread holds of `memref.transpose(axes)`.
 
     Args:
       swizzled: in each 8 rows of 128 bytes, the row's number is XORed into that of its 16 bytes.
+      columns: the first and the count, to take only some along the last axis.
     """
     shape, strides = ([x[i] for i in axes] for x in (memref.type.shape, _strides(memref)))
+    first, shape[-1] = columns or (0, shape[-1])
     _check_vectors(layout, shape, strides)
     base, width = mgpu.utils.memref_ptr(memref), _offset_type(memref)
     own, size = _thread_offset(layout, strides, width), mgpu.utils.bytewidth(vector)
@@ -117,8 +124,8 @@ def register_pointers(
         low = start % (1024 // size) if swizzled else 0
         return mgpu.utils.getelementptr(in_first_rows(low), [constant(start - low)], vector)
 
-    starts = register_offsets(layout, tuple(shape), strides) // layout.vector_length
-    return list(map(pointer, starts.tolist()))
+    starts = register_offsets(layout, tuple(shape), strides) + first * strides[-1]
+    return list(map(pointer, (starts // layout.vector_length).tolist()))
 
 
 def register_coordinates(layout: Any, shape: tuple[int, ...], weights: Sequence[int]) -> list[Any]:

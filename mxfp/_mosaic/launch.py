@@ -23,6 +23,7 @@ def launch(
     outputs: Sequence[jax.ShapeDtypeStruct],
     grid: tuple[int, ...],
     approx_math: bool = False,
+    reduces_across_warps: bool = True,
     **options: Any,
 ) -> list[jax.Array]:
     """Runs `body(index, *input_refs, *output_refs, **scratch)` for each index of `grid`.
@@ -33,6 +34,7 @@ def launch(
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=approx_math,
+        reduction_scratch_bytes=2048 * reduces_across_warps,
         # Our kernels order their shared memory with explicit barriers.
         unsafe_no_auto_barriers=True,
     )

@@ -46,12 +46,12 @@ def snake(matrices: int, rows: Any, columns: int) -> TileOrder:
     return TileOrder(matrices * rows * columns, locate)
 
 
-def longest_first(*grid: int) -> TileOrder:
-    """For tiles whose work grows along the first axis, as causal attention's does."""
+def longest_first(*grid: int, grows: bool = True) -> TileOrder:
+    """For tiles whose work `grows` or shrinks along the first axis, as causal attention's does."""
 
     def locate(place: jax.Array) -> Index:
         first, *others = unravel(place, grid)
-        return grid[0] - 1 - first, *others
+        return grid[0] - 1 - first if grows else first, *others
 
     return TileOrder(math.prod(grid), locate, back_and_forth=True)
 

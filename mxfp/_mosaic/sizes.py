@@ -3,3 +3,4 @@
 SLAB = 64  # Rows of one wgmma.
 COLUMNS = 128
 STEP = 128  # Bytes along K in a stage: one swizzled row of shared memory.
+SHARED_BYTES = 227 * 1024  # The most that one block may have.

@@ -55,28 +55,34 @@ def _as_array(
     )
 
 
-def load_window(ref: Ref, axes: tuple[int, ...], layout: Layout) -> jax.Array:
+def load_window(
+    ref: Ref, axes: tuple[int, ...], layout: Layout, swizzled: bool = False
+) -> jax.Array:
     """`ref[...].transpose(axes)`. The vectors of `layout` must be contiguous in memory."""
     if _compat.interpreting_kernels():
         return ref[...].transpose(axes)
     shape = tuple(ref.shape[axis] for axis in axes)
 
     @plgpu.inline_mgpu(
-        arg_types=[_compat.inline_ref_type((), write=False)],
+        arg_types=[_compat.inline_ref_type((SWIZZLE,) * swizzled, write=False)],
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def emit(_: Any, memref: Any) -> Any:
         tiled = layout.to_mgpu()
         stored = _transfer_type(memref, tiled)
-        loads = [llvm.load(stored, at) for at in register_pointers(memref, axes, tiled, stored)]
-        return _as_array(loads, memref, ref.dtype, shape, tiled)
+        pointers = register_pointers(memref, axes, tiled, stored, swizzled)
+        return _as_array(
+            [llvm.load(stored, at) for at in pointers], memref, ref.dtype, shape, tiled
+        )
 
     return emit(ref)
 
 
-def _store_registers(memref: Any, axes: tuple[int, ...], x: Any, swizzled: bool) -> None:
+def _store_registers(
+    memref: Any, axes: tuple[int, ...], x: Any, swizzled: bool, first: int = 0
+) -> None:
     stored = _transfer_type(memref, x.layout)
-    pointers = register_pointers(memref, axes, x.layout, stored, swizzled)
+    pointers = register_pointers(memref, axes, x.layout, stored, swizzled, (first, x.shape[-1]))
     for register, at in zip(x.registers.flat, pointers, strict=True):
         llvm.store(_bitcast(register, stored), at)
 
@@ -206,10 +212,13 @@ def _store_matrices(memref: Any, x: Any) -> None:
         nvvm.stmatrix(at, words, nvvm.MMALayout.row, shape, nvvm.LdStMatrixEltType.B16)
 
 
-def store_swizzled(ref: Ref, x: jax.Array) -> None:
-    """`ref[...] = x`, from an accumulator's layout to 64 swizzled rows of 128 bytes."""
+def store_swizzled(ref: Ref, x: jax.Array, first: int = 0) -> None:
+    """From an accumulator's layout to 64 swizzled rows of 128 bytes, from column `first` on.
+
+    Values of 16 bits must fill the rows.
+    """
     if _compat.interpreting_kernels():
-        ref[...] = x
+        ref[:, first : first + x.shape[1]] = x
         return
 
     @plgpu.inline_mgpu(
@@ -219,6 +228,6 @@ def store_swizzled(ref: Ref, x: jax.Array) -> None:
         if ref.dtype.itemsize == 2:
             _store_matrices(memref, x)
         else:
-            _store_registers(memref, (0, 1), x, swizzled=True)
+            _store_registers(memref, (0, 1), x, swizzled=True, first=first)
 
     emit(ref, x)

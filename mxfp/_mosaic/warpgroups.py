@@ -10,16 +10,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from mxfp._arrays import ceil_div
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupedOrder, GroupScheduler, Scheduler, TileOrder
-from mxfp._mosaic.sizes import COLUMNS, SLAB
+from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.transfers import load_window, store_swizzled
 from mxfp._mosaic.wgmma import SWIZZLE
 
 _SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
 STORE_BYTES = _SLOTS * SLAB * _SLOT_WIDTH
+BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 # Registers of a copying and of a multiplying thread, by how many warpgroups multiply.
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
@@ -88,8 +90,23 @@ def launch_persistent(
     return launch(body, inputs, outputs, (workers,), **options)
 
 
-def store_buffers(count: int, dtype: np.dtype) -> Any:
-    shape = (count, _SLOTS, SLAB, _SLOT_WIDTH // dtype.itemsize)
+def panels(count: tuple[int, ...], rows: int, columns: int, dtype: Any) -> Any:
+    """The scratch type of `count` matrices that the tensor cores read."""
+    width = STEP // np.dtype(dtype).itemsize
+    return plgpu.SMEM((*count, ceil_div(columns, width), rows, width), dtype, transforms=(SWIZZLE,))
+
+
+def fill_panels(
+    ring: Ring, slot: jax.Array, source: Ref, rows: tuple[Any, ...], first: jax.Array, buffer: Ref
+) -> None:
+    """Copies `source[*rows, first:]`, a panel at a time. Zeros stand for what lies past an edge."""
+    count, _, width = buffer.shape
+    for i in range(count):
+        ring.fill(slot, source.at[*rows, pl.ds(first + i * width, width)], buffer.at[i])
+
+
+def store_buffers(count: int, dtype: np.dtype, slots: int = _SLOTS) -> Any:
+    shape = (count, slots, SLAB, _SLOT_WIDTH // dtype.itemsize)
     return plgpu.SMEM(shape, dtype, transforms=(SWIZZLE,))
 
 

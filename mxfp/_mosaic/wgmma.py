@@ -1,6 +1,10 @@
-"""The warpgroup product, in inline PTX, and in plain Pallas for the interpreter."""
+"""The warpgroup product, in inline PTX, and in plain Pallas for the interpreter.
+
+A matrix in shared memory has swizzled rows of 128 bytes. A wider one is a stack of such panels.
+"""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +19,7 @@ from jaxlib.mlir.dialects import llvm, vector
 from mxfp import _compat
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.formats import E4M3, E5M2
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -41,6 +46,11 @@ class Relay(NamedTuple):
     def take(self) -> None:
         _barrier("sync", self.own)
 
+    def sit_out(self) -> None:
+        """Passes a turn on unused."""
+        self.take()
+        _barrier("arrive", self.next)
+
 
 def _barrier(operation: str, number: jax.Array | None) -> None:
     if _compat.interpreting_kernels():
@@ -54,26 +64,46 @@ def _barrier(operation: str, number: jax.Array | None) -> None:
     emit(number)
 
 
+class _Walk(NamedTuple):
+    """How the instructions step through an operand in shared memory, in units of 16 bytes."""
+
+    starts: list[int]
+    leading: int = 0  # From one panel to the next, if one instruction reads them all.
+
+    @classmethod
+    def of(cls, memref: Any, steps: int, by_rows: bool) -> "_Walk":
+        strides, size = memref.type.get_strides_and_offset()[0], memref.type.element_type.width
+        panel = strides[0] * size // 128 if len(strides) == 3 else 0
+        if by_rows:
+            return cls([step * STEP for step in range(steps)], panel)
+        return cls([step // 4 * panel + step % 4 * 2 for step in range(steps)])
+
+
 def _wgmma_ptx(
-    operands: dict[str, list[str]], instruction: str, depth: int, fence: bool, pending: bool
+    operands: dict[str, list[str]],
+    instruction: str,
+    walks: dict[str, _Walk],
+    flags: str,
+    fence: bool,
+    pending: bool,
 ) -> str:
     """`operands` holds the placeholders of each of `tensor_core_product`'s arguments."""
-    in_registers = len(operands["a"]) > 1
-    lines = [".reg .b32 low; .reg .b64 a, b;"]
-    for name in ("b",) if in_registers else ("a", "b"):
-        (address,) = operands[name]
-        lines += [f"bfe.u32 low, {address}, 4, 14; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"]
+    lines = [".reg .b32 low, first_a, first_b; .reg .b64 a, b;"]
+    for name in walks:
+        lines += [f"bfe.u32 low, {operands[name][0]}, 4, 14; mov.b32 first_{name}, low;"]
     lines += [SCHEDULING_FENCE] * fence + [f"bar.sync {own}, 256;" for own in operands["own"]]
     lines += ["wgmma.fence.sync.aligned;"]
-    for step in range(depth // 32):
-        a = f"{{{', '.join(operands['a'][4 * step :][:4])}}}" if in_registers else "a"
+    for step in range(len(walks["b"].starts)):
+        for name, walk in walks.items():
+            lines += [
+                f"add.u32 low, first_{name}, {walk.starts[step] + (walk.leading << 16)};"
+                f" mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
+            ]
+        a = "a" if "a" in walks else f"{{{', '.join(operands['a'][4 * step :][:4])}}}"
         keep_sum = int(bool(operands["start"]) or step > 0)
-        signs = "1, 1" + ", 0" * instruction.endswith("bf16")  # The 0 is "not transposed".
         lines += [
-            f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {signs};"
+            f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {flags};"
         ]
-        # 32 bytes on, in units of 16.
-        lines += ["add.s64 b, b, 2;" + " add.s64 a, a, 2;" * (not in_registers)]
     lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
     lines += [f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {int(pending)};"]
     return "{\n" + "\n".join(lines) + "\n}"
@@ -110,17 +140,16 @@ def _is_ref(x: Any) -> bool:
     return not isinstance(x, jax.Array) or isinstance(x, jax.Ref)
 
 
-def _interpret_product(a: Ref | jax.Array, b: Ref) -> jax.Array:
-    if not _is_ref(a):
-        if a.dtype != jnp.bfloat16:
-            a = a.reshape(len(a), -1, 2, 4, 2).swapaxes(2, 3).reshape(a.shape)
-        return jnp.dot(a.astype(jnp.float32), b[...].astype(jnp.float32).T, precision="highest")
+def _interpret_product(a: Ref | jax.Array, b: Ref, by_rows: bool, depth: int) -> jax.Array:
+    def whole(ref: Ref) -> jax.Array:
+        x = ref[...].astype(jnp.float32)
+        return x if x.ndim == 2 else jnp.concatenate(list(x), axis=1)
 
-    def multiply(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
-        return accumulator[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+    if not _is_ref(a) and a.dtype != jnp.bfloat16:
+        a = a.reshape(len(a), -1, 2, 4, 2).swapaxes(2, 3).reshape(a.shape)
+    left = whole(a) if _is_ref(a) else a.astype(jnp.float32)
+    right = whole(b) if by_rows else whole(b).T
+    return jnp.dot(left[:, :depth], right[:depth], precision="highest")
 
 
 def register_order(columns: int) -> list[int]:
@@ -133,31 +162,36 @@ def tensor_core_product(
     b: Ref,
     start: jax.Array | None = None,
     *,
-    depth: int = 128,
+    depth: int | None = None,
+    by_rows: bool = False,
     relay: Relay | None = None,
     after_adds: bool = False,
     pending: bool = False,
 ) -> jax.Array:
-    """`start + a @ b.T` for swizzled tiles in shared memory, of 64 and n rows of 128 bytes.
+    """`start + a @ b.T` for `a` of 64 rows, in registers or in shared memory.
 
     Without `start`, the first instruction overwrites the accumulator; `plgpu.wgmma` would
     clear it with one move a register.
 
     Args:
-      a: fp8, or bf16 in registers. For fp8 in registers, `b` must be in `register_order`.
+      a: fp8 or bf16. For fp8 in registers, `b` must be in `register_order`.
       depth: how many columns to read, if the rest are zero.
+      by_rows: computes `a @ b` instead, which the tensor cores can do only in bf16.
       after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
         the additions that free its registers, and then spill.
       pending: waits only for the product before. The result is then good for nothing but the
         next `start`, or `await_product`.
     """
+    rows, columns = b.shape[-2], math.prod(b.shape) // b.shape[-2]
+    depth, width = (rows, columns) if by_rows else (depth or columns, rows)
     if _compat.interpreting_kernels():
-        return _interpret_product(a, b) if start is None else start + _interpret_product(a, b)
-    shape, in_registers = (a.shape[0], b.shape[0]), not _is_ref(a)
+        product = _interpret_product(a, b, by_rows, depth)
+        return product if start is None else start + product
+    shape, in_registers, step = (a.shape[-2], width), not _is_ref(a), 32 // a.dtype.itemsize
     types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
-    instruction = (
-        f"wgmma.mma_async.sync.aligned.m64n{shape[1]}k{32 // a.dtype.itemsize}.f32.{types}"
-    )
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{types}"
+    # The signs of a and b, and for bf16 whether each that lies in memory is transposed.
+    flags = [1, 1, *[0] * (not in_registers), int(by_rows)][: None if step == 16 else 2]
     starts, own, next = ([] if x is None else [x] for x in (start, *(relay or (None, None))))
     tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
     scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (own, next)]
@@ -190,7 +224,9 @@ def tensor_core_product(
             for k, v in ({"result": range(count)} | inputs).items()
         }
         values = [value for group in inputs.values() for value in group]
-        ptx = _wgmma_ptx(names, instruction, depth, after_adds, pending)
+        walks = {} if in_registers else {"a": _Walk.of(a, depth // step, by_rows=False)}
+        walks["b"] = _Walk.of(b, depth // step, by_rows)
+        ptx = _wgmma_ptx(names, instruction, walks, ", ".join(map(str, flags)), after_adds, pending)
         return _accumulator_from(ptx, shape, values, tied=len(names["start"]))
 
     return emit(a, b, starts, own, next)

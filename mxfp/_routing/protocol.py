@@ -38,6 +38,7 @@ class Backend:
       slower: why `auto` should pass it over although it could, or None.
       prepare: quantizes float operands into the form that its kernels read.
       opaque: XLA cannot split it over devices, so it must be given its shard.
+      exports: `jax.export` accepts its programs.
     """
 
     name: str
@@ -46,3 +47,4 @@ class Backend:
     slower: Callable[[Any, Target], str | None] = _no_reason
     prepare: Callable[..., Any] | None = None
     opaque: bool = False
+    exports: bool = True

@@ -58,9 +58,13 @@ class Router:
         route.choice()
         return route
 
-    def choose(self, problem: Any, target: Target, name: str, by_xla: bool) -> Choice:
+    def choose(
+        self, problem: Any, target: Target, name: str, by_xla: bool, for_export: bool
+    ) -> Choice:
         reasons = {
-            b.name: b.declines(problem, target) or (_OPAQUE if by_xla and b.opaque else None)
+            b.name: b.declines(problem, target)
+            or (_OPAQUE if by_xla and b.opaque else None)
+            or ("jax.export refuses its kernels" if for_export and not b.exports else None)
             for b in self.backends
         }
         able = tuple(n for n, reason in reasons.items() if reason is None)
@@ -100,7 +104,8 @@ class Route:
     def choice(self, shard: Shard | None = None) -> Choice:
         platform = None if shard is None or self.is_pinned else shard.platform
         by_xla = self.placement.by_xla or bool(shard and shard.by_xla)
-        return _choose(self, self.placement.target_on(platform), by_xla)
+        for_export = bool(shard and shard.for_export)
+        return _choose(self, self.placement.target_on(platform), by_xla, for_export)
 
     @property
     def preparation(self) -> "Preparation | None":
@@ -117,8 +122,8 @@ class Route:
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(route: Route, target: Target, by_xla: bool) -> Choice:
-    return route.router.choose(route.problem.tree, target, route.name, by_xla)
+def _choose(route: Route, target: Target, by_xla: bool, for_export: bool) -> Choice:
+    return route.router.choose(route.problem.tree, target, route.name, by_xla, for_export)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Shard:
       split: the mesh axes that split each label, if any do.
       platform: what the program is being lowered for, if that is known.
       by_xla: the arrays are whole, and XLA's partitioner will split the program.
+      for_export: `jax.export` is lowering the program.
     """
 
     sizes: Mapping[str, int]
@@ -53,6 +54,7 @@ class Shard:
     split: Mapping[str, MeshAxes] = dataclasses.field(default_factory=dict)
     platform: str | None = None
     by_xla: bool = False
+    for_export: bool = False
 
     def mesh_axes(self, labels: Sequence[str | None]) -> MeshAxes:
         return tuple(axis for label in labels if label for axis in self.split.get(label, ()))

@@ -51,11 +51,14 @@ def _abstract_eval(*inputs: Any, call: Call) -> list[Any]:
 
 
 def on_explicit_axes(
-    call: Call, *inputs: jax.Array, platform: str | None = None, check_vma: bool = True
+    call: Call, *inputs: jax.Array, check_vma: bool = True, **lowering: Any
 ) -> list[jax.Array]:
-    """Runs `call` on each shard of the mesh's Explicit axes, if it has any."""
+    """Runs `call` on each shard of the mesh's Explicit axes, if it has any.
+
+    `lowering` has the fields of `Shard` that are known only then.
+    """
     mesh = meshes.mesh_of(inputs)
-    whole = Shard(dict(call.signature.sizes), platform=platform, by_xla=call.by_xla)
+    whole = Shard(dict(call.signature.sizes), by_xla=call.by_xla, **lowering)
     if not mesh.explicit_axes:
         return call.on(whole, *inputs)
     specs = _result_specs(call, mesh, inputs)
@@ -65,7 +68,7 @@ def on_explicit_axes(
     shard = call.signature.split(list(map(meshes.spec_of, inputs)), wanted, mesh.shape)
     unreduced = specs[0].unreduced
     on_device, given, made = call.partitioned(
-        dataclasses.replace(shard, platform=platform), wanted, unreduced
+        dataclasses.replace(shard, **lowering), wanted, unreduced
     )
     in_specs = tuple(map(meshes.as_partition_spec, given))
     mapped = jax.shard_map(
@@ -94,15 +97,17 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str | None) -> Any:
     has_auto_axes = devices > manual * meshes.shard_count(mesh, mesh.explicit_axes)
     # An exported program cannot call back. Inside a partly manual `shard_map`, XLA does, but
     # does not say which devices it means.
-    can_call_back = not (is_nested or ctx.module_context.lowering_parameters.for_export)
+    for_export = ctx.module_context.lowering_parameters.for_export
+    can_call_back = not (is_nested or for_export)
+    lowering: Any = {"platform": platform, "for_export": for_export}
     if has_auto_axes and can_call_back and not call.by_xla:
         return auto.lower(ctx, values, call, platform, devices)
     if has_auto_axes or (mesh.explicit_axes and devices > manual):
         call = dataclasses.replace(call, by_xla=call.by_xla or has_auto_axes)
-        run = functools.partial(on_explicit_axes, call, platform=platform, check_vma=False)
+        run = functools.partial(on_explicit_axes, call, check_vma=False, **lowering)
         return mlir.lower_fun(run)(ctx, *values)
     # JAX's own operations with a `custom_partitioning` must see that nothing is left to split.
-    shard = Shard(dict(call.signature.sizes), platform=platform)
+    shard = Shard(dict(call.signature.sizes), **lowering)
     return auto.lower_without_a_mesh(functools.partial(call.on, shard), ctx, values, devices=1)
 
 

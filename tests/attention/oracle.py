@@ -12,6 +12,16 @@ def rounded(x, format):
     return np.apply_along_axis(fake_quantize, -1, np.asarray(x), format)
 
 
+def as_flash_rounds(q, k, v, format):
+    """Floats as that kernel rounds them. "fp8" values take their tile's first token's mantissa."""
+    if format not in ("fp8", "mxfp8"):
+        return [rounded(x, format) for x in (q, k, v)]
+    q, k, v = (np.asarray(x, np.float32) for x in (q, k, v))
+    first = np.abs(v[:, ::128]).max(-1, keepdims=True).repeat(128, axis=1)[:, : v.shape[1]]
+    factor = 0.4375 / np.frexp(np.where(first > 0, first, 1))[0] if format == "fp8" else 1
+    return rounded(q, "mxfp8"), rounded(k, "mxfp8"), rounded(v * factor, "mxfp8") / factor
+
+
 def visible(batch, length, keys, offsets=0, is_causal=False, local_window_size=None, **options):
     """[B, 1, T, S] for `dot_product_attention`'s options."""
     rows, columns = np.arange(length)[None, :, None], np.arange(keys)[None, None]

@@ -120,15 +120,15 @@ def test_a_cache_follows_an_explicit_sharding():
 
 @hardware.needs_kernels
 def test_hopper_is_explained_and_lowered():
-    plan = explain(LARGE, LARGE, LARGE, softcap=30, device=hardware.H100)
-    assert (plan.backend, plan.declined["hopper"]) == ("tiled", "its flash kernel has no softcap")
+    plan = explain(LARGE, LARGE, LARGE, 1.0, softcap=30, device=hardware.H100)
+    assert (plan.backend, plan.declined["hopper"]) == ("tiled", "its kernels have no bias")
     assert "slow" in plan.method
     assert "slow" not in explain(LARGE, LARGE, LARGE, device="TPU v6e").method
     attend = functools.partial(dot_product_attention, is_causal=True, device=hardware.H100)
     gradient = jax.grad(lambda x: attend(x, x, x).sum())
     text = hardware.lowered(gradient, "cuda", LARGE.update(shape=(1, 9, 2, 64)))
-    assert "mxfp_flash" in text
-    assert "__cudnn$fmha" in text
+    for kernel in "round_tiles", "flash", "flash_query_gradients", "flash_key_gradients":
+        assert f"mxfp_{kernel}" in text
     assert "mosaic" not in hardware.lowered(gradient, "tpu", LARGE)
     cache = jax.eval_shape(lambda: KVCache.create(1, 4096, 2, 128, "nvfp4"))
     decode = functools.partial(cached_attention, device=hardware.H100)

@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 from mxfp import _compat
-from mxfp._routing.router import Router
-from mxfp.attention import KVCache, _solve, dot_product_attention, explain
-from mxfp.attention.backends import cudnn, tiled
+from mxfp.attention import KVCache, dot_product_attention, explain
 from tests import hardware
 from tests.attention import oracle
 from tests.oracle import f64, relative_error
@@ -21,14 +19,6 @@ HAS_CUDNN = hardware.ON_GPU and float(jax.devices()[0].compute_capability) >= 8
 attend = functools.partial(
     dot_product_attention, format=None, backend="cudnn", device=None if HAS_CUDNN else hardware.H100
 )
-
-
-@pytest.fixture(autouse=True)
-def _router(monkeypatch):
-    if "cudnn" not in _solve.ATTENTION.names:
-        monkeypatch.setattr(
-            _solve, "ATTENTION", Router("attention", (cudnn.BACKEND, tiled.BACKEND))
-        )
 
 
 def array(*shape, dtype=jnp.bfloat16):

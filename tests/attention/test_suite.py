@@ -29,29 +29,15 @@ DATA = pathlib.Path(__file__).parents[1] / "data"
 
 def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
     """The table of docs/attention.md. The other back ends take everything."""
-    given = {name for name, value in options.items() if value is not None}
+    if bias_and_mask or {"bias", "mask"} & options.keys() or options.get("block_size", 128) % 128:
+        return False
     if isinstance(k, KVPages):
         return k.page_size % 8 == 0
     if isinstance(k, KVCache):
-        formats = {
-            str(k.format or k.stored_keys.dtype),
-            str(options.get("query_format", k.format) or q.dtype),
-        }
-        is_plain = k.values is not None and options.get("block_size", 128) % 128 == 0
-        dims = {q.shape[-1], k.value_dim}
-        return (
-            is_plain
-            and dims <= {64, 128}
-            and formats <= {"fp8", "mxfp8", "mxfp4", "nvfp4", "bfloat16"}
-        )
-    lacking = {"bias", "mask", "segment_ids", "local_window_size", "softcap", "sinks", "blocks"}
-    formats = {str(x.format if isinstance(x, mxfp.QTensor) else format) for x in (q, k, v)}
-    is_plain = not bias_and_mask and not given & lacking
-    return (
-        is_plain
-        and {q.shape[-1], v.shape[-1]} <= {64, 128}
-        and formats <= {"fp8", "mxfp8", "mxfp4"}
-    )
+        is_narrow = k.format or k.stored_keys.dtype == q.dtype == jnp.bfloat16
+        return is_narrow and k.values is not None and {q.shape[-1], k.value_dim} <= {64, 128}
+    widths = range(64, 257 if format in ("fp8", "mxfp8", "mxfp4") else 129, 32)
+    return (format or q.dtype == jnp.bfloat16) and {q.shape[-1], v.shape[-1]} <= set(widths)
 
 
 @dataclasses.dataclass
@@ -65,12 +51,9 @@ class Route:
         return 0.12 if self.backend == "hopper" else 1e-4
 
     def expected(self, q, k, v, format="fp8", *cotangent, **options):
-        """From floats, the flash kernel rounds k and v as MXFP8 does."""
-        kv_format = "mxfp8" if self.backend == "hopper" else format
-        q = oracle.rounded(q, format)
-        k = oracle.rounded(k, kv_format)
-        v = oracle.rounded(v, kv_format)
-        return oracle.attention(q, k, v, None, *cotangent, **options)
+        if self.backend == "hopper":
+            (q, k, v), format = oracle.as_flash_rounds(q, k, v, format), None
+        return oracle.attention(q, k, v, format, *cotangent, **options)
 
     def __call__(self, *arguments, **options):
         by_storage = {KVCache: cached_attention, KVPages: paged_attention}
@@ -193,19 +176,18 @@ def test_padding_gives_zeros_and_may_hold_nan(route, rng):
         "query_seq_lengths": np.array([20, 7, 20]),
         "key_value_seq_lengths": np.array([130, 5, 0]),
     }
-    expected = oracle.attention(q, k, v, "fp8", **lengths)
+    expected = route.expected(q, k, v, **lengths)
     k[0, 130:] = v[0, 130:] = k[1:, 5:] = v[1:, 5:] = np.nan
     actual, pull_back = jax.vjp(functools.partial(route, **lengths), q, k, v)
     assert_rows_close(actual, expected, route.tolerance)
     assert all(np.isfinite(gradient).all() for gradient in pull_back(q))
 
 
-@jax.default_matmul_precision("highest")
 def test_no_token_depends_on_a_later_one(route, rng):
     q, k, v = operands(rng, 70, 70, (1, 1))
     v[0, 3] = 0
     before = route(q, k, v, is_causal=True)
-    assert_rows_close(before, oracle.attention(q, k, v, "fp8", is_causal=True), route.tolerance)
+    assert_rows_close(before, route.expected(q, k, v, is_causal=True), route.tolerance)
     for x in (q, k, v):
         x[:, 40:] *= 1e6
     np.testing.assert_array_equal(route(q, k, v, is_causal=True)[:, :40], before[:, :40])

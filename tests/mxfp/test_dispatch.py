@@ -223,7 +223,9 @@ def test_a_vanished_private_import_fails_only_its_feature(monkeypatch):
     x = jnp.ones((8, 40))
     assert mxfp.quantized_dot(x, x.T)[0, 0] == 40
     with pytest.raises(NotImplementedError, match=r"backward pass of attention.*backend='tiled'"):
-        _compat.cudnn_attention_gradients((x, x, x), x, x, x, 1, True)
+        _compat.cudnn_attention(
+            _compat.CudnnOperands(x, x, x), scale=1, is_causal=True, window=None
+        )
     with pytest.raises(NotImplementedError, match=r"An Auto mesh needs.*use an Explicit mesh"):
         _compat.shard_of_each_device(None, 2, 8)
 

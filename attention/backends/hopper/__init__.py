@@ -1,48 +1,50 @@
 """Hopper's kernels: what they take, and which one runs. Mosaic is imported only to run one."""
 
-from collections.abc import Mapping
+import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from mxfp import _compat
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
-from mxfp._numerics.formats import FORMATS
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.formats import E4M3, FORMATS
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends import tiled
+from mxfp.attention.backends import cudnn, tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
 from mxfp.backends.hopper.support import declines_target
 
-_FLASH_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
-_DECODE_FORMATS = [*_FLASH_FORMATS, FORMATS["nvfp4"]]
+_FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
+_DECODE_FORMATS = [*_FP8_FORMATS, FORMATS["nvfp4"]]
 _FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
+_MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
-def _first_given(options: Mapping[str, object]) -> str | None:
-    return next((name for name, value in options.items() if value is not None), None)
+def _product_dtype(problem: Problem) -> np.dtype:
+    is_fp8 = all(tokens.format in _FP8_FORMATS for tokens in problem.operands)
+    return np.dtype(E4M3 if is_fp8 else jnp.bfloat16)
+
+
+def _blocks_decline(problem: Problem) -> str | None:
+    if (blocks := problem.visibility.blocks) is not None and blocks.shape[3] > _MAX_BLOCKS:
+        return f"its flash kernels take up to {_MAX_BLOCKS} blocks a query, not {blocks.shape[3]}"
+    return None
 
 
 def _flash_declines(problem: Problem) -> str | None:
-    for tokens in filter(None, (problem.q, problem.k, problem.v)):
-        if tokens.format not in _FLASH_FORMATS:
-            return f"its flash kernel takes fp8, mxfp8 or mxfp4, not {tokens.kind}"
-    if problem.key_count > 2**24:
-        return f"its flash kernel counts keys in float32, up to 2^24, not {problem.key_count}"
-    visibility = problem.visibility
-    options = {
-        "window": visibility.left,
-        "window that looks ahead": visibility.right or None,  # 0 is causal.
-        "softcap": problem.softcap,
-        "sinks": problem.sinks,
-        "blocks": visibility.blocks,
-    }
-    lacking = _first_given(options)
-    return lacking and f"its flash kernel has no {lacking}"
+    for tokens in problem.operands:
+        if tokens.format is None and tokens.kind != "bfloat16":
+            return f"its flash kernel takes quantized operands or bfloat16, not {tokens.kind}"
+    dims, dtype = (problem.q.dim, problem.value_dim), _product_dtype(problem)
+    widest = 256 // dtype.itemsize
+    if any(dim % 32 or not 64 <= dim <= widest for dim in dims):
+        return (
+            f"with products in {dtype}, its flash kernel takes keys and values of 64 to {widest} "
+            f"in steps of 32, not {dims[0]} and {dims[1]}"
+        )
+    return _blocks_decline(problem) or declines_count(problem.key_count, "keys")
 
 
 def declines_stream(tokens: Tokens) -> str | None:
@@ -53,32 +55,29 @@ def declines_stream(tokens: Tokens) -> str | None:
 
 
 def _decode_declines(problem: Problem) -> str | None:
-    for tokens in filter(None, (problem.q, problem.k, problem.v)):
-        if reason := declines_stream(tokens):
-            return reason
-    if problem.visibility.blocks is not None and problem.visibility.block_size % 128:
-        return f"it reads blocks of a multiple of 128 keys, not {problem.visibility.block_size}"
+    if not {problem.q.dim, problem.value_dim} <= {64, 128}:
+        return f"it decodes heads of 64 or 128, not {problem.q.dim} and {problem.value_dim}"
     if (pages := problem.visibility.pages) and pages.size % 8:
         return f"it reads pages of a multiple of 8 tokens, not {pages.size}"
-    return None
+    return next(filter(None, map(declines_stream, problem.operands)), None)
 
 
 def _decodes(problem: Problem) -> bool:
     has_few = problem.q.length * problem.group <= _FEW_QUERIES
-    return problem.k.head_major and (has_few or _flash_declines(problem) is not None)
+    is_sparse = problem.visibility.blocks is not None and not _decode_declines(problem)
+    return problem.k.head_major and (has_few or is_sparse or bool(_flash_declines(problem)))
 
 
 def _declines(problem: Problem, target: Target) -> str | None:
-    if reason := declines_target(target):
+    if reason := declines_target(target) or problem.declines_symbols():
         return reason
     if problem.v is None:
         return "it needs values that are stored apart from the keys"
-    if not {problem.q.dim, problem.value_dim} <= {64, 128}:
-        return f"it needs keys and values of 64 or 128, not {problem.q.dim} and {problem.value_dim}"
     visibility = problem.visibility
-    options = {"bias": problem.bias, "mask": visibility.mask, "segment ids": visibility.segments}
-    if lacking := _first_given(options):
-        return f"its kernels have no {lacking}"
+    if problem.bias is not None or visibility.mask is not None:
+        return f"its kernels have no {'mask' if problem.bias is None else 'bias'}"
+    if visibility.blocks is not None and visibility.block_size % 128:
+        return f"it reads blocks of a multiple of 128 keys, not {visibility.block_size}"
     return _decode_declines(problem) if _decodes(problem) else _flash_declines(problem)
 
 
@@ -86,42 +85,33 @@ def _slower(problem: Problem, target: Target) -> str | None:
     is_dense_prefill = problem.q.length > _FEW_QUERIES and problem.visibility.blocks is None
     if _decodes(problem) and is_dense_prefill:
         return f"{_flash_declines(problem)}, and its decode kernel is for a few queries"
-    return None
-
-
-def _cudnn_serves(problem: Problem) -> bool:
-    visibility = problem.visibility
-    has_lengths = visibility.query_lengths is not None or visibility.key_lengths is not None
-    is_square = problem.q.length == problem.key_count > 1 and problem.q.dim == problem.value_dim
-    return is_square and not has_lengths and not problem.k.head_major
+    if _decodes(problem) or _product_dtype(problem) == E4M3:
+        return None
+    if cudnn.declines(problem, target) is None:
+        return "it would multiply in bfloat16, for which cuDNN is tuned"
+    return problem.declines_bf16()
 
 
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
-    if not _cudnn_serves(problem) or _compat.interpreting_kernels():
-        return tiled.gradients(problem, target, solution, cotangent)
-    # Or XLA dequantizes during the forward pass, and keeps that in memory.
-    problem, cotangent = lax.optimization_barrier((problem, cotangent))
-    tensors = (tokens.tensor() for tokens in (problem.q, problem.k, problem.v) if tokens)
-    operands = tuple(x.dequantize(jnp.bfloat16) for x in tensors if isinstance(x, QTensor))
-    out, cotangent = solution.out.astype(jnp.bfloat16), cotangent.astype(jnp.bfloat16)
-    q, k, v = _compat.cudnn_attention_gradients(
-        operands, out, solution.lse, cotangent, problem.scale, problem.visibility.right == 0
-    )
-    return Gradients(q, k, v, None).cast_for(problem)
+    kernels = lazy(f"{__name__}.flash_gradients", "gradients")
+    run = tiled.gradients if _blocks_decline(problem) else kernels
+    return run(problem, target, solution, cotangent)
 
 
 def _method(problem: Problem, target: Target) -> Method:
     if _decodes(problem):
         description = "a split-key kernel that decodes the cache in registers"
         return Method(description, lazy(f"{__name__}.decode", "run"))
-    backward = "cuDNN's bf16 kernel" if _cudnn_serves(problem) else "tiled"
-    is_mx = any(tokens.row_scales is None for tokens in (problem.q, problem.k, problem.v) if tokens)
-    scales = "tile of keys" if problem.folded else "token"
-    kernel = f"an fp8 flash kernel, with a scale for each {scales}"
-    run, folds = lazy(f"{__name__}.flash", "run"), is_mx or problem.folded
-    return Method(f"{kernel}; backward, {backward}", run, folds, prepared=problem.folded)
+    dtype = _product_dtype(problem)
+    run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)
+    if dtype != E4M3:
+        return Method("a bf16 flash kernel", run)
+    rounds = problem.pending is not None
+    scales = "rounds its operands itself" if rounds else "applies each token's scale"
+    folds = rounds or any(tokens.row_scales is None for tokens in problem.operands)
+    return Method(f"an fp8 flash kernel that {scales}; backward, bf16", run, folds, rounds)
 
 
 BACKEND = Backend(
@@ -129,7 +119,6 @@ BACKEND = Backend(
     method=_method,
     declines=_declines,
     slower=_slower,
-    prepare=lazy(f"{__name__}.flash_inputs", "fold"),
     opaque=True,
     gradients=_gradients,
 )

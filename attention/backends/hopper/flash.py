@@ -1,18 +1,18 @@
-"""The fp8 flash kernel.
+"""The flash kernel's forward pass, with products in fp8 or in bf16.
 
-A persistent block has one warpgroup that copies tiles of 128 keys, and three that each attend
-for 64 queries. They take the tensor cores in turn, for one tile's P V and the next one's Q K,
-while the other two run their softmax.
+A persistent block has one warpgroup that copies tiles of 128 keys, and two or three that each
+attend for 64 queries. They take the tensor cores in turn, for one tile's P V and the next one's
+Q K, while the others run their softmax.
 
 A value's scale must multiply its weight before that is rounded to fp8, so its log is added to
-the logit, and the largest product is exact. Each P V starts a fresh sum, which is added into
-float32, as the tensor cores keep only 14 bits.
+the logit. Each tile's largest such product is rounded exactly, however large other tiles' are.
+Each P V starts a fresh sum, which is added into float32, as the tensor cores keep only 14 bits.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -22,107 +22,118 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._mosaic import schedulers, warpgroups
-from mxfp._mosaic.indices import Index
+from mxfp._arrays import round_up
+from mxfp._mosaic import warpgroups
 from mxfp._mosaic.launch import Ref
-from mxfp._mosaic.ring import Ring
-from mxfp._mosaic.schedulers import Scheduler
-from mxfp._mosaic.sizes import SLAB
-from mxfp._mosaic.transfers import store_window
-from mxfp._mosaic.warpgroups import load_vector, spread
-from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp._mosaic.sizes import COLUMNS, SLAB
+from mxfp._mosaic.transfers import load_window, store_swizzled, store_window
+from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
+from mxfp._mosaic.wgmma import Relay, tensor_core_product
+from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
 from mxfp._routing.devices import Target
-from mxfp.attention.backends.hopper.flash_inputs import (
-    KEYS,
-    QUERIES,
-    WARPGROUPS,
-    Arrays,
-    Term,
-    to_arrays,
+from mxfp.attention.backends.hopper.flash_inputs import Arrays, Term, to_arrays
+from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, encode
+from mxfp.attention.backends.hopper.masks import Mask, make_mask
+from mxfp.attention.backends.hopper.runs import (
+    ForEachRun,
+    Run,
+    Stream,
+    launch_runs,
+    most_stages,
 )
 from mxfp.attention.backends.protocol import Problem, Solution
 
-_STAGES = 4
-_HEADROOM = 8  # The largest weight is 2^8, so that small ones stay within fp8's range.
+_HEADROOM = 8  # A tile's largest weight is 2^8, so that small ones stay within fp8's range.
+_DEPTH = 40  # A tile that lies over 2^40 below the largest weight so far is rounded against that.
 _LOWEST = -1e30
-_BY_ROW = plgpu.Layout.WGMMA.reduce(1)
+_LOG2_E = math.log2(math.e)
+X = os.environ.get("X", "")
 
 
-class _Shared(NamedTuple):
-    q: Ref
-    k: Ref
+class _Values(NamedTuple):
+    """A tile of values, and all that its softmax needs."""
+
     v: Ref
     terms: Ref
-    buffers: Ref
-    q_ring: Ring  # One stage: `q`.
-    ring: Ring  # Of `k`, `v` and `terms`.
-
-
-class _Run(NamedTuple):
-    """Consecutive queries of one head."""
-
-    batch: jax.Array
-    head: jax.Array
-    row: jax.Array
-    whole_tiles: jax.Array
-    tiles: jax.Array
-    turn: jax.Array  # How many tiles have gone round the ring before this run's first.
+    mask: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
+    scale: float
+    softcap: float | None
     memory: Arrays
+    sinks: Ref | None
     out: Ref
     lse: Ref
-    shared: _Shared
-    scheduler: Scheduler
-    head_major: bool
-    tiles_share_scales: bool
-
-    def for_each_run(self, body: Callable[[_Run], None]) -> None:
-        @self.scheduler.for_each_tile
-        def _(coordinates: Index, turn: jax.Array) -> jax.Array:
-            run, batch, head = coordinates
-            whole, tiles = (self.memory.tiles[batch, run, i] for i in range(2))
-            body(_Run(batch, head, run * QUERIES, whole, tiles, turn))
-            return turn + tiles
+    queries: Stream
+    keys: Stream
+    values: Stream
+    rounded: Ref | None  # Each slab's queries, if they came as floats.
+    buffers: Ref
 
 
-def _copy_run(block: _Block, run: _Run) -> None:
-    memory, shared = block.memory, block.shared
-    head = lax.div(run.head, memory.q.shape[2] // memory.v.shape[1])
-    # TMA pads a head of 64 with zeros. Pallas allows that only from a traced start.
-    channels = pl.ds(0 * run.batch, 128)
-    q_slot = shared.q_ring.wait_empty(0)
-    queries = memory.q.at[run.batch, pl.ds(run.row, QUERIES), run.head, channels]
-    shared.q_ring.fill(q_slot, queries, shared.q)
+def _copy_run(block: _Block, run: Run) -> None:
+    memory, place = block.memory, (run.batch, run.kv_head)
+    slot = block.queries.ring.wait_empty(0)
+    rows = run.batch, pl.ds(run.start, run.mask.slabs * SLAB), run.head
+    fill_panels(block.queries.ring, slot, memory.q, rows, run.zero, block.queries.stage(slot))
 
-    @pl.loop(0, run.tiles)
-    def _(tile: jax.Array) -> None:
-        slot, keys = shared.ring.wait_empty(run.turn + tile), pl.ds(tile * KEYS, KEYS)
-        place = (head, keys) if block.head_major else (keys, head)
-        for source, stage in (
-            (memory.k.at[run.batch, *place, channels], shared.k.at[slot]),
-            (memory.terms.at[run.batch, head, tile], shared.terms.at[slot]),
-            (memory.v.at[run.batch, head, :, keys], shared.v.at[slot]),
-        ):
-            shared.ring.fill(slot, source, stage)
+    @pl.loop(run.first, run.end)
+    def _(step: jax.Array) -> None:
+        tile, ring = run.mask.tile_at(run.number, step), block.keys.ring
+        slot, rows = ring.wait_empty(run.turn_of(step)), (*place, pl.ds(tile * KEYS, KEYS))
+        fill_panels(ring, slot, memory.k, rows, run.zero, block.keys.stage(slot))
+        ring = block.values.ring
+        slot = ring.wait_empty(run.turn_of(step))
+        stage = block.values.stage(slot)
+        ring.fill(slot, memory.terms.at[*place, tile], stage.terms)
+        run.mask.fill(functools.partial(ring.fill, slot), tile, stage.mask)
+        rows = *place, pl.ds(run.zero, stage.v.shape[1])
+        fill_panels(ring, slot, memory.v, rows, tile * KEYS, stage.v)
+
+
+def _take_queries(block: _Block, run: Run) -> tuple[Ref, jax.Array]:
+    """The slab's queries as the tensor cores read them, and their scales."""
+    warpgroup, scales = lax.axis_index("warpgroup"), block.memory.q_scales
+    q = block.queries.wait(0).at[:, pl.ds(warpgroup * SLAB, SLAB)]
+    if scales is not None:
+        return q, load_vector(scales.at[run.batch, run.head, pl.ds(run.slab * SLAB, SLAB)], 0)
+    if block.rounded is None:
+        return q, plgpu.layout_cast(jnp.ones(SLAB, jnp.float32), BY_ROW)
+    parts = [
+        load_window(q.at[i], (0, 1), plgpu.Layout.WGMMA, swizzled=True) for i in range(q.shape[0])
+    ]
+    bits = functools.reduce(jnp.maximum, map(rounding.magnitude_bits, parts)).max(axis=1)
+    code = rounding.choose_scale_code(rounding.from_magnitude_bits(bits, q.dtype), MXFP8)
+    scales = rounding.scale_from_code(code)
+    rounded, width = block.rounded.at[warpgroup], q.shape[2]
+    for i, part in enumerate(parts):
+        values = encode(part, spread(scales, 0, width))
+        store_swizzled(rounded.at[0], values, first=i * width)
+    plgpu.commit_smem()
+    block.queries.release(0)
+    return rounded, scales
 
 
 class _Softmax(NamedTuple):
-    """A slab's running softmax, and the raw scores of the tile to add next."""
+    """A slab's running softmax, in base 2, and the raw scores of the tile to add next."""
 
     scores: jax.Array
-    top: jax.Array  # In base 2.
-    total: jax.Array
-    weighted: jax.Array
+    peak: jax.Array  # The highest `level` so far.
+    total: jax.Array  # Of the weights, over 2^peak.
+    level: jax.Array  # What the last tile's weights were rounded against.
+    weighted: list[jax.Array]  # The sum of the values by their weights, over 2^level.
 
 
 def _weights(
-    block: _Block, terms: Ref, q_scales: jax.Array, limits: jax.Array | None, state: _Softmax
+    block: _Block, terms: Ref, q_scales: jax.Array, seen: jax.Array | None, state: _Softmax
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A tile's weights times their values' scales, the new top, and the plain weights' sum."""
+    """A tile's weights times their values' scales, their level, and the plain weights' sum.
+
+    Without `seen`, the whole tile is seen, and its keys share their terms.
+    """
 
     def each(term: Term) -> jax.Array:
         return spread(load_vector(terms.at[term.value], 1), 1)
@@ -130,120 +141,180 @@ def _weights(
     def first(term: Term) -> jax.Array:
         return terms[term.value, 0]
 
-    def masked(x: jax.Array) -> jax.Array:
-        if limits is None:
-            return x
-        return jnp.where(each(Term.POSITION) < spread(limits, 0), x, -jnp.inf)
-
-    if not block.tiles_share_scales:
-        logits = masked(
-            state.scores * each(Term.KEY_SCALE) * spread(q_scales, 0) + each(Term.LOG_VALUE_SCALE)
+    dtype = block.memory.k.dtype
+    if seen is None:
+        scores, scales = state.scores, q_scales * first(Term.KEY_SCALE)
+    else:
+        scores, scales = state.scores * each(Term.KEY_SCALE), q_scales
+    if block.softcap:
+        scores = jnp.tanh(scores * spread(scales, 0))
+        scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * _LOG2_E, jnp.float32), BY_ROW)
+    if seen is None:
+        shift = first(Term.LOG_VALUE_SCALE)
+        level = jnp.maximum(state.peak - _DEPTH, scores.max(axis=1) * scales + (shift - _HEADROOM))
+        weights = jnp.exp2(scores * spread(scales, 0) + spread(shift - level, 0))
+        rounded = weights.astype(dtype)
+        # Summed as they were rounded, they leave no error in values that are all alike.
+        total = (rounded.astype(jnp.float16) if dtype == E4M3 and "u" not in X else weights).sum(
+            axis=1
         )
-        top = jnp.maximum(state.top, logits.max(axis=1) - _HEADROOM)
-        weights = jnp.exp2(logits - spread(top, 0))
-        return weights, top, (weights * each(Term.INVERSE_VALUE_SCALE)).sum(axis=1)
-    scores, shift = masked(state.scores), first(Term.LOG_VALUE_SCALE)
-    scales = jnp.maximum(q_scales * first(Term.KEY_SCALE), 2.0**-120)  # 0 * -inf would be NaN.
-    top = jnp.maximum(state.top, scores.max(axis=1) * scales + (shift - _HEADROOM))
-    weights = jnp.exp2(scores * spread(scales, 0) + spread(shift - top, 0))
-    return weights, top, weights.sum(axis=1) * first(Term.INVERSE_VALUE_SCALE)
+        return rounded, level, total.astype(jnp.float32) * first(Term.INVERSE_VALUE_SCALE)
+    logits = jnp.where(seen, scores * spread(scales, 0) + each(Term.LOG_VALUE_SCALE), -jnp.inf)
+    level = jnp.maximum(state.peak - _DEPTH, logits.max(axis=1) - _HEADROOM)
+    weights = jnp.exp2(logits - spread(level, 0))
+    return weights.astype(dtype), level, (weights * each(Term.INVERSE_VALUE_SCALE)).sum(axis=1)
 
 
-def _attend_run(block: _Block, relay: Relay, run: _Run) -> None:
-    memory, shared, warpgroup = block.memory, block.shared, lax.axis_index("warpgroup")
-    rows, width = pl.ds(run.row + warpgroup * SLAB, SLAB), block.out.shape[3]
-    q_scales = load_vector(memory.q_scales.at[run.batch, run.head, rows], 0)
-    take, give = Relay(relay.own, None), Relay(None, relay.next)
+def _store(block: _Block, run: Run, state: _Softmax) -> None:
+    peak, total, rows = state.peak, state.total, pl.ds(run.slab * SLAB, SLAB)
+    if block.sinks is not None:
+        sink = block.sinks[run.head] * _LOG2_E
+        peak = jnp.maximum(peak, sink)
+        total = total * jnp.exp2(state.peak - peak) + jnp.exp2(sink - peak)
+    factor = jnp.exp2(state.level - peak) / jnp.where(total != 0, total, 1)
+    buffers = block.buffers.at[lax.axis_index("warpgroup")]
+    for i, part in enumerate(state.weighted):
+        out, where = part * spread(factor, 0, part.shape[1]), (run.batch, rows, run.head)
+        warpgroups.store_slab(out, buffers, block.out, where, run.zero + i * COLUMNS)
+    lse = peak * math.log(2) + jnp.log(total)
+    store_window(block.lse.at[run.batch, run.head, rows], (0,), BY_ROW, lse)
 
-    def scores_of(slot: jax.Array) -> jax.Array:
-        q, k = shared.q.at[pl.ds(warpgroup * SLAB, SLAB)], shared.k.at[slot]
-        return tensor_core_product(q, k, depth=memory.q.shape[3], relay=give, after_adds=True)
 
-    def add_tile(limits: Any, tile: jax.Array, state: _Softmax, is_last: bool = False) -> _Softmax:
-        slot = shared.ring.slot(run.turn + tile)
-        next_slot = None if is_last else shared.ring.wait_full(run.turn + tile + 1)
-        weights, top, total = _weights(block, shared.terms.at[slot], q_scales, limits, state)
-        decay = jnp.exp2(state.top - top)
-        total += state.total * decay
-        product = tensor_core_product(
-            weights.astype(E4M3),
-            shared.v.at[slot],
-            relay=relay if is_last else take,
-            after_adds=True,
+def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
+    steps = run.slab_steps()
+    q, q_scales = _take_queries(block, run)
+    q_scales *= block.scale / block.softcap if block.softcap else block.scale * _LOG2_E
+    channels = block.values.buffers.v.shape[2]
+    parts = [pl.ds(i, min(COLUMNS, channels - i)) for i in range(0, channels, COLUMNS)]
+
+    def sit_out(step: jax.Array) -> None:
+        for stream in block.keys, block.values:
+            stream.wait(run.turn_of(step))
+            stream.release(run.turn_of(step))
+        relay.sit_out()
+
+    def scores_of(k: Ref, turn: jax.Array, first: bool = False) -> jax.Array:
+        depth, give = block.memory.q.shape[3], Relay(None, relay.next)
+        if "g" in X and not first:
+            give = None
+        scores = tensor_core_product(q, k, depth=depth, relay=give, after_adds=True)
+        block.keys.release(turn)
+        return scores
+
+    def add_tile(
+        turn: jax.Array, state: _Softmax, is_plain: bool = False, is_last: bool = False
+    ) -> _Softmax:
+        stage = block.values.stage(block.values.ring.slot(turn))
+        seen = None if is_plain else run.mask.sees(run.slab, stage.mask)
+        weights, level, total = _weights(block, stage.terms, q_scales, seen, state)
+        peak, decay = jnp.maximum(state.peak, level), jnp.exp2(state.level - level)
+        total = state.total * jnp.exp2(state.peak - peak) + total * jnp.exp2(level - peak)
+        weighted = []
+        next_keys = None if is_last else block.keys.wait(turn + 1)
+        for part, before in zip(parts, state.weighted, strict=True):
+            gives = (is_last or "g" in X) and part is parts[-1]
+            baton = Relay(relay.own if part is parts[0] else None, relay.next if gives else None)
+            product = tensor_core_product(
+                weights, stage.v.at[:, part], relay=baton, after_adds=True
+            )
+            weighted.append(before * spread(decay, 0, product.shape[1]) + product)
+        scores = state.scores if next_keys is None else scores_of(next_keys, turn + 1)
+        block.values.release(turn)
+        return _Softmax(scores, peak, total, level, weighted)
+
+    def add_either(step: jax.Array, state: _Softmax) -> _Softmax:
+        turn = run.turn_of(step)
+        is_shared = block.values.wait(turn).terms[Term.IS_SHARED.value, 0] > 0
+        if block.scale <= 0:  # The largest score is then not the largest logit.
+            return add_tile(turn, state)
+        return lax.cond(
+            is_shared & (step >= steps.whole) & (step < steps.partial),
+            functools.partial(add_tile, turn, is_plain=True),
+            functools.partial(add_tile, turn),
+            state,
         )
-        weighted = state.weighted * spread(decay, 0, width) + product
-        scores = state.scores if next_slot is None else scores_of(next_slot)
-        shared.ring.release(slot)
-        return _Softmax(scores, top, total, weighted)
 
-    zeros = plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), _BY_ROW)
-    q_slot = shared.q_ring.wait_full(0)
-    first_slot = shared.ring.wait_full(run.turn)
+    pl.loop(run.first, steps.first)(sit_out)
+    turn, zeros = run.turn_of(steps.first), plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), BY_ROW)
+    first_keys = block.keys.wait(turn)
     relay.take()
-    state = _Softmax(scores_of(first_slot), zeros + _LOWEST, zeros, spread(zeros, 0, width))
-    state = lax.fori_loop(0, run.whole_tiles, functools.partial(add_tile, None), state)
-    limits, last = load_vector(memory.limits.at[run.batch, rows], 0), run.tiles - 1
-    state = lax.fori_loop(run.whole_tiles, last, functools.partial(add_tile, limits), state)
-    shared.q_ring.release(q_slot)
-    _, top, total, weighted = add_tile(limits, last, state, is_last=True)
-
-    out = weighted * spread(1 / jnp.where(total != 0, total, 1), 0, width)
-    warpgroups.store_slab(
-        out, shared.buffers.at[warpgroup], block.out, (run.batch, rows, run.head), 0
+    weighted = [warpgroups.zeros(part.size) for part in parts]
+    state = _Softmax(
+        scores_of(first_keys, turn, True), zeros + _LOWEST, zeros, zeros + _LOWEST, weighted
     )
-    lse = top * math.log(2) + jnp.log(total)
-    store_window(block.lse.at[run.batch, run.head, rows], (0,), _BY_ROW, lse)
+    state = lax.fori_loop(steps.first, steps.end - 1, add_either, state)
+    if block.rounded is None:
+        block.queries.release(0)
+    turn = run.turn_of(steps.end - 1)
+    block.values.wait(turn)
+    state = add_tile(turn, state, is_last=True)
+    if "s" in X:
+        _store(block, run, state)
+    pl.loop(steps.end, run.end)(sit_out)
+    if "s" not in X:
+        _store(block, run, state)
 
 
 def _kernel(
-    head_major: bool, tiles_share_scales: bool, scheduler: Scheduler, *refs: Ref, **scratch: Ref
+    problem: Problem, slabs: int, for_each_run: ForEachRun, inputs: Any, outputs: Any, **shared: Any
 ) -> None:
-    *inputs, out, lse = refs
-    block = _Block(
-        Arrays(*inputs), out, lse, _Shared(**scratch), scheduler, head_major, tiles_share_scales
-    )
-
-    def copy() -> None:
-        block.for_each_run(functools.partial(_copy_run, block))
+    block = _Block(problem.scale, problem.softcap, *inputs, *outputs, **shared)
 
     def attend() -> None:
-        relay = Relay.start(lax.axis_index("warpgroup"), WARPGROUPS)
-        block.for_each_run(functools.partial(_attend_run, block, relay))
+        relay = Relay.start(lax.axis_index("warpgroup"), slabs)
+        for_each_run(functools.partial(_attend_run, block, relay))
 
-    warpgroups.specialize(WARPGROUPS, [block.shared.q_ring, block.shared.ring], copy, attend)
-
-
-def _scratch(value_dim: int, dtype: np.dtype) -> dict[str, Any]:
-    def swizzled(*shape: int) -> Any:
-        return plgpu.SMEM((*shape, 128), E4M3, transforms=(SWIZZLE,))
-
-    return _Shared(
-        q=swizzled(QUERIES),
-        k=swizzled(_STAGES, KEYS),
-        v=swizzled(_STAGES, value_dim),
-        terms=plgpu.SMEM((_STAGES, len(Term), KEYS), jnp.float32),
-        buffers=warpgroups.store_buffers(WARPGROUPS, dtype),
-        q_ring=Ring.scratch(1, copies=1, consumers=WARPGROUPS),
-        ring=Ring.scratch(_STAGES, copies=3, consumers=WARPGROUPS),
-    )._asdict()
+    rings = [stream.ring for stream in (block.queries, block.keys, block.values)]
+    copy = functools.partial(for_each_run, functools.partial(_copy_run, block))
+    warpgroups.specialize(slabs, rings, copy, attend)
 
 
-def run(problem: Problem, target: Target) -> Solution:
-    arrays, length = to_arrays(problem.without_pages()), problem.q.length
-    batch, heads, rows = arrays.q_scales.shape
-    dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
-    out, lse = warpgroups.launch_persistent(
-        functools.partial(_kernel, problem.k.head_major, problem.folded),
-        arrays,
+def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
+    (dim, dtype), slabs = (arrays.q.shape[3], arrays.k.dtype), mask.slabs
+
+    def keys(stages: int) -> Any:
+        return panels((stages,), KEYS, dim, dtype)
+
+    def values(stages: int) -> _Values:
+        terms = plgpu.SMEM((stages, len(Term), KEYS), jnp.float32)
+        v = panels((stages,), round_up(arrays.v.shape[2], SLAB), KEYS, dtype)
+        return _Values(v, terms, mask.stages(stages))
+
+    queries = panels((1,), slabs * SLAB, dim, arrays.q.dtype)
+    rounded = None if arrays.q.dtype == dtype else panels((slabs,), SLAB, dim, dtype)
+    buffers = warpgroups.store_buffers(slabs, out_dtype)
+    # Values are held through the softmax, and keys only for their product.
+    value_stages = most_stages(lambda n: (queries, rounded, buffers, keys(2), values(n)))
+    key_stages = most_stages(lambda n: (queries, rounded, buffers, keys(n), values(value_stages)))
+    if X:
+        print(key_stages, value_stages)
+    streams = {"queries": queries, "keys": keys(key_stages), "values": values(value_stages)}
+    streams = {name: Stream.scratch(each, slabs) for name, each in streams.items()}
+    return streams | {"rounded": rounded, "buffers": buffers}
+
+
+def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
+    """With products in `dtype`."""
+    problem = problem.without_pages()
+    # A third warpgroup leaves each 160 registers.
+    slabs = 3 if dtype == E4M3 and problem.value_dim <= COLUMNS and "2" not in X else 2
+    length, heads = problem.q.length, (problem.batch, problem.q.heads)
+    arrays, mask = (
+        to_arrays(problem, dtype, slabs * SLAB),
+        make_mask(problem, slabs, KEYS),
+    )
+    out_dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
+    out, lse = launch_runs(
+        functools.partial(_kernel, problem, slabs),
+        (arrays, problem.sinks),
         [
-            jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), dtype),
-            jax.ShapeDtypeStruct(arrays.q_scales.shape, jnp.float32),
+            jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), out_dtype),
+            jax.ShapeDtypeStruct((*heads, round_up(length, slabs * SLAB)), jnp.float32),
         ],
-        schedulers.longest_first(rows // QUERIES, batch, heads),
+        mask,
+        (*heads, problem.group),
         target.multiprocessors,
-        WARPGROUPS,
-        approx_math=True,
-        scratch_types=_scratch(problem.value_dim, dtype),
+        scratch_types=_scratch(arrays, mask, out_dtype),
         kernel_name="mxfp_flash",
     )
     return Solution(out.astype(problem.out_dtype), lse[..., :length])

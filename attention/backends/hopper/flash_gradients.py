@@ -1,0 +1,391 @@
+"""The flash kernel's backward pass, in bf16.
+
+One kernel holds queries and sums their gradient, and another holds keys and values. Neither needs
+atomics, so the bits are the same each time.
+
+A score's gradient is its weight times (dO . v - mean), where the mean is that of dO . v by the
+weights. The forward pass's result gives that mean only for its own rounded weights, which would
+bias every gradient. So the first kernel measures what is left over, and mends it for both.
+"""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._arrays import ceil_div, pad_to_multiple, round_up
+from mxfp._mosaic import warpgroups
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.ring import Ring
+from mxfp._mosaic.sizes import SLAB
+from mxfp._mosaic.transfers import store_window
+from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
+from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
+from mxfp._routing.devices import Target
+from mxfp.attention.backends.hopper.flash_rounding import as_rounded
+from mxfp.attention.backends.hopper.masks import Mask, make_mask
+from mxfp.attention.backends.hopper.runs import (
+    ForEachRun,
+    Run,
+    Stream,
+    launch_runs,
+    most_stages,
+)
+from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span
+
+_SLABS = 2
+_RUN = _SLABS * SLAB
+_SUMS = 256  # The columns of gradients that a warpgroup has registers for.
+_BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+_LOG2_E = math.log2(math.e)
+X = os.environ.get("X", "")
+
+
+class _Tokens(NamedTuple):
+    """Queries and the cotangent, or keys and values: [B, length, heads, H], or a tile of those."""
+
+    scored: Any
+    weighed: Any
+
+
+class _Rows(NamedTuple):
+    """Of each query, as [B, N, 1, T]."""
+
+    lse: Any  # In base 2.
+    mean: Any
+
+
+class _Stage(NamedTuple):
+    tokens: _Tokens
+    mask: Any
+    rows: _Rows | None  # If the tile holds queries.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """`repeats` is how many heads of the streamed tokens each step takes."""
+
+    problem: Problem
+    repeats: int
+    held: _Tokens
+    streamed: _Tokens
+    rows: _Rows
+    own: Stream
+    tiles: Stream
+    buffers: Ref
+    relay: Any = None
+
+    def turn(self, run: Run, step: jax.Array) -> jax.Array:
+        return run.turn_of(step) * self.repeats
+
+    def take_slab(self) -> _Tokens:
+        rows = pl.ds(lax.axis_index("warpgroup") * SLAB, SLAB)
+        return jax.tree.map(lambda ref: ref.at[:, rows], self.own.wait(0))
+
+    def sit_out(self, run: Run, first: jax.Array, end: jax.Array) -> None:
+        @pl.loop(self.turn(run, first), self.turn(run, end))
+        def _(turn: jax.Array) -> None:
+            self.tiles.wait(turn)
+            self.tiles.release(turn)
+            if self.relay:
+                self.relay.sit_out()
+
+    def store(self, run: Run, out: Ref, gradient: jax.Array) -> None:
+        rows = run.batch, pl.ds(run.slab * SLAB, SLAB), run.head
+        buffers = self.buffers.at[lax.axis_index("warpgroup")]
+        warpgroups.store_slab(gradient, buffers, out, rows, run.zero)
+
+
+def _copy_run(block: _Block, run: Run) -> None:
+    holds_queries, size = block.tiles.buffers.rows is None, run.mask.tile
+
+    def fill(ring: Ring, slot: jax.Array, sources: _Tokens, place: Any, stage: _Tokens) -> None:
+        for source, buffer in zip(sources, stage, strict=True):
+            if buffer is not None:
+                fill_panels(ring, slot, source, (run.batch, *place), run.zero, buffer)
+
+    slot = block.own.ring.wait_empty(0)
+    place = pl.ds(run.start, _RUN), run.head if holds_queries else run.kv_head
+    fill(block.own.ring, slot, block.held, place, block.own.stage(slot))
+
+    @pl.loop(run.first, run.end)
+    def _(step: jax.Array) -> None:
+        tile, ring = run.mask.tile_at(run.number, step), block.tiles.ring
+
+        @pl.loop(0, block.repeats)
+        def _(repeat: jax.Array) -> None:
+            slot, tokens = ring.wait_empty(block.turn(run, step) + repeat), pl.ds(tile * size, size)
+            head = run.kv_head if holds_queries else run.head * block.repeats + repeat
+            stage = block.tiles.stage(slot)
+            fill(ring, slot, block.streamed, (tokens, head), stage.tokens)
+            run.mask.fill(functools.partial(ring.fill, slot), tile, stage.mask)
+            for source, buffer in () if holds_queries else zip(block.rows, stage.rows, strict=True):
+                ring.fill(slot, source.at[run.batch, head, :, tokens], buffer)
+
+
+def _weights(
+    problem: Problem, scores: jax.Array, lse: jax.Array, seen: jax.Array | None
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """The weights, and the function from the logits' gradient to that of the scaled scores."""
+    cap = problem.softcap
+    if cap:
+        scores = jnp.tanh(scores * (problem.scale / cap))
+    weights = jnp.exp2(scores * ((cap or problem.scale) * _LOG2_E) - lse)
+    weights = weights if seen is None else jnp.where(seen, weights, 0)
+    return weights, lambda x: x * (1 - scores * scores) if cap else x
+
+
+def _products(block: _Block, own: _Tokens, tile: _Tokens) -> tuple[jax.Array, jax.Array | None]:
+    """q . k, and dO . v if the slab has its side of that."""
+    depth = block.held.scored.shape[3]
+    if own.weighed is None:
+        return tensor_core_product(own.scored, tile.scored, depth=depth, relay=block.relay), None
+    scores = tensor_core_product(
+        own.scored,
+        tile.scored,
+        depth=depth,
+        pending=True,
+        after_adds=True,
+        relay=block.relay and Relay(block.relay.own, None),
+    )
+    pulls = tensor_core_product(
+        own.weighed,
+        tile.weighed,
+        depth=block.held.weighed.shape[3],
+        relay=block.relay and Relay(None, block.relay.next),
+    )
+    return await_product(scores), pulls
+
+
+def _over_steps(block: _Block, run: Run, add: Callable[..., Any], state: Any) -> tuple[Any, Any]:
+    """Folds `add(stage, seen, state)` over a slab's tiles. Gives the last turn too, unreleased."""
+    steps = run.slab_steps()
+    whole, partial, end = (block.turn(run, step) for step in steps[1:])
+
+    def add_tile(is_whole: bool, turn: jax.Array, state: Any) -> Any:
+        stage = block.tiles.wait(turn)
+        state = add(stage, lambda: None if is_whole else run.mask.sees(run.slab, stage.mask), state)
+        pl.when(turn != end - 1)(lambda: block.tiles.release(turn))
+        return state
+
+    def add_either(turn: jax.Array, state: Any) -> Any:
+        branches = (functools.partial(add_tile, is_whole, turn) for is_whole in (True, False))
+        return lax.cond((turn >= whole) & (turn < partial), *branches, state)
+
+    block.sit_out(run, run.first, steps.first)
+    state = lax.fori_loop(block.turn(run, steps.first), end, add_either, state)
+    block.own.release(0)
+    return state, steps.end
+
+
+def _sum_queries(block: _Block, shares: Ref | None, outputs: Any, run: Run) -> None:
+    """`shares` are the sinks' weights."""
+    own, size = block.take_slab(), run.mask.tile
+    place = run.batch, run.head, 0, pl.ds(run.slab * SLAB, SLAB)
+    lse, mean = (load_vector(ref.at[place], 0) for ref in block.rows)
+
+    def add(stage: _Stage, sees: Any, state: Any) -> Any:
+        gradient, total, excess = state
+        scores, pulls = _products(block, own, stage.tokens)
+        weights, uncap = _weights(block.problem, scores, spread(lse, 0, size), sees())
+        slopes = weights * (pulls - spread(mean, 0, size))
+        total, excess = total + weights.sum(axis=1), excess + slopes.sum(axis=1)
+        slopes = uncap(slopes).astype(_BF16)
+        gradient = tensor_core_product(
+            slopes, stage.tokens.scored, gradient, by_rows=True, after_adds=True
+        )
+        return gradient, total, excess
+
+    width, zeros = _width(own.scored), plgpu.layout_cast(jnp.zeros(SLAB, _F32), BY_ROW)
+    (gradient, of_keys, excess), end = _over_steps(
+        block, run, add, (warpgroups.zeros(width), zeros, zeros)
+    )
+    share = zeros if shares is None else load_vector(shares.at[place], 0)
+    total = jnp.where(of_keys + share > 0, of_keys + share, 1)
+    error = (excess - share * mean) / total
+    # The error has put some of the mean key into the gradient. That matters if the keys share an
+    # offset, and then those of the last tile stand for them all.
+    last = block.turn(run, end) - 1
+    stage = block.tiles.stage(block.tiles.ring.slot(last))
+    seen = run.mask.sees(run.slab, stage.mask).astype(_F32)
+    amends = seen * spread(-error * of_keys / jnp.maximum(seen.sum(axis=1), 1), 0, size)
+    gradient = tensor_core_product(
+        amends.astype(_BF16), stage.tokens.scored, gradient, by_rows=True
+    )
+    block.tiles.release(last)
+    block.sit_out(run, end, run.end)
+    block.store(run, outputs[0], gradient * spread(block.problem.scale / total, 0, width))
+    for ref, mended in zip(outputs[1:], (lse + jnp.log2(total), mean + error), strict=True):
+        store_window(ref.at[place], (0,), BY_ROW, mended)
+
+
+def _sum_keys(wanted: str, block: _Block, _: None, outputs: Any, run: Run) -> None:
+    """`wanted` has "k", "v" or both."""
+    own, size = block.take_slab(), run.mask.tile
+
+    def add(stage: _Stage, sees: Any, sums: dict[str, jax.Array]) -> Any:
+        assert stage.rows is not None
+        scores, pulls = _products(block, own, stage.tokens)
+        lse, mean = (spread(load_vector(ref.at[0], 1), 1, size) for ref in stage.rows)
+        weights, uncap = _weights(block.problem, scores, lse, sees())
+        factors = {"v": (weights.astype(_BF16), stage.tokens.weighed)}
+        if pulls is not None:
+            factors["k"] = uncap(weights * (pulls - mean)).astype(_BF16), stage.tokens.scored
+        sums = {
+            name: tensor_core_product(
+                *factors[name],
+                sums[name],
+                by_rows=True,
+                pending=name != wanted[-1],
+                after_adds=name == wanted[0],
+            )
+            for name in wanted
+        }
+        return {n: x if n == wanted[-1] else await_product(x) for n, x in sums.items()}
+
+    widths = dict(zip("kv", map(_width, block.tiles.buffers.tokens), strict=True))
+    sums, end = _over_steps(block, run, add, {n: warpgroups.zeros(widths[n]) for n in wanted})
+    block.tiles.release(block.turn(run, end) - 1)
+    block.sit_out(run, end, run.end)
+    for name, out in zip(wanted, outputs, strict=True):
+        block.store(run, out, sums[name] * block.problem.scale if name == "k" else sums[name])
+
+
+def _width(stack: Ref) -> int:
+    return stack.shape[-3] * stack.shape[-1]
+
+
+def _kernel(
+    problem: Problem,
+    repeats: int,
+    body: Callable[..., None],
+    for_each_run: ForEachRun,
+    inputs: Any,
+    outputs: Any,
+    **shared: Any,
+) -> None:
+    *memory, shares = inputs
+    block = _Block(problem, repeats, *memory, **shared)
+    warpgroups.specialize(
+        _SLABS,
+        [block.own.ring, block.tiles.ring],
+        lambda: for_each_run(functools.partial(_copy_run, block)),
+        lambda: for_each_run(
+            functools.partial(
+                body,
+                dataclasses.replace(
+                    block, relay=Relay.start(lax.axis_index("warpgroup"), 2) if "r" in X else None
+                ),
+                shares,
+                outputs,
+            )
+        ),
+    )
+
+
+def _scratch(
+    held: _Tokens, streamed: _Tokens, mask: Mask, streams_rows: bool, dtype: np.dtype
+) -> dict[str, Any] | None:
+    """None if two stages do not fit."""
+
+    def stacks(tokens: _Tokens, stages: int, rows: int) -> _Tokens:
+        return jax.tree.map(lambda x: panels((stages,), rows, x.shape[3], _BF16), tokens)
+
+    def tiles(stages: int) -> _Stage:
+        rows = _Rows(*[plgpu.SMEM((stages, 1, mask.tile), _F32)] * 2) if streams_rows else None
+        return _Stage(stacks(streamed, stages, mask.tile), mask.stages(stages), rows)
+
+    own, buffers = stacks(held, 1, _RUN), warpgroups.store_buffers(_SLABS, dtype, slots=1)
+    if (stages := most_stages(lambda n: (own, buffers, tiles(n)))) < 2:
+        return None
+    streams = {"own": Stream.scratch(own, _SLABS), "tiles": Stream.scratch(tiles(stages), _SLABS)}
+    return streams | {"buffers": buffers}
+
+
+def _launch(
+    problem: Problem,
+    target: Target,
+    body: Callable[..., None],
+    inputs: tuple[_Tokens, _Tokens, _Rows, jax.Array | None],
+    outputs: list[jax.ShapeDtypeStruct],
+    largest_tile: int,
+) -> list[jax.Array]:
+    holds_queries, heads = body is _sum_queries, outputs[0].shape[2]
+    for tile in largest_tile, largest_tile // 2:
+        mask = make_mask(problem, _SLABS, tile, holds_queries)
+        if scratch := _scratch(*inputs[:2], mask, not holds_queries, outputs[0].dtype):
+            break
+    return launch_runs(
+        functools.partial(_kernel, problem, problem.q.heads // heads, body),
+        inputs,
+        outputs,
+        mask,
+        (problem.batch, heads, heads // problem.k.heads),
+        target.multiprocessors,
+        grows=holds_queries,
+        scratch_types=scratch,
+        kernel_name=f"mxfp_flash_{'query' if holds_queries else 'key'}_gradients",
+    )
+
+
+def _operands(problem: Problem) -> list[jax.Array]:
+    """q, k and v [B, length, heads, H] in bf16, rounded as the forward pass rounded them."""
+
+    tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.key_count), _F32)
+    floats = [tile.dequantize().swapaxes(1, 2) for tile in tiles]
+    floats = as_rounded(*floats, problem.pending) if problem.pending else floats
+    q, k, v = (x.astype(_BF16) for x in floats)
+    if problem.visibility.query_lengths is not None:  # A padded query may hold NaN.
+        is_real = jnp.arange(problem.q.length)[None] < problem.visibility.query_lengths[:, None]
+        q = jnp.where(is_real[..., None, None], q, 0)
+    return [q, k, v]
+
+
+def _head_splits(problem: Problem, target: Target) -> int:
+    """Into how many parts a key head's query heads go, so that there are runs enough for all."""
+    runs = problem.batch * problem.k.heads * ceil_div(problem.key_count, _RUN)
+    divisors = [n for n in range(1, problem.group + 1) if problem.group % n == 0]
+    return next((n for n in divisors if n * runs >= 2 * target.multiprocessors), problem.group)
+
+
+def gradients(
+    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+) -> Gradients:
+    # Or XLA dequantizes during the forward pass, and keeps that in memory.
+    problem, cotangent = lax.optimization_barrier((problem, cotangent))
+    q, k, v = _operands(problem)
+    queries, keys = _Tokens(q, cotangent.astype(_BF16)), _Tokens(k, v)
+
+    def by_row(x: jax.Array) -> jax.Array:
+        return pad_to_multiple(x, {2: _RUN})[:, :, None]
+
+    def result(x: jax.Array, heads: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        shape = (*x.shape[:2], heads, x.shape[3])
+        return jax.ShapeDtypeStruct(shape, dtype if dtype.itemsize == 2 else _F32)
+
+    rows = _Rows(by_row(solution.lse * _LOG2_E), by_row(solution.row_term(cotangent)))
+    shares = None if problem.sinks is None else by_row(solution.shares_of(problem.sinks))
+    outputs = [result(q, problem.q.heads, problem.q.dtype), *map(jax.typeof, rows)]
+    outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
+    tile = 128 if problem.q.dim <= 128 and "t" not in X else 64
+    dq, *rows = _launch(problem, target, _sum_queries, (queries, keys, rows, shares), outputs, tile)
+
+    splits, sums = _head_splits(problem, target), {}
+    dtype = problem.k.dtype if splits == 1 else _F32
+    fit_together = round_up(k.shape[3], SLAB) + round_up(v.shape[3], SLAB) <= _SUMS
+    for wanted in ["kv"] if fit_together else ["k", "v"]:
+        held = keys if "k" in wanted else keys._replace(weighed=None)
+        outputs = [result(k if n == "k" else v, problem.k.heads * splits, dtype) for n in wanted]
+        body, inputs = functools.partial(_sum_keys, wanted), (held, queries, _Rows(*rows), None)
+        sums.update(zip(wanted, _launch(problem, target, body, inputs, outputs, SLAB), strict=True))
+    dk, dv = (sums[n].reshape(*k.shape[:3], splits, -1).sum(axis=3) for n in "kv")
+    return Gradients(dq, dk, dv, None).cast_for(problem)

@@ -1,0 +1,142 @@
+"""How the flash kernels round floats to e4m3: under a power-of-two scale for each token.
+
+A scale for each key costs the forward pass a quarter more time, so a tile's keys share one where
+they can, and so do its values. It comes from the tile's first token, and so no token's rounding
+depends on a later one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._arrays import ceil_div, repeat_to
+from mxfp._mosaic.indices import Index
+from mxfp._mosaic.intrinsics import rearrange, round_to_carriers
+from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.transfers import load_patch, store_patch, store_window
+from mxfp._mosaic.wgmma import register_order
+from mxfp._numerics import rounding
+from mxfp._numerics.formats import E4M3, Format, Quantizer, element_of
+from mxfp.backends.hopper.quantize.geometry import ROWS, WITHIN, Geometry
+
+KEYS = 128  # In a tile.
+MXFP8 = Quantizer("mxfp8")
+_RUN = 16  # The tokens that a thread has, which is what one store of the values takes.
+# A token takes the shared scale if its size is within this many binades of the first token's.
+# Its elements then keep all their bits down to 1/224 of its largest.
+_REACH = 3
+
+
+def largest(x: jax.Array, axis: int) -> jax.Array:
+    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
+
+
+def encode(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """In e4m3, for power-of-two `scales`."""
+    normalized = rounding.normalize(x.astype(jnp.float32), scales, MXFP8.format)
+    return round_to_carriers(normalized, element_of(MXFP8.format))
+
+
+def _value_factor(first: jax.Array) -> jax.Array:
+    """What brings the `first` token's largest magnitude to 448 times a power of two.
+
+    "fp8" values are multiplied by this before they are rounded. Values that cluster around a
+    power of two would otherwise round down more than up, which biases the result.
+    """
+    bits = lax.bitcast_convert_type(first, jnp.int32) & 0x007FFFFF | 0x3F800000
+    mantissa = lax.bitcast_convert_type(bits, jnp.float32)
+    return rounding.divide(jnp.full_like(mantissa, 0.875), mantissa)
+
+
+def as_rounded(q: jax.Array, k: jax.Array, v: jax.Array, format: Format) -> list[jax.Array]:
+    """Float32 [B, length, heads, H] as the kernels round them, but for the smallest elements."""
+    to_e4m3 = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=3)
+    if format.scale == "e8m0":
+        return list(map(to_e4m3, (q, k, v)))
+    factors = repeat_to(_value_factor(largest(v[:, ::KEYS], 3)), KEYS, 1, v.shape[1])[..., None]
+    return [to_e4m3(q), to_e4m3(k), to_e4m3(v * factors) / factors]
+
+
+def _geometry(channels: int) -> Geometry:
+    """The channels are the rows, of which there are a power of two."""
+    return Geometry((1, 4, 1), (16, 2, 1), (1 << (channels - 1).bit_length() - 4, 1, _RUN))
+
+
+def _round_tile(
+    source: Ref, target: Ref, start: jax.Array, turns: bool, has_factor: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds a tile of one head. Gives its tokens' scales, and 1 where one is not shared."""
+    geometry, corner = _geometry(source.shape[1]), (jnp.int32(0), start)
+    shape, by_channel, by_token = geometry.shape, geometry.layout(ROWS), geometry.layout(WITHIN)
+
+    def spread(x: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (1, 2)), by_token)
+
+    x = rearrange(load_patch(source, (1, 0), corner, (), shape, by_channel), by_channel, by_token)
+    amax = largest(x, ROWS)
+    run, token = (
+        plgpu.broadcasted_iota(jnp.int32, amax.shape, axis, layout=by_token.reduce(ROWS))
+        for axis in (0, 1)
+    )
+    bits = jnp.where(run + token == 0, rounding.magnitude_bits(amax), 0).max(axis=1).max()
+    first = lax.bitcast_convert_type(bits, jnp.float32)
+    factor = _value_factor(first) if has_factor else 1
+    own, anchor = (rounding.choose_scale_code(y * factor, MXFP8) for y in (amax, first))
+    shared = jnp.minimum(anchor + _REACH, 254)
+    fits = (own <= shared) & (own >= shared - 2 * _REACH)
+    scales = rounding.scale_from_code(jnp.where(fits, shared, own))
+    if turns:  # Or a weight of zero would not hide a NaN.
+        x = jnp.where(spread(scales == scales), x.astype(jnp.float32) * factor, 0)
+        values = rearrange(encode(x, spread(scales)), by_token, by_token, register_order(_RUN))
+        store_patch(target, (0, 1), corner, (), by_token, values)
+    else:
+        values = rearrange(encode(x, spread(scales)), by_token, by_channel)
+        store_patch(target, (1, 0), corner, (), by_channel, values)
+    return scales / factor, 1 - fits.astype(jnp.int32)
+
+
+def round_tiles(
+    k: jax.Array, v: jax.Array, format: Format, terms_of: Callable[..., list[jax.Array]]
+) -> list[jax.Array]:
+    """Keys [B, K, S, H], values [B, K, H, S] and terms [B, K, tiles, terms, 128], in one launch.
+
+    Args:
+      terms_of: takes the keys' scales, the values', and 1 where a tile shares both.
+    """
+
+    def kernel(index: Index, k: Ref, v: Ref, keys: Ref, values: Ref, terms: Ref) -> None:
+        batch, tile, head = index
+
+        def round_tile(source: Ref, target: Ref, *options: bool) -> Any:
+            return _round_tile(
+                source.at[batch, :, head], target.at[batch, head], tile * KEYS, *options
+            )
+
+        k_scales, k_strays = round_tile(k, keys, False, False)
+        v_scales, v_strays = round_tile(v, values, True, format.scale != "e8m0")
+        is_shared = 1 - (k_strays | v_strays).max(axis=1).max()
+        layout = _geometry(k.shape[3]).layout().reduce(ROWS)
+        for i, term in enumerate(terms_of(k_scales, v_scales, jnp.full_like(k_scales, is_shared))):
+            store_window(terms.at[batch, head, tile, i], (0, 1), layout, term)
+
+    batch, length, heads, _ = k.shape
+    tiles, count = ceil_div(length, KEYS), len(jax.eval_shape(terms_of, 1.0, 1.0, 1.0))
+    types = [
+        jax.ShapeDtypeStruct((batch, heads, tiles * KEYS, k.shape[3]), E4M3),
+        jax.ShapeDtypeStruct((batch, heads, v.shape[3], tiles * KEYS), E4M3),
+        jax.ShapeDtypeStruct((batch, heads, tiles, count, KEYS // _RUN, _RUN), jnp.float32),
+    ]
+    keys, values, terms = launch(
+        kernel,
+        [k, v],
+        types,
+        (batch, tiles, heads),
+        approx_math=True,
+        kernel_name="mxfp_round_tiles",
+    )
+    return [keys, values, lax.collapse(terms, 4)]
