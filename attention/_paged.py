@@ -142,8 +142,10 @@ def _write(pages: KVPages, k: Any, v: Any, slots: jax.Array, placement: Placemen
     def on_a_device(_: Any, pages: KVPages, k: Any, v: Any, slots: jax.Array) -> KVPages:
         past_the_end = pages.stored_keys.length + jnp.arange(len(slots), dtype=jnp.int32)
         slots = jnp.where(slots < 0, past_the_end, slots)[None]
-        keys = _storage.written(pages.stored_keys, k, slots, placement)
-        values = _storage.written(pages.stored_values, v, slots, placement)
+        keys, values = (
+            stored.written(_storage.like(stored, x, placement), slots) if stored else None
+            for stored, x in ((pages.stored_keys, k), (pages.stored_values, v))
+        )
         return KVPages(keys, values, pages.page_size)
 
     arguments, names = (pages, k, v, slots), labels(pages, ".n")

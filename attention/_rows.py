@@ -14,56 +14,69 @@ import jax.numpy as jnp
 
 from mxfp._arrays import pad_to_multiple, round_up
 from mxfp._routing.devices import Placement
+from mxfp._routing.router import Route
 from mxfp._sharding import meshes
 from mxfp._sharding.call import Call
-from mxfp._sharding.primitive import on_explicit_axes
+from mxfp._sharding.labels import Shard
+from mxfp._sharding.primitive import Primitive, on_explicit_axes
 from mxfp.attention import _storage
 from mxfp.attention._sharding import labels, results_like, token_labels
 from mxfp.attention._storage import TILE
 from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows
 
 Cache = Any  # A KVCache, whose module imports this one.
+_FEW_TOKENS = 32
+append_p = Primitive("append")
 
 
 def first_held(cache: Cache) -> jax.Array:
     return jnp.zeros_like(cache.lengths) if cache.oldest is None else cache.oldest
 
 
-def _write(placement: Placement, cache: Cache, k: Any, v: Any, lengths: jax.Array | None) -> Cache:
-    length, end, oldest = k.shape[1], cache.stored_keys.length, cache.oldest
-    counts = jnp.full_like(cache.lengths, length) if lengths is None else lengths
-    room = cache.capacity if oldest is None else 2**30
-    fits = (counts >= 0) & (counts <= length) & (cache.lengths + counts <= room)
-    counts, new = jnp.where(fits, counts, 0), jnp.arange(length, dtype=jnp.int32)[None]
-    slots, is_kept = cache.lengths[:, None] + new, new < counts[:, None]
-    if oldest is not None:
-        oldest = jnp.maximum(oldest, cache.lengths + counts - cache.capacity)
-        slots, is_kept = slots % end, is_kept & (slots >= oldest[:, None])
-    slots = jnp.where(is_kept, slots, end + new)
-    return dataclasses.replace(
-        cache,
-        stored_keys=_storage.written(cache.stored_keys, k, slots, placement),
-        stored_values=_storage.written(cache.stored_values, v, slots, placement),
-        lengths=cache.lengths + counts,
-        overflowed=cache.overflowed | ~fits,
-        newest=jnp.stack([jnp.full_like(counts, length), counts], axis=1),
-        oldest=oldest,
+@dataclasses.dataclass(frozen=True)
+class _Write:
+    route: Route
+
+    def __call__(self, shard: Shard, problem: Append) -> Appended:
+        return self.route.choice(shard).run(problem)
+
+
+def _problem(cache: Cache, k: Any, v: Any, lengths: Any, placement: Placement) -> Append:
+    stored, given = [x for x in (cache.stored_keys, cache.stored_values) if x], [k, v]
+    is_alike = all(isinstance(x, jax.Array) for x in given) and jax.typeof(k) == jax.typeof(v)
+    if is_alike and cache.format and k.shape[1] <= _FEW_TOKENS:  # One launch quantizes both.
+        given = [jnp.concatenate(given, axis=1)]
+    new = [_storage.like(tokens, x, placement) for tokens, x in zip(stored, given, strict=False)]
+    return Append(
+        stored, new, Rows(cache.lengths, cache.oldest), lengths, k.shape[1], cache.capacity
     )
 
 
 @jax.jit(static_argnums=4)
 def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: Placement) -> Cache:
-    """A cache of floats is differentiable, so this is no primitive. XLA splits it on Auto axes."""
-    keys, values = token_labels(cache.stored_keys), token_labels(cache.stored_values)
-    names = dataclasses.replace(labels(cache, "b"), stored_keys=keys, stored_values=values)
-    arguments = cache, k, v, lengths
-    call = Call.of(
-        lambda shard, *arguments: _write(placement, *arguments),
-        arguments,
-        (names, *labels((k, v), "b.n"), labels(lengths, "b")),
-        results_like(cache, names),
+    problem = _problem(cache, k, v, lengths, placement)
+    route = APPEND.route(problem, placement, "auto")
+    stored, new = (list(map(token_labels, x)) for x in (problem.stored, problem.new))
+    names = dataclasses.replace(labels(problem, "b"), stored=stored, new=new)
+    results = Appended(problem.stored, problem.rows, cache.newest)
+    results = results_like(results, Appended(stored, names.rows, labels(cache.newest, "b")))
+    arguments = _Write(route), (problem,), (names,), results
+    if route.choice().backend.opaque:
+        stored, rows, newest = append_p(*arguments)
+    else:  # A primitive could not be differentiated. XLA splits this on Auto axes.
+        call = Call.of(*arguments)
+        leaves = on_explicit_axes(call, *jax.tree.leaves(problem))
+        stored, rows, newest = jax.tree.unflatten(call.out_tree, leaves)
+    is_refused = newest[:, 1] != (k.shape[1] if lengths is None else lengths)
+    return dataclasses.replace(
+        cache,
+        stored_keys=stored[0],
+        stored_values=cache.stored_values and stored[1],
+        overflowed=cache.overflowed | is_refused,
+        newest=newest,
+        **rows._asdict(),
     )
-    return jax.tree.unflatten(call.out_tree, on_explicit_axes(call, *jax.tree.leaves(arguments)))
 
 
 def _keeping_shardings(fn: Callable[..., Any]) -> Callable[..., Any]:

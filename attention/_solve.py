@@ -155,14 +155,18 @@ class _Static(NamedTuple):
     is_frozen: tuple[bool, ...]  # Whether q, k and v were quantized already.
 
 
-def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:
+def _solved(static: _Static, operands: Operands) -> tuple[Operands, Solution]:
     call, route, (q, k, v) = static.call, static.route, first_order_only(operands[:3])
     if route.choice().method.prepared:
         q, k, v = map(Tokens.holding, (q, k, v))
     arrays = _arrays(call.problem(operands._replace(q=q, k=k, v=v)))
     results = _solution_type(call, operands.q)
-    solution = attention_p(_Attend(route), arrays, _labels(arrays), results)
-    if route.choice().backend.opaque:
+    return arrays, attention_p(_Attend(route), arrays, _labels(arrays), results)
+
+
+def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:
+    arrays, solution = _solved(static, operands)
+    if static.route.choice().backend.opaque:
         solution = remat.once(solution)
     return solution.out, (arrays, solution)
 
@@ -204,7 +208,7 @@ def _backward(static: _Static, saved: Any, cotangent: jax.Array) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(static: _Static, operands: Operands) -> jax.Array:
-    return _forward(static, operands)[0]
+    return _solved(static, operands)[1].out
 
 
 _differentiable.defvjp(_forward, _backward)

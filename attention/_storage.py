@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from mxfp import _compat
 from mxfp._numerics.formats import FormatLike
 from mxfp._numerics.inputs import as_floats
 from mxfp._numerics.qtensor import QTensor
@@ -41,21 +40,10 @@ def check_format(name: str, x: jax.Array | QTensor, stored: Tokens) -> None:
         )
 
 
-def written(stored: Tokens | None, x: Any, slots: jax.Array, placement: Placement) -> Any:
-    """`stored`, with `x` [rows, T, heads, H] at `slots` [rows, T]. It drops any past the end."""
-    if stored is None or not slots.size:
-        return stored
-    rows, heads = jnp.arange(len(slots)), jnp.arange(x.shape[2])
-    index = rows[:, None, None], heads[None, None], slots[..., None]
-
-    def write_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
-        places = _compat.vary_like(old, new).at[index]
-        return places.set(new.astype(old.dtype), mode="drop", unique_indices=True)
-
+def like(stored: Tokens, x: jax.Array | QTensor, placement: Placement) -> Tokens:
+    """New tokens [rows, T, heads, H] in the format of `stored`."""
     x = x if stored.format is None else lax.stop_gradient(x)
-    tokens = Tokens.of(x, stored.format, placement, "auto")
-    leaves = map(write_leaf, jax.tree.leaves(stored), jax.tree.leaves(tokens))
-    return jax.tree.unflatten(jax.tree.structure(stored), leaves)
+    return Tokens.of(x, stored.format, placement, "auto")
 
 
 def nbytes(*stored: Tokens | None) -> int:

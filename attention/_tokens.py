@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mxfp import _compat
 from mxfp._dot.quantize import quantize_along
 from mxfp._numerics.formats import (
     SCALE_DTYPES,
@@ -114,6 +115,20 @@ class Tokens:
         """The tokens at `slots` [B, count] of each head-major row, or of the only one."""
         at = slots[:, None, :, None]
         return jax.tree.map(lambda leaf: jnp.take_along_axis(leaf, at, 2, mode="clip"), self)
+
+    def written(self, new: "Tokens", slots: jax.Array) -> "Tokens":
+        """Head-major rows, with `new` [rows, T, heads, H] at `slots` [rows, T], if those exist."""
+        if not slots.size:
+            return self
+        rows, heads = jnp.arange(len(slots)), jnp.arange(new.heads)
+        index = rows[:, None, None], heads[None, None], slots[..., None]
+
+        def write_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
+            places = _compat.vary_like(old, new).at[index]
+            return places.set(new.astype(old.dtype), mode="drop", unique_indices=True)
+
+        leaves = map(write_leaf, jax.tree.leaves(self), jax.tree.leaves(new))
+        return jax.tree.unflatten(jax.tree.structure(self), leaves)
 
     def tensor(self) -> jax.Array | QTensor:
         """The floats or the QTensor, with the leaves' axes."""

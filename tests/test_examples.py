@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import mxfp
 from examples import generation, llama, quickstart, train_lm
 from examples.benchmarks import __main__ as benchmarks
-from examples.benchmarks import harness, table
+from examples.benchmarks import decoding, harness, models, stopwatch, table
 
 CHECKPOINTS = pathlib.Path(__file__).parent / "data/checkpoints"
 
@@ -232,3 +232,16 @@ def test_llama_runs_an_export_without_changing_a_code(format, tmp_path):
     assert np.asarray(kernel.values).tobytes() == np.asarray(stored.values).T.tobytes()
     run = nnx.jit(lambda model: model(np.arange(12)[None]))
     np.testing.assert_allclose(run(packed), run(floats), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_decoding_job_carries_its_caches(monkeypatch):
+    monkeypatch.setattr(decoding, "SIZES", models.Sizes(128, 64, 1, 1, batch=1, length=1))
+    monkeypatch.setattr(decoding, "LAYERS", 1)
+    job = decoding.job(("fp8",), scan=True)
+    firsts = []
+    for entrant in job.entrants.values():
+        step = stopwatch._stepper(entrant, jax.jit(entrant.fn), entrant.prepare(*job.inputs()))
+        firsts.append(step())
+        assert not np.array_equal(step(), firsts[-1])
+    assert 0 < stopwatch._error(*firsts) < 0.1

@@ -53,11 +53,11 @@ def wide_tiles(format, m, n, k):
 
     def every_way(x, w):
         return [
-            weight_only_gemm(x, w, transposed, x.dtype, WeightTiling(16, 256, 1, by_quarters), 132)
-            for transposed, by_quarters in ((True, False), (False, True), (False, False))
+            weight_only_gemm(x, [w], transposed, x.dtype, WeightTiling(16, 256, 1, quarters), 132)
+            for transposed, quarters in ((True, False), (False, True), (False, False))
         ]
 
-    return every_way, random(m, k), mxfp.quantize(random(n, k), format, backend="reference")
+    return every_way, random(m, k), mxfp.quantize(random(1, n, k), format, backend="reference")
 
 
 def ragged(recipe, format, m, n, k):
@@ -74,18 +74,25 @@ def ragged(recipe, format, m, n, k):
     return step, random(m, k), w, jnp.array([m // 3, -7, 0, 2**31 - 1, 5])
 
 
-def flash(dim, has_lengths, m, n, k):
-    attend = functools.partial(
-        attention.dot_product_attention,
-        is_causal=True,
-        key_value_seq_lengths=jnp.array([n, n // 2]) if has_lengths else None,
-        backend="hopper",
-    )
-    return attend, random(2, m, 8, dim), random(2, n, 2, dim), -random(2, n, 2, dim)
+def flash(dim, mask, m, n, k):
+    options = {
+        "causal": {},
+        "lengths": {"key_value_seq_lengths": jnp.array([n, n // 2]), "sinks": jnp.ones(8)},
+        "window": {"local_window_size": (300, 0), "softcap": 5},
+        "segments": {"segment_ids": tuple(jnp.arange(2 * t).reshape(2, t) // 99 for t in (m, n))},
+    }[mask]
+    attend = functools.partial(attention.dot_product_attention, is_causal=True, backend="hopper")
+
+    def step(*operands):
+        out, pull_back = jax.vjp(functools.partial(attend, **options), *operands)
+        return out, pull_back(out)
+
+    return step, random(2, m, 8, dim), random(2, n, 2, dim), -random(2, n, 2, dim)
 
 
 def decode(format, m, n, k):
     def dense_and_sparse(q, cache, index_q, index):
+        cache = cache.append(q[:, :, :2], q[:, :, 2:4])
         scores = attention.block_scores(index_q, index, cache.lengths, backend="hopper")
         visible = (cache.lengths[:, None, None] + 127) // 128
         ids = attention.select_blocks(scores, 3, visible, backend="hopper")
@@ -94,7 +101,7 @@ def decode(format, m, n, k):
 
     keys = random(3, 5 * n, 2, 128)
     cache = attention.KVCache.create(3, 5 * n, 2, 128, format)
-    cache = cache.append(keys, -keys, jnp.array([5 * n, 1, n]))
+    cache = cache.append(keys, -keys, jnp.array([5 * n - 1, 0, n]))
     return dense_and_sparse, random(3, 1, 8, 128), cache, random(3, 1, 2, 128), keys[:, :, 0]
 
 
@@ -115,8 +122,10 @@ CASES = [
     (stored, "mxfp8", "mxfp4"),
     (stored, "fp8", "fp8"),
     *((ragged, *case) for case in (("mxfp8", None), (None, "mxfp4"), (None, "fp8_block2d"))),
-    (flash, 128, False),
-    (flash, 64, True),
+    (flash, 128, "causal"),
+    (flash, 64, "lengths"),
+    (flash, 256, "window"),
+    (flash, 96, "segments"),
     *((decode, format) for format in ("fp8", "nvfp4", None)),
     (paged, "fp8"),
 ]

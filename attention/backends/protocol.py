@@ -83,19 +83,17 @@ class Visibility:
 
     def bounds(self, queries: jax.Array, keys: int) -> tuple[jax.Array, jax.Array]:
         """For each of `queries`, its first key and one past its last, as [B or 1, queries]."""
-        rows = queries[None]
+        rows, xp = queries[None], queries.__array_namespace__()
         at = rows if self.offsets is None else rows + self.offsets[:, None]
-        low = jnp.zeros_like(at) if self.left is None else jnp.maximum(at - self.left, 0)
+        low = xp.zeros_like(at) if self.left is None else xp.maximum(at - self.left, 0)
         high = (
-            jnp.full_like(at, keys)
-            if self.right is None
-            else jnp.clip(at + self.right + 1, 0, keys)
+            xp.full_like(at, keys) if self.right is None else xp.clip(at + self.right + 1, 0, keys)
         )
         if self.key_lengths is not None:
-            high = jnp.minimum(high, self.key_lengths[:, None])
+            high = xp.minimum(high, self.key_lengths[:, None])
         if self.query_lengths is not None:
-            high = jnp.where(rows < self.query_lengths[:, None], high, 0)
-        return jnp.where(low < high, low, keys), jnp.where(low < high, high, 0)
+            high = xp.where(rows < self.query_lengths[:, None], high, 0)
+        return xp.where(low < high, low, keys), xp.where(low < high, high, 0)
 
     def from_page(self, first: jax.Array, pages: PageTable) -> "Visibility":
         """The same for keys in `pages`, which leave out each row's pages before its `first`."""

@@ -50,6 +50,13 @@ class Softmax(NamedTuple):
         weighted = self.weighted * decay[..., None] + weigh(weights)
         return Softmax(top, self.total * decay + weights.sum(axis=3), weighted)
 
+    def merge(self, other: "Softmax") -> "Softmax":
+        """The softmax over the keys of both."""
+        top = jnp.maximum(self.top, other.top)
+        own, others = jnp.exp(self.top - top), jnp.exp(other.top - top)
+        weighted = self.weighted * own[..., None] + other.weighted * others[..., None]
+        return Softmax(top, self.total * own + other.total * others, weighted)
+
     def finish(self, dtype: np.dtype) -> Solution:
         out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
         return Solution(out.swapaxes(1, 2).astype(dtype), self.top + jnp.log(self.total))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import mxfp
-from examples.benchmarks import attention_jobs, experts, models, peers, table
+from examples.benchmarks import attention_jobs, decoding, experts, models, peers, table
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Entrant, Job, run_jobs
 
@@ -74,6 +74,7 @@ JOBS = {
         experts.decoding, experts.GPT_OSS._replace(rows=4), ("mxfp4",)
     ),
     **attention_jobs.JOBS,
+    **decoding.JOBS,
 }
 
 

@@ -23,15 +23,24 @@ from examples.benchmarks import torch_peers
 ROUNDS = 3
 # A card under load lowers its clock to stay within its power limit, and takes a while to settle.
 WARM_SECONDS, TIMED_SECONDS = 0.25, 0.35
+CARRIED_STEPS = 128
 
 
 class Entrant(NamedTuple):
-    """One way to do a job. `prepare` turns the job's inputs into its arguments, untimed."""
+    """One way to do a job. `prepare` turns the job's inputs into its arguments, untimed.
+
+    Attributes:
+      carries: it takes a donated state last, and returns the next one after its result. The state
+        starts afresh every `CARRIED_STEPS`.
+      waits: the host reads each result before it starts the next step.
+    """
 
     fn: Callable[..., Any]
     prepare: Callable[..., tuple[Any, ...]] = lambda *inputs: inputs
     compiler_options: dict[str, Any] | None = None
     is_comparable: bool = True  # Its result should be near the job's `exact` one.
+    carries: bool = False
+    waits: bool = False
 
 
 class Job(NamedTuple):
@@ -62,8 +71,24 @@ def _compile(make_job: Callable[[], Job], name: str) -> tuple[Any, float]:
     entrant = job.entrants[name]
     arguments = jax.eval_shape(lambda: entrant.prepare(*job.inputs()))
     start = time.perf_counter()
-    compiled = jax.jit(entrant.fn).lower(*arguments).compile(entrant.compiler_options)
+    jitted = jax.jit(entrant.fn, donate_argnums=[len(arguments) - 1] * entrant.carries)
+    compiled = jitted.lower(*arguments).compile(entrant.compiler_options)
     return serialize_executable.serialize(compiled), time.perf_counter() - start
+
+
+def _stepper(entrant: Entrant, compiled: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    if not entrant.carries:
+        return functools.partial(compiled, *arguments)
+
+    def results() -> Iterator[Any]:
+        copy = jax.jit(functools.partial(jax.tree.map, jnp.copy))
+        while True:
+            state = copy(arguments[-1])
+            for _ in range(CARRIED_STEPS):
+                result, state = compiled(*arguments[:-1], state)
+                yield jax.device_get(result) if entrant.waits else result
+
+    return results().__next__
 
 
 @jax.jit
@@ -106,16 +131,17 @@ def _measure(job: Job, compilations: Mapping[str, tuple[Any, float]]) -> dict[st
         compiled = serialize_executable.deserialize_and_load(
             *serialized, execution_devices=jax.devices()[:1]
         )
-        steps.append(step := functools.partial(compiled, *entrant.prepare(*inputs)))
-        expected = step() if expected is None else expected
-        error = float(_error(step(), expected)) if entrant.is_comparable else math.nan
+        steps.append(_stepper(entrant, compiled, entrant.prepare(*inputs)))
+        first = steps[-1]()
+        expected = first if expected is None else expected
+        error = float(_error(first, expected)) if entrant.is_comparable else math.nan
         if error > job.tolerance:
             raise AssertionError(f"{name} is off by {error:.2g}, more than {job.tolerance:.2g}.")
         memory = compiled.memory_analysis()
         given = memory.argument_size_in_bytes + memory.output_size_in_bytes
         peak = given - memory.alias_size_in_bytes + memory.temp_size_in_bytes
         results[name] = Result(0, error, memory.temp_size_in_bytes, peak, seconds)
-    del expected
+    del expected, first
     for name, make_step in job.torch_steps.items() if torch_peers.can_run() else ():
         steps.append(make_step(*inputs))
         steps[-1]()

@@ -31,12 +31,14 @@ class Extras(NamedTuple):
     Attributes:
       produced: for each operand, what its kernel makes it from.
       ready: lhs for each of its uses, if it has been quantized for another dot.
+      product: the result, if it has been computed with other dots'.
     """
 
     key: jax.Array | None
     group_sizes: jax.Array | None
     produced: tuple[Produced | None, ...] = (None, None)
     ready: list[Residual] | None = None
+    product: jax.Array | None = None
 
     def operands(self, *given: Tensor) -> list[Any]:
         return [x if made is None else made for x, made in zip(given, self.produced, strict=True)]
@@ -90,7 +92,7 @@ def forward_operands(
     JAX keeps one residual tree for a trace, whichever operands it is later differentiated in. So
     both are saved, and what no gradient uses is dropped later.
     """
-    (key, sizes, _, ready), now, saved = extras, [], list[Any]()
+    (key, sizes, _, ready, _), now, saved = extras, [], list[Any]()
     operands = extras.operands(lhs, rhs)
     values = _entropy(dot, operands, sizes)
     for side, (name, x) in enumerate(zip(("lhs", "rhs"), operands, strict=True)):
@@ -113,10 +115,15 @@ def forward_operands(
     return now, saved
 
 
+def _multiply(dot: Dot, operands: list[Residual], extras: Extras) -> jax.Array:
+    if extras.product is not None:
+        return extras.product
+    return dot.forward.multiply(operands[0], operands[1], extras.group_sizes)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(dot: Dot, lhs: Tensor, rhs: Tensor, extras: Extras) -> jax.Array:
-    (left, right), _ = forward_operands(dot, lhs, rhs, extras)
-    return dot.forward.multiply(left, right, extras.group_sizes)
+    return _multiply(dot, forward_operands(dot, lhs, rhs, extras)[0], extras)
 
 
 def _forward_rule(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
@@ -128,8 +135,8 @@ def _forward_rule(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
                 "asked for. Keep it out of grad's arguments, or pass the float array to train it."
             )
     lhs, rhs, extras = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    (left, right), saved = forward_operands(dot, lhs, rhs, extras, save=True)
-    product = dot.forward.multiply(left, right, extras.group_sizes)
+    operands, saved = forward_operands(dot, lhs, rhs, extras, save=True)
+    product = _multiply(dot, operands, extras)
     if dot.forward.gemm.route.choice().backend.opaque:
         product = remat.once(product)
     product = remat.as_a_dot(product, len(dot.out_axes.batch))
@@ -167,6 +174,7 @@ def quantized_product(
     key: jax.Array | None,
     sizes: jax.Array | None,
     ready: list[Residual] | None = None,
+    product: jax.Array | None = None,
 ) -> jax.Array:
     """The product of a dot, or with group `sizes`, of a ragged dot."""
     values, arrays = [value_of(lhs), value_of(rhs)], (lhs, rhs, key, sizes)
@@ -178,4 +186,4 @@ def quantized_product(
         (values[1],) = rhs.inputs
     # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
     lhs, rhs = _compat.vary_like(values, arrays)
-    return _product(dot, lhs, rhs, Extras(key, sizes, lax.stop_gradient(fused), ready))
+    return _product(dot, lhs, rhs, Extras(key, sizes, lax.stop_gradient(fused), ready, product))

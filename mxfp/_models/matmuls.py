@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from mxfp._dot.axes import Axes, as_tuples, parse_dimension_numbers, ragged_axes
 from mxfp._dot.dot import check_options
 from mxfp._dot.gradient import quantized_product
-from mxfp._dot.plan import Dot
+from mxfp._dot.plan import Dot, Options
 from mxfp._dot.ragged import axis_numbers, check_sizes, why_unsupported
 from mxfp._dot.recipes import Recipe
 from mxfp._models.offers import NO_OFFERS, Offer
@@ -152,6 +152,29 @@ def in_roles(
     return x, weight, parse_dimension_numbers(numbers, x.shape, weight.shape)
 
 
+def as_stored(matmul: Matmul, lhs: Any, rhs: Any) -> tuple[Any, Any, Any]:
+    """Operands and dimension numbers. If the model has transposed rhs, that is undone.
+
+    XLA cancels the two transposes, and kernels read the weight as it is stored.
+    """
+    numbers = dimension_numbers(matmul)
+    if not is_turned(matmul):
+        return lhs, rhs, numbers
+    return lhs, rhs.mT, tuple((left, tuple(1 - i for i in right)) for left, right in numbers)
+
+
+def is_turned(matmul: Matmul) -> bool:
+    return matmul.transposed and len(dimension_numbers(matmul)[0][1]) == 1
+
+
+def options_of(matmul: Matmul, recipe: Recipe | None, settings: Settings, numbers: Any) -> Options:
+    params, dtype = matmul.eqn.params, matmul.eqn.outvars[0].aval.dtype
+    choices = params["precision"], dtype, params["out_sharding"], recipe
+    options = check_options(None, *choices, settings.backend, settings.device)
+    numbers = numbers if is_ragged(matmul) else as_tuples(numbers)
+    return options._replace(dimension_numbers=numbers, ragged=is_ragged(matmul))
+
+
 def multiply(
     matmul: Matmul,
     recipe: Recipe | None,
@@ -165,17 +188,14 @@ def multiply(
     side, bits, operands = matmul.weight_side, matmul.weight.mantissa_bits, list(operands)
     if bits and not isinstance(operands[side], QTensor):  # It must round as it does when packed.
         operands[side] = keep_cast(operands[side], bits)
-    for i, (produced, _) in enumerate(offers):
-        if produced and produced.value is operands[i]:
-            operands[i] = produced
+    for i, offer in enumerate(offers):
+        if offer.produced and offer.produced.value is operands[i]:
+            operands[i] = offer.produced
 
     def dot(
         lhs: Any, rhs: Any, numbers: Any, out_sharding: Any = params["out_sharding"]
     ) -> jax.Array:
-        choices = params["precision"], result.dtype, out_sharding, recipe
-        options = check_options(None, *choices, settings.backend, settings.device)
-        numbers = numbers if is_ragged(matmul) else as_tuples(numbers)
-        options = options._replace(dimension_numbers=numbers, ragged=is_ragged(matmul))
+        options = options_of(matmul, recipe, settings, numbers)._replace(out_sharding=out_sharding)
         shared = offers[1 - side].shared
         lhs, rhs = (
             x if isinstance(x, Produced) else as_operand("an operand", x) for x in (lhs, rhs)
@@ -184,21 +204,18 @@ def multiply(
             plans.append(Dot.of(options, lhs, rhs))
         sizes = operands[2].astype(jnp.int32) if options.ragged else None
         ready = shared and plans is None and shared.quantized_for(Dot.of(options, lhs, rhs), lhs)
-        return quantized_product(options, lhs, rhs, settings.key, sizes, ready or None)
+        return quantized_product(
+            options, lhs, rhs, settings.key, sizes, ready or None, offers[1].product
+        )
 
     if is_ragged(matmul):
         (lhs, rhs, sizes), numbers = operands, _ragged_numbers(matmul)
         check_sizes(value_of(lhs), value_of(rhs), sizes, numbers)
-        if matmul.transposed and numbers[2] == 0:  # As below.
+        if matmul.transposed and numbers[2] == 0:  # As in `as_stored`.
             rhs, numbers = rhs.mT, (numbers[0], 3 - numbers[1], 0)
         return dot(lhs, rhs, numbers)
     if matmul.weight_side == 1:
-        lhs, rhs, numbers = weight_last(matmul, operands[0], operands[1])
-        if matmul.transposed and len(numbers[0][1]) == 1:
-            # XLA cancels the two transposes, and kernels read the weight as it is stored.
-            rhs = rhs.mT
-            numbers = tuple((left, tuple(1 - i for i in right)) for left, right in numbers)
-        return dot(lhs, rhs, numbers)
+        return dot(*as_stored(matmul, operands[0], operands[1]))
     (contracted, _), (batch, _) = dimension_numbers(matmul)
     split = matmul.eqn.invars[0].aval.ndim - len(contracted)
     order = [*range(len(batch)), *range(split, result.ndim), *range(len(batch), split)]

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 
 from mxfp._dot.sharing import SharedInput
@@ -14,10 +15,15 @@ from mxfp._numerics.producers import Produced
 
 
 class Offer(NamedTuple):
-    """How a kernel could make an operand itself, and the quantized forms that dots share."""
+    """How a kernel could make an operand itself, and the quantized forms that dots share.
+
+    Attributes:
+      product: of an rhs, the dot's whole result, which a merged launch has given.
+    """
 
     produced: Produced | None = None
     shared: SharedInput | None = None
+    product: jax.Array | None = None
 
 
 NO_OFFERS = (Offer(), Offer())

@@ -19,6 +19,7 @@ from jax.extend import core, source_info_util
 from mxfp._dot.remat import SavingAmax
 from mxfp._models import caching, matmuls, recomputing, scopes, views
 from mxfp._models.equations import bind
+from mxfp._models.merging import Layer, Merger
 from mxfp._models.offers import NO_OFFERS, Offer, Offers
 from mxfp._models.provenance import Found, Matmul, Program, is_rewritable, matmuls_in, scan_counts
 from mxfp._models.replacing import is_wanted, note, replace
@@ -34,14 +35,16 @@ class Context(NamedTuple):
 
     Attributes:
       steps: the run of steps that is being traced. A scan is cut where a layer's recipe changes.
-      counters: the present step, which only a tap is told.
+      counters: the present step, if a tap or a packed weight needs it.
       recomputes: the innermost scan saves no elementwise value unless it is named.
+      layer: where the innermost scan's packed weights come from.
     """
 
     settings: Settings
     steps: tuple[range, ...] = ()
     counters: tuple[jax.Array | None, ...] = ()
     recomputes: bool = False
+    layer: Layer | None = None
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -63,14 +66,18 @@ def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[An
     recomputes = not is_watched and recomputing.can_recompute(body)
 
     def step(run: range, carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
-        inner = Context(settings, (*context.steps, run), (*context.counters, inputs[1]), recomputes)
-        results = evaluate(body, inner, *consts, *carry, *inputs[0])
+        (slices, counter), steps = inputs, (*context.steps, run)
+        pairs = [(x, stack) for x, stack in zip(slices, xs, strict=True) if views.is_packed(x)]
+        layer = Layer(counter, pairs) if pairs else None
+        inner = Context(settings, steps, (*context.counters, counter), recomputes, layer)
+        results = evaluate(body, inner, *consts, *carry, *slices)
         return as_floats(results[:carry_count]), results[carry_count:]
 
     def scan(run: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
         cut = functools.partial(lax.slice_in_dim, start_index=run.start, limit_index=run.stop)
         part = xs if len(run) == params["length"] else jax.tree.map(cut, xs)
-        counter = jnp.arange(run.start, run.stop) if settings.tap else None
+        is_counted = settings.tap or any(map(views.is_packed, xs))
+        counter = jnp.arange(run.start, run.stop, dtype=jnp.int32) if is_counted else None
         options = {"length": len(run), "reverse": params["reverse"], "unroll": params["unroll"]}
         layer = functools.partial(step, run)
         return lax.scan(
@@ -161,7 +168,7 @@ def _apply(
     operands: list[Any],
     offers: Sequence[Offer],
 ) -> Sequence[Any]:
-    (settings, steps, counters, _), observer = context, scopes.current_observer()
+    (settings, steps, counters, *_), observer = context, scopes.current_observer()
     is_packed = any(map(views.is_packed, operands))
     if found is None:
         return (is_packed and views.apply(eqn, operands)) or bind(eqn, as_floats(operands))
@@ -188,9 +195,10 @@ def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)
     )
-    offers = Offers(program)
+    offers, merger = Offers(program), Merger(program, *context[:2], context.layer)
     kept = recomputing.worth_keeping(program) if context.recomputes else set()
     readers = list(map(offers.needed_for, [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]))
+    readers = [[*atoms, *merger.needed_for(i)] for i, atoms in enumerate(readers)]
     last_use = {v: i for i, atoms in enumerate(readers) for v in atoms}
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -204,6 +212,8 @@ def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
         ):
             found = program.found.get(index)
             offered = offers.of(found, values) if isinstance(found, Matmul) else NO_OFFERS
+            if (product := merger.product(index, values)) is not None:
+                offered = offered[0], offered[1]._replace(product=product)
             results = _apply(eqn, found, context, read(eqn.invars), offered)
         for v, x in zip(eqn.outvars, results, strict=True):
             values[v] = checkpoint_name(x, recomputing.KEPT) if v in kept else x

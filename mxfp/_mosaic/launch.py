@@ -24,12 +24,16 @@ def launch(
     grid: tuple[int, ...],
     approx_math: bool = False,
     reduces_across_warps: bool = True,
+    in_place: int = 0,
     **options: Any,
 ) -> list[jax.Array]:
     """Runs `body(index, *input_refs, *output_refs, **scratch)` for each index of `grid`.
 
     CUDA allows only 65535 blocks along a grid's second and third axes. So all of `grid`, and every
     axis that `vmap` adds, is flattened onto the first. `options` go to `plgpu.kernel`.
+
+    Args:
+      in_place: `body` writes to so many of the first inputs, which follow the outputs as results.
     """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -38,7 +42,7 @@ def launch(
         # Our kernels order their shared memory with explicit barriers.
         unsafe_no_auto_barriers=True,
     )
-    results = _launch(body, inputs, outputs, grid, options | {"compiler_params": params})
+    results = _launch(body, inputs, outputs, grid, in_place, options | {"compiler_params": params})
     return _compat.vary_like(results, inputs)
 
 
@@ -60,36 +64,47 @@ def _launch(
     inputs: Sequence[jax.Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
     grid: tuple[int, ...],
+    in_place: int,
     options: dict[str, Any],
 ) -> list[jax.Array]:
     blocks = math.prod(grid)
     if not blocks:
-        return [jnp.zeros(out.shape, out.dtype) for out in outputs]
+        return [jnp.zeros(out.shape, out.dtype) for out in outputs] + list(inputs[:in_place])
     check_count(blocks * math.prod(options.get("cluster", ())), f"thread blocks in the grid {grid}")
     for shape in [x.shape for x in inputs] + [out.shape for out in outputs]:
         check_count(max(shape, default=1), f"entries along an axis of {shape}")
 
-    def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:
-        _name_module(options.get("kernel_name", "mxfp"), outputs[0].shape)
-        body(unravel(lax.axis_index("block"), grid), *refs, **scratch)
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        written = [jax.new_ref(x) for x in inputs[:in_place]]
 
-    @jax.custom_batching.custom_vmap
-    def call(*inputs: jax.Array) -> list[jax.Array]:
+        def on_flat_grid(*refs: Ref, **scratch: Ref) -> None:
+            _name_module(options.get("kernel_name", "mxfp"), outputs[0].shape)
+            body(unravel(lax.axis_index("block"), grid), *written, *refs, **scratch)
+
         kernel = plgpu.kernel(
             on_flat_grid, out_type=tuple(outputs), grid=(blocks,), grid_names=("block",), **options
         )
+        return [*kernel(*inputs[in_place:]), *map(jax.freeze, written)]
+
+    @jax.custom_batching.custom_vmap
+    def call(*inputs: jax.Array) -> list[jax.Array]:
         with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
-            return list(call_compiling(kernel, inputs))
+            return list(call_compiling(run, inputs))
 
     @call.def_vmap
     def mapped(size: int, is_mapped: list[bool], *inputs: jax.Array) -> tuple[Any, list[bool]]:
-        all_mapped = [True] * len(outputs)
+        inputs = tuple(
+            lax.broadcast(x, (size,)) if i < in_place and not is_mapped[i] else x
+            for i, x in enumerate(inputs)
+        )
+        is_mapped = [True] * in_place + is_mapped[in_place:] + [True] * len(outputs)
 
         def on_example(index: Index, *refs: Ref, **scratch: Ref) -> None:
-            flagged = zip(refs, is_mapped + all_mapped, strict=True)
+            flagged = zip(refs, is_mapped, strict=True)
             body(index[1:], *(ref.at[index[0]] if m else ref for ref, m in flagged), **scratch)
 
         stacked = [jax.ShapeDtypeStruct((size, *out.shape), out.dtype) for out in outputs]
-        return _launch(on_example, inputs, stacked, (size, *grid), options), all_mapped
+        results = _launch(on_example, inputs, stacked, (size, *grid), in_place, options)
+        return results, [True] * len(results)
 
     return call(*inputs)

@@ -232,8 +232,8 @@ def tensor_core_product(
     return emit(a, b, starts, own, next)
 
 
-def await_product(total: jax.Array) -> jax.Array:
-    """The result of a `pending` product, once it is there."""
+def await_product(total: jax.Array, later: int = 0) -> jax.Array:
+    """The result of a `pending` product, once it is there. So many `later` ones may run on."""
     if _compat.interpreting_kernels():
         return total
     layout = plgpu.Layout.WGMMA
@@ -244,7 +244,7 @@ def await_product(total: jax.Array) -> jax.Array:
     def emit(_: Any, total: Any) -> Any:
         values = scalars_of(total)
         return _accumulator_from(
-            "wgmma.wait_group.sync.aligned 0;", total.shape, values, len(values)
+            f"wgmma.wait_group.sync.aligned {later};", total.shape, values, len(values)
         )
 
     return emit(total)

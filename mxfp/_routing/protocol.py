@@ -16,6 +16,8 @@ class Method(NamedTuple):
       prepared: it wants float operands quantized by its back end's `prepare`.
       gain: what makes it faster than bf16, if anything: narrow "arithmetic", or the "bandwidth"
         that a packed weight saves.
+      run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
+        takes lhs, those, the result's dtype, the target, and the layer if the weights are stacks.
     """
 
     description: str
@@ -23,6 +25,7 @@ class Method(NamedTuple):
     folds: bool = False
     prepared: bool = False
     gain: Literal["arithmetic", "bandwidth"] | None = None
+    run_merged: Callable[..., Any] | None = None
 
 
 def _no_reason(problem: Any, target: Target) -> None:

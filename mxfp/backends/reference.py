@@ -49,6 +49,8 @@ def fuses_best(problem: Problem) -> str | None:
     # XLA decodes fp4 slowly, and float tokens spare the kernel a quantizing pass.
     favours_kernel = element_of(weight.format).bits == 4 and not problem.lhs.format
     is_small = weight.size <= (2**21 if favours_kernel else 2**22)
+    # Llama's k and v have this size. XLA fuses the two, and then writes out their float32 terms.
+    is_small &= bool(problem.lhs.format) or weight.size < 2**22
     return "XLA fuses one token's dot with decoding a small weight" if is_small else None
 
 

@@ -177,7 +177,7 @@ def test_bad_input(options, error, words):
 
 @hardware.needs_kernels
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])
-def test_a_trace_for_hopper_saves_only_fp8_and_still_runs_on_a_cpu(format, rng):
+def test_a_trace_for_hopper_saves_only_its_operands_and_still_runs_on_a_cpu(format, rng):
     operands = jax.device_put(rng.normal(size=(3, 1, 40, 2, 64)).astype("f"), jax.devices("cpu")[0])
 
     def pull_back(device, operands):
@@ -186,7 +186,7 @@ def test_a_trace_for_hopper_saves_only_fp8_and_still_runs_on_a_cpu(format, rng):
 
     saved = jax.tree.leaves(jax.eval_shape(functools.partial(pull_back, hardware.H100), operands))
     large = sorted(str(x.dtype) for x in saved if x.shape == operands.shape[1:])
-    assert large == ["float32", "uint8", "uint8", "uint8"]  # The result, and q, k and v.
+    assert large == ["float32"] * 4  # The result, and q, k and v, which the kernels round.
     gradients = jax.jit(lambda device, x: pull_back(device, x)(x[0]), static_argnums=0)
     np.testing.assert_array_equal(gradients(hardware.H100, operands), gradients("cpu", operands))
 

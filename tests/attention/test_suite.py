@@ -29,10 +29,12 @@ DATA = pathlib.Path(__file__).parents[1] / "data"
 
 def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
     """The table of docs/attention.md. The other back ends take everything."""
-    if bias_and_mask or {"bias", "mask"} & options.keys() or options.get("block_size", 128) % 128:
-        return False
     if isinstance(k, KVPages):
         return k.page_size % 8 == 0
+    if bias_and_mask or {"bias", "mask"} & options.keys() or options.get("block_size", 128) % 128:
+        return False
+    if {"center", "sinks"} <= options.keys():
+        return False
     if isinstance(k, KVCache):
         is_narrow = k.format or k.stored_keys.dtype == q.dtype == jnp.bfloat16
         return is_narrow and k.values is not None and {q.shape[-1], k.value_dim} <= {64, 128}

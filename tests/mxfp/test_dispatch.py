@@ -267,6 +267,7 @@ def test_mxfp4_folds_exactly_while_its_scales_span_fourteen_binades(span, is_exa
         ((1, 576, 7168), "mxfp8", "mxfp4", "reference"),
         ((4, 576, 7168), None, "mxfp4", "hopper"),
         ((1, 4096, 4096), None, "mxfp8", "hopper"),
+        ((1, 1024, 4096), None, "fp8", "hopper"),
         ((1024, 4096, 4096), None, "mxfp4", "hopper"),
         ((4096, 4096, 4096), None, "mxfp4", "reference"),
         ((4096, 4096, 4096), None, "fp8", "hopper"),

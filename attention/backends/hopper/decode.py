@@ -32,11 +32,14 @@ _LOWEST = -1e30
 class _Queries(NamedTuple):
     """Sets of 16 queries: the arrays are [B, K, sets, ...], or one set's part of those."""
 
-    values: Any  # [16, H] bf16, ordered as `bf16x2.decode` orders a key.
-    scales: Any  # [16], times the softmax scale.
-    bounds: Any  # [16, 2]: the first key, and one past the last.
+    # int32 [16, H / 2 + 4], so that one launch makes it. A row has the query in bf16, ordered as
+    # `bf16x2.decode` orders a key. Then come its first key, one past its last, and its scale.
+    rows: Any
     tiles: Any  # The only tiles to read, and then -1; or None.
     count: Any  # [1]: how many of those there are.
+
+    def bound(self, row: int, side: int) -> jax.Array:
+        return self.rows[row, self.rows.shape[1] - 4 + side]
 
 
 def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
@@ -60,11 +63,9 @@ def _share(
     queries: _Queries, rows: int, splits: int, split: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """This block's first step, one past its last, and one past the last key that is seen."""
-    live = functools.reduce(jnp.maximum, (queries.bounds[i, 1] for i in range(rows)))
+    live = functools.reduce(jnp.maximum, (queries.bound(i, 1) for i in range(rows)))
     if queries.tiles is None:  # Padding has a high of 0, and other empty ranges start at the end.
-        lows = (
-            jnp.where(queries.bounds[i, 1] > 0, queries.bounds[i, 0], live) for i in range(rows)
-        )
+        lows = (jnp.where(queries.bound(i, 1) > 0, queries.bound(i, 0), live) for i in range(rows))
         first = lax.div(functools.reduce(jnp.minimum, lows), _KEYS)
         count = lax.div(live + _KEYS - 1, _KEYS) - first
     else:
@@ -76,10 +77,10 @@ def _share(
 def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, share: Any) -> Any:
     """The warp's softmax over this block's `share` of the tiles."""
     (warp, g, t), (begin, end, live) = registers.place(), share
-    rows = stack([g, g + 8])
-    q = load_queries(queries.values)
-    q_scales = registers.load(queries.scales, rows * 4, 4, jnp.float32)
-    bounds = registers.load(queries.bounds, rows * 8, 8, jnp.int32)
+    q, dim = load_queries(queries.rows, k.tokens.dim), k.tokens.dim
+    starts = stack([g, g + 8]) * (2 * dim + 16) + 2 * dim
+    bounds = registers.load(queries.rows, starts, 8, jnp.int32)
+    q_scales = registers.load(queries.rows, starts + 8, 4, jnp.float32)
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
 
     def start_of(step: jax.Array) -> jax.Array:
@@ -130,9 +131,9 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
 
 
 def _kernel(tree: Any, softcap: float | None, share: Index, *refs: Ref) -> None:
-    *inputs, sums, weighted_sums = refs
-    queries, k, v, pages = tree.unflatten(inputs)
-    splits, _, rows, dim = weighted_sums.shape[3:]
+    """A row of the result has the weighted sum of the values, the total, the top, and padding."""
+    (queries, k, v, pages), out = tree.unflatten(refs[:-1]), refs[-1]
+    (splits, _, rows, width), dim = out.shape[3:], v.dim
     (sequence, head), own, split = share[:2], share[:3], share[3]
     stored = (sequence if k.values.shape[0] > 1 else 0), head  # Sequences can share their pages.
     pages = jax.tree.map(lambda ref: ref.at[sequence], pages)
@@ -142,10 +143,11 @@ def _kernel(tree: Any, softcap: float | None, share: Index, *refs: Ref) -> None:
 
     warp, g, t = registers.place()
     row = stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
-    both = regroup(lambda *xs: np.stack(xs, -1), top, total)
-    registers.store(sums.at[share], jnp.where(spread(t, row) == 0, row * 8, -1), both)
+    starts, lane = row * (4 * width), spread(t, row)
+    both = regroup(lambda *xs: np.stack(xs, -1), total, top)
+    registers.store(out.at[share], jnp.where((lane == 0) & (row >= 0), starts + 4 * dim, -1), both)
     channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    registers.store(weighted_sums.at[share], row * (4 * dim) + spread(t, row) * dim, channels)
+    registers.store(out.at[share], starts + lane * dim, channels)
 
 
 def _in_sets(problem: Problem, x: jax.Array) -> jax.Array:
@@ -175,39 +177,36 @@ def _chosen_tiles(problem: Problem, sets: int) -> jax.Array | None:
 
 def _queries(problem: Problem) -> _Queries:
     q, visibility = problem.q.tile(np.dtype(jnp.bfloat16)), problem.visibility
-    values = in_decoded_order(q.values, problem.k)
-    bounds = jnp.stack(visibility.bounds(jnp.arange(problem.q.length), problem.key_count), axis=-1)
-    bounds = _in_sets(problem, jnp.broadcast_to(bounds[:, None], (*q.scales.shape, 2)))
-    scales = _in_sets(problem, q.scales * problem.scale)
-    tiles = _chosen_tiles(problem, scales.shape[2])
+    halves = in_decoded_order(q.values, problem.k).view(jnp.uint16).astype(jnp.int32)
+    bounds = visibility.bounds(jnp.arange(problem.q.length), problem.key_count)
+    scales = (q.scales * problem.scale).view(jnp.int32)
+    others = *(jnp.broadcast_to(x[:, None], scales.shape) for x in bounds), scales, scales
+    columns = halves[..., ::2] | halves[..., 1::2] << 16, *(x[..., None] for x in others)
+    rows = _in_sets(problem, jnp.concatenate([x.astype(jnp.int32) for x in columns], axis=3))
+    tiles = _chosen_tiles(problem, rows.shape[2])
     count = None if tiles is None else (tiles >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32)
-    return _Queries(_in_sets(problem, values), scales, bounds.astype(jnp.int32), tiles, count)
+    return _Queries(rows, tiles, count)
 
 
 def run(problem: Problem, target: Target) -> Solution:
     queries = _queries(problem)
-    sets = queries.scales.shape[:3]
+    sets = queries.rows.shape[:3]
     tiles = problem.key_count // _KEYS if queries.tiles is None else queries.tiles.shape[3]
     blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     splits = max(1, min(blocks // math.prod(sets), tiles))
     tokens = problem.q.length if queries.tiles is None else 1
     shape = (*sets, splits, _WARPS, min(_QUERIES, tokens * problem.group))
     inputs, tree = jax.tree.flatten((queries, problem.k, problem.v, problem.visibility.pages))
-    sums, weighted = launch(
+    (shares,) = launch(
         functools.partial(_kernel, tree, problem.softcap),
         inputs,
-        [jax.ShapeDtypeStruct((*shape, width), jnp.float32) for width in (2, problem.value_dim)],
+        [jax.ShapeDtypeStruct((*shape, problem.value_dim + 4), jnp.float32)],
         approx_math=True,
         grid=(*sets, splits),
         kernel_name="mxfp_decode",
     )
-    # Each is [B, N, T, shares, ...].
-    sums, weighted = (
-        _from_sets(problem, lax.collapse(x, 3, 5).swapaxes(3, 4)) for x in (sums, weighted)
-    )
-    tops, totals = sums[..., 0], sums[..., 1]
-    sinks = Softmax.start(problem, problem.q.length)
-    top = jnp.maximum(sinks.top, tops.max(axis=3))
-    decay = jnp.exp(tops - top[..., None])
-    total = sinks.total * jnp.exp(sinks.top - top) + (totals * decay).sum(axis=3)
-    return Softmax(top, total, (weighted * decay[..., None]).sum(axis=3)).finish(problem.out_dtype)
+    sums, tops = shares[..., :-3], shares[..., -3:-2]
+    top = tops.max(axis=(3, 4), keepdims=True)
+    sums = _from_sets(problem, (sums * jnp.exp(tops - top)).sum(axis=(3, 4)))
+    keys = Softmax(_from_sets(problem, top[:, :, :, 0, 0, :, 0]), sums[..., -1], sums[..., :-1])
+    return keys.merge(Softmax.start(problem, problem.q.length)).finish(problem.out_dtype)

@@ -7,6 +7,8 @@ Q K, while the others run their softmax.
 A value's scale must multiply its weight before that is rounded to fp8, so its log is added to
 the logit. Each tile's largest such product is rounded exactly, however large other tiles' are.
 Each P V starts a fresh sum, which is added into float32, as the tensor cores keep only 14 bits.
+They truncate the rest, so the weights are summed by them too, in a few channels that hold a
+constant. Rounding and truncation then cancel for values that are all alike.
 """
 
 import dataclasses
@@ -28,7 +30,7 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import COLUMNS, SLAB
 from mxfp._mosaic.transfers import load_window, store_swizzled, store_window
 from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
-from mxfp._mosaic.wgmma import Relay, tensor_core_product
+from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
 from mxfp._routing.devices import Target
@@ -47,6 +49,8 @@ from mxfp.attention.backends.protocol import Problem, Solution
 _HEADROOM = 8  # A tile's largest weight is 2^8, so that small ones stay within fp8's range.
 _DEPTH = 40  # A tile that lies over 2^40 below the largest weight so far is rounded against that.
 _LOWEST = -1e30
+# The fewest channels that the tensor cores take, and a constant that is truncated as values are.
+_SUMS, _CONSTANT = 8, 1.75
 _LOG2_E = math.log2(math.e)
 X = os.environ.get("X", "")
 
@@ -73,6 +77,24 @@ class _Block:
     rounded: Ref | None  # Each slab's queries, if they came as floats.
     buffers: Ref
 
+    @property
+    def sums_weights(self) -> bool:
+        """The values end with constant channels."""
+        return self.memory.v.dtype == E4M3
+
+    @property
+    def channels(self) -> int:
+        return self.values.buffers.v.shape[2] - _SUMS * self.sums_weights
+
+
+def _fill_constants(block: _Block) -> None:
+    """A store takes a slab. The values then overwrite all but its last rows."""
+    constants = (warpgroups.zeros(KEYS) + _CONSTANT).astype(E4M3)
+    for slot in range(block.values.ring.stages):
+        rows = pl.ds(block.channels + _SUMS - SLAB, SLAB)
+        store_swizzled(block.values.buffers.v.at[slot, 0, rows], constants)
+    plgpu.commit_smem()
+
 
 def _copy_run(block: _Block, run: Run) -> None:
     memory, place = block.memory, (run.batch, run.kv_head)
@@ -90,8 +112,8 @@ def _copy_run(block: _Block, run: Run) -> None:
         stage = block.values.stage(slot)
         ring.fill(slot, memory.terms.at[*place, tile], stage.terms)
         run.mask.fill(functools.partial(ring.fill, slot), tile, stage.mask)
-        rows = *place, pl.ds(run.zero, stage.v.shape[1])
-        fill_panels(ring, slot, memory.v, rows, tile * KEYS, stage.v)
+        rows = *place, pl.ds(run.zero, block.channels)
+        fill_panels(ring, slot, memory.v, rows, tile * KEYS, stage.v.at[:, : block.channels])
 
 
 def _take_queries(block: _Block, run: Run) -> tuple[Ref, jax.Array]:
@@ -122,51 +144,50 @@ class _Softmax(NamedTuple):
 
     scores: jax.Array
     peak: jax.Array  # The highest `level` so far.
-    total: jax.Array  # Of the weights, over 2^peak.
+    total: jax.Array  # Of the weights, over 2^peak, in 8 parts.
     level: jax.Array  # What the last tile's weights were rounded against.
     weighted: list[jax.Array]  # The sum of the values by their weights, over 2^level.
 
 
-def _weights(
+def _each(terms: Ref, term: Term) -> jax.Array:
+    return spread(load_vector(terms.at[term.value], 1), 1)
+
+
+def _first(terms: Ref, term: Term) -> jax.Array:
+    return terms[term.value, 0]
+
+
+def _exponents(
     block: _Block, terms: Ref, q_scales: jax.Array, seen: jax.Array | None, state: _Softmax
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A tile's weights times their values' scales, their level, and the plain weights' sum.
+) -> tuple[jax.Array, jax.Array]:
+    """The logs of a tile's weights times their values' scales, less a level, and that level.
 
     Without `seen`, the whole tile is seen, and its keys share their terms.
     """
-
-    def each(term: Term) -> jax.Array:
-        return spread(load_vector(terms.at[term.value], 1), 1)
-
-    def first(term: Term) -> jax.Array:
-        return terms[term.value, 0]
-
-    dtype = block.memory.k.dtype
     if seen is None:
-        scores, scales = state.scores, q_scales * first(Term.KEY_SCALE)
+        scores, scales = state.scores, q_scales * _first(terms, Term.KEY_SCALE)
     else:
-        scores, scales = state.scores * each(Term.KEY_SCALE), q_scales
+        scores, scales = state.scores * _each(terms, Term.KEY_SCALE), q_scales
     if block.softcap:
         scores = jnp.tanh(scores * spread(scales, 0))
         scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * _LOG2_E, jnp.float32), BY_ROW)
     if seen is None:
-        shift = first(Term.LOG_VALUE_SCALE)
+        shift = _first(terms, Term.LOG_VALUE_SCALE)
         level = jnp.maximum(state.peak - _DEPTH, scores.max(axis=1) * scales + (shift - _HEADROOM))
-        weights = jnp.exp2(scores * spread(scales, 0) + spread(shift - level, 0))
-        rounded = weights.astype(dtype)
-        # Summed as they were rounded, they leave no error in values that are all alike.
-        total = (rounded.astype(jnp.float16) if dtype == E4M3 and "u" not in X else weights).sum(
-            axis=1
-        )
-        return rounded, level, total.astype(jnp.float32) * first(Term.INVERSE_VALUE_SCALE)
-    logits = jnp.where(seen, scores * spread(scales, 0) + each(Term.LOG_VALUE_SCALE), -jnp.inf)
+        return scores * spread(scales, 0) + spread(shift - level, 0), level
+    logits = scores * spread(scales, 0) + _each(terms, Term.LOG_VALUE_SCALE)
+    logits = jnp.where(seen, logits, -jnp.inf)
     level = jnp.maximum(state.peak - _DEPTH, logits.max(axis=1) - _HEADROOM)
-    weights = jnp.exp2(logits - spread(level, 0))
-    return weights.astype(dtype), level, (weights * each(Term.INVERSE_VALUE_SCALE)).sum(axis=1)
+    return logits - spread(level, 0), level
+
+
+def _partial_sums(x: jax.Array) -> jax.Array:
+    """Of each row, in 8 parts, which takes no exchange between threads."""
+    return functools.reduce(jnp.add, (x[:, i : i + _SUMS] for i in range(0, KEYS, _SUMS)))
 
 
 def _store(block: _Block, run: Run, state: _Softmax) -> None:
-    peak, total, rows = state.peak, state.total, pl.ds(run.slab * SLAB, SLAB)
+    peak, total, rows = state.peak, state.total.sum(axis=1), pl.ds(run.slab * SLAB, SLAB)
     if block.sinks is not None:
         sink = block.sinks[run.head] * _LOG2_E
         peak = jnp.maximum(peak, sink)
@@ -184,7 +205,7 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     steps = run.slab_steps()
     q, q_scales = _take_queries(block, run)
     q_scales *= block.scale / block.softcap if block.softcap else block.scale * _LOG2_E
-    channels = block.values.buffers.v.shape[2]
+    channels = block.channels
     parts = [pl.ds(i, min(COLUMNS, channels - i)) for i in range(0, channels, COLUMNS)]
 
     def sit_out(step: jax.Array) -> None:
@@ -193,10 +214,8 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
             stream.release(run.turn_of(step))
         relay.sit_out()
 
-    def scores_of(k: Ref, turn: jax.Array, first: bool = False) -> jax.Array:
+    def scores_of(k: Ref, turn: jax.Array) -> jax.Array:
         depth, give = block.memory.q.shape[3], Relay(None, relay.next)
-        if "g" in X and not first:
-            give = None
         scores = tensor_core_product(q, k, depth=depth, relay=give, after_adds=True)
         block.keys.release(turn)
         return scores
@@ -206,19 +225,62 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     ) -> _Softmax:
         stage = block.values.stage(block.values.ring.slot(turn))
         seen = None if is_plain else run.mask.sees(run.slab, stage.mask)
-        weights, level, total = _weights(block, stage.terms, q_scales, seen, state)
-        peak, decay = jnp.maximum(state.peak, level), jnp.exp2(state.level - level)
-        total = state.total * jnp.exp2(state.peak - peak) + total * jnp.exp2(level - peak)
-        weighted = []
         next_keys = None if is_last else block.keys.wait(turn + 1)
-        for part, before in zip(parts, state.weighted, strict=True):
-            gives = (is_last or "g" in X) and part is parts[-1]
-            baton = Relay(relay.own if part is parts[0] else None, relay.next if gives else None)
-            product = tensor_core_product(
-                weights, stage.v.at[:, part], relay=baton, after_adds=True
+        exponents, level = _exponents(block, stage.terms, q_scales, seen, state)
+        early, over = "e" in X, "o" in X and not is_last
+        scores = state.scores
+        if early and is_last:
+            relay.take()
+        elif early:
+            scores = tensor_core_product(
+                q,
+                next_keys,
+                depth=block.memory.q.shape[3],
+                relay=Relay(relay.own, None),
+                after_adds=True,
+                pending=True,
             )
-            weighted.append(before * spread(decay, 0, product.shape[1]) + product)
-        scores = state.scores if next_keys is None else scores_of(next_keys, turn + 1)
+        weights = jnp.exp2(exponents)
+        peak, decay = jnp.maximum(state.peak, level), jnp.exp2(state.level - level)
+        factor, sums = jnp.exp2(level - peak), None
+        if is_plain:
+            factor *= _first(stage.terms, Term.INVERSE_VALUE_SCALE)
+        if not is_plain:
+            sums = _partial_sums(weights * _each(stage.terms, Term.INVERSE_VALUE_SCALE))
+        elif not block.sums_weights:
+            sums = _partial_sums(weights)
+        weights, weighted = weights.astype(stage.v.dtype), []
+        for part, before in zip(parts, state.weighted, strict=True):
+            is_final = part is parts[-1]
+            gives = (is_last or early) and is_final
+            baton = Relay(
+                relay.own if part is parts[0] and not early else None, relay.next if gives else None
+            )
+            rows = pl.ds(part.start, part.size + _SUMS * (is_final and sums is None))
+            product = tensor_core_product(
+                weights, stage.v.at[:, rows], relay=baton, after_adds=True, pending=over
+            )
+            if over:
+                scores = tensor_core_product(
+                    q,
+                    next_keys,
+                    depth=block.memory.q.shape[3],
+                    relay=Relay(None, relay.next),
+                    pending=True,
+                )
+                product = await_product(product, 1)
+            if rows.size > part.size:
+                sums, factor = product[:, part.size :], factor * (1 / (_SUMS * _CONSTANT))
+            weighted.append(before * spread(decay, 0, part.size) + product[:, : part.size])
+        total = state.total * spread(jnp.exp2(state.peak - peak), 0, _SUMS)
+        total += sums * spread(factor, 0, _SUMS)
+        if is_last:
+            pass
+        elif early or over:
+            scores = await_product(scores)
+            block.keys.release(turn + 1)
+        else:
+            scores = scores_of(next_keys, turn + 1)
         block.values.release(turn)
         return _Softmax(scores, peak, total, level, weighted)
 
@@ -239,20 +301,16 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     first_keys = block.keys.wait(turn)
     relay.take()
     weighted = [warpgroups.zeros(part.size) for part in parts]
-    state = _Softmax(
-        scores_of(first_keys, turn, True), zeros + _LOWEST, zeros, zeros + _LOWEST, weighted
-    )
+    lowest, total = zeros + _LOWEST, warpgroups.zeros(_SUMS)
+    state = _Softmax(scores_of(first_keys, turn), lowest, total, lowest, weighted)
     state = lax.fori_loop(steps.first, steps.end - 1, add_either, state)
     if block.rounded is None:
         block.queries.release(0)
     turn = run.turn_of(steps.end - 1)
     block.values.wait(turn)
     state = add_tile(turn, state, is_last=True)
-    if "s" in X:
-        _store(block, run, state)
     pl.loop(steps.end, run.end)(sit_out)
-    if "s" not in X:
-        _store(block, run, state)
+    _store(block, run, state)
 
 
 def _kernel(
@@ -264,8 +322,12 @@ def _kernel(
         relay = Relay.start(lax.axis_index("warpgroup"), slabs)
         for_each_run(functools.partial(_attend_run, block, relay))
 
+    def copy() -> None:
+        if block.sums_weights:
+            _fill_constants(block)
+        for_each_run(functools.partial(_copy_run, block))
+
     rings = [stream.ring for stream in (block.queries, block.keys, block.values)]
-    copy = functools.partial(for_each_run, functools.partial(_copy_run, block))
     warpgroups.specialize(slabs, rings, copy, attend)
 
 
@@ -277,8 +339,8 @@ def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
 
     def values(stages: int) -> _Values:
         terms = plgpu.SMEM((stages, len(Term), KEYS), jnp.float32)
-        v = panels((stages,), round_up(arrays.v.shape[2], SLAB), KEYS, dtype)
-        return _Values(v, terms, mask.stages(stages))
+        channels = round_up(arrays.v.shape[2], SLAB) + _SUMS * (dtype == E4M3)
+        return _Values(panels((stages,), channels, KEYS, dtype), terms, mask.stages(stages))
 
     queries = panels((1,), slabs * SLAB, dim, arrays.q.dtype)
     rounded = None if arrays.q.dtype == dtype else panels((slabs,), SLAB, dim, dtype)
@@ -286,8 +348,6 @@ def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
     # Values are held through the softmax, and keys only for their product.
     value_stages = most_stages(lambda n: (queries, rounded, buffers, keys(2), values(n)))
     key_stages = most_stages(lambda n: (queries, rounded, buffers, keys(n), values(value_stages)))
-    if X:
-        print(key_stages, value_stages)
     streams = {"queries": queries, "keys": keys(key_stages), "values": values(value_stages)}
     streams = {name: Stream.scratch(each, slabs) for name, each in streams.items()}
     return streams | {"rounded": rounded, "buffers": buffers}
@@ -297,7 +357,7 @@ def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
     """With products in `dtype`."""
     problem = problem.without_pages()
     # A third warpgroup leaves each 160 registers.
-    slabs = 3 if dtype == E4M3 and problem.value_dim <= COLUMNS and "2" not in X else 2
+    slabs = 3 if dtype == E4M3 and problem.value_dim <= COLUMNS and "3" in X else 2
     length, heads = problem.q.length, (problem.batch, problem.q.heads)
     arrays, mask = (
         to_arrays(problem, dtype, slabs * SLAB),

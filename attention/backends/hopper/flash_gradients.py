@@ -11,7 +11,6 @@ bias every gradient. So the first kernel measures what is left over, and mends i
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,7 +46,6 @@ _RUN = _SLABS * SLAB
 _SUMS = 256  # The columns of gradients that a warpgroup has registers for.
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 _LOG2_E = math.log2(math.e)
-X = os.environ.get("X", "")
 
 
 class _Tokens(NamedTuple):
@@ -82,7 +80,7 @@ class _Block:
     own: Stream
     tiles: Stream
     buffers: Ref
-    relay: Any = None
+    relay: Any = None  # Of the warpgroups that multiply.
 
     def turn(self, run: Run, step: jax.Array) -> jax.Array:
         return run.turn_of(step) * self.repeats
@@ -96,8 +94,7 @@ class _Block:
         def _(turn: jax.Array) -> None:
             self.tiles.wait(turn)
             self.tiles.release(turn)
-            if self.relay:
-                self.relay.sit_out()
+            self.relay.sit_out()
 
     def store(self, run: Run, out: Ref, gradient: jax.Array) -> None:
         rows = run.batch, pl.ds(run.slab * SLAB, SLAB), run.head
@@ -155,13 +152,13 @@ def _products(block: _Block, own: _Tokens, tile: _Tokens) -> tuple[jax.Array, ja
         depth=depth,
         pending=True,
         after_adds=True,
-        relay=block.relay and Relay(block.relay.own, None),
+        relay=Relay(block.relay.own, None),
     )
     pulls = tensor_core_product(
         own.weighed,
         tile.weighed,
         depth=block.held.weighed.shape[3],
-        relay=block.relay and Relay(None, block.relay.next),
+        relay=Relay(None, block.relay.next),
     )
     return await_product(scores), pulls
 
@@ -275,21 +272,13 @@ def _kernel(
 ) -> None:
     *memory, shares = inputs
     block = _Block(problem, repeats, *memory, **shared)
-    warpgroups.specialize(
-        _SLABS,
-        [block.own.ring, block.tiles.ring],
-        lambda: for_each_run(functools.partial(_copy_run, block)),
-        lambda: for_each_run(
-            functools.partial(
-                body,
-                dataclasses.replace(
-                    block, relay=Relay.start(lax.axis_index("warpgroup"), 2) if "r" in X else None
-                ),
-                shares,
-                outputs,
-            )
-        ),
-    )
+
+    def multiply() -> None:
+        own = dataclasses.replace(block, relay=Relay.start(lax.axis_index("warpgroup"), _SLABS))
+        for_each_run(functools.partial(body, own, shares, outputs))
+
+    copy = functools.partial(for_each_run, functools.partial(_copy_run, block))
+    warpgroups.specialize(_SLABS, [block.own.ring, block.tiles.ring], copy, multiply)
 
 
 def _scratch(
@@ -376,7 +365,7 @@ def gradients(
     shares = None if problem.sinks is None else by_row(solution.shares_of(problem.sinks))
     outputs = [result(q, problem.q.heads, problem.q.dtype), *map(jax.typeof, rows)]
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
-    tile = 128 if problem.q.dim <= 128 and "t" not in X else 64
+    tile = 128 if problem.q.dim <= 128 else 64
     dq, *rows = _launch(problem, target, _sum_queries, (queries, keys, rows, shares), outputs, tile)
 
     splits, sums = _head_splits(problem, target), {}

@@ -1,7 +1,7 @@
 """Which scores the flash kernels keep, and which tiles they can skip or need not mask.
 
 A kernel's block holds a run of slabs of its own tokens, which are queries or keys, and streams
-tiles of the other kind. XLA works out each slab's tiles beforehand.
+tiles of the other kind. Each slab's tiles are worked out beforehand.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -21,6 +22,8 @@ from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._pytrees import static
 from mxfp.attention.backends.protocol import Problem
+
+_MOST_SCORES_ON_HOST = 2**28
 
 
 class _Queries(NamedTuple):
@@ -120,16 +123,19 @@ class Mask:
 
 
 def _tokens(problem: Problem, queries: int, keys: int) -> tuple[_Queries, _Keys]:
-    """Padded to these counts. A query past the end repeats the last, and no key past it is seen."""
-    visibility = problem.visibility
+    """Padded to these counts. The rest of the last query's slab repeats it, and so stays whole."""
+    visibility, length = problem.visibility, problem.q.length
+    # A short job would notice the launches, so NumPy works out a mask that depends on no array.
+    is_constant = not jax.tree.leaves(visibility) and queries * keys <= _MOST_SCORES_ON_HOST
+    xp: Any = np if is_constant else jnp
 
     def padded(x: jax.Array, count: int) -> jax.Array:
         return jnp.pad(x, [(0, 0)] * 3 + [(0, count - x.shape[3])], "edge").astype(jnp.int32)
 
-    rows = jnp.minimum(jnp.arange(queries), problem.q.length - 1)
-    low, high = (
-        x[:, None, None].astype(jnp.int32) for x in visibility.bounds(rows, problem.key_count)
-    )
+    rows = xp.arange(queries, dtype=np.int32)
+    low, high = visibility.bounds(xp.minimum(rows, length - 1), problem.key_count)
+    high = xp.where(rows[None] < round_up(length, SLAB), high, 0)
+    low, high = (x[:, None, None].astype(np.int32) for x in (low, high))
     own = others = blocks = None
     if visibility.segments is not None:
         own, others = (
@@ -138,7 +144,7 @@ def _tokens(problem: Problem, queries: int, keys: int) -> tuple[_Queries, _Keys]
         )
     if visibility.blocks is not None:
         blocks = padded(visibility.blocks.transpose(0, 2, 3, 1), queries)
-    position = jnp.arange(keys, dtype=jnp.int32).reshape(1, 1, 1, -1)
+    position = xp.arange(keys, dtype=np.int32).reshape(1, 1, 1, -1)
     return _Queries(high, low, own, blocks), _Keys(position, others)
 
 
@@ -151,7 +157,7 @@ def _coverage(
         tiles = x.reshape(*x.shape[:2], -1, size)
         return tiles.min(axis=3, keepdims=True), tiles.max(axis=3, keepdims=True)
 
-    starts = jnp.arange(0, keys.position.shape[3], columns, jnp.int32).reshape(1, 1, 1, -1)
+    starts = keys.position[..., ::columns]
     low, high = extremes(queries.low, rows), extremes(queries.high, rows)
     some = (low[0] < starts + columns) & (starts < high[1])
     every = (low[1] <= starts) & (starts + columns <= high[0])
@@ -164,19 +170,19 @@ def _coverage(
         ids = queries.blocks.reshape(*queries.blocks.shape[:3], -1, rows, 1)
         some &= (ids == starts[None, None] // block_size).any(axis=(2, 4))
         every &= False
-    return some, jnp.broadcast_to(every, some.shape)
+    return some, every & some
 
 
 def _steps(some: jax.Array, every: jax.Array) -> Steps:
-    count = some.shape[3]
-    step = lax.broadcasted_iota(jnp.int32, some.shape, 3)
+    count, xp = some.shape[3], some.__array_namespace__()
+    step = xp.arange(count, dtype=np.int32).reshape(1, 1, 1, -1)
 
     def extent(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.where(flags, step, count).min(axis=3), jnp.where(flags, step + 1, 0).max(axis=3)
+        return xp.where(flags, step, count).min(axis=3), xp.where(flags, step + 1, 0).max(axis=3)
 
     (first, end), (whole, partial) = extent(some), extent(every)
     has_no_gap = every.sum(axis=3, dtype=jnp.int32) == partial - whole
-    return Steps(first, whole, jnp.where(has_no_gap, partial, 0), end)
+    return Steps(first, whole, xp.where(has_no_gap, partial, 0), end)
 
 
 def make_mask(problem: Problem, slabs: int, tile: int, owns_queries: bool = True) -> Mask:

@@ -22,7 +22,7 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     (queries, limits, tokens), out = tree.unflatten(refs[:-1]), refs[-1]
     rows, own, run = out.shape[3], index[:2], index[2]
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
-    (warp, g, t), q = registers.place(), load_queries(queries.at[own])
+    (warp, g, t), q = registers.place(), load_queries(queries.at[own], tokens.dim)
     own_rows = stack([g, g + 8])
     limit = registers.load(limits.at[own], own_rows * 4, 4, jnp.int32)
 

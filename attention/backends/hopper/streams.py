@@ -83,7 +83,7 @@ def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
     return q.reshape(*q.shape[:-1], -1, 2, codes).mT.reshape(q.shape)
 
 
-def load_queries(ref: Ref) -> jax.Array:
-    """The thread's words of 16 bf16 queries."""
-    (_, g, t), quarter = registers.place(), ref.shape[1] // 2
-    return registers.load(ref, stack([((g + i) * 4 + t) * quarter for i in (0, 8)]), quarter)
+def load_queries(ref: Ref, dim: int) -> jax.Array:
+    """The thread's words of 16 rows, which start with a bf16 query."""
+    (_, g, t), width = registers.place(), ref.shape[1] * ref.dtype.itemsize
+    return registers.load(ref, stack([(g + i) * width + t * (dim // 2) for i in (0, 8)]), dim // 2)

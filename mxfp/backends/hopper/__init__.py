@@ -22,7 +22,9 @@ def _method(problem: Problem, target: Target) -> Method:
     if operands := support.tokens_and_weight(problem):
         run = functools.partial(lazy(_RUN, "weight_only"), weight_first=operands[1] is problem.lhs)
         description = f"the weight-only kernel{grouped}, which decodes in registers"
-        return Method(description, run, gain="bandwidth")
+        is_plain = operands[0] is problem.lhs and not (problem.lhs.format or problem.groups)
+        merged = lazy(_RUN, "weights_only") if is_plain else None
+        return Method(description, run, gain="bandwidth", run_merged=merged)
     folds = any(map(is_mx_float, problem.formats))
     has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
     kernel = f"the {'128-block' if has_blocks else 'row-scaled'} fp8 kernel"

@@ -3,21 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from mxfp._arrays import ceil_div, repeat_to
 from mxfp._mosaic.sizes import STEP
+from mxfp._numerics import rounding
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
 from mxfp.backends import folding
+from mxfp.backends.groups import Groups
 from mxfp.backends.hopper.gemm import Config, gemm
 from mxfp.backends.hopper.quantize import passes
-from mxfp.backends.hopper.support import declines_format, plan_weight_only
+from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weight_only
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
 from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
@@ -94,21 +98,45 @@ def _step_scales(q: QTensor, steps: int) -> jax.Array:
     return jnp.broadcast_to(scales, (batch, steps, rows))
 
 
+def _in_bf16_terms(x: jax.Array, count: int) -> jax.Array:
+    """[M, K] as [M * count, K], where each token is exactly the sum of so many rows."""
+    rest, terms = rounding.widen(x), []
+    for _ in range(count - 1):
+        terms.append(lax.bitcast_convert_type(rest.view(jnp.int32) & ~0xFFFF, jnp.float32))
+        rest = jnp.where(rest == terms[-1], 0, rest - terms[-1])  # An infinity has no rest.
+    return lax.collapse(jnp.stack([*terms, rest], axis=1), 0, 2).astype(jnp.bfloat16)
+
+
+def weights_only(
+    tokens: Operand,
+    weights: Sequence[Operand],
+    out_dtype: np.dtype,
+    target: Target,
+    layer: jax.Array | None = None,
+    groups: Groups | None = None,
+) -> list[jax.Array]:
+    floats: Any = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
+    (_, m, _), terms, stored = floats.shape, bf16_terms(tokens), [w.data for w in weights]
+    sizes = None if groups is None else groups.sizes
+    products = weight_only_gemm(
+        floats[0] if terms == 1 else _in_bf16_terms(floats[0], terms),
+        cast(list[QTensor], stored),
+        weights[0].transposed,
+        out_dtype if terms == 1 else np.dtype(np.float32),
+        plan_weight_only(tokens, weights, target, groups.count if groups else 1)[1],
+        target.multiprocessors,
+        sizes if sizes is None or terms == 1 else sizes.clip(0, m) * terms,
+        layer,
+    )
+    if terms == 1:
+        return [product[None] for product in products]
+    return [x.reshape(1, m, terms, -1).sum(axis=2).astype(out_dtype) for x in products]
+
+
 def weight_only(problem: Problem, target: Target, weight_first: bool) -> jax.Array:
     tokens, stored = (problem.rhs, problem.lhs) if weight_first else (problem.lhs, problem.rhs)
-    floats: Any = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
-    groups, weight = problem.groups, stored.data
-    assert isinstance(weight, QTensor)
-    product = weight_only_gemm(
-        floats[0],
-        weight if groups else jax.tree.map(lambda leaf: leaf[0], weight),
-        stored.transposed,
-        problem.out_dtype,
-        plan_weight_only(tokens, stored, target)[1],
-        target.multiprocessors,
-        groups.sizes if groups else None,
-    )
-    return (product.T if weight_first else product)[None]
+    (product,) = weights_only(tokens, [stored], problem.out_dtype, target, groups=problem.groups)
+    return product.mT if weight_first else product
 
 
 def _plan(problem: Problem, multiprocessors: int, block_scaled: bool) -> tuple[Tiling, Walk]:

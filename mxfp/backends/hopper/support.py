@@ -1,6 +1,6 @@
 """What the kernels can take. This imports no Mosaic, so it works on any jax."""
 
-import jax.numpy as jnp
+from collections.abc import Sequence
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
@@ -13,8 +13,9 @@ from mxfp.backends import reference
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling, choose_weight_tiling
 from mxfp.backends.problem import Encoding, Operand, Problem, declines_floats
 
-_LARGE_WEIGHT = 2**22  # Values.
+_TINY_WEIGHT, _LARGE_WEIGHT = 2**16, 2**22  # Values.
 _PACKED = ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block", "fp8_block2d")
+_BF16_TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}
 
 
 def declines_target(target: Target) -> str | None:
@@ -111,8 +112,8 @@ def declines(problem: Problem, target: Target) -> str | None:
         return reason
     if operands := tokens_and_weight(problem):
         tokens, weight = operands
-        if not tokens.format and tokens.data.dtype != jnp.bfloat16:
-            return f"its weight-only kernel takes bfloat16 activations, not {tokens.data.dtype}"
+        if not tokens.format and tokens.data.dtype.name not in _BF16_TERMS:
+            return f"its weight-only kernel takes {', '.join(_BF16_TERMS)}, not {tokens.data.dtype}"
         return _declines_weight_only(problem, weight)
     reasons = (declines_operand(format, problem.highest) for format in problem.formats)
     return declines_floats(problem) or next(filter(None, reasons), None)
@@ -123,23 +124,31 @@ def scales_each_step(format: Format) -> bool:
     return format.scale == "f32" and block_length(format) is not None
 
 
+def bf16_terms(tokens: Operand) -> int:
+    """The weight-only kernel multiplies in bf16, so it takes a wider token as a sum of so many."""
+    return 1 if tokens.format else _BF16_TERMS[tokens.data.dtype.name]
+
+
 def plan_weight_only(
-    tokens: Operand, weight: Operand, target: Target
+    tokens: Operand, weights: Sequence[Operand], target: Target, groups: int = 1
 ) -> tuple[float, WeightTiling]:
-    assert weight.format is not None
-    (_, m, k), (groups, n, _) = tokens.data.shape, weight.data.shape
-    problem = m, n, k, element_of(weight.format).bits, weight.transposed
+    (_, m, k), n = tokens.data.shape, sum(weight.data.shape[1] for weight in weights)
+    format, transposed = weights[0].format, weights[0].transposed
+    assert format is not None
+    problem = m * bf16_terms(tokens), n, k, element_of(format).bits, transposed
     # Float32 block scales need a second accumulator.
-    max_tokens = MAX_TOKENS // 2 if scales_each_step(weight.format) else MAX_TOKENS
+    max_tokens = MAX_TOKENS // 2 if scales_each_step(format) else MAX_TOKENS
     return choose_weight_tiling(*problem, target.multiprocessors, groups, max_tokens)
 
 
 def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) -> bool:
     """By both back ends' nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
+    if bf16_terms(tokens) > 1:  # For a tiny weight, both take two launches and no more time.
+        return weight.data.size < _TINY_WEIGHT
     if weight.format and scales_each_step(weight.format):
         return False  # It would have to be multiplied in float32.
     (_, m, k), n, format = tokens.data.shape, weight.data.shape[1], str(weight.format)
-    by_kernel = plan_weight_only(tokens, weight, target)[0] * (1.06 if format == "mxfp8" else 1)
+    by_kernel = plan_weight_only(tokens, [weight], target)[0] * (1.06 if format == "mxfp8" else 1)
     dequantizing, by_cublas = 2100 + 1.6e-3 * n * k, 2.31e-6 * m * n * k
     scaling = 0 if format in ("mxfp4", "mxfp8") else 1500 + 2.2e-3 * m * n
     return dequantizing + by_cublas + scaling < by_kernel

@@ -297,7 +297,7 @@ def test_weight_only_kernel(format, reading, rows, m, rng):
     tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")
 
     def multiply(x, q, dtype):  # With two multiprocessors, each block takes several tiles.
-        return weight_only_gemm(x, q, reading == "transposed", dtype, tiling, 2)
+        return weight_only_gemm(x, [q[None]], reading == "transposed", dtype, tiling, 2)[0]
 
     check_weight_only(jax.jit(multiply, static_argnums=2), format, m, rng)
 
@@ -310,6 +310,22 @@ def test_weight_only_dot(format, axis, m, rng):
         return mxfp.quantized_dot(x, q if axis else q.T, numbers, None, dtype, **options)
 
     check_weight_only(multiply, format, m, rng)
+
+
+@pytest.mark.parametrize(("dtype", "sizes"), [("float32", None), ("float16", [1, 2])])
+def test_wide_tokens_lose_no_bit(dtype, sizes, rng):
+    x, w = rng.uniform(size=(4, 96)).astype(dtype), rng.uniform(1, 2, size=(2, 96, 24))
+    x[2, 5], q = np.inf, mxfp.quantize(w, "mxfp4", 1, backend="reference")
+    options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
+    options["preferred_element_type"] = jnp.float32
+    if sizes:
+        product = mxfp.quantized_ragged_dot(x, q, np.array(sizes), **options)
+    else:
+        product = mxfp.quantized_dot(x, q[1], **options)
+    expected = oracle.fake_quantize(w[1], "mxfp4", 0)
+    oracle.assert_product(product[1:2], oracle.f64(x[1:2]), expected, 1e-6)
+    assert np.isposinf(product[2]).all()
+    assert product[3].any() == (sizes is None)
 
 
 def test_only_a_large_weight_repays_reordering_the_tokens():

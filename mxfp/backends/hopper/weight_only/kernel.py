@@ -2,12 +2,13 @@
 
 It computes the transposed product, so that the weight is the tensor cores' register operand
 and there can be as few as 8 tokens. Each warpgroup takes 64 of the weight's rows.
+One launch can take several weights, whose tiles then follow each other.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,14 +60,18 @@ class _Config:
 
 
 class _Arrays(NamedTuple):
+    """A weight's arrays start with an axis of its matrices, which broadcasts."""
+
     x: Any
     values: Any
     scales: Any  # None without blocks.
     row_scales: Any  # [N], [1] for all, or None.
     step_scales: Any  # Float32 [N or its squares, steps], or None.
 
-    def of_expert(self, expert: jax.Array) -> "_Arrays":
-        return _Arrays(self.x, *(None if ref is None else ref.at[expert] for ref in self[1:]))
+    def of_matrix(self, x: Ref, index: jax.Array | int) -> "_Arrays":
+        return jax.tree.map(lambda ref: ref.at[index if ref.shape[0] > 1 else 0], self)._replace(
+            x=x
+        )
 
 
 class _Stages(NamedTuple):
@@ -203,38 +208,46 @@ def _store(
 def _kernel(
     config: _Config, tree: Any, scheduler: Scheduler | GroupScheduler, *refs: Ref, stages: _Stages
 ) -> None:
-    memory, out, tiling = tree.unflatten(refs[:-1]), refs[-1], config.tiling
+    (x, weights, layer), outs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
+    tiling, counts = config.tiling, [ceil_div(out.shape[2], config.tiling.rows) for out in outs]
 
     def for_each_tile(
-        body: Callable[[_Arrays, _Place], None], of_no_group: Callable[[_Place], None] | None = None
+        body: Callable[[_Arrays, Ref, _Place], None],
+        of_no_group: Callable[[Ref, _Place], None] | None = None,
     ) -> None:
         @scheduler.for_each_tile
         def _(coordinates: Index, turn: jax.Array) -> jax.Array:
             *group, split, rows, tokens = coordinates
-            expert, start, end = group or (None, 0, out.shape[1])
+            matrix, start, end = group or (0 if layer is None else layer[0], 0, x.shape[0])
             corner = start + tokens * tiling.tokens, rows * tiling.rows, split * config.steps
             place = _Place(*corner, split, turn, end)
-            if expert is None:
-                body(memory, place)
+
+            def of_weight(i: int) -> None:
+                own = place._replace(row=place.row - sum(counts[:i]) * tiling.rows)
+                body(weights[i].of_matrix(x, matrix), outs[i].at[split], own)
+
+            if not group:
+                index = sum((rows >= n).astype(jnp.int32) for n in np.cumsum(counts[:-1]).tolist())
+                lax.switch(index, [functools.partial(of_weight, i) for i in range(len(outs))])
                 return turn + config.steps
-            has_expert = expert < memory.values.shape[0]
-            pl.when(has_expert)(lambda: body(memory.of_expert(expert), place))
+            has_expert = matrix < weights[0].values.shape[0]
+            pl.when(has_expert)(lambda: of_weight(0))
             if of_no_group:
-                pl.when(~has_expert)(lambda: of_no_group(place))
+                pl.when(~has_expert)(lambda: of_no_group(outs[0].at[split], place))
             return turn + jnp.where(has_expert, config.steps, 0)
 
-    def copy(memory: _Arrays, place: _Place) -> None:
+    def copy(memory: _Arrays, _: Ref, place: _Place) -> None:
         _copy(config, memory, stages, place)
 
-    def multiply(memory: _Arrays, place: _Place) -> None:
+    def multiply(memory: _Arrays, out: Ref, place: _Place) -> None:
         if memory.step_scales is None:
             total = _multiply(config, stages, place)
         else:
             total = _multiply_and_scale(config, stages, memory.step_scales, place)
-        _store(config.layout, total, memory.row_scales, out.at[place.split], place)
+        _store(config.layout, total, memory.row_scales, out, place)
 
-    def clear(place: _Place) -> None:
-        _store(config.layout, _zeros(config), None, out.at[place.split], place)
+    def clear(out: Ref, place: _Place) -> None:
+        _store(config.layout, _zeros(config), None, out, place)
 
     warpgroups.specialize(
         tiling.warpgroups,
@@ -259,32 +272,38 @@ def _stages(config: _Config) -> _Stages:
     )
 
 
-def _arrays(layout: Layout, x: jax.Array, weight: QTensor) -> _Arrays:
-    """TMA needs rows to start every 16 bytes."""
-
-    def as_stored(leaf: jax.Array, least: int = 1) -> jax.Array:
-        leaf = lax.optimization_barrier(
-            leaf.mT if layout.transposed else leaf
-        )  # See sortable_bits.
-        is_short = layout.transposed and leaf.shape[-2] < least
-        return pad_to_multiple(leaf, {-2: least if is_short else 1, -1: 16})
-
-    def for_each_expert(scales: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(scales, (*weight.shape[:-2], *scales.shape[-2:]))
-
+def _tokens(layout: Layout, x: jax.Array) -> jax.Array:
     if layout.by_quarters:
         steps = pad_to_multiple(x, {1: layout.step}).reshape(len(x), -1, layout.step)
         x = steps[..., panels.quarter_order(layout)].reshape(len(x), -1)
+    return pad_to_multiple(x, {1: 8})
+
+
+def _arrays(layout: Layout, weight: QTensor, layer: jax.Array | None) -> _Arrays:
+    """TMA needs rows to start every 16 bytes. Of a stack, XLA copies no more than the `layer`."""
+
+    def of_layer(leaf: jax.Array) -> jax.Array:
+        return leaf if layer is None or len(leaf) == 1 else lax.dynamic_index_in_dim(leaf, layer)
+
+    def padded(leaf: jax.Array, multiples: dict[int, int]) -> jax.Array:
+        is_whole = not any(leaf.shape[axis] % n for axis, n in multiples.items())
+        return leaf if is_whole else pad_to_multiple(of_layer(leaf), multiples)
+
+    def as_stored(leaf: jax.Array, least: int = 1) -> jax.Array:
+        leaf = leaf.mT if layout.transposed else leaf
+        is_short = layout.transposed and leaf.shape[-2] < least
+        leaf = lax.optimization_barrier(leaf)  # See sortable_bits.
+        return padded(leaf, {-2: least if is_short else 1, -1: 16})
+
     row_scales = weight.tensor_scale if block_length(weight.format) else weight.scales
     if row_scales is not None:
-        row_scales = for_each_expert(row_scales)[..., 0]
-        row_scales = pad_to_multiple(row_scales, {-1: SLAB if row_scales.shape[-1] > 1 else 1})
+        row_scales = padded(row_scales[..., 0], {-1: SLAB if row_scales.shape[1] > 1 else 1})
     return _Arrays(
-        pad_to_multiple(x, {1: 8}),
+        None,
         as_stored(weight.values),
         as_stored(weight.scales, layout.blocks).view(jnp.uint8) if layout.blocks else None,
         row_scales,
-        for_each_expert(weight.scales) if scales_each_step(weight.format) else None,
+        of_layer(weight.scales) if scales_each_step(weight.format) else None,
     )
 
 
@@ -303,32 +322,42 @@ def _order(tiling: WeightTiling, m: int, n: int, groups: int | None) -> TileOrde
 
 def weight_only_gemm(
     x: jax.Array,
-    weight: QTensor,
+    weights: Sequence[QTensor],
     transposed: bool,
     out_dtype: np.dtype,
     tiling: WeightTiling,
     multiprocessors: int,
     sizes: jax.Array | None = None,
-) -> jax.Array:
-    """bf16 [M, K] times [N, K], which is a view of a [K, N] weight if `transposed`.
+    layer: jax.Array | None = None,
+) -> list[jax.Array]:
+    """bf16 [M, K] times each of `weights` [matrices, N, K], which have one format.
 
-    With the groups' `sizes`, the weight has a matrix for each, and only those with tokens are read.
+    Args:
+      transposed: the weights are views of [matrices, K, N].
+      sizes: of a group of tokens for each matrix of the one weight. Unused matrices are not read.
+      layer: which matrix meets all the tokens, if there are several.
     """
-    (m, k), n, splits = x.shape, weight.shape[-2], tiling.splits
-    layout = Layout(weight.format, transposed, tiling.by_quarters)
-    order = _order(tiling, m, n, None if sizes is None else len(sizes))
+    (m, k), splits, widths = x.shape, tiling.splits, [weight.shape[1] for weight in weights]
+    layout = Layout(weights[0].format, transposed, tiling.by_quarters)
+    rows = sum(round_up(n, tiling.rows) for n in widths)
+    order = _order(tiling, m, rows, None if sizes is None else len(sizes))
     is_one_wave = sizes is None and order.count <= multiprocessors
     config = _Config(layout, tiling, ceil_div(k, layout.step * splits), is_one_wave)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
-    inputs, tree = jax.tree.flatten(_arrays(layout, x, weight))
-    (result,) = warpgroups.launch_persistent(
+    arrays = [_arrays(layout, weight, layer) for weight in weights]
+    index = None if layer is None else layer.reshape(1)
+    inputs, tree = jax.tree.flatten((_tokens(layout, x), arrays, index))
+    results = warpgroups.launch_persistent(
         functools.partial(_kernel, config, tree),
         inputs if sizes is None else [sizes, *inputs],
-        [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype)],
+        [jax.ShapeDtypeStruct((splits, m, round_up(n, SLAB)), dtype) for n in widths],
         order,
         multiprocessors,
         tiling.warpgroups,
         scratch_types={"stages": _stages(config)},
         kernel_name="mxfp_weight_only",
     )
-    return crop(result.sum(axis=0) if splits > 1 else result[0], (m, n)).astype(out_dtype)
+    return [
+        crop(parts.sum(axis=0) if splits > 1 else parts[0], (m, n)).astype(out_dtype)
+        for parts, n in zip(results, widths, strict=True)
+    ]

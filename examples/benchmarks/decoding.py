@@ -1,0 +1,110 @@
+"""Jobs that make one token for each sequence, with packed weights and a quantized cache."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import mxfp
+from examples.benchmarks import models
+from examples.benchmarks.harness import random
+from examples.benchmarks.stopwatch import CARRIED_STEPS, Entrant, Job
+from mxfp.attention import KVCache, cached_attention
+from mxfp.rope import Rope
+
+SIZES, LAYERS, PROMPT = models.LLAMA_8B, 8, 1024
+ROPE = Rope(SIZES.head, theta=5e5)
+
+
+class PlainCache(NamedTuple):
+    """Rows of bf16 that grow together."""
+
+    keys: jax.Array
+    values: jax.Array
+    lengths: jax.Array
+
+    @classmethod
+    def create(cls, *shape: int) -> "PlainCache":
+        keys, values = (jnp.zeros(shape, jnp.bfloat16) for _ in range(2))
+        return cls(keys, values, jnp.zeros(shape[0], jnp.int32))
+
+    def append(self, k: jax.Array, v: jax.Array) -> "PlainCache":
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), self.lengths[0], 1)
+            for old, new in ((self.keys, k), (self.values, v))
+        )
+        return PlainCache(keys, values, self.lengths + k.shape[1])
+
+
+def _attend(q: jax.Array, cache: Any) -> jax.Array:
+    if isinstance(cache, KVCache):
+        return cached_attention(q, cache)
+    operands = q.astype(cache.keys.dtype), cache.keys, cache.values
+    return models.attention(*operands, key_value_seq_lengths=cache.lengths).astype(q.dtype)
+
+
+def _layer(x: jax.Array, params: models.Params, cache: Any) -> tuple[jax.Array, Any]:
+    normed, positions = models.rms_norm(x, params["attention_norm"]), cache.lengths[:, None]
+    q, k, v = ((normed @ params[name]).reshape(len(x), 1, -1, SIZES.head) for name in "qkv")
+    cache = cache.append(ROPE(k, positions), v)
+    x += _attend(ROPE(q, positions), cache).reshape(x.shape) @ params["out"]
+    return x + models.swiglu(params, models.rms_norm(x, params["mlp_norm"])), cache
+
+
+def _unrolled(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+    updated = []
+    for layer, cache in zip(params, caches, strict=True):
+        x, cache = _layer(x, layer, cache)
+        updated.append(cache)
+    return x, updated
+
+
+def _scanned(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+    return jax.lax.scan(lambda x, layer: _layer(x, *layer), x, (params, caches))
+
+
+def job(
+    formats: tuple[str, ...] = ("mxfp4", "fp8"),
+    batch: int = 1,
+    scan: bool = False,
+    dtype: Any = jnp.bfloat16,
+    is_read: bool = False,
+) -> Job:
+    """Our entrants compute in `dtype`. If each token `is_read`, the host waits for it."""
+    model = _scanned if scan else _unrolled
+
+    def inputs() -> tuple[Any, ...]:
+        params, x = models.inputs(SIZES._replace(batch=batch, length=1), LAYERS)
+        tokens = (random(i, LAYERS, batch, PROMPT, SIZES.key_heads, SIZES.head) for i in range(2))
+        return jax.tree.map(lambda w: w.astype(x.dtype), params), x, *tokens
+
+    @jax.jit(static_argnums=0)
+    def prepare(format: str | None, params: Any, x: Any, k: Any, v: Any) -> tuple[Any, ...]:
+        kind = KVCache if format else PlainCache
+        empty = kind.create(batch, PROMPT + CARRIED_STEPS, SIZES.key_heads, SIZES.head)
+        params = [{name: w[i] for name, w in params.items()} for i in range(LAYERS)]
+        layers = params, [empty.append(k[i], v[i]) for i in range(LAYERS)]
+        params, caches = (
+            jax.tree.map(lambda *xs: jnp.stack(xs), *x) if scan else x for x in layers
+        )
+        if format:
+            params, x = jax.tree.map(lambda w: w.astype(dtype), (params, x))
+            params = mxfp.quantize_params(model, params, x, caches, format=format)
+        return params, x, caches
+
+    def entrant(fn: Any, format: str | None) -> Entrant:
+        return Entrant(fn, functools.partial(prepare, format), carries=True, waits=is_read)
+
+    entrants = {"bf16": entrant(model, None)}
+    entrants |= {f"**`{f}`**": entrant(mxfp.quantize_fn(model, recipe=None), f) for f in formats}
+    return Job(inputs, entrants, tolerance=0.6)
+
+
+JOBS = {
+    "decode": job,
+    "decode-read": functools.partial(job, ("mxfp4",), is_read=True),
+    "decode-32": functools.partial(job, ("mxfp4",), batch=32),
+    "decode-scan": functools.partial(job, ("mxfp4",), scan=True),
+    "decode-float32": functools.partial(job, ("mxfp4",), dtype=jnp.float32),
+}
