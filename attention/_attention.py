@@ -217,8 +217,8 @@ def dot_product_attention(
         and query_format == format
         and not any(isinstance(x, QTensor) for x in (q, k, v))
     )
-    routing = backend, Placement.of(device, operands), asks_for_highest(None)
-    call = Call(query_format, format, *numbers, v.shape[3], *routing, may_fold)
+    placement, precise = Placement.of(device, operands), asks_for_highest(None)
+    call = Call(query_format, format, *numbers, v.shape[3], backend, placement, precise, may_fold)
     out = solve(call, operands)
     return out[0] if is_unbatched else out
 
@@ -307,6 +307,8 @@ def attend_to_stored(
     query_format = keys.format if query_format is ... else as_token_format(query_format)
     operands = Operands(q, keys, values, None, as_sinks(sinks, q.shape[2]), visibility)
     numbers = _numbers(scale, softcap, keys.dim)
-    routing = backend, Placement.of(device, operands), asks_for_highest(None)
-    out = solve(Call(query_format, None, *numbers, value_dim, *routing), operands)
+    placement, precise = Placement.of(device, operands), asks_for_highest(None)
+    out = solve(
+        Call(query_format, None, *numbers, value_dim, backend, placement, precise), operands
+    )
     return jnp.where(is_lost[:, None, None, None], jnp.nan, out)

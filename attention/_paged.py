@@ -143,7 +143,7 @@ def _write(pages: KVPages, k: Any, v: Any, slots: jax.Array, placement: Placemen
         past_the_end = pages.stored_keys.length + jnp.arange(len(slots), dtype=jnp.int32)
         slots = jnp.where(slots < 0, past_the_end, slots)[None]
         keys, values = (
-            stored.written(_storage.like(stored, x, placement), slots) if stored else None
+            stored.written(_storage.like(stored, x, placement), slots)
             for stored, x in ((pages.stored_keys, k), (pages.stored_values, v))
         )
         return KVPages(keys, values, pages.page_size)

@@ -209,8 +209,6 @@ def _inputs(problem: Problem) -> _Inputs:
 
 def _run(problem: Problem, target: Target) -> Solution:
     """With a bias, the log-sum-exp is that of the shifted logits. Only `_gradients` reads it."""
-    if _compat.interpreting_kernels():  # There may be no GPU.
-        return tiled.BACKEND.method(problem, target).run(problem, target)
     inputs = _inputs(problem)
     out, lse = _compat.cudnn_attention(inputs.operands, **inputs.options)
     if inputs.sees is not None:
@@ -232,8 +230,6 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
-    if _compat.interpreting_kernels():
-        return tiled.gradients(problem, target, solution, cotangent)
     if any(tokens.format for tokens in _tokens(problem)):
         # Or XLA keeps the forward pass's dequantized operands in memory.
         stored, cotangent = lax.optimization_barrier((_tokens(problem), cotangent))

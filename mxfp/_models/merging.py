@@ -19,7 +19,7 @@ from mxfp._numerics.qtensor import QTensor
 class Layer(NamedTuple):
     """A step of the innermost scan, and pairs of a packed weight and the stack that it is from."""
 
-    index: jax.Array
+    number: jax.Array
     slices: Sequence[tuple[QTensor, QTensor]]
 
     def stack_of(self, weight: QTensor) -> QTensor | None:
@@ -45,9 +45,9 @@ class _Member(NamedTuple):
 
     def weight(self, values: Mapping[core.Var, Any]) -> QTensor | None:
         """The rhs, if it is packed and can be had already."""
-        weight = values.get(self.source)
+        weight: Any = values.get(self.source)
         for eqn in self.steps:
-            (weight,) = views.apply(eqn, [weight]) or [None]
+            weight = next(iter(views.apply(eqn, [weight]) or ()), None)
         return weight if views.is_packed(weight) else None
 
 
@@ -108,7 +108,7 @@ class Merger:
         for (_, is_stacked), group in groups.items():
             if first in group and (is_stacked or len(group) > 1):
                 dots, weights = zip(*group.values(), strict=True)
-                layer = self._layer.index if self._layer and is_stacked else None
+                layer = self._layer.number if self._layer and is_stacked else None
                 self._products.update(
                     zip(group, merged_products(dots, x, weights, layer), strict=True)
                 )

@@ -253,3 +253,9 @@ def test_vmap_over_the_queries_alone(rng):
     q, k, v = (rng.normal(size=x.shape).astype(x.dtype) for x in types())
     outs = jax.vmap(lambda q: attend(q, k, v, mask=SPARSE))(np.stack([q, -q]))
     assert relative_error(outs[1], oracle.attention(-q, k, v, mask=SPARSE)) < 0.012
+
+
+def test_an_export_passes_it_over():
+    attend = jax.jit(functools.partial(dot_product_attention, format=None, device=A100))
+    assert "__cudnn" in hardware.lowered(attend, "cuda", *types())
+    assert "__cudnn" not in jax.export.export(attend, platforms=["cuda"])(*types()).mlir_module()

@@ -193,6 +193,7 @@ def _sum_queries(block: _Block, shares: Ref | None, outputs: Any, run: Run) -> N
     def add(stage: _Stage, sees: Any, state: Any) -> Any:
         gradient, total, excess = state
         scores, pulls = _products(block, own, stage.tokens)
+        assert pulls is not None
         weights, uncap = _weights(block.problem, scores, spread(lse, 0, size), sees())
         slopes = weights * (pulls - spread(mean, 0, size))
         total, excess = total + weights.sum(axis=1), excess + slopes.sum(axis=1)
@@ -328,10 +329,9 @@ def _launch(
 
 def _operands(problem: Problem) -> list[jax.Array]:
     """q, k and v [B, length, heads, H] in bf16, rounded as the forward pass rounded them."""
-
     tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.key_count), _F32)
-    floats = [tile.dequantize().swapaxes(1, 2) for tile in tiles]
-    floats = as_rounded(*floats, problem.pending) if problem.pending else floats
+    q, k, v = (tile.dequantize().swapaxes(1, 2) for tile in tiles)
+    floats = as_rounded(q, k, v, problem.pending) if problem.pending else (q, k, v)
     q, k, v = (x.astype(_BF16) for x in floats)
     if problem.visibility.query_lengths is not None:  # A padded query may hold NaN.
         is_real = jnp.arange(problem.q.length)[None] < problem.visibility.query_lengths[:, None]
@@ -366,15 +366,17 @@ def gradients(
     outputs = [result(q, problem.q.heads, problem.q.dtype), *map(jax.typeof, rows)]
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
     tile = 128 if problem.q.dim <= 128 else 64
-    dq, *rows = _launch(problem, target, _sum_queries, (queries, keys, rows, shares), outputs, tile)
+    dq, *mended = _launch(
+        problem, target, _sum_queries, (queries, keys, rows, shares), outputs, tile
+    )
 
-    splits, sums = _head_splits(problem, target), {}
+    splits, sums = _head_splits(problem, target), dict[str, jax.Array]()
     dtype = problem.k.dtype if splits == 1 else _F32
     fit_together = round_up(k.shape[3], SLAB) + round_up(v.shape[3], SLAB) <= _SUMS
     for wanted in ["kv"] if fit_together else ["k", "v"]:
         held = keys if "k" in wanted else keys._replace(weighed=None)
         outputs = [result(k if n == "k" else v, problem.k.heads * splits, dtype) for n in wanted]
-        body, inputs = functools.partial(_sum_keys, wanted), (held, queries, _Rows(*rows), None)
+        body, inputs = functools.partial(_sum_keys, wanted), (held, queries, _Rows(*mended), None)
         sums.update(zip(wanted, _launch(problem, target, body, inputs, outputs, SLAB), strict=True))
     dk, dv = (sums[n].reshape(*k.shape[:3], splits, -1).sum(axis=3) for n in "kv")
     return Gradients(dq, dk, dv, None).cast_for(problem)

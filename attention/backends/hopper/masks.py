@@ -77,9 +77,12 @@ class Mask:
 
     def run_steps(self, run: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The first step of a run, and one past its last. There is at least one."""
-        slabs = [run * self.slabs + i for i in range(self.slabs)]
-        end = functools.reduce(jnp.maximum, (self.steps.end[slab] for slab in slabs), 1)
-        return functools.reduce(jnp.minimum, (self.steps.first[s] for s in slabs), end - 1), end
+        first, end = self.steps.first[run * self.slabs], self.steps.end[run * self.slabs]
+        for slab in (run * self.slabs + i for i in range(1, self.slabs)):
+            first = jnp.minimum(first, self.steps.first[slab])
+            end = jnp.maximum(end, self.steps.end[slab])
+        end = jnp.maximum(end, 1)
+        return jnp.minimum(first, end - 1), end
 
     def slab_steps(self, slab: jax.Array, run_end: jax.Array) -> Steps:
         """At least one step, within those of the slab's run."""
@@ -188,10 +191,11 @@ def _steps(some: jax.Array, every: jax.Array) -> Steps:
 def make_mask(problem: Problem, slabs: int, tile: int, owns_queries: bool = True) -> Mask:
     """For runs of so many `slabs`, and tiles of `tile` tokens."""
     run, block_size = slabs * SLAB, problem.visibility.block_size
-    order = slice(None, None, 1 if owns_queries else -1)
-    counts = map(round_up, (problem.q.length, problem.key_count), (run, tile)[order])
-    queries, keys = _tokens(problem, *counts)
-    rows, columns = (SLAB, tile)[order]
+    counts = problem.q.length, problem.key_count
+    queries, keys = _tokens(
+        problem, *map(round_up, counts, (run, tile) if owns_queries else (tile, run))
+    )
+    rows, columns = (SLAB, tile) if owns_queries else (tile, SLAB)
     some, every = (
         x if owns_queries else x.mT for x in _coverage(queries, keys, rows, columns, block_size)
     )
@@ -202,5 +206,5 @@ def make_mask(problem: Problem, slabs: int, tile: int, owns_queries: bool = True
         some = jnp.take_along_axis(some, tiles.repeat(slabs, axis=2), axis=3)
     if problem.visibility.left is None:
         queries = queries._replace(low=None)
-    own, streamed = (queries, keys)[order]
+    own, streamed = (queries, keys) if owns_queries else (keys, queries)
     return Mask(own, streamed, _steps(some, every), tiles, slabs, tile, block_size)

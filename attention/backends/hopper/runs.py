@@ -109,7 +109,7 @@ def launch_runs(
     leaves, tree = jax.tree.flatten((inputs, mask))
 
     def body(scheduler: Scheduler, *refs: Ref, **scratch: Any) -> None:
-        inputs, mask = tree.unflatten(refs[: len(leaves)])
+        inputs, mask = jax.tree.unflatten(tree, refs[: len(leaves)])
 
         def for_each_run(visit: Callable[[Run], None]) -> None:
             @scheduler.for_each_tile
