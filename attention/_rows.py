@@ -38,8 +38,8 @@ def first_held(cache: Cache) -> jax.Array:
 class _Write:
     route: Route
 
-    def __call__(self, shard: Shard, problem: Append) -> Appended:
-        return self.route.choice(shard).run(problem)
+    def __call__(self, shard: Shard, problem: Append, *new: Tokens) -> Appended:
+        return self.route.choice(shard).run(dataclasses.replace(problem, new=list(new)))
 
 
 def _problem(cache: Cache, k: Any, v: Any, lengths: Any, placement: Placement) -> Append:
@@ -58,15 +58,18 @@ def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: P
     problem = _problem(cache, k, v, lengths, placement)
     route = APPEND.route(problem, placement, "auto")
     stored, new = (list(map(token_labels, x)) for x in (problem.stored, problem.new))
-    names = dataclasses.replace(labels(problem, "b"), stored=stored, new=new)
+    # As arguments of their own, the new tokens have a say in how the result is sharded.
+    rest = dataclasses.replace(problem, new=[])
+    names = dataclasses.replace(labels(rest, "b"), stored=stored)
     results = Appended(problem.stored, problem.rows, cache.newest)
     results = results_like(results, Appended(stored, names.rows, labels(cache.newest, "b")))
-    arguments = _Write(route), (problem,), (names,), results
+    operands = rest, *problem.new
+    arguments = _Write(route), operands, (names, *new), results
     if route.choice().backend.opaque:
         stored, rows, newest = append_p(*arguments)
     else:  # A primitive could not be differentiated. XLA splits this on Auto axes.
         call = Call.of(*arguments)
-        leaves = on_explicit_axes(call, *jax.tree.leaves(problem))
+        leaves = on_explicit_axes(call, *jax.tree.leaves(operands))
         stored, rows, newest = jax.tree.unflatten(call.out_tree, leaves)
     is_refused = newest[:, 1] != (k.shape[1] if lengths is None else lengths)
     return dataclasses.replace(
