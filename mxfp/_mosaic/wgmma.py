@@ -232,8 +232,8 @@ def tensor_core_product(
     return emit(a, b, starts, own, next)
 
 
-def await_product(total: jax.Array, later: int = 0) -> jax.Array:
-    """The result of a `pending` product, once it is there. So many `later` ones may run on."""
+def await_product(total: jax.Array) -> jax.Array:
+    """The result of a `pending` product, once it is there."""
     if _compat.interpreting_kernels():
         return total
     layout = plgpu.Layout.WGMMA
@@ -243,8 +243,7 @@ def await_product(total: jax.Array, later: int = 0) -> jax.Array:
     )
     def emit(_: Any, total: Any) -> Any:
         values = scalars_of(total)
-        return _accumulator_from(
-            f"wgmma.wait_group.sync.aligned {later};", total.shape, values, len(values)
-        )
+        ptx = "wgmma.wait_group.sync.aligned 0;"
+        return _accumulator_from(ptx, total.shape, values, len(values))
 
     return emit(total)

@@ -53,6 +53,9 @@ def check(arrays, dtype, format="fp8", **options):
     assert_rows_close(actual[0], expected[0], 0.012 if format in ("nvfp4", None) else 0.12)
     for ours, theirs in zip(actual[1:], expected[1:], strict=True):
         assert ours.dtype == dtype
+        if np.abs(theirs).max() < 1e-12:  # No query has two keys to choose from.
+            np.testing.assert_allclose(f64(ours), 0, atol=1e-4)
+            continue
         np.testing.assert_allclose(f64(ours), theirs, atol=0.04 * np.abs(theirs).max())
         assert relative_error(ours, theirs) < 0.02
 

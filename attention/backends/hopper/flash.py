@@ -1,8 +1,8 @@
 """The flash kernel's forward pass, with products in fp8 or in bf16.
 
-A persistent block has one warpgroup that copies tiles of 128 keys, and two or three that each
-attend for 64 queries. They take the tensor cores in turn, for one tile's P V and the next one's
-Q K, while the others run their softmax.
+A persistent block has one warpgroup that copies tiles of 128 keys, and two that each attend for
+64 queries. They take the tensor cores in turn, for one tile's P V and the next one's Q K, while
+the other runs its softmax.
 
 A value's scale must multiply its weight before that is rounded to fp8, so its log is added to
 the logit. Each tile's largest such product is rounded exactly, however large other tiles' are.
@@ -14,7 +14,6 @@ constant. Rounding and truncation then cancel for values that are all alike.
 import dataclasses
 import functools
 import math
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -46,13 +45,13 @@ from mxfp.attention.backends.hopper.runs import (
 )
 from mxfp.attention.backends.protocol import Problem, Solution
 
+_SLABS = 2  # A third would leave each too few registers, and is no faster.
 _HEADROOM = 8  # A tile's largest weight is 2^8, so that small ones stay within fp8's range.
 _DEPTH = 40  # A tile that lies over 2^40 below the largest weight so far is rounded against that.
 _LOWEST = -1e30
 # The fewest channels that the tensor cores take, and a constant that is truncated as values are.
 _SUMS, _CONSTANT = 8, 1.75
 _LOG2_E = math.log2(math.e)
-X = os.environ.get("X", "")
 
 
 class _Values(NamedTuple):
@@ -83,6 +82,11 @@ class _Block:
         return self.memory.v.dtype == E4M3
 
     @property
+    def looks_ahead(self) -> bool:
+        """It has the registers to multiply the next scores while it takes a tile's exponentials."""
+        return self.sums_weights and self.channels <= COLUMNS
+
+    @property
     def channels(self) -> int:
         return self.values.buffers.v.shape[2] - _SUMS * self.sums_weights
 
@@ -99,7 +103,7 @@ def _fill_constants(block: _Block) -> None:
 def _copy_run(block: _Block, run: Run) -> None:
     memory, place = block.memory, (run.batch, run.kv_head)
     slot = block.queries.ring.wait_empty(0)
-    rows = run.batch, pl.ds(run.start, run.mask.slabs * SLAB), run.head
+    rows = run.batch, pl.ds(run.start, _SLABS * SLAB), run.head
     fill_panels(block.queries.ring, slot, memory.q, rows, run.zero, block.queries.stage(slot))
 
     @pl.loop(run.first, run.end)
@@ -186,6 +190,37 @@ def _partial_sums(x: jax.Array) -> jax.Array:
     return functools.reduce(jnp.add, (x[:, i : i + _SUMS] for i in range(0, KEYS, _SUMS)))
 
 
+def _add_values(
+    block: _Block,
+    stage: _Values,
+    is_plain: bool,
+    relay: Relay,
+    exponents: jax.Array,
+    level: jax.Array,
+    state: _Softmax,
+) -> _Softmax:
+    """Adds a tile's P V, and the sum of its weights. `is_plain` if its keys share their terms."""
+    weights = jnp.exp2(exponents)
+    peak, decay = jnp.maximum(state.peak, level), jnp.exp2(state.level - level)
+    factor, sums = jnp.exp2(level - peak), None
+    if is_plain:
+        factor *= _first(stage.terms, Term.INVERSE_VALUE_SCALE)
+        sums = None if block.sums_weights else _partial_sums(weights)
+    else:
+        sums = _partial_sums(weights * _each(stage.terms, Term.INVERSE_VALUE_SCALE))
+    weights, weighted = weights.astype(stage.v.dtype), []
+    for i, before in enumerate(state.weighted):
+        width, is_final = before.shape[1], i == len(state.weighted) - 1
+        baton = Relay(None if i else relay.own, relay.next if is_final else None)
+        rows = pl.ds(i * COLUMNS, width + _SUMS * (is_final and sums is None))
+        product = tensor_core_product(weights, stage.v.at[:, rows], relay=baton, after_adds=True)
+        weighted.append(before * spread(decay, 0, width) + product[:, :width])
+    if sums is None:
+        sums, factor = product[:, width:], factor * (1 / (_SUMS * _CONSTANT))
+    total = state.total * spread(jnp.exp2(state.peak - peak), 0, _SUMS)
+    return _Softmax(state.scores, peak, total + sums * spread(factor, 0, _SUMS), level, weighted)
+
+
 def _store(block: _Block, run: Run, state: _Softmax) -> None:
     peak, total, rows = state.peak, state.total.sum(axis=1), pl.ds(run.slab * SLAB, SLAB)
     if block.sinks is not None:
@@ -205,8 +240,8 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     steps = run.slab_steps()
     q, q_scales = _take_queries(block, run)
     q_scales *= block.scale / block.softcap if block.softcap else block.scale * _LOG2_E
-    channels = block.channels
-    parts = [pl.ds(i, min(COLUMNS, channels - i)) for i in range(0, channels, COLUMNS)]
+    widths = [min(COLUMNS, block.channels - i) for i in range(0, block.channels, COLUMNS)]
+    take, give = Relay(relay.own, None), Relay(None, relay.next)
 
     def sit_out(step: jax.Array) -> None:
         for stream in block.keys, block.values:
@@ -214,75 +249,28 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
             stream.release(run.turn_of(step))
         relay.sit_out()
 
-    def scores_of(k: Ref, turn: jax.Array) -> jax.Array:
-        depth, give = block.memory.q.shape[3], Relay(None, relay.next)
-        scores = tensor_core_product(q, k, depth=depth, relay=give, after_adds=True)
-        block.keys.release(turn)
-        return scores
+    def scores_of(k: Ref, relay: Relay, pending: bool = False) -> jax.Array:
+        depth = block.memory.q.shape[3]
+        return tensor_core_product(q, k, depth=depth, relay=relay, after_adds=True, pending=pending)
 
     def add_tile(
         turn: jax.Array, state: _Softmax, is_plain: bool = False, is_last: bool = False
     ) -> _Softmax:
-        stage = block.values.stage(block.values.ring.slot(turn))
+        stage, scores = block.values.stage(block.values.ring.slot(turn)), state.scores
         seen = None if is_plain else run.mask.sees(run.slab, stage.mask)
         next_keys = None if is_last else block.keys.wait(turn + 1)
         exponents, level = _exponents(block, stage.terms, q_scales, seen, state)
-        early, over = "e" in X, "o" in X and not is_last
-        scores = state.scores
-        if early and is_last:
+        if block.looks_ahead and is_last:
             relay.take()
-        elif early:
-            scores = tensor_core_product(
-                q,
-                next_keys,
-                depth=block.memory.q.shape[3],
-                relay=Relay(relay.own, None),
-                after_adds=True,
-                pending=True,
-            )
-        weights = jnp.exp2(exponents)
-        peak, decay = jnp.maximum(state.peak, level), jnp.exp2(state.level - level)
-        factor, sums = jnp.exp2(level - peak), None
-        if is_plain:
-            factor *= _first(stage.terms, Term.INVERSE_VALUE_SCALE)
-        if not is_plain:
-            sums = _partial_sums(weights * _each(stage.terms, Term.INVERSE_VALUE_SCALE))
-        elif not block.sums_weights:
-            sums = _partial_sums(weights)
-        weights, weighted = weights.astype(stage.v.dtype), []
-        for part, before in zip(parts, state.weighted, strict=True):
-            is_final = part is parts[-1]
-            gives = (is_last or early) and is_final
-            baton = Relay(
-                relay.own if part is parts[0] and not early else None, relay.next if gives else None
-            )
-            rows = pl.ds(part.start, part.size + _SUMS * (is_final and sums is None))
-            product = tensor_core_product(
-                weights, stage.v.at[:, rows], relay=baton, after_adds=True, pending=over
-            )
-            if over:
-                scores = tensor_core_product(
-                    q,
-                    next_keys,
-                    depth=block.memory.q.shape[3],
-                    relay=Relay(None, relay.next),
-                    pending=True,
-                )
-                product = await_product(product, 1)
-            if rows.size > part.size:
-                sums, factor = product[:, part.size :], factor * (1 / (_SUMS * _CONSTANT))
-            weighted.append(before * spread(decay, 0, part.size) + product[:, : part.size])
-        total = state.total * spread(jnp.exp2(state.peak - peak), 0, _SUMS)
-        total += sums * spread(factor, 0, _SUMS)
-        if is_last:
-            pass
-        elif early or over:
-            scores = await_product(scores)
+        elif block.looks_ahead:
+            scores = scores_of(next_keys, take, pending=True)
+        baton = give if block.looks_ahead else relay if is_last else take
+        state = _add_values(block, stage, is_plain, baton, exponents, level, state)
+        if not is_last:
+            scores = await_product(scores) if block.looks_ahead else scores_of(next_keys, give)
             block.keys.release(turn + 1)
-        else:
-            scores = scores_of(next_keys, turn + 1)
         block.values.release(turn)
-        return _Softmax(scores, peak, total, level, weighted)
+        return state._replace(scores=scores)
 
     def add_either(step: jax.Array, state: _Softmax) -> _Softmax:
         turn = run.turn_of(step)
@@ -300,9 +288,10 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     turn, zeros = run.turn_of(steps.first), plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), BY_ROW)
     first_keys = block.keys.wait(turn)
     relay.take()
-    weighted = [warpgroups.zeros(part.size) for part in parts]
+    weighted = list(map(warpgroups.zeros, widths))
     lowest, total = zeros + _LOWEST, warpgroups.zeros(_SUMS)
-    state = _Softmax(scores_of(first_keys, turn), lowest, total, lowest, weighted)
+    state = _Softmax(scores_of(first_keys, give), lowest, total, lowest, weighted)
+    block.keys.release(turn)
     state = lax.fori_loop(steps.first, steps.end - 1, add_either, state)
     if block.rounded is None:
         block.queries.release(0)
@@ -314,12 +303,12 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
 
 
 def _kernel(
-    problem: Problem, slabs: int, for_each_run: ForEachRun, inputs: Any, outputs: Any, **shared: Any
+    problem: Problem, for_each_run: ForEachRun, inputs: Any, outputs: Any, **shared: Any
 ) -> None:
     block = _Block(problem.scale, problem.softcap, *inputs, *outputs, **shared)
 
     def attend() -> None:
-        relay = Relay.start(lax.axis_index("warpgroup"), slabs)
+        relay = Relay.start(lax.axis_index("warpgroup"), _SLABS)
         for_each_run(functools.partial(_attend_run, block, relay))
 
     def copy() -> None:
@@ -328,11 +317,11 @@ def _kernel(
         for_each_run(functools.partial(_copy_run, block))
 
     rings = [stream.ring for stream in (block.queries, block.keys, block.values)]
-    warpgroups.specialize(slabs, rings, copy, attend)
+    warpgroups.specialize(_SLABS, rings, copy, attend)
 
 
 def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
-    (dim, dtype), slabs = (arrays.q.shape[3], arrays.k.dtype), mask.slabs
+    dim, dtype = arrays.q.shape[3], arrays.k.dtype
 
     def keys(stages: int) -> Any:
         return panels((stages,), KEYS, dim, dtype)
@@ -342,34 +331,29 @@ def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
         channels = round_up(arrays.v.shape[2], SLAB) + _SUMS * (dtype == E4M3)
         return _Values(panels((stages,), channels, KEYS, dtype), terms, mask.stages(stages))
 
-    queries = panels((1,), slabs * SLAB, dim, arrays.q.dtype)
-    rounded = None if arrays.q.dtype == dtype else panels((slabs,), SLAB, dim, dtype)
-    buffers = warpgroups.store_buffers(slabs, out_dtype)
+    queries = panels((1,), _SLABS * SLAB, dim, arrays.q.dtype)
+    rounded = None if arrays.q.dtype == dtype else panels((_SLABS,), SLAB, dim, dtype)
+    buffers = warpgroups.store_buffers(_SLABS, out_dtype)
     # Values are held through the softmax, and keys only for their product.
     value_stages = most_stages(lambda n: (queries, rounded, buffers, keys(2), values(n)))
     key_stages = most_stages(lambda n: (queries, rounded, buffers, keys(n), values(value_stages)))
     streams = {"queries": queries, "keys": keys(key_stages), "values": values(value_stages)}
-    streams = {name: Stream.scratch(each, slabs) for name, each in streams.items()}
+    streams = {name: Stream.scratch(each, _SLABS) for name, each in streams.items()}
     return streams | {"rounded": rounded, "buffers": buffers}
 
 
 def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
     """With products in `dtype`."""
     problem = problem.without_pages()
-    # A third warpgroup leaves each 160 registers.
-    slabs = 3 if dtype == E4M3 and problem.value_dim <= COLUMNS and "3" in X else 2
     length, heads = problem.q.length, (problem.batch, problem.q.heads)
-    arrays, mask = (
-        to_arrays(problem, dtype, slabs * SLAB),
-        make_mask(problem, slabs, KEYS),
-    )
+    arrays, mask = to_arrays(problem, dtype, _SLABS * SLAB), make_mask(problem, _SLABS, KEYS)
     out_dtype = problem.out_dtype if problem.out_dtype.itemsize == 2 else np.dtype(np.float32)
     out, lse = launch_runs(
-        functools.partial(_kernel, problem, slabs),
+        functools.partial(_kernel, problem),
         (arrays, problem.sinks),
         [
             jax.ShapeDtypeStruct((*arrays.q.shape[:3], problem.value_dim), out_dtype),
-            jax.ShapeDtypeStruct((*heads, round_up(length, slabs * SLAB)), jnp.float32),
+            jax.ShapeDtypeStruct((*heads, round_up(length, _SLABS * SLAB)), jnp.float32),
         ],
         mask,
         (*heads, problem.group),
