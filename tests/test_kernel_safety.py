@@ -105,6 +105,13 @@ def decode(format, m, n, k):
     return dense_and_sparse, random(3, 1, 8, 128), cache, random(3, 1, 2, 128), keys[:, :, 0]
 
 
+def latent(format, m, n, k):
+    tokens = random(3, 5 * n, 1, 576)
+    cache = attention.KVCache.create(3, 5 * n, 1, 576, format, value_dim=512, values_in_keys=True)
+    attend = functools.partial(attention.cached_attention, query_format=None, backend="hopper")
+    return attend, random(3, 1, 24, 576), cache.append(tokens, None, jnp.array([5 * n, 0, n]))
+
+
 def paged(format, m, n, k):
     """Traced pages and lengths that are out of range must stay within the pool."""
     keys, entries = random(n, 2, 128), n // 16 + 1
@@ -127,6 +134,7 @@ CASES = [
     (flash, 256, "window"),
     (flash, 96, "segments"),
     *((decode, format) for format in ("fp8", "nvfp4", None)),
+    (latent, "fp8"),
     (paged, "fp8"),
 ]
 

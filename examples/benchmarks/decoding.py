@@ -101,10 +101,34 @@ def job(
     return Job(inputs, entrants, tolerance=0.6)
 
 
+def latent(heads: int, batch: int = 16, keys: int = 16384) -> Job:
+    """One step of attention over DeepSeek-V3's latents, of which 512 channels are the values."""
+
+    def inputs() -> tuple[jax.Array, jax.Array]:
+        return random(0, batch, 1, heads, 576), random(1, batch, keys, 1, 576)
+
+    def plain(q: jax.Array, latents: jax.Array) -> jax.Array:
+        scores = jnp.einsum("btnh,bsh->btns", q, latents[:, :, 0], preferred_element_type=float)
+        weights = jax.nn.softmax(scores * 576**-0.5).astype(q.dtype)
+        return jnp.einsum("btns,bsh->btnh", weights, latents[:, :, 0])[..., :512]
+
+    def prepare(q: jax.Array, latents: jax.Array) -> tuple[Any, ...]:
+        cache = KVCache.create(*latents.shape, value_dim=512, values_in_keys=True)
+        return q, cache.append(latents, None)
+
+    entrants = {"bf16, in XLA": Entrant(plain)}
+    for backend in "hopper", "tiled":
+        attend = functools.partial(cached_attention, query_format=None, backend=backend)
+        entrants[f"**`fp8`, on `{backend}`**"] = Entrant(attend, prepare)
+    return Job(inputs, entrants, tolerance=0.1)
+
+
 JOBS = {
     "decode": job,
     "decode-read": functools.partial(job, ("mxfp4",), is_read=True),
     "decode-32": functools.partial(job, ("mxfp4",), batch=32),
     "decode-scan": functools.partial(job, ("mxfp4",), scan=True),
     "decode-float32": functools.partial(job, ("mxfp4",), dtype=jnp.float32),
+    "decode-latent-16": functools.partial(latent, 16),
+    "decode-latent-128": functools.partial(latent, 128),
 }

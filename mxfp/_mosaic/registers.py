@@ -23,6 +23,7 @@ from mxfp._mosaic.addresses import base_address, byte_addresses
 from mxfp._mosaic.indices import check_count
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.wgmma import SWIZZLE
 
 THREADS = 128
@@ -233,7 +234,7 @@ def _shared_load(
 ) -> jax.Array:
     results = ", ".join(f"${i}" for i in range(count))
     # A swizzled row starts at a multiple of 128, so that its XOR can come last.
-    starts = rows * ref.shape[1] + ((rows & 7) << 4 if swizzled else columns)
+    starts = rows * (ref.shape[1] * ref.dtype.itemsize) + ((rows & 7) << 4 if swizzled else columns)
 
     def each(memref: Any, starts: np.ndarray, columns: np.ndarray) -> list[Any]:
         base = llvm.trunc(starts.flat[0].type, base_address(memref), llvm.IntegerOverflowFlags.none)
@@ -257,11 +258,25 @@ def load_shared(
     swizzled: bool = False,
     skips: Sequence[int] = (0,),
 ) -> jax.Array:
-    """As `load`, in a matrix of bytes in shared memory, at each of `skips` within 16 bytes."""
+    """As `load`, in a matrix in shared memory, at each of `skips` within 16 bytes."""
     if _compat.interpreting_kernels():
         return jnp.concatenate([load(ref, columns + i, size, rows=rows) for i in skips], -2)
     operation = f"ld.shared.{_ACCESS_TYPES[size]}"
     return _shared_load(operation, max(size // 4, 1), ref, rows, columns, swizzled, skips)
+
+
+def publish(shared: Ref, x: jax.Array) -> None:
+    """Puts float32 registers [n] in `shared` [n, 128], where every warp can read them."""
+    plgpu.commit_smem()  # A barrier, for the warps that still read what was there.
+    store_window(shared, (0, 1), _LAYOUT, x)
+    plgpu.commit_smem()
+
+
+def published_by(warp: jax.Array, shared: Ref) -> jax.Array:
+    """What the same lane of that warp gave to `publish`."""
+    rows = stack([full((), i, jnp.int32) for i in range(shared.shape[0])])
+    words = load_shared(shared, rows, spread((warp * 32 + (index() & 31)) * 4, rows), 4)
+    return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
 
 
 def load_transposed(ref: Ref, rows: jax.Array, columns: jax.Array) -> jax.Array:

@@ -138,6 +138,17 @@ def test_hopper_is_explained_and_lowered():
 
 
 @hardware.needs_kernels
+def test_hopper_decodes_from_a_latent():
+    cache = KVCache.create(2, 300, 1, 576, value_dim=512, values_in_keys=True)
+    q, options = jnp.ones((2, 1, 16, 576), jnp.bfloat16), {"device": hardware.H100}
+
+    def loss(q):
+        return cached_attention(q, cache, query_format=None, **options).sum()
+
+    assert "mxfp_decode" in hardware.lowered(jax.grad(loss), "cuda", q)
+
+
+@hardware.needs_kernels
 @jax.enable_x64()
 def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
     def step(x, w):

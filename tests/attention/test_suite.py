@@ -37,7 +37,8 @@ def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
         return False
     if isinstance(k, KVCache):
         is_narrow = k.format or k.stored_keys.dtype == q.dtype == jnp.bfloat16
-        return is_narrow and k.values is not None and {q.shape[-1], k.value_dim} <= {64, 128}
+        is_wide = q.shape[-1] in range(64, 641, 64) and k.value_dim in (256, 512)
+        return is_narrow and (is_wide or {q.shape[-1], k.value_dim} <= {64, 128})
     widths = range(64, 257 if format in ("fp8", "mxfp8", "mxfp4") else 129, 32)
     return (format or q.dtype == jnp.bfloat16) and {q.shape[-1], v.shape[-1]} <= set(widths)
 
@@ -236,6 +237,26 @@ def test_decode(route, format, dim, length, options, rng):
         q, k, v, format, offsets=lengths - length, local_window_size=window, **options
     )
     assert_rows_close(actual, expected, 0.012)
+
+
+@pytest.mark.parametrize(
+    ("format", "dims", "in_keys"),
+    [("fp8", (576, 512), True), ("nvfp4", (256, 256), False)]
+    + [
+        (format, *sizes)
+        for format in ("fp8", "mxfp8", "mxfp4", "nvfp4", None) * hardware.ON_HOPPER
+        for sizes in (((640, 512), True), ((320, 256), False), ((128, 64), True))
+    ],
+)
+def test_decode_wide_heads_and_latents(route, format, dims, in_keys, rng):
+    q, k, v = (jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 2, 270, (5, 1), dims, 2))
+    lengths, sizes = np.array([270, 37]), {"value_dim": dims[1], "values_in_keys": in_keys}
+    cache = dirty(KVCache.create(2, 300, 1, dims[0], format, **sizes))
+    cache = cache.append(k, None if in_keys else v, lengths)
+    expected = oracle.attention(
+        q, k, k if in_keys else v, format, offsets=lengths - 2, is_causal=True
+    )
+    assert_rows_close(route(q, cache), expected[..., : dims[1]], 0.012)
 
 
 def test_chunked_prefill_of_ragged_rows(route, rng):

@@ -103,6 +103,15 @@ def test_loads_and_stores_by_rows(m, size, rng):
     check_twins(m, body, [rng.integers(256, size=(64, 64), dtype="u1")], np.zeros((128, 16), "u4"))
 
 
+def test_one_warp_reads_anothers_registers(m, rng):
+    def body(out, floats, shared):
+        m.registers.publish(shared, load_words(m, floats, jnp.float32))
+        store_words(m, out, m.registers.published_by(3 - m.registers.place()[0], shared))
+
+    x, scratch = rng.normal(size=(128, 4)).astype("f"), {"shared": m.plgpu.SMEM((4, 128), "f")}
+    check_twins(m, body, [x], 0 * x, scratch_types=scratch)
+
+
 def test_mma(m, rng):
     def body(out, a, b):
         a, b = (m.registers.regroup(lambda x: x.reshape(-1, 4), load_words(m, x)) for x in (a, b))

@@ -34,6 +34,8 @@ def _blocks_decline(problem: Problem) -> str | None:
 
 
 def _flash_declines(problem: Problem) -> str | None:
+    if problem.v is None:
+        return "its flash kernel needs values that are stored apart from the keys"
     for tokens in problem.operands:
         if tokens.format is None and tokens.kind != "bfloat16":
             return f"its flash kernel takes quantized operands or bfloat16, not {tokens.kind}"
@@ -55,8 +57,12 @@ def declines_stream(tokens: Tokens) -> str | None:
 
 
 def _decode_declines(problem: Problem) -> str | None:
-    if not {problem.q.dim, problem.value_dim} <= {64, 128}:
-        return f"it decodes heads of 64 or 128, not {problem.q.dim} and {problem.value_dim}"
+    dims = problem.q.dim, problem.value_dim
+    if not {*dims} <= {64, 128} and not (dims[0] in range(64, 641, 64) and dims[1] in (256, 512)):
+        return (
+            "it decodes heads of 64 or 128, or values of 256 or 512 with keys of up to 640 in "
+            f"steps of 64, not {dims[0]} and {dims[1]}"
+        )
     if (pages := problem.visibility.pages) and pages.size % 8:
         return f"it reads pages of a multiple of 8 tokens, not {pages.size}"
     return next(filter(None, map(declines_stream, problem.operands)), None)
@@ -71,8 +77,6 @@ def _decodes(problem: Problem) -> bool:
 def _declines(problem: Problem, target: Target) -> str | None:
     if reason := declines_target(target) or problem.declines_symbols():
         return reason
-    if problem.v is None:
-        return "it needs values that are stored apart from the keys"
     visibility = problem.visibility
     if problem.bias is not None or visibility.mask is not None:
         return f"its kernels have no {'mask' if problem.bias is None else 'bias'}"
@@ -96,7 +100,8 @@ def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     kernels = lazy(f"{__name__}.flash_gradients", "gradients")
-    run = tiled.gradients if _blocks_decline(problem) else kernels
+    is_too_wide = max(problem.q.dim, problem.value_dim) > 256
+    run = tiled.gradients if _blocks_decline(problem) or is_too_wide else kernels
     return run(problem, target, solution, cotangent)
 
 

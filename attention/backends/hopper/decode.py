@@ -3,8 +3,12 @@
 A thread block takes 16 queries that share a key head, and a share of their live tiles of 128
 keys. Each warp has 32 keys of a tile and a softmax of its own, and XLA merges those. Threads
 load the cache straight into registers, and decode it there.
+
+A warp has no room to sum wider values than 128, such as a latent's. There the warps share their
+scores, and each sums a quarter of the channels over the whole tile.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -13,18 +17,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import pad_to_multiple
 from mxfp._mosaic import bf16x2, registers
 from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
-from mxfp._mosaic.registers import regroup, spread, stack
+from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._routing.devices import Target
 from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
 from mxfp.attention.backends.protocol import Problem, Solution
 from mxfp.attention.backends.tiled import Softmax
 
-_KEYS, _QUERIES, _WARPS = 128, 16, 4
+_KEYS, _QUERIES, _WARPS, _CHANNELS = 128, 16, 4, 128
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
 _LOWEST = -1e30
 
@@ -41,15 +46,30 @@ class _Queries(NamedTuple):
     def bound(self, row: int, side: int) -> jax.Array:
         return self.rows[row, self.rows.shape[1] - 4 + side]
 
+    def load_bounds_and_scales(self) -> tuple[jax.Array, jax.Array]:
+        g, size = registers.place()[1], 4 * self.rows.shape[1]
+        starts = stack([g, g + 8]) * size + (size - 16)
+        bounds = registers.load(self.rows, starts, 8, jnp.int32)
+        return bounds, registers.load(self.rows, starts + 8, 4, jnp.float32)
+
+
+class _Values(NamedTuple):
+    """What a thread loads for 32 keys, apart from the keys themselves."""
+
+    keys: jax.Array  # The positions of its eight.
+    key_scales: Any
+    value_scales: Any
+    words: jax.Array
+    codes: Any
+
 
 def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
     return x if row_scales is None else x * spread(row_scales, x, axis=1)
 
 
-def _decode_values(
-    v: Stream, words: jax.Array, codes: Any, keys: jax.Array, live: jax.Array
-) -> jax.Array:
+def _decode_values(v: Stream, values: _Values, live: jax.Array) -> jax.Array:
     """Two tokens in each word. Past `live`, all is finite."""
+    keys, words, codes = values.keys, values.words, values.codes
     if v.element is None:
         words = jnp.where(spread(keys, words) < live, words, 0)
     words = bf16x2.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
@@ -74,40 +94,44 @@ def _share(
     return first + begin, first + end, live
 
 
-def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, share: Any) -> Any:
-    """The warp's softmax over this block's `share` of the tiles."""
-    (warp, g, t), (begin, end, live) = registers.place(), share
-    q, dim = load_queries(queries.rows, k.tokens.dim), k.tokens.dim
-    starts = stack([g, g + 8]) * (2 * dim + 16) + 2 * dim
-    bounds = registers.load(queries.rows, starts, 8, jnp.int32)
-    q_scales = registers.load(queries.rows, starts + 8, 4, jnp.float32)
-    looks_ahead = k.element is not None  # bf16 leaves no registers for that.
+@dataclasses.dataclass(frozen=True)
+class _Warp:
+    """Its softmax is the top, the total, and the weighted sum of `width` channels of the values."""
 
-    def start_of(step: jax.Array) -> jax.Array:
-        step = jnp.maximum(jnp.minimum(step, end - 1), 0)
-        tile = step if queries.tiles is None else jnp.maximum(queries.tiles[step], 0)
-        return tile * _KEYS + warp * 32
+    queries: _Queries
+    k: Stream
+    v: Stream
+    softcap: float | None
+    width: int
+    begin: jax.Array
+    end: jax.Array
+    live: jax.Array
+    bounds: jax.Array
+    q_scales: jax.Array
 
-    def add_tile(step: jax.Array, state: Any) -> Any:
-        """Values load while the keys are multiplied, and the next keys while the values are."""
-        (top, total, weighted, loaded), start = state, start_of(step)
-        words, codes = loaded or k.load_keys(start)
-        keys = stack([start + t * 8 + i for i in range(8)])
-        slot = v.slot(start + t * 8)
-        k_scales, v_scales = k.load_row_scales(slot), v.load_row_scales(slot)
-        values = v.load(stack([slot + i for i in range(8)]), g, 8)
-        if looks_ahead:
-            registers.pin()
-        logits = registers.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
-        if looks_ahead:
-            loaded = k.load_keys(start_of(step + 1))
-            registers.pin()
-        logits = _times(regroup(lambda x: x.reshape(2, 8), logits), k_scales)
-        logits *= spread(q_scales, logits)
-        if softcap:
-            logits = softcap * jnp.tanh(logits * (1 / softcap))
-        low, high = (spread(regroup(lambda x, i=i: x[:, i], bounds), logits) for i in range(2))
-        at = spread(keys, logits, axis=1)
+    def start_of(self, step: jax.Array, warp: jax.Array) -> jax.Array:
+        step, tiles = jnp.maximum(jnp.minimum(step, self.end - 1), 0), self.queries.tiles
+        return (step if tiles is None else jnp.maximum(tiles[step], 0)) * _KEYS + warp * 32
+
+    def load_values(self, start: jax.Array, first_channel: jax.Array | int = 0) -> _Values:
+        (_, g, t), count = registers.place(), self.width // 8
+        keys, slot = stack([start + t * 8 + i for i in range(8)]), self.v.slot(start + t * 8)
+        scales = self.k.load_row_scales(slot), self.v.load_row_scales(slot)
+        slots = stack([slot + i for i in range(8)])
+        return _Values(keys, *scales, *self.v.load(slots, first_channel + g * count, count))
+
+    def empty(self) -> Any:
+        weighted = registers.full((2, self.width // 8, 2), 0)
+        return registers.full([2], _LOWEST), registers.full([2], 0), weighted
+
+    def add(self, softmax: Any, scores: jax.Array, values: _Values) -> Any:
+        top, total, weighted = softmax
+        logits = _times(regroup(lambda x: x.reshape(2, 8), scores), values.key_scales)
+        logits *= spread(self.q_scales, logits)
+        if self.softcap:
+            logits = self.softcap * jnp.tanh(logits * (1 / self.softcap))
+        low, high = (spread(regroup(lambda x, i=i: x[:, i], self.bounds), logits) for i in range(2))
+        at = spread(values.keys, logits, axis=1)
         seen = (at >= low) & (at < high)
         logits = jnp.where(seen, logits, -jnp.inf)
         new_top = jnp.maximum(
@@ -115,39 +139,83 @@ def _attend(queries: _Queries, k: Stream, v: Stream, softcap: float | None, shar
         )
         weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
         total = total * decay + registers.reduce(jnp.add, weights)
-        weights = jnp.where(seen, _times(weights, v_scales), 0)
+        weights = jnp.where(seen, _times(weights, values.value_scales), 0)
         p = bf16x2.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
-        decoded = regroup(np.transpose, _decode_values(v, *values, keys, live))
-        return new_top, total, registers.mma(p, decoded, weighted * spread(decay, weighted)), loaded
-
-    sums = registers.full([2], 0), registers.full((2, v.tokens.dim // 8, 2), 0)
-    state = (
-        registers.full([2], _LOWEST),
-        *sums,
-        k.load_keys(start_of(begin)) if looks_ahead else None,
-    )
-    top, total, weighted, _ = lax.fori_loop(begin, end, add_tile, state)
-    return top, registers.across_quad(jnp.add, total), weighted
+        decoded = regroup(np.transpose, _decode_values(self.v, values, self.live))
+        return new_top, total, registers.mma(p, decoded, weighted * spread(decay, weighted))
 
 
-def _kernel(tree: Any, softcap: float | None, share: Index, *refs: Ref) -> None:
-    """A row of the result has the weighted sum of the values, the total, the top, and padding."""
+def _attend_apart(own: _Warp) -> Any:
+    """The softmax over the warp's keys of each tile."""
+    k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
+    q = load_queries(own.queries.rows, channels)
+    looks_ahead = k.element is not None  # bf16 leaves no registers for that.
+
+    def add_tile(step: jax.Array, state: Any) -> Any:
+        """Values load while the keys are multiplied, and the next keys while the values are."""
+        (softmax, loaded), start = state, own.start_of(step, warp)
+        words, codes = loaded or k.load_keys(start, channels)
+        values = own.load_values(start)
+        if looks_ahead:
+            registers.pin()
+        scores = registers.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
+        if looks_ahead:
+            loaded = k.load_keys(own.start_of(step + 1, warp), channels)
+            registers.pin()
+        return own.add(softmax, scores, values), loaded
+
+    loaded = k.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
+    return lax.fori_loop(own.begin, own.end, add_tile, (own.empty(), loaded))[0]
+
+
+def _attend_together(own: _Warp, shared: Ref) -> Any:
+    """The softmax over all the keys, for the warp's quarter of the values."""
+    k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
+
+    def add_tile(step: jax.Array, softmax: Any) -> Any:
+        scores = registers.full((2, 4, 2), 0)
+        for run in (channels[i : i + _CHANNELS] for i in channels[::_CHANNELS]):
+            words, codes = k.load_keys(own.start_of(step, warp), run)
+            q = load_queries(own.queries.rows, run)
+            scores = registers.mma(q, k.decode(words, codes, codes), scores)
+        registers.publish(shared, regroup(np.ravel, scores))
+
+        def add_keys_of(other: jax.Array, softmax: Any) -> Any:
+            other = registers.full((), 0, jnp.int32) + other
+            values = own.load_values(own.start_of(step, other), warp * own.width)
+            return own.add(softmax, registers.published_by(other, shared), values)
+
+        return lax.fori_loop(0, _WARPS, add_keys_of, softmax)
+
+    return lax.fori_loop(own.begin, own.end, add_tile, own.empty())
+
+
+def _store(out: Ref, top: jax.Array, total: jax.Array, weighted: jax.Array) -> None:
+    """A row of `out` has the weighted sum of the values, the total, the top, and padding."""
+    (warp, g, t), (softmaxes, rows, width) = registers.place(), out.shape
+    softmax, quarter = lax.rem(warp, softmaxes), lax.div(warp, softmaxes)
+    row = stack([jnp.where(g + i < rows, softmax * rows + g + i, -1) for i in (0, 8)])
+    starts, piece = row * (4 * width), spread(quarter * 4 + t, row)
+    both = regroup(lambda *xs: np.stack(xs, -1), registers.across_quad(jnp.add, total), top)
+    registers.store(out, jnp.where((piece == 0) & (row >= 0), starts + 4 * (width - 4), -1), both)
+    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
+    registers.store(out, starts + piece * (4 * channels.shape[1]), channels)
+
+
+def _kernel(
+    tree: Any, softcap: float | None, share: Index, *refs: Ref, shared: Ref | None = None
+) -> None:
     (queries, k, v, pages), out = tree.unflatten(refs[:-1]), refs[-1]
-    (splits, _, rows, width), dim = out.shape[3:], v.dim
-    (sequence, head), own, split = share[:2], share[:3], share[3]
+    (splits, softmaxes, rows, width), (sequence, head) = out.shape[3:], share[:2]
     stored = (sequence if k.values.shape[0] > 1 else 0), head  # Sequences can share their pages.
     pages = jax.tree.map(lambda ref: ref.at[sequence], pages)
-    k, v = (Stream(jax.tree.map(lambda ref: ref.at[stored], x), pages) for x in (k, v))
-    queries = jax.tree.map(lambda ref: ref.at[own], queries)
-    top, total, weighted = _attend(queries, k, v, softcap, _share(queries, rows, splits, split))
-
-    warp, g, t = registers.place()
-    row = stack([jnp.where(g + i < rows, warp * rows + g + i, -1) for i in (0, 8)])
-    starts, lane = row * (4 * width), spread(t, row)
-    both = regroup(lambda *xs: np.stack(xs, -1), total, top)
-    registers.store(out.at[share], jnp.where((lane == 0) & (row >= 0), starts + 4 * dim, -1), both)
-    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    registers.store(out.at[share], starts + lane * dim, channels)
+    k, v = (Stream(jax.tree.map(lambda ref: ref.at[stored], x), pages) for x in (k, v or k))
+    queries = jax.tree.map(lambda ref: ref.at[share[:3]], queries)
+    steps, channels = _share(queries, rows, splits, share[3]), (width - 4) * softmaxes // _WARPS
+    own = _Warp(queries, k, v, softcap, channels, *steps, *queries.load_bounds_and_scales())
+    _store(
+        out.at[share], *(_attend_apart(own) if shared is None else _attend_together(own, shared))
+    )
 
 
 def _in_sets(problem: Problem, x: jax.Array) -> jax.Array:
@@ -195,7 +263,8 @@ def run(problem: Problem, target: Target) -> Solution:
     blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     splits = max(1, min(blocks // math.prod(sets), tiles))
     tokens = problem.q.length if queries.tiles is None else 1
-    shape = (*sets, splits, _WARPS, min(_QUERIES, tokens * problem.group))
+    is_wide = problem.value_dim > _CHANNELS
+    shape = (*sets, splits, 1 if is_wide else _WARPS, min(_QUERIES, tokens * problem.group))
     inputs, tree = jax.tree.flatten((queries, problem.k, problem.v, problem.visibility.pages))
     (shares,) = launch(
         functools.partial(_kernel, tree, problem.softcap),
@@ -203,6 +272,7 @@ def run(problem: Problem, target: Target) -> Solution:
         [jax.ShapeDtypeStruct((*shape, problem.value_dim + 4), jnp.float32)],
         approx_math=True,
         grid=(*sets, splits),
+        scratch_types={"shared": plgpu.SMEM((16, THREADS), jnp.float32)} if is_wide else {},
         kernel_name="mxfp_decode",
     )
     sums, tops = shares[..., :-3], shares[..., -3:-2]

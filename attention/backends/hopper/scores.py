@@ -22,13 +22,14 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     (queries, limits, tokens), out = tree.unflatten(refs[:-1]), refs[-1]
     rows, own, run = out.shape[3], index[:2], index[2]
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
-    (warp, g, t), q = registers.place(), load_queries(queries.at[own], tokens.dim)
+    channels = range(tokens.dim)
+    (warp, g, t), q = registers.place(), load_queries(queries.at[own], channels)
     own_rows = stack([g, g + 8])
     limit = registers.load(limits.at[own], own_rows * 4, 4, jnp.int32)
 
     def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
         start = (run * _WARPS + warp) * block_size + step * 32
-        words, codes = keys.load_keys(start, last)
+        words, codes = keys.load_keys(start, channels, last)
         at = stack([start + t * 8 + i for i in range(8)])
         if (scales := keys.tokens.row_scales) is not None:
             scales = registers.take(scales, jnp.minimum(at, last))

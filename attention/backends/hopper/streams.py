@@ -1,7 +1,8 @@
 """Loads cached tokens straight into registers, as operands of `registers.mma`.
 
-A warp takes 32 tokens. Lane 4g + t holds a quarter t of a key's channels, or an eighth g of a
-value's. Its scores are those of queries g and g + 8 with the keys 8t to 8t + 7.
+A warp takes 32 tokens, and a run of up to 128 channels. Lane 4g + t holds a quarter t of a key's
+run, or an eighth g of a value's. Its scores are those of queries g and g + 8 with the keys 8t to
+8t + 7.
 """
 
 import dataclasses
@@ -43,16 +44,16 @@ class Stream:
         page, size = lax.div(key, self.pages.size), self.pages.size
         return key + (registers.take(self.pages.ids, page) - page) * size
 
-    def load(self, keys: jax.Array, part: jax.Array, parts: int) -> tuple[jax.Array, Any]:
-        """The words of one `part` of each of `keys`, and the bytes of its block scales."""
-        values, scales = self.tokens.values, self.tokens.scales
-        size, part = values.shape[1] * values.dtype.itemsize, spread(part, keys)
-        words = registers.load(values, part * (size // parts), size // parts, rows=keys)
+    def load(self, keys: jax.Array, first: jax.Array, count: int) -> tuple[jax.Array, Any]:
+        """The words of `count` channels of `keys` from `first` on, and their scales' bytes."""
+        values, scales, first = self.tokens.values, self.tokens.scales, spread(first, keys)
+        bits = self.element.bits if self.element else 16
+        words = registers.load(values, (first * bits) >> 3, count * bits // 8, rows=keys)
         if scales is None or not self.has_blocks:
             return words, None
-        blocks = scales.shape[1]
-        first, count = lax.div(part * blocks, parts), ceil_div(blocks, parts)
-        codes = [registers.load(scales, first + i, 1, rows=keys) for i in range(count)]
+        block = self.tokens.dim // scales.shape[1]
+        blocks = (lax.div(first, block) + i for i in range(ceil_div(count, block)))
+        codes = [registers.load(scales, each, 1, rows=keys) for each in blocks]
         return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
 
     def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
@@ -69,12 +70,15 @@ class Stream:
             return None
         return registers.load(scales, registers.full((), 0, jnp.int32), 32, jnp.float32, rows=slot)
 
-    def load_keys(self, start: jax.Array, last: int | None = None) -> tuple[jax.Array, Any]:
+    def load_keys(
+        self, start: jax.Array, run: range, last: int | None = None
+    ) -> tuple[jax.Array, Any]:
         """`load`, for the warp's keys. Any past `last` repeat that one."""
         _, g, t = registers.place()
-        first = self.slot(start + (g >> 1) * 8) + (g & 1)
+        first, quarter = self.slot(start + (g >> 1) * 8) + (g & 1), len(run) // 4
         keys = stack([first + 2 * j for j in range(4)])
-        return self.load(keys if last is None else jnp.minimum(keys, last), t, 4)
+        keys = keys if last is None else jnp.minimum(keys, last)
+        return self.load(keys, run.start + t * quarter, quarter)
 
 
 def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
@@ -83,7 +87,8 @@ def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
     return q.reshape(*q.shape[:-1], -1, 2, codes).mT.reshape(q.shape)
 
 
-def load_queries(ref: Ref, dim: int) -> jax.Array:
+def load_queries(ref: Ref, run: range) -> jax.Array:
     """The thread's words of 16 rows, which start with a bf16 query."""
     (_, g, t), width = registers.place(), ref.shape[1] * ref.dtype.itemsize
-    return registers.load(ref, stack([(g + i) * width + t * (dim // 2) for i in (0, 8)]), dim // 2)
+    first = 2 * run.start + t * (len(run) // 2)
+    return registers.load(ref, stack([(g + i) * width + first for i in (0, 8)]), len(run) // 2)
