@@ -66,9 +66,14 @@ class Result(NamedTuple):
     compile_seconds: float = math.nan
 
 
-def _compile(make_job: Callable[[], Job], name: str) -> tuple[Any, float]:
+def _programs(job: Job) -> dict[str | None, Entrant]:
+    """The entrants, and under None, what gives the exact result."""
+    return {**job.entrants} | ({None: Entrant(job.exact)} if job.exact else {})
+
+
+def _compile(make_job: Callable[[], Job], name: str | None) -> tuple[Any, float]:
     job = make_job()
-    entrant = job.entrants[name]
+    entrant = _programs(job)[name]
     arguments = jax.eval_shape(lambda: entrant.prepare(*job.inputs()))
     start = time.perf_counter()
     jitted = jax.jit(entrant.fn, donate_argnums=[len(arguments) - 1] * entrant.carries)
@@ -123,14 +128,16 @@ def steady_seconds(steps: list[Callable[[], Any]]) -> list[float]:
     return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
-def _measure(job: Job, compilations: Mapping[str, tuple[Any, float]]) -> dict[str, Result]:
+def _load(serialized: Any) -> Any:
+    devices = jax.devices()[:1]
+    return serialize_executable.deserialize_and_load(*serialized, execution_devices=devices)
+
+
+def _measure(job: Job, compilations: Mapping[str | None, tuple[Any, float]]) -> dict[str, Result]:
     inputs, steps, results = jax.jit(job.inputs)(), [], {}
-    expected = job.exact and jax.jit(job.exact)(*inputs)
-    for name, (serialized, seconds) in compilations.items():
-        entrant = job.entrants[name]
-        compiled = serialize_executable.deserialize_and_load(
-            *serialized, execution_devices=jax.devices()[:1]
-        )
+    expected = job.exact and _load(compilations[None][0])(*inputs)
+    for name, entrant in job.entrants.items():
+        compiled, seconds = _load(compilations[name][0]), compilations[name][1]
         steps.append(_stepper(entrant, compiled, entrant.prepare(*inputs)))
         first = steps[-1]()
         expected = first if expected is None else expected
@@ -157,7 +164,7 @@ def run_jobs(jobs: Mapping[str, Callable[[], Job]]) -> Iterator[tuple[str, dict[
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(mp_context=spawn, max_tasks_per_child=1) as pool:
         futures = {
-            name: {who: pool.submit(_compile, make, who) for who in make().entrants}
+            name: {who: pool.submit(_compile, make, who) for who in _programs(make())}
             for name, make in jobs.items()
         }
     for name, make in jobs.items():

@@ -146,6 +146,7 @@ def test_hopper_decodes_from_a_latent():
         return cached_attention(q, cache, query_format=None, **options).sum()
 
     assert "mxfp_decode" in hardware.lowered(jax.grad(loss), "cuda", q)
+    assert explain(q.repeat(17, axis=1), cache, **options).backend == "tiled"
 
 
 @hardware.needs_kernels

@@ -19,6 +19,7 @@ from mxfp.backends.hopper.support import declines_target
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
 _DECODE_FORMATS = [*_FP8_FORMATS, FORMATS["nvfp4"]]
 _FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
+_FEW_WIDE_QUERIES = 256  # With more, `tiled` reads a latent faster.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
@@ -86,8 +87,10 @@ def _declines(problem: Problem, target: Target) -> str | None:
 
 
 def _slower(problem: Problem, target: Target) -> str | None:
-    is_dense_prefill = problem.q.length > _FEW_QUERIES and problem.visibility.blocks is None
-    if _decodes(problem) and is_dense_prefill:
+    has_many = problem.q.length > _FEW_QUERIES or (
+        problem.value_dim > 128 and problem.q.length * problem.group > _FEW_WIDE_QUERIES
+    )
+    if _decodes(problem) and has_many and problem.visibility.blocks is None:
         return f"{_flash_declines(problem)}, and its decode kernel is for a few queries"
     if _decodes(problem) or _product_dtype(problem) == E4M3:
         return None

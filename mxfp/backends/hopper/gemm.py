@@ -20,7 +20,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp import _compat
 from mxfp._arrays import crop, pad_to_multiple, round_up
 from mxfp._mosaic import warpgroups
 from mxfp._mosaic.indices import Index
@@ -295,7 +294,7 @@ def gemm(
     if sizes is not None:
         return padded(sizes, *operands)
     is_aligned = all(x.shape[1] * 4 % _ALIGNMENT == 0 for x in (lhs, rhs))
-    if is_aligned or lhs_scales.shape[:2] != (1, 1) or _compat.interpreting_kernels():
+    if is_aligned or lhs_scales.shape[:2] != (1, 1):
         return padded(*operands)
     # Padding would cost a single token a launch. A lone line needs none, until vmap stacks it.
     lone = jax.custom_batching.custom_vmap(bare)
