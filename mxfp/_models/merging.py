@@ -60,7 +60,7 @@ class Merger:
         self._settings, self._steps, self._layer = settings, steps, layer
         self._members, self._products = dict[int, _Member](), dict[int, jax.Array]()
         self._waiting = collections.defaultdict[Any, list[int]](list)
-        if settings.tap or scopes.current_observer() or scopes.in_wrapper.value:
+        if settings.tap or scopes.is_watched():
             return
         makers = {v: eqn for eqn in program.jaxpr.eqns for v in eqn.outvars}
         for index, found in program.found.items():

@@ -62,8 +62,7 @@ def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[An
     consts, rest = operands[:const_count], operands[const_count:]
     carry = as_floats(rest[:carry_count])
     xs = [x if views.can_slice(x) else as_floats(x) for x in rest[carry_count:]]
-    is_watched = settings.tap or scopes.current_observer() or scopes.in_wrapper.value
-    recomputes = not is_watched and recomputing.can_recompute(body)
+    recomputes = not (settings.tap or scopes.is_watched()) and recomputing.can_recompute(body)
 
     def step(run: range, carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
         (slices, counter), steps = inputs, (*context.steps, run)
@@ -195,7 +194,10 @@ def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True)
     )
-    offers, merger = Offers(program), Merger(program, *context[:2], context.layer)
+    offers, merger = (
+        Offers(program),
+        Merger(program, context.settings, context.steps, context.layer),
+    )
     kept = recomputing.worth_keeping(program) if context.recomputes else set()
     readers = list(map(offers.needed_for, [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]))
     readers = [[*atoms, *merger.needed_for(i)] for i, atoms in enumerate(readers)]

@@ -105,6 +105,11 @@ def current_observer() -> Observer | None:
     return _observer.value
 
 
+def is_watched() -> bool:
+    """Whether an observer or an outer wrapper will read this trace, and so needs its matmuls."""
+    return current_observer() is not None or in_wrapper.value
+
+
 @contextlib.contextmanager
 def observing() -> Iterator[Observer]:
     with _observer(observer := Observer()):
