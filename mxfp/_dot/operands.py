@@ -67,7 +67,7 @@ def _names(axes: Sequence[int]) -> tuple[str, ...]:
 
 
 def _rotated_axes(use: Use, shape: Sequence[int]) -> tuple[int, ...]:
-    """The last axes of K, which a rotation merges and pads."""
+    """The last axes of K, which a rotation mixes."""
     k = use.axes.contracted
     return k[len(k) - axes_of_a_block([shape[axis] for axis in k], use.alignment) :]
 
@@ -80,12 +80,15 @@ def _layout(use: Use, shape: tuple[int, ...]) -> tuple[Axes, tuple[int, ...], Na
         return Axes.in_order(1, 1, 1), tiled, [(), _names(axes.free), ()]
     if not (use.preparation or use.hadamard):
         return axes, shape, [_names([axis]) for axis in range(len(shape))]
-    merged = _rotated_axes(use, shape) if use.hadamard else ()
+    # Padding merges the rotated axes. Otherwise they stay apart, and each keeps its sharding.
+    rotated = _rotated_axes(use, shape) if use.hadamard else ()
+    length = math.prod(shape[axis] for axis in rotated)
+    padded = round_up(length, use.hadamard or 1)
+    merged = rotated if padded > length else ()
     kept = [axis for axis in axes.order if axis not in merged]
     sizes, names = [shape[axis] for axis in kept], [_names([axis]) for axis in kept]
-    if use.hadamard:
-        length = round_up(math.prod(shape[axis] for axis in merged), use.hadamard)
-        sizes, names = [*sizes, length], [*names, _names(merged)]
+    if merged:
+        sizes, names = [*sizes, padded], [*names, _names(merged)]
     counts = len(axes.batch), len(axes.free)
     return Axes.in_order(*counts, len(sizes) - sum(counts)), tuple(sizes), names
 

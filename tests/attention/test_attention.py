@@ -178,7 +178,8 @@ def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
         ({"local_window_size": (-1, 0)}, ValueError, "local_window_size=-1"),
         ({"query_seq_lengths": np.ones(3, int)}, ValueError, r"\(2,\)"),
         ({"format": "fp8_block2d"}, ValueError, "between tokens"),
-        ({"backend": "cudnn"}, ValueError, "tiled"),
+        ({"backend": "xla"}, ValueError, "tiled"),
+        ({"backend": "cudnn", "device": "cpu"}, ValueError, "cannot run this"),
         ({"backend": "hopper", "device": "cpu"}, ValueError, "sm90"),
     ],
 )

@@ -66,7 +66,7 @@ def test_queries_are_the_newest_tokens_however_those_came():
 
 def test_a_rotated_cache_agrees_with_rotated_attention():
     cached = cached_attention(X, create(hadamard=True).append(X, X))
-    whole = dot_product_attention(X, X, X, is_causal=True, hadamard=True)
+    whole = dot_product_attention(X, X, X, is_causal=True, hadamard=True, backend="tiled")
     assert_allclose(cached, whole, atol=5e-3)
 
 

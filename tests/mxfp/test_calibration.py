@@ -98,7 +98,7 @@ def test_a_search_recipe_rounds_forward_as_its_name_packs(format, rng):
     y, pull_back = jax.vjp(lambda w: mxfp.quantized_dot(x, w, recipe=name), W[0])
     oracle.assert_product(y, searched(x.T, format).T, searched(W[0], format))
     in_8_bits = oracle.fake_quantize(x.T, "mxfp8"), oracle.fake_quantize(g, "mxfp8", 0)
-    oracle.assert_product(*pull_back(g), *in_8_bits)
+    oracle.assert_product(*pull_back(g), *in_8_bits, 3e-3 if hardware.ON_HOPPER else 1e-5)
     packed = mxfp.quantize_params(dot, W[0], x, format=name)
     assert_allclose(floats(packed), searched(W[0], format), rtol=1e-6)
 

@@ -66,6 +66,18 @@ def test_operands_that_are_constants_of_the_program(route, format, rng):
         route.check(product, *quantized(x, w, format))
 
 
+@pytest.mark.parametrize("tokens", [(8, 12), pytest.param((5, 7), marks=pytest.mark.slow)])
+def test_a_rotation_runs_across_the_axes_of_the_tokens(route, tokens, rng):
+    x, w, g = (rng.normal(size=s).astype("f") for s in ((*tokens, 32), (32, 8), (*tokens, 8)))
+    recipe = mxfp.Recipe("mxfp8", "mxfp8", "mxfp8", hadamard=32)
+
+    def gradient(x, g):
+        return jax.vjp(lambda w: route.dot(x, w, recipe=recipe), w)[1](g)[0]
+
+    flat = gradient(x.reshape(-1, 32), g.reshape(-1, 8))
+    np.testing.assert_allclose(gradient(x, g), flat, atol=1e-4)
+
+
 def test_batch_axes_and_vmap(route, rng):
     x, w = rng.normal(size=(2, 5, 72)), rng.normal(size=(72, 2, 6))
     lhs, rhs = oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp8", 0).swapaxes(0, 1)
