@@ -157,7 +157,16 @@ def cuts_a_rotation(case):
     "seed", [s if s < 6 else pytest.param(s, marks=pytest.mark.slow) for s in range(DRAWS)]
 )
 def test_results_flops_and_traffic(seed):
-    case = draw(seed)
+    check(draw(seed), seed)
+
+
+def test_a_rotation_over_a_sharded_inner_axis_keeps_the_work_split():
+    axes, tokens = (["m0", "m1", "k0"], ["k0", "n0"]), P(None, "x", None)
+    sizes, specs = {"m0": 8, "m1": 24, "k0": 64, "n0": 32}, [tokens, P(), tokens]
+    check(Case(*axes, sizes, (8,), "auto", specs, "auto", "mxfp4", stored=False), seed=0)
+
+
+def check(case, seed):
     x, w, cotangent = floats = arrays(case, seed)
     dot = functools.partial(
         mxfp.quantized_dot, dimension_numbers=case.numbers, recipe=case.recipe, backend=case.backend
