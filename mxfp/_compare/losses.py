@@ -92,8 +92,19 @@ def operand_losses(
 
 
 @jax.jit
-def fold_error(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -> jax.Array:
+def _folds_exactly(q: QTensor) -> jax.Array:
+    return folding.folds_exactly(unpacked(q))
+
+
+def fold_error(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -> float:
     """How far folding moves the product of rounded operands, relative to that product."""
+    folded = (x for x in (lhs, rhs) if isinstance(x, QTensor) and folding.can_fold(x.format))
+    # With 4 bits it seldom moves at all, and measuring that takes three products.
+    return 0.0 if all(map(_folds_exactly, folded)) else float(_moved_by_folding(lhs, rhs, sizes))
+
+
+@jax.jit
+def _moved_by_folding(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -> jax.Array:
     (a, b), (folded_a, folded_b) = ((_values(lhs, f), _values(rhs, f)) for f in (False, True))
     # Subtracting the two products instead would leave mostly their rounding.
     moved = exact_product(folded_a - a, folded_b, sizes) + exact_product(a, folded_b - b, sizes)

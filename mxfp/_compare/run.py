@@ -102,7 +102,7 @@ def _rows(
         fold_error = None
         for backend, is_auto, entry in contenders.by_backends(job, recipe, backends):
             if can_fold and fold_error is None and isinstance(entry, Entry):
-                fold_error = float(losses.fold_error(*entry.rounded, job.sizes))
+                fold_error = losses.fold_error(*entry.rounded, job.sizes)
             yield row(label, backend, entry, auto=is_auto, fold_error=fold_error)
         if wanted.qwix:
             yield row(label, PEER, contenders.by_qwix(job, recipe))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._arrays import map_blocks, repeat_to
+from mxfp._arrays import map_blocks, materialize_on_cpu, repeat_to
 from mxfp._numerics import packing, rounding
 from mxfp._numerics.encoding import block_amax, per_tensor_shape
 from mxfp._numerics.formats import E4M3, E5M2, ELEMENTS, FORMATS, SCALE_DTYPES, Format, element_of
@@ -87,6 +87,7 @@ def _convert(
         values = map_blocks(
             lambda v, s: jnp.where(s == 0, jnp.zeros_like(v), v), values, block, scales
         )
+        values = materialize_on_cpu(values)
         is_zero = (block_amax(values.astype(jnp.float32), block) == 0) & jnp.isfinite(scales)
         stored, misfit = _as_e8m0(jnp.where(is_zero, rounding.SMALLEST_SCALE, scales))
     else:
