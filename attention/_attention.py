@@ -63,10 +63,21 @@ def _mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
     return for_each_score("mask", mask, shape)
 
 
+def _pair(name: str, entries: Any) -> Any:
+    if len(entries) != 2:
+        raise ValueError(f"{name} has {len(entries)} entries. Pass a pair, or one entry for both.")
+    return entries
+
+
 def _segments(ids: Any, batch: int, length: int, keys: int) -> tuple[jax.Array, jax.Array] | None:
     if ids is None:
         return None
-    own, others = ids if isinstance(ids, tuple) else (ids, ids)
+
+    def low_bits(x: Any) -> jax.Array:  # Ids may be hashes, which saturating would make equal.
+        x = jnp.asarray(x)
+        return x.astype(jnp.int32) if jnp.issubdtype(x.dtype, jnp.integer) else x
+
+    own, others = map(low_bits, _pair("segment_ids", ids if isinstance(ids, tuple) else (ids, ids)))
     return (
         as_integers("segment_ids", own, (batch, length)),
         as_integers("the keys' segment_ids", others, (batch, keys)),
@@ -74,7 +85,7 @@ def _segments(ids: Any, batch: int, length: int, keys: int) -> tuple[jax.Array, 
 
 
 def as_window(size: Any, is_causal: bool) -> tuple[int | None, int | None]:
-    sides = size if isinstance(size, tuple | list) else (size, size)
+    sides = _pair("local_window_size", size if isinstance(size, tuple | list) else (size, size))
     left, right = (
         None if n is None else min(as_count("local_window_size", n, 0), 2**30) for n in sides
     )
@@ -162,6 +173,7 @@ def dot_product_attention(
       q, k, v: [B, T, N, H], [B, S, K, H] and [B, S, K, Hv], where K divides N. They are floats,
         for which B is optional, or QTensors, which are used as they are.
       segment_ids: [B, T], or a pair for the queries and the keys. A query sees its own segment.
+        Only an id's low 32 bits count.
       softcap: bounds the scores by `softcap * tanh(score / softcap)`, before the bias.
       sinks: [N] logits that join each head's softmax, and have no value.
       blocks, block_size: as in `cached_attention`.

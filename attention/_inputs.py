@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxfp._numerics.formats import Format
-from mxfp._numerics.inputs import as_operand
+from mxfp._numerics.inputs import as_operand, narrowed
 from mxfp._numerics.noise import hadamard_transform
 from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import as_token_format
@@ -30,7 +30,7 @@ def as_heads(name: str, x: Any) -> jax.Array | QTensor:
 
 
 def as_integers(name: str, x: Any, shape: tuple[int, ...]) -> jax.Array:
-    x = jnp.asarray(x)
+    x = narrowed(x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {x.dtype}, but must hold integers. Cast it to int32.")
     if x.shape != shape:

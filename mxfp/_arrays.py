@@ -1,13 +1,16 @@
 """Shape helpers: padding, and moving between an array and its blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+Count = TypeVar("Count", int, jax.Array)
 
-def ceil_div(a: int, b: int) -> int:
+
+def ceil_div(a: Count, b: int) -> Count:
     return -(-a // b)
 
 

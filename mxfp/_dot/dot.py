@@ -29,6 +29,10 @@ def check_options(
     DOTS.check(backend)
     if not isinstance(device, str | None):
         resolve_target(device)
+    if not isinstance(out_sharding, jax.NamedSharding | jax.P | None):
+        raise TypeError(
+            f"out_sharding={out_sharding!r} names no mesh axes. Pass a NamedSharding or a P."
+        )
     return Options(
         None if dimension_numbers is None else as_tuples(dimension_numbers),
         asks_for_highest(precision),

@@ -13,7 +13,7 @@ from mxfp._dot.dot import check_options
 from mxfp._dot.gradient import quantized_product
 from mxfp._dot.plan import Tensor
 from mxfp._dot.recipes import RecipeLike
-from mxfp._numerics.inputs import as_key, as_operand
+from mxfp._numerics.inputs import as_key, as_operand, narrowed
 from mxfp._routing.devices import DeviceLike
 
 
@@ -95,7 +95,7 @@ def quantized_ragged_dot(
     >>> mxfp.quantized_ragged_dot(jnp.ones((4, 32)), jnp.ones((2, 32, 1)), jnp.array([1, 2])).T
     Array([[32., 32., 32.,  0.]], dtype=float32)
     """
-    lhs, rhs, sizes = as_operand("lhs", lhs), as_operand("rhs", rhs), jnp.asarray(group_sizes)
+    lhs, rhs, sizes = as_operand("lhs", lhs), as_operand("rhs", rhs), narrowed(group_sizes)
     check_sizes(lhs, rhs, sizes, numbers := axis_numbers(dimension_numbers))
     options = check_options(
         None, precision, preferred_element_type, out_sharding, recipe, backend, device

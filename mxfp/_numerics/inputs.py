@@ -39,6 +39,15 @@ def as_operand(name: str, x: Any) -> jax.Array | QTensor:
     return x
 
 
+def narrowed(x: Any) -> jax.Array:
+    """`x` as a JAX array. 64-bit integers saturate to int32: wrapped, they could look valid."""
+    x = x if isinstance(x, np.ndarray | np.generic) else jnp.asarray(x)
+    if x.dtype in (np.int64, np.uint64):
+        low = -(2**31) if x.dtype == np.int64 else 0
+        x = x.clip(low, 2**31 - 1).astype(np.int32)
+    return jnp.asarray(x)
+
+
 def as_key(key: Any) -> jax.Array | None:
     """`key` as one typed PRNG key."""
     if key is None:

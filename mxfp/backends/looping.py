@@ -14,9 +14,8 @@ import numpy as np
 from jax import lax
 
 from mxfp import _compat
-from mxfp._arrays import repeat_to
-from mxfp._mosaic.indices import div_up
-from mxfp._numerics.formats import block_length
+from mxfp._arrays import ceil_div
+from mxfp._numerics.layout import with_row_scales
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
@@ -33,10 +32,7 @@ def _cutter(operand: Operand, axis: int, size: int) -> Callable[[jax.Array], Ope
     """
     data = operand.data
     if isinstance(data, QTensor) and data.cross_axis is not None and axis == 1:
-        block = block_length(data.format) or 1  # A tile may start inside a square.
-        format = dataclasses.replace(data.format, block=block)
-        scales = repeat_to(data.scales, block, 1, data.shape[1])
-        data = dataclasses.replace(data, scales=scales, format=format, cross_axis=None)
+        data = with_row_scales(data)  # A tile may start inside a square.
     if operand.transposed:
         data, axis = data.mT, axis and 2
 
@@ -66,7 +62,7 @@ def _by_rows(multiply: Product, problem: Problem, groups: Groups) -> jax.Array:
             product = jnp.where((rows >= start) & (rows < end), product, before)
             return lax.dynamic_update_slice_in_dim(result, product, first, 1)
 
-        return lax.fori_loop(0, div_up(end - start, length), add_tile, result)
+        return lax.fori_loop(0, ceil_div(end - start, length), add_tile, result)
 
     zeros = _compat.vary_like(jnp.zeros((1, m, n), problem.out_dtype), problem)
     return lax.fori_loop(0, groups.count, add_group, zeros)
@@ -85,7 +81,7 @@ def _by_contraction(multiply: Product, problem: Problem, groups: Groups) -> jax.
         return lax.fori_loop(first, end, add_tile, zeros).astype(problem.out_dtype)
 
     firsts = groups.first_tiles(length)
-    return lax.map(of_group, (firsts, firsts + div_up(jnp.diff(groups.edges), length)))
+    return lax.map(of_group, (firsts, firsts + ceil_div(jnp.diff(groups.edges), length)))
 
 
 def _run(dense: Callable[..., jax.Array], problem: Problem, target: Target) -> jax.Array:

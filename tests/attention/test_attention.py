@@ -176,6 +176,8 @@ def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
         ({"sinks": np.ones(2)}, ValueError, "4 heads"),
         ({"softcap": -1}, ValueError, "softcap=-1"),
         ({"local_window_size": (-1, 0)}, ValueError, "local_window_size=-1"),
+        ({"local_window_size": (1, 2, 3)}, ValueError, "3 entries"),
+        ({"segment_ids": (0, 0, 1)}, ValueError, "3 entries"),
         ({"query_seq_lengths": np.ones(3, int)}, ValueError, r"\(2,\)"),
         ({"format": "fp8_block2d"}, ValueError, "between tokens"),
         ({"backend": "xla"}, ValueError, "tiled"),
@@ -186,6 +188,15 @@ def test_hopper_lowers_the_sparse_and_weight_only_kernels_even_with_x64():
 def test_bad_input(options, error, words):
     with pytest.raises(error, match=words):
         dot_product_attention(**{"q": Q, "k": K, "v": V} | options)
+
+
+def test_64_bit_lengths_do_not_wrap_and_64_bit_ids_stay_apart():
+    ids = np.arange(18).reshape(2, 9) // 4
+    wide = {"segment_ids": ids + 2**40, "key_value_seq_lengths": np.full(2, 2**32)}
+    np.testing.assert_array_equal(
+        dot_product_attention(Q, K, V, **wide),
+        dot_product_attention(Q, K, V, segment_ids=ids, key_value_seq_lengths=np.full(2, 9)),
+    )
 
 
 @hardware.needs_kernels

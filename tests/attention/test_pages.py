@@ -34,6 +34,15 @@ def test_traced_slots_that_are_out_of_range_are_skipped():
     jax.tree.map(assert_array_equal, after, pages)
 
 
+@jax.enable_x64()
+@jax.numpy_dtype_promotion("standard")
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_traced_64_bit_slots_and_pages_do_not_wrap_into_range(dtype):
+    pages, beyond = create().write(X, X, SLOTS), lambda x: (x + 2**32).astype(dtype)
+    jax.tree.map(assert_array_equal, jax.jit(KVPages.write)(pages, -X, -X, beyond(SLOTS)), pages)
+    assert np.isnan(jax.jit(paged_attention)(Q, pages, beyond(TABLE), LENGTHS)).all()
+
+
 @jax.default_matmul_precision("highest")
 def test_gradients_sum_over_the_sequences_that_share_a_page():
     def attend(k, v):

@@ -115,6 +115,13 @@ def test_every_tiling_writes_only_its_groups_rows(tiling, dtype, rng):
     assert not product[sum(sizes) :].any()
 
 
+@jax.enable_x64()
+@jax.numpy_dtype_promotion("standard")
+def test_x64(rng):
+    x, w, sizes, g = operands(rng.normal)
+    assert_each_group_is_a_dot("mxfp8", "reference", x, w, sizes.astype(np.int64), g)
+
+
 @pytest.mark.parametrize("route", ["tiled", HOPPER])
 def test_sizes_that_suit_no_vector(route, rng):
     assert_each_group_is_a_dot("mxfp8", route, *operands(rng.normal, (141, 37, 5, [3, 131])))
@@ -347,6 +354,8 @@ def test_experts_in_parallel(rng):
     [
         ({"group_sizes": [4]}, ValueError, r"group_sizes \(1,\), but must be"),
         ({"group_sizes": [3, 2]}, ValueError, "more than lhs's 4 rows"),
+        ({"group_sizes": np.array([2**32, 2])}, ValueError, "more than lhs's 4 rows"),
+        ({"out_sharding": "x"}, TypeError, "out_sharding='x'"),
         ({"group_sizes": [-1, 2]}, ValueError, "must not be negative"),
         ({"group_sizes": [1.0, 2.0]}, TypeError, "Cast it to int32"),
         ({"dimension_numbers": (((1,), (1,)), ((), ()))}, TypeError, "RaggedDotDimensionNumbers"),
