@@ -19,6 +19,11 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name}={value!r} must be a positive, finite number. Pass one.")
 
 
+def _check_base(name: str, value: float) -> None:
+    if value == 1:
+        raise ValueError(f"{name}=1 cannot be the base of this scheme's logarithm. Pass more.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     """Plain RoPE, and what the other schemes override. Users read those values from a `Rope`."""
@@ -166,6 +171,8 @@ class Yarn(Scheme):
         return self._gain(self.mscale_all_dim or 0) ** 2
 
     def frequencies(self, dim: int, theta: float) -> np.ndarray:
+        _check_base("theta", theta)
+
         def pair_that_turns(times: float) -> float:
             period = self.original_max_position_embeddings / (2 * math.pi * times)
             return dim / 2 * math.log(period, theta)
@@ -203,6 +210,7 @@ class LongRope(Scheme):
 
     @property
     def amplitude(self) -> float:
+        _check_base("original_max_position_embeddings", self.original_max_position_embeddings)
         growth = math.log(max(self.factor, 1), self.original_max_position_embeddings)
         return self.attention_factor or math.sqrt(1 + growth)
 

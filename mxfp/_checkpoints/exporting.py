@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import numbers
 import os
 import pathlib
 import re
@@ -17,6 +18,7 @@ from mxfp._checkpoints import atomic, writing
 from mxfp._checkpoints.configs import as_config
 from mxfp._checkpoints.folders import INDEX, SINGLE
 from mxfp._checkpoints.published import DTYPE_KEY, EXPORT_KEY
+from mxfp._checkpoints.schemes import SETTINGS_KEYS
 from mxfp._checkpoints.writing import CODES, Stored
 from mxfp._numerics.formats import E8M0, FORMATS, Format, element_of
 from mxfp._numerics.layout import check_leaves, tensor_wide_scale, with_tensor_wide_scale
@@ -30,7 +32,6 @@ _PACKINGS = {
 }
 _SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
 _FUSED = (re.compile(r"\b[qkv]_proj\.weight$"), re.compile(r"\b(gate|up)_proj\.weight$"))
-_SETTINGS_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 def _packing(format: Format) -> str | None:
@@ -109,7 +110,7 @@ def _group(format: Format, targets: list[str]) -> dict[str, Any]:
 
 def _config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
     """`config`, saying how `tensors` are quantized in place of what it said."""
-    config = {key: value for key, value in config.items() if key not in _SETTINGS_KEYS}
+    config = {key: value for key, value in config.items() if key not in SETTINGS_KEYS}
     if isinstance(text := config.get("text_config"), Mapping):
         config["text_config"] = _config(text, {})
     modules = collections.defaultdict(list)
@@ -202,6 +203,8 @@ def export(
         raise ValueError(f"Cannot export to {folder}, which is a file. Name a folder.")
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors is a {type(tensors).__name__}. Pass a flat dict, as load gives.")
+    if not isinstance(max_shard_bytes, numbers.Real):
+        raise TypeError(f"max_shard_bytes={max_shard_bytes!r} is no size. Pass a number of bytes.")
     if config is None:
         config = atomic.listing(folder).get("config.json", {}) if folder.exists() else {}
     tensors = {name: _checked(name, x) for name, x in tensors.items()}

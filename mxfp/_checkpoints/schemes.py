@@ -9,6 +9,7 @@ from mxfp._checkpoints.folders import Checkpoint
 from mxfp._checkpoints.tensors import parse_json
 
 REMEDY = "Use a checkpoint in floats, fp8, MXFP8, MXFP6, MXFP4 or NVFP4."
+SETTINGS_KEYS = ("quantization_config", "compression_config", "quantization")
 # What a config may hold: for each key, a set of values, the rules of a table, or a test.
 Rules: TypeAlias = Mapping[str, Any]
 
@@ -168,7 +169,7 @@ def _stated(checkpoint: Checkpoint) -> tuple[str, Any]:
     """The file that says how the checkpoint is quantized, and what it says."""
     config = checkpoint.configs.get("config.json", {})
     for table in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in SETTINGS_KEYS:
             if isinstance(table, dict) and table.get(key):
                 return "config.json", table[key]
     for name in ("hf_quant_config.json", "params.json"):  # ModelOpt's, and Mistral's.

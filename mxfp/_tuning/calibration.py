@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import math
+import numbers
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -168,7 +170,7 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
     return results
 
 
-def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: int = 4 << 30) -> Any:
+def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: float = 4 << 30) -> Any:
     """The result of `quantize_params`, with the rounding fitted to the inputs that matmuls get.
 
     It chooses each block's scale by the error of the matmul's output, and then rounds by GPTQ.
@@ -194,7 +196,7 @@ def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: int = 4
             f"calibrate got {len(rest)} arguments after the model, but takes only the batches. "
             "Pass [(x, ...), ...]."
         )
-    if memory <= 0:
-        raise ValueError(f"memory={memory} is no size. Pass a positive number of bytes.")
+    if not (isinstance(memory, numbers.Real) and memory > 0):
+        raise ValueError(f"memory={memory!r} is no size. Pass a positive number of bytes.")
     job = plan_packing(fn, params, as_calls("calibrate", params, rest[0]), format)
-    return job.result(_fit(job, memory))
+    return job.result(_fit(job, int(min(memory, sys.maxsize))))

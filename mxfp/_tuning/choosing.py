@@ -133,6 +133,7 @@ def choose_rules(
     calls = as_calls("choose_rules", params, batches)
     if isinstance(formats, str) or not formats:
         raise ValueError(f"formats={formats!r} offers no choice. Pass a list of formats.")
+    formats = list(formats)
     recipes = tuple(map(as_weight_recipe, formats))
     # Any format finds the weights that can be packed.
     job = plan_packing(lambda *args: check_loss(loss(*args)), params, calls, "mxfp8")

@@ -148,7 +148,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("memory", [1, 1 << 30])
+@pytest.mark.parametrize("memory", [1.0, float("inf")])
 def test_each_matrix_is_fitted_to_its_own_input(name, memory):
     q = mxfp.calibrate(MODELS[name], W, [(XS,)], memory=memory)
     assert_array_equal(floats(q), list(map(gptq, W, XS)))

@@ -58,7 +58,7 @@ def test_recipes_and_floats_in_an_nnx_model():
 
     recipe, rngs = mxfp.Recipe("mxfp4"), nnx.Rngs(0)
     layers = {name: nnx.Linear(32, 8, use_bias=False, rngs=rngs) for name in ("loud", "quiet")}
-    rules = mxfp.choose_rules(loss, nnx.Dict(layers), [(X,), (X[:5],)], [None, recipe], bits=20)
+    rules = mxfp.choose_rules(loss, nnx.Dict(layers), [(X,), (X[:5],)], {None, recipe}, bits=20)
     assert rules == {"loud/kernel": None, "quiet/kernel": recipe}
 
 

@@ -150,6 +150,8 @@ def test_converted_weights_keep_the_scores(old, new, partial, rng):
         (lambda x: Rope(32, layout="neox"), ValueError, "interleaved_to_half"),
         (lambda x: Rope(32, scaling={"type": "yarn"}), TypeError, "from_config"),
         (lambda x: Rope(32, scaling=LongRope([1], [1], 8)), ValueError, "16 pairs"),
+        (lambda x: Rope(32, 1, scaling=Yarn(4, 8)), ValueError, "theta=1"),
+        (lambda x: LongRope([1], [1], 1).amplitude, ValueError, "embeddings=1"),
         (lambda x: Linear(float("nan")), ValueError, "factor=nan"),
         (lambda x: Rope(16)(x), ValueError, "partial='first'"),
         (lambda x: Rope(64, partial="first")(x), ValueError, "dim=32"),

@@ -75,3 +75,8 @@ def test_what_cannot_be_exported_writes_nothing(make, error, words, tmp_path):
     with pytest.raises(error, match=words):
         mxfp.export(tmp_path / "model", make(mxfp.quantize(W, "nvfp4")))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_shard_size_in_words_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="max_shard_bytes='5GB'"):
+        mxfp.export(tmp_path, {"a": W}, max_shard_bytes="5GB")
