@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from mxfp._arrays import iota
 from mxfp._numerics.formats import FORMATS, FormatLike
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._numerics.qtensor import QTensor
@@ -105,7 +106,7 @@ def _with_blocks(
             "key head, or with one head for all. Pass the result of select_blocks."
         )
     ids = as_integers("blocks", blocks, given)
-    high = visibility.bounds(jnp.arange(shape[1]), keys)[1]
+    high = visibility.bounds(iota(shape[1]), keys)[1]
     ids = jnp.where((ids >= 0) & (ids <= (high[..., None, None] - 1) // size), ids, -1)
     ids = jnp.sort(ids, axis=3, descending=True)
     is_repeat = ids == lax.pad(ids, jnp.int32(-1), [(0, 0, 0)] * 3 + [(1, -1, 0)])
@@ -124,8 +125,8 @@ def _centered(k: Any, lengths: jax.Array | None, softcap: float | None) -> tuple
             f"center=True shifts the scores, which does not cancel under softcap={softcap}. "
             "Leave one of them out."
         )
-    lengths = jnp.full(len(k), k.shape[1]) if lengths is None else lengths
-    is_real = (jnp.arange(k.shape[1])[None] < lengths[:, None])[..., None, None]
+    lengths = jnp.full(len(k), k.shape[1], jnp.int32) if lengths is None else lengths
+    is_real = (iota(k.shape[1])[None] < lengths[:, None])[..., None, None]
     wide = k.astype(jnp.float32)
     total = jnp.where(is_real, lax.stop_gradient(wide), 0).sum(axis=1)
     mean = total / jnp.maximum(is_real.sum(axis=1, dtype=jnp.float32), 1)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from mxfp._arrays import iota
 from mxfp.attention._attention import as_window, dot_product_attention
 
 
@@ -21,7 +22,7 @@ def _while_decoding(
     left, _ = as_window(local_window_size, is_causal)
     if left is None:
         return mask, others
-    places = jnp.arange(keys).reshape(*[1] * (mask.ndim - 1), keys)
+    places = iota(keys).reshape(*[1] * (mask.ndim - 1), keys)
     own = jnp.where(mask, places, 0).max(axis=-1, keepdims=True)
     return mask & (places >= own - left), others
 
@@ -47,7 +48,8 @@ def attention_fn(
 
     Set its `options`, such as `format`, with `functools.partial`. NNX always passes its own
     `is_causal`, so give that one to the layer's call. The attention weights are never built, so
-    they cannot be dropped out or sown.
+    they cannot be dropped out or sown. The layer's `precision` applies only to its projections.
+    To raise that of the attention, use `jax.default_matmul_precision("highest")`.
 
     >>> from flax import nnx
     >>> from mxfp.attention import attention_fn

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._arrays import round_up
+from mxfp._arrays import iota, round_up
 from mxfp._dot.dot import quantized_dot
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
 from mxfp._models import scopes
@@ -125,14 +125,12 @@ class Attention(nnx.Module):
             raise ValueError(f"The input is {x.shape}, not [batch, length, features]. Reshape it.")
         is_real = None
         if lengths is not None:
-            is_real = (
-                jnp.arange(x.shape[1])[None] < as_integers("lengths", lengths, x.shape[:1])[:, None]
-            )
+            is_real = iota(x.shape[1])[None] < as_integers("lengths", lengths, x.shape[:1])[:, None]
             x = jnp.where(is_real[..., None], x, 0)  # Padding must not set a projection's scale.
         if not (self.decode if decode is None else decode):
             return self._forward(
                 x,
-                self._tables(jnp.arange(x.shape[1]) if positions is None else positions, is_real),
+                self._tables(iota(x.shape[1]) if positions is None else positions, is_real),
                 mask=None if mask is None else jnp.asarray(mask).astype(bool),
                 segment_ids=segment_ids,
                 query_seq_lengths=lengths,
@@ -149,7 +147,7 @@ class Attention(nnx.Module):
                 "Decoding is causal, and takes no mask or segment_ids. Mark padding with lengths=."
             )
         if positions is None:
-            positions = self.cache.get_value().lengths[:, None] + jnp.arange(x.shape[1])[None]
+            positions = self.cache.get_value().lengths[:, None] + iota(x.shape[1])[None]
         if not isinstance(positions, CosSin):
             self._check_frequencies(jnp.asarray(positions), is_real)
         return self._step(x, self._tables(positions, is_real), lengths)

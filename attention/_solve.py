@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxfp import _compat
+from mxfp._arrays import iota
 from mxfp._dot import remat
 from mxfp._numerics.formats import Format
 from mxfp._numerics.qtensor import QTensor
@@ -122,7 +123,7 @@ def _onto_slots(stored: Tokens, pages: PageTable, gradient: jax.Array) -> jax.Ar
     """Sums a gradient [B, S, K, H] in each row's keys into one in the storage."""
     rows = len(stored.values)
     zeros = jnp.zeros((rows, stored.length, *gradient.shape[2:]), gradient.dtype)
-    row = jnp.arange(len(gradient))[:, None] % rows
+    row = iota(len(gradient))[:, None] % rows
     return zeros.at[row, pages.slots(Span(0, pages.length))].add(gradient)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from mxfp import _compat
+from mxfp._arrays import iota
 from mxfp._dot.quantize import quantize_along
 from mxfp._numerics.formats import (
     SCALE_DTYPES,
@@ -120,7 +121,7 @@ class Tokens:
         """Head-major rows, with `new` [rows, T, heads, H] at `slots` [rows, T], if those exist."""
         if not slots.size:
             return self
-        rows, heads = jnp.arange(len(slots)), jnp.arange(new.heads)
+        rows, heads = iota(len(slots)), iota(new.heads)
         index = rows[:, None, None], heads[None, None], slots[..., None]
 
         def write_leaf(old: jax.Array, new: jax.Array) -> jax.Array:

@@ -18,6 +18,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def iota(size: int) -> jax.Array:
+    """The indices below `size`. They are int32, as lengths are, even with x64 on."""
+    return jnp.arange(size, dtype=jnp.int32)
+
+
 def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Appends zero bytes along each axis of `x` up to `shape`."""
     if x.shape == tuple(shape):

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp import _compat
-from mxfp._arrays import ceil_div, pad_to_multiple
+from mxfp._arrays import ceil_div, iota, pad_to_multiple
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._pytrees import Types, static
 from mxfp._routing.devices import DeviceLike, Placement, Target
@@ -102,7 +102,7 @@ block_scores_p = Primitive("block_scores")
 
 
 def _problem(size: int, q: jax.Array, keys: Tokens, visibility: Visibility) -> Problem:
-    return Problem(q, keys, visibility.bounds(jnp.arange(q.shape[1]), keys.length)[1], size)
+    return Problem(q, keys, visibility.bounds(iota(q.shape[1]), keys.length)[1], size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +180,7 @@ def block_scores(
         keys = as_heads("index_k", jax.tree.map(lambda leaf: leaf[:, None], keys))
         shape, capacity = (keys.shape[0], 1, keys.shape[3]), keys.shape[2]
         lengths = (
-            jnp.full(len(q), capacity)
+            jnp.full(len(q), capacity, jnp.int32)
             if lengths is None
             else as_integers("lengths", lengths, (len(q),))
         )

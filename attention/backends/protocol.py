@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mxfp._arrays import iota
 from mxfp._numerics.formats import Format
 from mxfp._pytrees import static
 from mxfp._routing import protocol
@@ -26,7 +27,7 @@ class Span(NamedTuple):
 
     @property
     def indices(self) -> jax.Array:
-        return self.start + jnp.arange(self.size)
+        return self.start + iota(self.size)
 
     def of(self, x: jax.Array, axis: int) -> jax.Array:
         """This part of `x`, unless `x` broadcasts along `axis`."""

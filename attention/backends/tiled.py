@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from mxfp import _compat
-from mxfp._arrays import ceil_div
+from mxfp._arrays import ceil_div, iota
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tile
@@ -152,7 +152,7 @@ def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
     q = _queries(problem, rows, dtype)
     ids = rows.of(visibility.blocks, 1).swapaxes(1, 2)
     low, high = (bound[:, None, :, None] for bound in visibility.bounds(rows.indices, length))
-    offsets = jnp.arange(visibility.block_size).reshape(1, 1, 1, -1)
+    offsets = iota(visibility.block_size).reshape(1, 1, 1, -1)
 
     def product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
         grouped = x.astype(dtype).reshape(*y.shape[:2], -1, *x.shape[2:])
@@ -200,7 +200,8 @@ def _run(problem: Problem, target: Target) -> Solution:
 
 
 def _add_at(whole: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
-    corner = [spans[i].start if i in spans and n > 1 else 0 for i, n in enumerate(whole.shape)]
+    starts = (spans[i].start if i in spans and n > 1 else 0 for i, n in enumerate(whole.shape))
+    corner = [jnp.int32(start) for start in starts]  # With x64 on, their types would differ.
     return lax.dynamic_update_slice(
         whole, lax.dynamic_slice(whole, corner, part.shape) + part, corner
     )

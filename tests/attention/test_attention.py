@@ -199,6 +199,26 @@ def test_64_bit_lengths_do_not_wrap_and_64_bit_ids_stay_apart():
     )
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"center": True, "key_value_seq_lengths": np.array([5, 9])},
+        {"blocks": np.zeros((2, 9, 1, 1), int), "block_size": 4},
+    ],
+)
+def test_x64_changes_no_result_or_gradient(options):
+    def step():
+        attend = functools.partial(dot_product_attention, backend="tiled", **options)
+        out, pull_back = jax.vjp(attend, Q, K, V)
+        return out, *pull_back(out)
+
+    with jax.enable_x64():  # Strict promotion is on, so a stray int64 index raises.
+        results = step()
+    for actual, expected in zip(results, step(), strict=True):
+        assert_allclose(actual, expected, atol=1e-5, strict=True)
+
+
 @hardware.needs_kernels
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])
 def test_a_trace_for_hopper_saves_only_its_operands_and_still_runs_on_a_cpu(format, rng):

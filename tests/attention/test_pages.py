@@ -35,7 +35,6 @@ def test_traced_slots_that_are_out_of_range_are_skipped():
 
 
 @jax.enable_x64()
-@jax.numpy_dtype_promotion("standard")
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_traced_64_bit_slots_and_pages_do_not_wrap_into_range(dtype):
     pages, beyond = create().write(X, X, SLOTS), lambda x: (x + 2**32).astype(dtype)

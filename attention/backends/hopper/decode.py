@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import pad_to_multiple
+from mxfp._arrays import iota, pad_to_multiple
 from mxfp._mosaic import bf16x2, registers
 from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
@@ -238,7 +238,7 @@ def _chosen_tiles(problem: Problem, sets: int) -> jax.Array | None:
     if (blocks := problem.visibility.blocks) is None:
         return None
     each = problem.visibility.block_size // _KEYS
-    tiles = lax.collapse(blocks[..., None] * each + jnp.arange(each).reshape(1, 1, 1, 1, -1), 3)
+    tiles = lax.collapse(blocks[..., None] * each + iota(each).reshape(1, 1, 1, 1, -1), 3)
     tiles = jnp.where((tiles >= 0) & (tiles * _KEYS < problem.key_count), tiles, -1)
     return tiles.swapaxes(1, 2).repeat(sets // problem.q.length, axis=2).astype(jnp.int32)
 
@@ -246,7 +246,7 @@ def _chosen_tiles(problem: Problem, sets: int) -> jax.Array | None:
 def _queries(problem: Problem) -> _Queries:
     q, visibility = problem.q.tile(np.dtype(jnp.bfloat16)), problem.visibility
     halves = in_decoded_order(q.values, problem.k).view(jnp.uint16).astype(jnp.int32)
-    bounds = visibility.bounds(jnp.arange(problem.q.length), problem.key_count)
+    bounds = visibility.bounds(iota(problem.q.length), problem.key_count)
     scales = (q.scales * problem.scale).view(jnp.int32)
     others = *(jnp.broadcast_to(x[:, None], scales.shape) for x in bounds), scales, scales
     columns = halves[..., ::2] | halves[..., 1::2] << 16, *(x[..., None] for x in others)

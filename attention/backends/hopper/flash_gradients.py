@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, pad_to_multiple, round_up
+from mxfp._arrays import ceil_div, iota, pad_to_multiple, round_up
 from mxfp._mosaic import warpgroups
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
@@ -334,7 +334,7 @@ def _operands(problem: Problem) -> list[jax.Array]:
     floats = as_rounded(q, k, v, problem.pending) if problem.pending else (q, k, v)
     q, k, v = (x.astype(_BF16) for x in floats)
     if problem.visibility.query_lengths is not None:  # A padded query may hold NaN.
-        is_real = jnp.arange(problem.q.length)[None] < problem.visibility.query_lengths[:, None]
+        is_real = iota(problem.q.length)[None] < problem.visibility.query_lengths[:, None]
         q = jnp.where(is_real[..., None, None], q, 0)
     return [q, k, v]
 
