@@ -43,7 +43,8 @@ def _mesh_axes(shard_of_device: np.ndarray, shape: tuple[int, ...]) -> MeshAxes 
     """The axes of a mesh of `shape` that number the shards so, if any do."""
     strides = [shard_of_device[math.prod(shape[i + 1 :])] for i in range(len(shape))]
     axes = sorted(np.flatnonzero(strides), key=lambda i: -strides[i])
-    coordinates, numbered = np.indices(shape).reshape(len(shape), -1), 0
+    coordinates = np.indices(shape).reshape(len(shape), -1)
+    numbered = np.zeros(len(shard_of_device), int)
     for i in axes:
         numbered = numbered * shape[i] + coordinates[i]
     return tuple(map(str, axes)) if np.all(numbered == shard_of_device) else None
