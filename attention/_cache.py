@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._arrays import round_up
+from mxfp._arrays import iota, round_up
 from mxfp._numerics.formats import Format, FormatLike
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
@@ -288,5 +288,5 @@ def through_the_ring(ring: KVCache, visibility: Any) -> tuple[Visibility, jax.Ar
         )
     tiles, first = ring.stored_keys.length // TILE, ring.oldest // TILE
     # The first tile comes again, as the newest tokens may have wrapped into it.
-    ids = (first[:, None] + jnp.arange(tiles + 1, dtype=jnp.int32)[None]) % tiles
+    ids = (first[:, None] + iota(tiles + 1)[None]) % tiles
     return visibility.from_page(first, PageTable(ids, TILE)), is_lost

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._arrays import ceil_div, round_up
+from mxfp._arrays import ceil_div, iota, round_up
 from mxfp._numerics.formats import Format, FormatLike
 from mxfp._numerics.inputs import as_operand
 from mxfp._pytrees import static
@@ -140,7 +140,7 @@ def _as_a_row(name: str, x: Any, stored: Tokens, length: int) -> Any:
 @jax.jit(static_argnums=4)
 def _write(pages: KVPages, k: Any, v: Any, slots: jax.Array, placement: Placement) -> KVPages:
     def on_a_device(_: Any, pages: KVPages, k: Any, v: Any, slots: jax.Array) -> KVPages:
-        past_the_end = pages.stored_keys.length + jnp.arange(len(slots), dtype=jnp.int32)
+        past_the_end = pages.stored_keys.length + iota(len(slots))
         slots = jnp.where(slots < 0, past_the_end, slots)[None]
         keys, values = (
             stored.written(_storage.like(stored, x, placement), slots)
@@ -180,7 +180,7 @@ def _attend(
     first, lengths = (jnp.where(is_lost, 0, x) for x in (first, lengths))
     count = entries if reach is None else min(entries, ceil_div(reach, size) + 1)
     count = round_up(count, _storage.TILE // math.gcd(_storage.TILE, size))
-    entry = first[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
+    entry = first[:, None] + iota(count)[None]
     ids = jnp.take_along_axis(jnp.where(is_read & ~is_outside, table, 0), entry, 1, mode="clip")
     visibility = Visibility(key_lengths=lengths, offsets=lengths - queries, left=left, right=0)
     visibility = visibility.from_page(first, PageTable(ids, size))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mxfp._arrays import pad_to_multiple, round_up
+from mxfp._arrays import iota, pad_to_multiple, round_up
 from mxfp._routing.devices import Placement
 from mxfp._routing.router import Route
 from mxfp._sharding import meshes
@@ -101,7 +101,7 @@ def _keeping_shardings(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run_from(starts: jax.Array, count: int) -> jax.Array:
-    return starts[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
+    return starts[:, None] + iota(count)[None]
 
 
 @jax.jit(static_argnames="count")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from mxfp._arrays import iota
+from mxfp._arrays import ceil_div, iota
 from mxfp._numerics.formats import FormatLike
 from mxfp.attention._cache import KVCache, newest_tokens
 from mxfp.attention._inputs import as_count
@@ -95,7 +95,7 @@ class BlockSparseAttention(GroupedQueryAttention):
         index = index or self._create_index(len(k), k.shape[1], k.dtype)
         index = index.append(k, lengths=lengths)
         seen = newest_tokens(index, x.shape[1]).bounds(iota(x.shape[1]), index.capacity)[1]
-        visible = (seen[..., None] + self.block_size - 1) // self.block_size
+        visible = ceil_div(seen[..., None], self.block_size)
         scores = block_scores(q, index, block_size=self.block_size)
         blocks = select_blocks(scores, self.k, visible, self.init_blocks, self.local_blocks)
         return {"blocks": blocks, "block_size": self.block_size}, index

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from mxfp._arrays import iota
 from mxfp.attention._inputs import as_count, as_integers
 
 
@@ -58,7 +59,7 @@ def sparse_table(
     group = jnp.where(is_read, (ids == own).astype(jnp.int32), 2)
     group, ids = lax.sort((group, ids), dimension=3, num_keys=1, is_stable=True)
     first = jnp.take_along_axis(table, ids, axis=3, mode="clip") * stride
-    entries = first[..., None] + jnp.arange(pages, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
+    entries = first[..., None] + iota(pages).reshape(1, 1, 1, 1, -1)
     entries = jnp.where(group[..., None] < 2, entries, 0)
     counts = tokens.sum(axis=3, dtype=jnp.int32).reshape(shape[:-1])
     return entries.reshape(*shape[:-1], shape[-1] * pages), counts

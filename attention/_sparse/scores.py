@@ -69,7 +69,7 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
         return lax.dynamic_update_slice_in_dim(out, best, start, 3)
 
     out = _compat.vary_like(jnp.full((*q.shape[:3], blocks), -jnp.inf, jnp.float32), problem)
-    return lax.fori_loop(0, (problem.limits.max() + run * size - 1) // (run * size), step, out)
+    return lax.fori_loop(0, ceil_div(problem.limits.max(), run * size), step, out)
 
 
 def _by_kernel(problem: Problem, target: Target) -> jax.Array:

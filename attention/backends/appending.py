@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mxfp._arrays import iota
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._pytrees import static
@@ -75,7 +76,7 @@ class Appended(NamedTuple):
 def _scatter(problem: Append, target: Target) -> Appended:
     before, length, end = problem.rows, problem.length, problem.stored[0].length
     counts = jnp.full_like(before.lengths, length) if problem.counts is None else problem.counts
-    rows, new = problem.advanced(before, counts), jnp.arange(length, dtype=jnp.int32)[None]
+    rows, new = problem.advanced(before, counts), iota(length)[None]
     columns = jax.tree.map(lambda x: x[:, None], rows)
     slots, is_kept = slots_of(before.lengths[:, None] + new, columns, end)
     stored = [

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from mxfp import _compat
+from mxfp._arrays import iota
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tokens
@@ -140,7 +141,7 @@ def _lengths(problem: Problem) -> tuple[jax.Array, jax.Array]:
 
 def _before(lengths: jax.Array, size: int) -> jax.Array:
     """[B, 1, size]"""
-    return jnp.arange(size, dtype=jnp.int32)[None, None] < lengths[:, None, None]
+    return iota(size)[None, None] < lengths[:, None, None]
 
 
 def _only(kept: jax.Array | None, x: jax.Array) -> jax.Array:

@@ -84,7 +84,7 @@ def _over_keys(
     low, high = problem.visibility.bounds(rows.indices, problem.key_count)
     return lax.fori_loop(
         low.min() // size,
-        (high.max() + size - 1) // size,
+        ceil_div(high.max(), size),
         lambda i, state: step(span_at(i, size, problem.key_count), state),
         state,
     )

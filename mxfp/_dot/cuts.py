@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._arrays import ceil_div, repeat_to, round_up
+from mxfp._arrays import ceil_div, iota, repeat_to, round_up
 from mxfp._dot.axes import axes_of_a_block
 from mxfp._numerics import encoding, rounding, search
 from mxfp._numerics.formats import Format, block_length
@@ -56,7 +56,7 @@ class Cut:
     def _block_of_each_piece(self) -> jax.Array:
         lines, count = self._grid
         within = self.shard.positions(self.blocks.labels)[:: self.piece] // self.length
-        return (jnp.arange(lines, dtype=jnp.int32)[:, None] * count + within[None]).ravel()
+        return (iota(lines)[:, None] * count + within[None]).ravel()
 
     def largest(self, bits: jax.Array, axis: int) -> jax.Array:
         """Each block's maximum over all shards, from each piece's."""
@@ -78,8 +78,8 @@ class Cut:
         lines, run = self._grid[0], self.run
         shifts = jnp.tile(self.shard.positions(self.blocks.labels)[::run] % self.length, lines)
         padded = round_up(run + self.length - self.piece, self.length)
-        within = jnp.arange(padded, dtype=jnp.int32)[None] - shifts[:, None]
-        starts = jnp.arange(len(shifts), dtype=jnp.int32)[:, None] * run
+        within = iota(padded)[None] - shifts[:, None]
+        starts = iota(len(shifts))[:, None] * run
         is_real = (within >= 0) & (within < run)
         return (starts + jnp.clip(within, 0, run - 1)).ravel(), is_real.ravel()
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mxfp._arrays import iota
 from mxfp._sharding.meshes import Spec
 
 MeshAxes: TypeAlias = tuple[str, ...]
@@ -85,7 +86,7 @@ class Shard:
         """For each value of this shard, its index along the flattened `labels`."""
         flat = jnp.zeros(1, jnp.int32)
         for label in labels:
-            own = jnp.arange(self.size(label), dtype=jnp.int32)
+            own = iota(self.size(label))
             if axes := self.mesh_axes([label]):
                 own += lax.axis_index(axes) * self.size(label)
             flat = (flat[:, None] * self.sizes[label] + own[None]).ravel()

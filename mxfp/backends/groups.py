@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mxfp._arrays import iota
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import finite_bits
 from mxfp._pytrees import static
@@ -105,7 +106,7 @@ class Groups:
         return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < self.edges[-1], x, 0)
 
     def of_matrices(self) -> Owners:
-        return Owners(jnp.arange(self.count, dtype=jnp.int32), self.count, axis=0)
+        return Owners(iota(self.count), self.count, axis=0)
 
     def of_rows(self) -> Owners:
         return Owners(_runs_before(self.edges[1:], self.tokens), self.count, axis=1)
@@ -117,12 +118,12 @@ class Groups:
         """Each group starts a tile. A tile that no group needs is empty."""
         count, firsts = tile_count(self.tokens, self.count, length), self.first_tiles(length)
         ids, edges = _runs_before(firsts[1:], count), self.edges
-        starts = edges[ids] + (jnp.arange(count, dtype=jnp.int32) - firsts[ids]) * length
+        starts = edges[ids] + (iota(count) - firsts[ids]) * length
         spans = jnp.minimum(jnp.stack([starts, starts + length], 1), edges[ids + 1, None])
         return Tiles(Owners(ids, self.count, axis=0), spans)
 
 
 def _runs_before(ends: jax.Array, count: int) -> jax.Array:
     """For each of `count` places, how many of `ends` it has reached."""
-    places = jnp.arange(count, dtype=jnp.int32)
+    places = iota(count)
     return jnp.searchsorted(ends, places, side="right", method="scan_unrolled").astype(jnp.int32)

@@ -240,7 +240,7 @@ def _chosen_tiles(problem: Problem, sets: int) -> jax.Array | None:
     each = problem.visibility.block_size // _KEYS
     tiles = lax.collapse(blocks[..., None] * each + iota(each).reshape(1, 1, 1, 1, -1), 3)
     tiles = jnp.where((tiles >= 0) & (tiles * _KEYS < problem.key_count), tiles, -1)
-    return tiles.swapaxes(1, 2).repeat(sets // problem.q.length, axis=2).astype(jnp.int32)
+    return tiles.swapaxes(1, 2).repeat(sets // problem.q.length, axis=2)
 
 
 def _queries(problem: Problem) -> _Queries:
