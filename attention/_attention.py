@@ -276,19 +276,18 @@ def cached_attention(
     q, keys = as_heads("q", q), cache.stored_keys
     check_heads(q.shape, len(cache.lengths), keys.heads, keys.dim)
     left = keys_before(cache.window if window is None else window)
-    visibility = dataclasses.replace(newest_tokens(cache, q.shape[1]), left=left)
-    is_lost = cache.overflowed
+    visibility = newest_tokens(cache, q.shape[1])
+    visibility = dataclasses.replace(visibility, left=left, lost=cache.overflowed)
     if cache.window is not None:
         if blocks is not None:
             raise ValueError(f"blocks cannot index a ring, {cache}. Create it without a window.")
-        visibility, has_dropped = through_the_ring(cache, visibility)
-        is_lost |= has_dropped
+        visibility = through_the_ring(cache, visibility)
     visibility = _with_blocks(
         visibility, blocks, block_size, (*q.shape[:2], keys.heads), keys.length
     )
     q = rotated("q", q, cache.format) if cache.hadamard else q
     settings = Settings(scale, softcap, query_format, cache.value_dim, backend, device)
-    return attend_to_stored(q, keys, cache.stored_values, sinks, visibility, is_lost, settings)
+    return attend_to_stored(q, keys, cache.stored_values, sinks, visibility, settings)
 
 
 def keys_before(window: int | None) -> int | None:
@@ -312,16 +311,12 @@ def attend_to_stored(
     values: Tokens | None,
     sinks: ArrayLike | None,
     visibility: Visibility,
-    is_lost: jax.Array,
     settings: Settings,
 ) -> jax.Array:
-    """A row that `is_lost` gives NaN."""
     scale, softcap, query_format, value_dim, backend, device = settings
     query_format = keys.format if query_format is ... else as_token_format(query_format)
     operands = Operands(q, keys, values, None, as_sinks(sinks, q.shape[2]), visibility)
     numbers = _numbers(scale, softcap, keys.dim)
     placement, precise = Placement.of(device, operands), asks_for_highest(None)
-    out = solve(
-        Call(query_format, None, *numbers, value_dim, backend, placement, precise), operands
-    )
-    return jnp.where(is_lost[:, None, None, None], jnp.nan, out)
+    call = Call(query_format, None, *numbers, value_dim, backend, placement, precise)
+    return solve(call, operands)

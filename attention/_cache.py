@@ -14,7 +14,14 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
 from mxfp._routing.devices import DeviceLike, Placement
 from mxfp.attention import _rows, _storage
-from mxfp.attention._inputs import as_count, as_heads, as_integers, check_range, concrete, rotated
+from mxfp.attention._inputs import (
+    as_count,
+    as_heads,
+    as_integers,
+    check_range,
+    check_rotatable,
+    concrete,
+)
 from mxfp.attention._storage import TILE
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import PageTable, Visibility
@@ -155,7 +162,8 @@ class KVCache:
         if lengths is not None:
             lengths = as_integers("lengths", lengths, (batch,))
         self._check_room(length, lengths)
-        k = rotated("k", k, self.format) if self.hadamard else k
+        if self.hadamard:
+            check_rotatable("k", k)
         return _rows.append(self, k, v, lengths, Placement.of(device, (self, k, v)))
 
     def truncate(self, lengths: ArrayLike) -> "KVCache":
@@ -265,20 +273,17 @@ class KVCache:
 
 def newest_tokens(cache: KVCache, length: int) -> Visibility:
     """What the newest `length` tokens see. They are padded as an `append` of as many was."""
-    real = jnp.where(cache.newest[:, 0] == length, cache.newest[:, 1], length)
-    return Visibility(
-        query_lengths=real, key_lengths=cache.lengths, offsets=cache.lengths - real, right=0
-    )
+    return Visibility(key_lengths=cache.lengths, appended=cache.newest, newest=length, right=0)
 
 
-def through_the_ring(ring: KVCache, visibility: Any) -> tuple[Visibility, jax.Array]:
+def through_the_ring(ring: KVCache, visibility: Any) -> Visibility:
     """A ring's tiles are pages, which each row reads from that of its oldest token on.
 
-    Also returns whether a row has dropped a token that its queries see.
+    A row is lost if it has dropped a token that its queries see.
     """
     assert ring.oldest is not None
     first_seen = jnp.maximum(visibility.offsets - visibility.left, 0)
-    is_lost = (first_seen < ring.oldest) & (visibility.query_lengths > 0)
+    is_lost = (first_seen < ring.oldest) & (visibility.real_queries > 0)
     if (lost := concrete(is_lost)) is not None and lost.any():
         row = int(lost.argmax())
         raise ValueError(
@@ -289,4 +294,5 @@ def through_the_ring(ring: KVCache, visibility: Any) -> tuple[Visibility, jax.Ar
     tiles, first = ring.stored_keys.length // TILE, ring.oldest // TILE
     # The first tile comes again, as the newest tokens may have wrapped into it.
     ids = (first[:, None] + iota(tiles + 1)[None]) % tiles
-    return visibility.from_page(first, PageTable(ids, TILE)), is_lost
+    visibility = dataclasses.replace(visibility, lost=visibility.lost | is_lost)
+    return visibility.from_page(first, PageTable(ids, TILE))

@@ -1,6 +1,5 @@
 """Checks and conversions of what users pass to attention."""
 
-import math
 import numbers
 from typing import Any
 
@@ -10,11 +9,8 @@ import numpy as np
 
 from mxfp._numerics.formats import Format
 from mxfp._numerics.inputs import as_operand, narrowed
-from mxfp._numerics.noise import hadamard_transform
 from mxfp._numerics.qtensor import QTensor
-from mxfp.attention._tokens import as_token_format
-
-_HADAMARD_WIDTH = 32  # It measured better than a whole head of 64.
+from mxfp.attention._tokens import as_token_format, rotate
 
 
 def as_heads(name: str, x: Any) -> jax.Array | QTensor:
@@ -81,9 +77,11 @@ def check_heads(q: tuple[int, ...], batch: int, kv_heads: int, head_dim: int) ->
         )
 
 
-def rotated(name: str, x: jax.Array | QTensor, format: Format | None) -> jax.Array:
-    """Queries or keys after a Hadamard rotation, which cancels in their product."""
+def check_rotatable(name: str, x: jax.Array | QTensor) -> None:
     if isinstance(x, QTensor):
         raise ValueError(f"{name} is quantized, but hadamard=True must come first. Pass floats.")
-    width = math.gcd(x.shape[3], _HADAMARD_WIDTH)
-    return x if format is None or not x.size else hadamard_transform(x, width).astype(x.dtype)
+
+
+def rotated(name: str, x: Any, format: Format | None) -> jax.Array:
+    check_rotatable(name, x)
+    return x if format is None else rotate(x)

@@ -182,10 +182,10 @@ def _attend(
     count = round_up(count, _storage.TILE // math.gcd(_storage.TILE, size))
     entry = first[:, None] + iota(count)[None]
     ids = jnp.take_along_axis(jnp.where(is_read & ~is_outside, table, 0), entry, 1, mode="clip")
-    visibility = Visibility(key_lengths=lengths, offsets=lengths - queries, left=left, right=0)
+    visibility = Visibility(key_lengths=lengths, lost=is_lost, newest=queries, left=left, right=0)
     visibility = visibility.from_page(first, PageTable(ids, size))
     stored = pages.stored_keys, pages.stored_values
-    return attend_to_stored(q, *stored, sinks, visibility, is_lost, settings)
+    return attend_to_stored(q, *stored, sinks, visibility, settings)
 
 
 def _for_each_head(

@@ -14,21 +14,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import iota, pad_to_multiple, round_up
-from mxfp._numerics.rounding import widen
 from mxfp._routing.devices import Placement
 from mxfp._routing.router import Route
 from mxfp._sharding import meshes
 from mxfp._sharding.call import Call
 from mxfp._sharding.labels import Shard
+from mxfp._sharding.layers import LayerRun
 from mxfp._sharding.primitive import Primitive, on_explicit_axes
 from mxfp.attention import _storage
 from mxfp.attention._sharding import labels, results_like, token_labels
 from mxfp.attention._storage import TILE
-from mxfp.attention._tokens import Tokens
+from mxfp.attention._tokens import Tokens, loadable, rotate
 from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows, rounds
 
 Cache = Any  # A KVCache, whose module imports this one.
-_FEW_TOKENS = 32
 append_p = Primitive("append")
 
 
@@ -37,26 +36,28 @@ def first_held(cache: Cache) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Write:
+class _Write(LayerRun):
     route: Route
+    updates = True
 
     def __call__(self, shard: Shard, problem: Append, *new: Tokens) -> Appended:
         return self.route.choice(shard).run(dataclasses.replace(problem, new=list(new)))
 
 
 def _problem(cache: Cache, k: Any, v: Any, lengths: Any, placement: Placement) -> Append:
-    stored, given = [x for x in (cache.stored_keys, cache.stored_values) if x], [k, v]
-    is_alike = all(isinstance(x, jax.Array) for x in given) and jax.typeof(k) == jax.typeof(v)
-    if is_alike and cache.format and k.shape[1] <= _FEW_TOKENS:  # One launch quantizes both.
-        given = [jnp.concatenate(given, axis=1)]
+    stored, length = [x for x in (cache.stored_keys, cache.stored_values) if x], k.shape[1]
+    rotates = bool(cache.hadamard and cache.format)
+    if rotates and not rounds(cache.stored_keys, length):
+        k, rotates = rotate(k), False
 
     def prepared(old: Tokens, x: Any) -> Tokens:
-        if isinstance(x, jax.Array) and rounds(old, k.shape[1]):
-            return Tokens.holding(widen(lax.stop_gradient(x)))
+        if isinstance(x, jax.Array) and rounds(old, length):
+            return Tokens.holding(loadable(lax.stop_gradient(x)))
         return _storage.like(old, x, placement)
 
-    new, rows = list(map(prepared, stored, given)), Rows(cache.lengths, cache.oldest)
-    return Append(stored, new, rows, cache.newest, lengths, k.shape[1], cache.capacity)
+    new, rows = list(map(prepared, stored, (k, v))), Rows(cache.lengths, cache.oldest)
+    state = rows, cache.newest, cache.overflowed
+    return Append(stored, new, *state, lengths, length, cache.capacity, rotates)
 
 
 @jax.jit(static_argnums=4)
@@ -67,22 +68,20 @@ def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: P
     # As arguments of their own, the new tokens have a say in how the result is sharded.
     rest = dataclasses.replace(problem, new=[])
     names = dataclasses.replace(labels(rest, "b"), stored=stored)
-    results = Appended(problem.stored, problem.rows, cache.newest)
-    results = results_like(results, Appended(stored, names.rows, labels(cache.newest, "b")))
+    results = results_like(problem.before, names.before)
     operands = rest, *problem.new
     arguments = _Write(route), operands, (names, *new), results
     if route.choice().backend.opaque:
-        stored, rows, newest = append_p(*arguments)
+        stored, rows, newest, overflowed = append_p(*arguments)
     else:  # A primitive could not be differentiated. XLA splits this on Auto axes.
         call = Call.of(*arguments)
         leaves = on_explicit_axes(call, *jax.tree.leaves(operands))
-        stored, rows, newest = jax.tree.unflatten(call.out_tree, leaves)
-    is_refused = newest[:, 1] != (k.shape[1] if lengths is None else lengths)
+        stored, rows, newest, overflowed = jax.tree.unflatten(call.out_tree, leaves)
     return dataclasses.replace(
         cache,
         stored_keys=stored[0],
         stored_values=cache.stored_values and stored[1],
-        overflowed=cache.overflowed | is_refused,
+        overflowed=overflowed,
         newest=newest,
         **rows._asdict(),
     )

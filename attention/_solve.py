@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from mxfp._routing.router import Route, Router
 from mxfp._sharding import meshes
 from mxfp._sharding.call import Result
 from mxfp._sharding.labels import Labels, Shard
+from mxfp._sharding.layers import LayerRun
 from mxfp._sharding.primitive import Primitive, first_order_only
 from mxfp.attention._sharding import (
     BATCH,
@@ -70,15 +72,15 @@ class Call:
     def problem(self, operands: Operands) -> Problem:
         """With each token quantized by itself."""
 
-        def tokens(x: Any, format: Format | None, backend: str = self.backend) -> Any:
+        def tokens(x: Any, format: Format | None) -> Any:
             is_ready = x is None or isinstance(x, Tokens)
-            return x if is_ready else Tokens.of(x, format, self.placement, backend)
+            return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
-        # XLA rounds so few queries in the launches that rotate them and lay them out.
-        is_fused = isinstance(operands.q, jax.Array) and operands.q.shape[:2] == (1, 1)
-        q = tokens(operands.q, self.query_format, "reference" if is_fused else self.backend)
+        q = tokens(operands.q, self.query_format)
         k, v = (tokens(x, self.format) for x in (operands.k, operands.v))
         pending = self.format if self.may_fold and not self.precise else None
+        if k.head_major and isinstance(operands.q, jax.Array):
+            pending = self.query_format
         settings = pending, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
         return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
 
@@ -91,6 +93,12 @@ def _arrays(problem: Problem) -> Operands:
     return Operands(*(getattr(problem, name) for name in Operands._fields))
 
 
+def _with_new_tokens(fn: Callable[[Any], Any], operands: Operands) -> Operands:
+    """Applies `fn` to q, and to k and v unless they are stored."""
+    names = "q" if isinstance(operands.k, Tokens) and operands.k.head_major else "qkv"
+    return operands._replace(**{name: fn(getattr(operands, name)) for name in names})
+
+
 def _labels(operands: Operands) -> Operands:
     q, k, v, bias, sinks, visibility = operands
     others = labels(bias, "bn"), labels(sinks, "n"), visibility_labels(visibility)
@@ -101,25 +109,25 @@ def _labels(operands: Operands) -> Operands:
 class _OnShard:
     route: Route
 
-    def problem(self, shard: Shard, arrays: tuple[Any, ...]) -> Problem:
-        """Rounds floats that were left for a kernel, if another method runs in its place."""
+    def problem(self, arrays: tuple[Any, ...], is_prepared: bool) -> Problem:
+        """Rounds floats that were left for a kernel, unless what runs `is_prepared` for them."""
         operands, expected = Operands(*arrays), self.route.problem.tree
         pending = None if operands.q.format else expected.pending
-        if pending and not self.route.choice(shard).method.prepared:
-            q, k, v = (
-                Tokens.of(x.values, pending, self.route.placement, "reference")
-                for x in operands[:3]
+        if pending and not is_prepared:
+            rounded = functools.partial(
+                Tokens.of, format=pending, placement=self.route.placement, backend="reference"
             )
-            operands, pending = operands._replace(q=q, k=k, v=v), None
+            operands, pending = _with_new_tokens(lambda x: rounded(x.values), operands), None
         return dataclasses.replace(expected, **operands._asdict(), pending=pending)
 
 
-class _Attend(_OnShard):
+class _Attend(_OnShard, LayerRun):
     """The forward pass on a shard."""
 
     @jax.named_scope("attention")
     def __call__(self, shard: Shard, *arrays: Any) -> Solution:
-        return self.route.choice(shard).run(self.problem(shard, arrays))
+        choice = self.route.choice(shard)
+        return choice.run(self.problem(arrays, choice.method.prepared))
 
 
 def _onto_slots(stored: Tokens, pages: PageTable, gradient: jax.Array) -> jax.Array:
@@ -135,13 +143,16 @@ class _Differentiate(_OnShard):
 
     @jax.named_scope("attention_gradients")
     def __call__(self, shard: Shard, solution: Solution, cotangent: jax.Array, *arrays: Any) -> Any:
-        problem, choice = self.problem(shard, arrays), self.route.choice(shard)
+        choice, is_stored = self.route.choice(shard), Operands(*arrays).k.head_major
+        problem = self.problem(arrays, choice.method.prepared and not is_stored)
+        out, cotangent = (problem.visibility.fill_lost(x, 0) for x in (solution.out, cotangent))
+        solution = solution._replace(out=out)
         q, k, v, bias = choice.backend.gradients(problem, choice.target, solution, cotangent)
         if problem.v is None:
             k, v = k.at[..., : problem.value_dim].add(v), None
         if pages := problem.visibility.pages:
             k, v = jax.tree.map(functools.partial(_onto_slots, problem.k, pages), (k, v))
-        if problem.k.head_major:
+        if is_stored:
             k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), (k, v))
         sinks = None
         if problem.sinks is not None:
@@ -161,10 +172,10 @@ class _Static(NamedTuple):
 
 def _solved(static: _Static, operands: Operands) -> tuple[Operands, Solution]:
     call, route, (q, k, v) = static.call, static.route, first_order_only(operands[:3])
+    operands, results = operands._replace(q=q, k=k, v=v), _solution_type(call, operands.q)
     if route.choice().method.prepared:
-        q, k, v = map(Tokens.holding, (q, k, v))
-    arrays = _arrays(call.problem(operands._replace(q=q, k=k, v=v)))
-    results = _solution_type(call, operands.q)
+        operands = _with_new_tokens(Tokens.holding, operands)
+    arrays = _arrays(call.problem(operands))
     return arrays, attention_p(_Attend(route), arrays, _labels(arrays), results)
 
 

@@ -1,6 +1,7 @@
 """Queries, keys or values as back ends read them: quantized for each token and head."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from mxfp import _compat
 from mxfp._arrays import iota
 from mxfp._dot.quantize import quantize_along
 from mxfp._numerics.formats import (
+    FORMATS,
     SCALE_DTYPES,
     Format,
     FormatLike,
@@ -19,9 +21,14 @@ from mxfp._numerics.formats import (
     as_format,
     element_of,
 )
+from mxfp._numerics.noise import hadamard_transform
 from mxfp._numerics.qtensor import QTensor, carriers
 from mxfp._pytrees import static
 from mxfp._routing.devices import Placement
+
+HADAMARD_WIDTH = 32  # It measured better than a whole head of 64.
+# What kernels decode and round in registers.
+REGISTER_FORMATS = tuple(FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4", "nvfp4"))
 
 
 def as_token_format(format: FormatLike | None) -> Format | None:
@@ -32,6 +39,17 @@ def as_token_format(format: FormatLike | None) -> Format | None:
             "Use a format such as 'fp8' or 'mxfp8'."
         )
     return format
+
+
+def rotate(x: jax.Array) -> jax.Array:
+    """Queries or keys after a Hadamard rotation, which cancels in their product."""
+    width = math.gcd(x.shape[3], HADAMARD_WIDTH)
+    return x if 0 in x.shape else hadamard_transform(x, width).astype(x.dtype)
+
+
+def loadable(x: jax.Array) -> jax.Array:
+    """Floats in a dtype that kernels load."""
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
 class Tile(NamedTuple):

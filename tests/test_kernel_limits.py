@@ -139,12 +139,12 @@ def test_sparse_prefill_has_a_flat_grid(kernels_of):
     ids=["decode", "scores", "select", "quantize", "weight-only"],
 )
 def test_offsets_widen_only_where_they_must(kernels_of, fn, arguments, small, large):
-    def is_wide(size):
-        kernel = kernels_of(fn, *arguments(size))[-1]
+    def is_wide(kernel):
         widened = set(re.findall(r"(%\w+) = arith.extsi", kernel))
         return bool(widened & set(re.findall(r"arith.muli (%\w+), \S+ : i64", kernel)))
 
-    assert (is_wide(small), is_wide(large)) == (False, True)
+    assert not any(map(is_wide, kernels_of(fn, *arguments(small))))
+    assert any(map(is_wide, kernels_of(fn, *arguments(large))))
 
 
 @pytest.mark.parametrize(

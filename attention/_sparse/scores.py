@@ -184,7 +184,7 @@ def block_scores(
             if lengths is None
             else as_integers("lengths", lengths, (len(q),))
         )
-        visibility = Visibility(offsets=lengths - q.shape[1], right=0)
+        visibility = Visibility(key_lengths=lengths, newest=q.shape[1], right=0)
     if shape != (len(q), 1, q.shape[3]):
         raise ValueError(
             f"index_q is {q.shape}, but the index keys have a batch, heads and width of {shape}. "

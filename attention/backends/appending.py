@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from mxfp._arrays import iota
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
-from mxfp._numerics.formats import FORMATS
 from mxfp._pytrees import static
 from mxfp._routing.devices import Placement, Target
 from mxfp._routing.protocol import Backend, Method
 from mxfp._routing.router import Router
-from mxfp.attention._tokens import Tokens
+from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
 from mxfp.backends.hopper.support import declines_target
 
 _MOST_BYTES = 2**15  # Of a row's new keys. One block holds them, and the values, in registers.
@@ -28,6 +27,13 @@ class Rows(NamedTuple):
     oldest: Any
 
 
+class Appended(NamedTuple):
+    stored: list[Tokens]
+    rows: Rows
+    newest: jax.Array
+    overflowed: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Append:
@@ -35,25 +41,25 @@ class Append:
 
     Attributes:
       stored: the keys, and any values.
-      new: the tokens for each of `stored`, or one array that has the keys and then the values.
-        They are in the stored format, or float32 if the kernel `rounds` them.
-      newest: as in `KVCache`. Writing over it spares a donated cache a new buffer at each step.
+      new: the tokens for each of `stored`, in its format, or floats if the kernel `rounds` them.
+      newest, overflowed: as in `KVCache`. Writing over `newest` spares a donated cache a new
+        buffer at each step.
+      rotates: the keys are floats, which still need their Hadamard rotation.
     """
 
     stored: list[Tokens]
     new: list[Tokens]
     rows: Rows
     newest: jax.Array
+    overflowed: jax.Array
     counts: Any
     length: int = static()
     capacity: int = static()
+    rotates: bool = static()
 
     @property
-    def sources(self) -> list[tuple[Tokens, int]]:
-        """For each of `stored`, the array that has its new tokens, and where they start."""
-        if len(self.new) == len(self.stored):
-            return [(tokens, 0) for tokens in self.new]
-        return [(self.new[0], i * self.length) for i in range(len(self.stored))]
+    def before(self) -> Appended:
+        return Appended(self.stored, self.rows, self.newest, self.overflowed)
 
     def advanced(self, rows: Rows, counts: Any) -> Rows:
         """A row without room, or with an impossible count, stays as it is."""
@@ -72,12 +78,6 @@ def slots_of(positions: jax.Array, rows: Rows, slots: int) -> tuple[jax.Array, j
     return positions % slots, (positions < rows.lengths) & (positions >= rows.oldest)
 
 
-class Appended(NamedTuple):
-    stored: list[Tokens]
-    rows: Rows
-    newest: jax.Array  # As in `KVCache`.
-
-
 def _scatter(problem: Append, target: Target) -> Appended:
     before, length, end = problem.rows, problem.length, problem.stored[0].length
     counts = jnp.full_like(before.lengths, length) if problem.counts is None else problem.counts
@@ -85,21 +85,23 @@ def _scatter(problem: Append, target: Target) -> Appended:
     columns = jax.tree.map(lambda x: x[:, None], rows)
     slots, is_kept = slots_of(before.lengths[:, None] + new, columns, end)
 
-    def written(old: Tokens, source: tuple[Tokens, int]) -> Tokens:
-        tokens = source[0].window(source[1], length)
+    def written(index: int, old: Tokens) -> Tokens:
+        tokens = problem.new[index]
         if tokens.format != old.format:
-            tokens = Tokens.of(tokens.values, old.format, Placement.of(None, tokens), "reference")
+            x = rotate(tokens.values) if problem.rotates and index == 0 else tokens.values
+            tokens = Tokens.of(x, old.format, Placement.of(None, tokens), "reference")
         return old.written(tokens, jnp.where(is_kept, slots, end + new))
 
-    stored = list(map(written, problem.stored, problem.sources))
-    taken = rows.lengths - before.lengths
-    return Appended(stored, rows, jnp.stack([jnp.full_like(taken, length), taken], axis=1))
+    stored, taken = [written(*x) for x in enumerate(problem.stored)], rows.lengths - before.lengths
+    newest = jnp.stack([jnp.full_like(taken, length), taken], axis=1)
+    return Appended(stored, rows, newest, problem.overflowed | (taken != counts))
 
 
 def rounds(stored: Tokens, length: int) -> bool:
     """Whether the kernel can round `length` new floats a row itself, which saves a launch."""
-    is_few = length * stored.heads * stored.dim <= _MOST_FLOATS
-    return stored.format == FORMATS["fp8"] and stored.dim in (32, 64, 128, 256) and is_few
+    count = length * stored.heads * stored.dim
+    is_few = not jax.export.is_symbolic_dim(count) and count <= _MOST_FLOATS
+    return stored.format in REGISTER_FORMATS and stored.dim % 32 == 0 and is_few
 
 
 def _kernel_declines(problem: Append, target: Target) -> str | None:
@@ -109,14 +111,14 @@ def _kernel_declines(problem: Append, target: Target) -> str | None:
     if any(tokens.format is None for tokens in problem.stored):
         return "a cache of floats must stay differentiable"
     widths, heads = [x.shape[3] * x.dtype.itemsize for x in leaves], problem.stored[0].heads
-    if any(width % 4 for width in widths):
-        return "it copies whole words"
     if not 0 < problem.length * heads * max(widths) <= _MOST_BYTES:
         return "it is for a few tokens"
     return declines_target(target) or declines_count(heads * problem.stored[0].length, "slots")
 
 
-_KERNEL = Method("a kernel", lazy("mxfp.attention.backends.hopper.append", "run"))
+_KERNEL = Method(
+    "a kernel", lazy("mxfp.attention.backends.hopper.append", "run"), reads_layers=True
+)
 APPEND = Router(
     "append",
     (

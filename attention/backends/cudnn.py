@@ -67,7 +67,7 @@ def _dense_shape(problem: Problem) -> tuple[int, ...]:
 
 def _declines_options(problem: Problem) -> str | None:
     visibility = problem.visibility
-    is_stored = problem.k.head_major or visibility.pages or visibility.offsets is not None
+    is_stored = problem.k.head_major or visibility.pages or visibility.newest is not None
     if is_stored or problem.v is None:
         return "it does not read caches or pages"
     if problem.softcap or visibility.blocks is not None:

@@ -64,7 +64,10 @@ class Visibility:
       mask: booleans that broadcast to [B, N, T, S].
       segments: of the queries [B, T] and of the keys [B, S].
       query_lengths, key_lengths: [B].
-      offsets: [B], the position of the first query among the keys.
+      newest: if the queries are a row's last keys, how many there are, with any padding.
+      appended: [B, 2], as `KVCache.newest`. It stands in for `query_lengths`, which would take a
+        launch to compute.
+      lost: [B], booleans. These rows give NaN.
       blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read. They
         are distinct, and descend to any padding of -1.
       pages: where the keys lie, if not one after another. Rows may then share one storage.
@@ -75,33 +78,60 @@ class Visibility:
     segments: tuple[jax.Array, jax.Array] | None = None
     query_lengths: jax.Array | None = None
     key_lengths: jax.Array | None = None
-    offsets: jax.Array | None = None
+    appended: jax.Array | None = None
+    lost: jax.Array | None = None
     blocks: jax.Array | None = None
     pages: PageTable | None = None
+    newest: int | None = static(default=None)
     block_size: int = static(default=128)
     left: int | None = static(default=None)
     right: int | None = static(default=None)
 
+    @property
+    def real_queries(self) -> jax.Array | None:
+        """[B]: how many are not padding."""
+        if self.appended is None or self.newest is None:
+            return self.query_lengths
+        length, real = (self.appended[..., i] for i in range(2))
+        return jnp.where(length == self.newest, real, self.newest)
+
+    @property
+    def offsets(self) -> jax.Array | None:
+        """[B]: the position of the first query among the keys, unless that is 0."""
+        if self.newest is None:
+            return None
+        assert self.key_lengths is not None
+        return self.key_lengths - (self.newest if (real := self.real_queries) is None else real)
+
     def bounds(self, queries: jax.Array, keys: int) -> tuple[jax.Array, jax.Array]:
         """For each of `queries`, its first key and one past its last, as [B or 1, queries]."""
-        rows, xp = queries[None], queries.__array_namespace__()
-        at = rows if self.offsets is None else rows + self.offsets[:, None]
+        return self.bounds_by(lambda x: x[:, None], queries[None], keys)
+
+    def bounds_by(
+        self, spread: Callable[[jax.Array], jax.Array], queries: jax.Array, keys: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """`bounds` in any shape: `spread` lines up a number for each row with `queries`."""
+        xp, offsets, real = queries.__array_namespace__(), self.offsets, self.real_queries
+        at = queries if offsets is None else queries + spread(offsets)
         low = xp.zeros_like(at) if self.left is None else xp.maximum(at - self.left, 0)
         high = (
             xp.full_like(at, keys) if self.right is None else xp.clip(at + self.right + 1, 0, keys)
         )
         if self.key_lengths is not None:
-            high = xp.minimum(high, self.key_lengths[:, None])
-        if self.query_lengths is not None:
-            high = xp.where(rows < self.query_lengths[:, None], high, 0)
+            high = xp.minimum(high, spread(self.key_lengths))
+        if real is not None:
+            high = xp.where(queries < spread(real), high, 0)
         return xp.where(low < high, low, keys), xp.where(low < high, high, 0)
 
     def from_page(self, first: jax.Array, pages: PageTable) -> "Visibility":
         """The same for keys in `pages`, which leave out each row's pages before its `first`."""
         assert self.key_lengths is not None
-        assert self.offsets is not None
-        lengths, offsets = (x - first * pages.size for x in (self.key_lengths, self.offsets))
-        return dataclasses.replace(self, key_lengths=lengths, offsets=offsets, pages=pages)
+        lengths = self.key_lengths - first * pages.size
+        return dataclasses.replace(self, key_lengths=lengths, pages=pages)
+
+    def fill_lost(self, x: jax.Array, value: float = jnp.nan) -> jax.Array:
+        """`x` [B, T, N, H], with `value` in the `lost` rows."""
+        return x if self.lost is None else jnp.where(self.lost[:, None, None, None], value, x)
 
     def sees(self, rows: Span, columns: Span, keys: int, heads: int) -> jax.Array:
         """Booleans that broadcast to [B, N, rows, columns]."""
@@ -129,8 +159,9 @@ class Problem:
       v: None if the values are the first `value_dim` channels of the keys.
       bias: float32 that broadcasts to [B, N, T, S].
       sinks: [N] logits that join each softmax, and have no value.
-      pending: q, k and v are floats still, which a `prepared` method rounds to this format itself.
-        While a back end is being chosen they are rounded, and this says that they need not be.
+      pending: q, and k and v unless they are stored, are floats still, which a `prepared` method
+        rounds to this format itself. While a back end is being chosen they are rounded, and this
+        says that they need not be.
       precise: the caller has asked for the highest precision.
     """
 

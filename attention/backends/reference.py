@@ -35,7 +35,8 @@ def _attend(
     weights = (weights / jnp.where(total == 0, 1, total)).reshape(scores.shape)
     out = jnp.einsum("bkgts,bskh->btkgh", weights, v, precision="highest")
     lse = (top + jnp.log(total))[..., 0]
-    return Solution(out.reshape(batch, length, heads, -1).astype(problem.out_dtype), lse)
+    out = out.reshape(batch, length, heads, -1).astype(problem.out_dtype)
+    return Solution(problem.visibility.fill_lost(out), lse)
 
 
 def _run(problem: Problem, target: Target) -> Solution:

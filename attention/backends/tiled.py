@@ -50,16 +50,10 @@ class Softmax(NamedTuple):
         weighted = self.weighted * decay[..., None] + weigh(weights)
         return Softmax(top, self.total * decay + weights.sum(axis=3), weighted)
 
-    def merge(self, other: "Softmax") -> "Softmax":
-        """The softmax over the keys of both."""
-        top = jnp.maximum(self.top, other.top)
-        own, others = jnp.exp(self.top - top), jnp.exp(other.top - top)
-        weighted = self.weighted * own[..., None] + other.weighted * others[..., None]
-        return Softmax(top, self.total * own + other.total * others, weighted)
-
-    def finish(self, dtype: np.dtype) -> Solution:
+    def finish(self, problem: Problem) -> Solution:
         out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
-        return Solution(out.swapaxes(1, 2).astype(dtype), self.top + jnp.log(self.total))
+        out = problem.visibility.fill_lost(out.swapaxes(1, 2).astype(problem.out_dtype))
+        return Solution(out, self.top + jnp.log(self.total))
 
 
 def product_dtype(q: np.dtype, k: np.dtype, target: Target) -> np.dtype:
@@ -130,7 +124,7 @@ def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) 
 
     def step(index: jax.Array, whole: Solution) -> Solution:
         rows = span_at(index, size, shape[1])
-        part = solve(rows).finish(problem.out_dtype)
+        part = solve(rows).finish(problem)
         out = lax.dynamic_update_slice_in_dim(whole.out, part.out, rows.start, 1)
         return Solution(out, lax.dynamic_update_slice_in_dim(whole.lse, part.lse, rows.start, 2))
 

@@ -12,10 +12,11 @@ import numpy as np
 from jax import lax
 
 from mxfp._mosaic import registers
-from mxfp._mosaic.registers import halves, instruction, regroup
+from mxfp._mosaic.registers import halves, in_turn, instruction, regroup
 from mxfp._numerics.formats import ELEMENTS, Element
 
 _BOTH = 0x00010001
+_MULTIPLY = "mul.rn.bf16x2 $0, $1, $2;"
 
 
 def _from_halves(x: jax.Array) -> jax.Array:
@@ -30,20 +31,24 @@ def pack(x: jax.Array) -> jax.Array:
     )
 
 
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """For the interpreter. XLA would flush a subnormal `a`."""
+    bits, x, y = lax.bitcast_convert_type(a, jnp.uint16), halves(a), halves(b)
+    fraction = jnp.copysign((bits & 0x7F).astype(jnp.float32) / 128, x)
+    small = fraction * lax.optimization_barrier(y * 2.0**-126)
+    return _from_halves(jnp.where(bits & 0x7F80 == 0, small, x * y))
+
+
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:  # XLA flushes a subnormal `a`.
-        bits, x, y = lax.bitcast_convert_type(a, jnp.uint16), halves(a), halves(b)
-        fraction = jnp.copysign((bits & 0x7F).astype(jnp.float32) / 128, x)
-        small = fraction * lax.optimization_barrier(y * 2.0**-126)
-        return _from_halves(jnp.where(bits & 0x7F80 == 0, small, x * y))
-
-    return instruction("mul.rn.bf16x2 $0, $1, $2;", meaning, a, b)
+    return instruction(_MULTIPLY, _product, a, b)
 
 
-def times_power(words: jax.Array, exponent: int) -> jax.Array:
-    return multiply(
-        words, registers.full(words.shape[:-1], _BOTH * ((127 + exponent) << 7), jnp.uint32)
-    )
+def times_power(words: jax.Array, exponent: int, where: jax.Array | None = None) -> jax.Array:
+    """With `where`, only in the few warps where that is not 0."""
+    power = registers.full(words.shape[:-1], _BOTH * ((127 + exponent) << 7), jnp.uint32)
+    if where is None:
+        return multiply(words, power)
+    return registers.seldom(where, _MULTIPLY, _product, words, power)
 
 
 def pick_bytes(selector: int | jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
@@ -67,15 +72,10 @@ def join(selector: int | jax.Array, words: jax.Array) -> jax.Array:
     return pick_bytes(selector, *(regroup(lambda x, i=i: x[..., i], words) for i in range(2)))
 
 
-def _in_turn(*xs: jax.Array) -> jax.Array:
-    """Registers [..., n] as [..., n * len(xs)], taking one from each of `xs` in turn."""
-    return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *xs)
-
-
 def interleave(words: jax.Array) -> jax.Array:
     """Registers [..., 2, n] of two rows as [..., 2n], each with 16 bits from either row."""
     first, second = (regroup(lambda x, i=i: x[..., i, :], words) for i in range(2))
-    return _in_turn(*(pick_bytes(selector, first, second) for selector in (0x5410, 0x7632)))
+    return in_turn(*(pick_bytes(selector, first, second) for selector in (0x5410, 0x7632)))
 
 
 def bias_of(element: Element) -> int:
@@ -111,13 +111,13 @@ def decode(
             for x in (words, words >> 8)
             for shift in (0, 4)
         ]
-    return times_power(_in_turn(*fields), bias_of(element)) if rebias else _in_turn(*fields)
+    return times_power(in_turn(*fields), bias_of(element)) if rebias else in_turn(*fields)
 
 
 def widen_bytes(words: jax.Array) -> jax.Array:
     """Registers [..., n] as [..., 2n], with a byte in each half."""
     zeros = registers.full(words.shape[:-1], 0, jnp.uint32)
-    return _in_turn(*(pick_bytes(selector, words, zeros) for selector in (0x4140, 0x4342)))
+    return in_turn(*(pick_bytes(selector, words, zeros) for selector in (0x4140, 0x4342)))
 
 
 def repeat_halves(words: jax.Array) -> jax.Array:
@@ -128,7 +128,7 @@ def repeat_halves(words: jax.Array) -> jax.Array:
         template = f"{{.reg .b16 h0, h1; {moves}}}"
         return instruction(template, lambda x: (x >> 16 * half & 0xFFFF) * _BOTH, words)
 
-    return _in_turn(repeat(0), repeat(1))
+    return in_turn(repeat(0), repeat(1))
 
 
 def decode_scales(codes: jax.Array, scale_type: str) -> jax.Array:
@@ -142,6 +142,17 @@ def decode_scales(codes: jax.Array, scale_type: str) -> jax.Array:
     marks = (codes << 8) + 0x80 * _BOTH  # Only NaN's code makes an infinity, and 0 times it NaN.
     template = "{.reg .b32 zero; mov.b32 zero, 0; fma.rn.bf16x2 $0, $1, zero, $2;}"
     return instruction(template, meaning, marks, times_power(codes << 4, bias_of(ELEMENTS["e4m3"])))
+
+
+def decode_biased_scales(codes: jax.Array, bias: int) -> tuple[jax.Array, jax.Array]:
+    """e8m0 `decode_scales` of registers [n], times 2^bias if the warp's scales leave room.
+
+    They do from 2^-126 to 2, as nearly all weights' scales are. The second result is then 0.
+    """
+    outside = registers.reduce(jnp.bitwise_or, codes - _BOTH) & (0x80 * _BOTH)
+    outside = registers.across_warp("max", outside.astype(jnp.int32))
+    addend = (outside == 0).astype(jnp.uint32) * ((bias << 7) * _BOTH)
+    return codes * 128 + registers.spread(addend, codes), outside
 
 
 def scaled(words: jax.Array, scales: jax.Array) -> jax.Array:

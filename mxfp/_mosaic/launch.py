@@ -1,5 +1,6 @@
 """How every kernel is compiled, launched and mapped by `vmap`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,26 +14,28 @@ from jaxlib.mlir import ir
 from mxfp import _compat
 from mxfp._mosaic.compiling import call_compiling
 from mxfp._mosaic.indices import Index, check_count, unravel
+from mxfp._sharding.layers import Layered
 
 Ref: TypeAlias = Any  # Pallas has no public type for references.
 
 
 def launch(
     body: Callable[..., None],
-    inputs: Sequence[jax.Array],
+    inputs: Sequence[Any],
     outputs: Sequence[jax.ShapeDtypeStruct],
     grid: tuple[int, ...],
     approx_math: bool = False,
     reduces_across_warps: bool = True,
     in_place: int = 0,
     **options: Any,
-) -> list[jax.Array]:
+) -> list[Any]:
     """Runs `body(index, *input_refs, *output_refs, **scratch)` for each index of `grid`.
 
     CUDA allows only 65535 blocks along a grid's second and third axes. So all of `grid`, and every
     axis that `vmap` adds, is flattened onto the first. `options` go to `plgpu.kernel`.
 
     Args:
+      inputs: arrays, or one layer of stacks as `Layered`, whose Refs are of that layer.
       in_place: `body` writes to so many of the first inputs, which follow the outputs as results.
     """
     params = plgpu.CompilerParams(
@@ -42,12 +45,33 @@ def launch(
         # Our kernels order their shared memory with explicit barriers.
         unsafe_no_auto_barriers=True,
     )
+    options |= {"compiler_params": params}
+    number = next((x.number for x in inputs if isinstance(x, Layered)), None)
+    arrays = [x.stack if isinstance(x, Layered) else x for x in inputs]
+    if number is not None:
+        body = functools.partial(_in_layer, body, [isinstance(x, Layered) for x in inputs])
+        arrays.append(number.reshape(1))
+    arrays[:in_place] = _kept_whole(arrays[:in_place])
+    results = _compat.vary_like(_launch(body, arrays, outputs, grid, in_place, options), arrays)
+    written = zip(inputs, _kept_whole(results[len(outputs) :]), strict=False)
+    return results[: len(outputs)] + [
+        Layered(new, old.number) if isinstance(old, Layered) else new for old, new in written
+    ]
+
+
+def _kept_whole(arrays: list[jax.Array]) -> list[jax.Array]:
     # Under `scan`, XLA would point a written input at a slice of one stack, and its result at a
     # slice of another, and never copy the first to the second.
-    inputs = [*lax.optimization_barrier(list(inputs[:in_place])), *inputs[in_place:]]
-    results = _launch(body, inputs, outputs, grid, in_place, options | {"compiler_params": params})
-    results[len(outputs) :] = lax.optimization_barrier(results[len(outputs) :])
-    return _compat.vary_like(results, inputs)
+    return lax.optimization_barrier(arrays) if arrays else []
+
+
+def _in_layer(
+    body: Callable[..., None], is_stacked: list[bool], index: Index, *refs: Ref, **scratch: Ref
+) -> None:
+    count = len(is_stacked)
+    number, flagged = refs[count][0], zip(refs, is_stacked, strict=False)
+    inputs = (ref.at[number] if flag else ref for ref, flag in flagged)
+    body(index, *inputs, *refs[count + 1 :], **scratch)
 
 
 def _name_module(kernel_name: str, shape: tuple[int, ...]) -> None:

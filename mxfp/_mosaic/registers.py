@@ -25,8 +25,6 @@ from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.wgmma import SWIZZLE
-from mxfp._numerics import rounding
-from mxfp._numerics.formats import E4M3, ELEMENTS
 
 THREADS = 128
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}  # By bytes.
@@ -42,7 +40,7 @@ def place() -> tuple[jax.Array, jax.Array, jax.Array]:
     return index() >> 5, (index() >> 2) & 7, index() & 3
 
 
-def full(shape: Sequence[int], value: float, dtype: Any = jnp.float32) -> jax.Array:
+def full(shape: Sequence[int], value: Any, dtype: Any = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.full((*shape, THREADS), value, dtype), _LAYOUT)
 
 
@@ -107,6 +105,26 @@ def instruction(
     return _inline(each, xs, xs[0].shape[:-1], dtype)
 
 
+def seldom(
+    where: jax.Array, template: str, meaning: Callable[..., jax.Array], x: jax.Array, y: jax.Array
+) -> jax.Array:
+    """`instruction` in the warps whose `where` is not 0. The others keep `x`, and branch past."""
+    if _compat.interpreting_kernels():
+        return jnp.where(spread(where, x) != 0, meaning(x, y), x)
+    count = x.size // THREADS
+    moves = " ".join(f"mov.b32 ${i}, ${count + i};" for i in range(count))
+    pattern = template.replace("$0", "${0}").replace("$1", "${0}").replace("$2", "${1}")
+    work = " ".join(pattern.format(i, 2 * count + i) for i in range(count))
+    branch = f".reg .pred p; setp.eq.u32 p, ${3 * count}, 0; @p bra.uni done;"
+
+    def each(*values: np.ndarray) -> list[Any]:
+        return _ptx(
+            f"{{{moves} {branch} {work} done:}}", [v for x in values for v in x.flat], count
+        )
+
+    return _inline(each, [x, y, where], x.shape[:-1], x.dtype)
+
+
 def _take_rows(x: jax.Array, rows: list[int]) -> jax.Array:
     """For the interpreter: `x[rows]` by slices of even steps, as a kernel holds no constants."""
     parts = []
@@ -139,6 +157,11 @@ def stack(xs: Sequence[jax.Array]) -> jax.Array:
     return regroup(lambda *xs: np.stack(xs), *xs)
 
 
+def in_turn(*xs: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., n * len(xs)], taking one from each of `xs` in turn."""
+    return regroup(lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), *xs)
+
+
 def spread(x: jax.Array, like: jax.Array, axis: int = 0) -> jax.Array:
     """Broadcasts the registers of `x`, whose axes start at `axis`, to those of `like`."""
     after = (1,) * (like.ndim - x.ndim - axis)
@@ -158,10 +181,10 @@ def reduce(combine: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
     return regroup(lambda x: x[..., 0], x)
 
 
-def across_quad(combine: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-    """Reduces over the four lanes that share a g."""
-    for lanes in (1, 2):
-        x = combine(x, exchange(x, lanes))
+def across_lanes(combine: Callable[..., jax.Array], x: jax.Array, lanes: int = 4) -> jax.Array:
+    """Reduces over each power of two of neighbouring `lanes`: by default, those that share a g."""
+    for bit in range(lanes.bit_length() - 1):
+        x = combine(x, exchange(x, 1 << bit))
     return x
 
 
@@ -172,20 +195,6 @@ def across_warp(operation: str, x: jax.Array) -> jax.Array:
         return getattr(x.reshape(*x.shape[:-1], 4, 32), operation)(-1).repeat(32, -1)
 
     return instruction(f"redux.sync.{operation}.s32 $0, $1, -1;", meaning, x, dtype=jnp.int32)
-
-
-def encode_e4m3(x: jax.Array) -> jax.Array:
-    """Rounds float32 registers [..., 4n], saturating, to n words of e4m3."""
-
-    def meaning(*xs: jax.Array) -> jax.Array:
-        codes = rounding.round_to(jnp.stack(xs, -1), ELEMENTS["e4m3"]).astype(E4M3)
-        return lax.bitcast_convert_type(codes, jnp.uint32)
-
-    cast = "cvt.rn.satfinite.e4m3x2.f32"
-    template = f"{{.reg .b16 a, b; {cast} a, $2, $1; {cast} b, $4, $3; mov.b32 $0, {{a, b}};}}"
-    return instruction(
-        template, meaning, *(regroup(lambda x, i=i: x[..., i::4], x) for i in range(4))
-    )
 
 
 def _places(ref: Ref, offsets: jax.Array, rows: jax.Array | None) -> list[jax.Array]:
@@ -247,17 +256,20 @@ def _shared_load(
     columns: jax.Array,
     swizzled: bool,
     skips: Sequence[int] = (0,),
+    xors_last: bool = True,
 ) -> jax.Array:
     results = ", ".join(f"${i}" for i in range(count))
-    # A swizzled row starts at a multiple of 128, so that its XOR can come last.
+    # A swizzled row starts at a multiple of 128, so that its XOR can come last. If it comes first,
+    # it leaves the loop, but each address then takes a register.
     starts = rows * (ref.shape[1] * ref.dtype.itemsize) + ((rows & 7) << 4 if swizzled else columns)
+    starts, xors_last = starts if xors_last else starts ^ columns, swizzled and xors_last
 
     def each(memref: Any, starts: np.ndarray, columns: np.ndarray) -> list[Any]:
         base = llvm.trunc(starts.flat[0].type, base_address(memref), llvm.IntegerOverflowFlags.none)
         addresses = [llvm.add(base, x, llvm.IntegerOverflowFlags.nsw) for x in starts.flat]
         return [
             word
-            for address in (map(llvm.xor, addresses, columns.flat) if swizzled else addresses)
+            for address in (map(llvm.xor, addresses, columns.flat) if xors_last else addresses)
             for skip in skips
             for word in _ptx(f"{operation} {{{results}}}, [${count} + {skip}];", [address], count)
         ]
@@ -282,7 +294,7 @@ def load_shared(
 
 
 def publish(shared: Ref, x: jax.Array) -> None:
-    """Puts float32 registers [n] in `shared` [n, 128], where every warp can read them."""
+    """Puts 32-bit registers [n] in `shared` [n, 128], where every warp can read them."""
     plgpu.commit_smem()  # A barrier, for the warps that still read what was there.
     store_window(shared, (0, 1), _LAYOUT, x)
     plgpu.commit_smem()
@@ -309,23 +321,27 @@ def load_matrices(
         pairs = (lines.mT if transposed else lines).reshape(*rows.shape[:-1], 4, THREADS, 2)
         return lax.bitcast_convert_type(pairs, jnp.uint32)
     operation = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
-    return _shared_load(operation, 4, ref, rows, columns, swizzled=True)
+    return _shared_load(operation, 4, ref, rows, columns, swizzled=True, xors_last=False)
 
 
-def store(ref: Ref, offsets: jax.Array, x: jax.Array, rows: jax.Array | None = None) -> None:
+def store(
+    ref: Ref, offsets: jax.Array, x: jax.Array, rows: jax.Array | None = None, size: int = 4
+) -> None:
     """Inverts `load` for 32-bit `x`. Nothing is stored at a negative offset.
 
-    With `rows`, `ref` may be some columns of a matrix.
+    With `rows`, `ref` may be some columns of a matrix. A `size` of 1 or 2 stores so many low
+    bytes of a single word.
     """
-    words, places = x.shape[-2], _places(ref, offsets, rows)
+    words, places, size = x.shape[-2], _places(ref, offsets, rows), min(size, 4)
     if _compat.interpreting_kernels():
-        at = places[0][..., None, :] // 4 + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
+        at = places[0][..., None, :] // size + lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 2)
+        x = x.view(jnp.uint32).astype(f"uint{8 * size}")
         whole = ref[...].ravel().view(x.dtype)
         at = jnp.where(offsets[..., None, :] < 0, whole.size, at)
         ref[...] = whole.at[at].set(x, mode="drop").view(ref.dtype).reshape(ref.shape)
         return
     count = math.gcd(words, 4)
-    kind, values = f"v{count}." * (count > 1), ", ".join(f"${2 + i}" for i in range(count))
+    kind, values = _ACCESS_TYPES[count * size], ", ".join(f"${2 + i}" for i in range(count))
 
     def each(memref: Any, x: np.ndarray, *places: np.ndarray) -> None:
         addresses = byte_addresses(memref, *places)
@@ -333,7 +349,7 @@ def store(ref: Ref, offsets: jax.Array, x: jax.Array, rows: jax.Array | None = N
             addresses, places[0].flat, x.reshape(-1, words), strict=True
         ):
             for i in range(0, words, count):
-                template = f"@p st.global.{kind}b32 [$0 + {4 * i}], {{{values}}};"
+                template = f"@p st.global.{kind} [$0 + {4 * i}], {{{values}}};"
                 inputs = [address, offset, *run[i : i + count]]
                 _ptx(f"{{.reg .pred p; setp.ge.s32 p, $1, 0; {template}}}", inputs, 0)
 

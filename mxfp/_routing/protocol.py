@@ -18,6 +18,7 @@ class Method(NamedTuple):
         that a packed weight saves.
       run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
         takes lhs, those, the result's dtype, the target, and the layer if the weights are stacks.
+      reads_layers: its problem's stored arrays may be `Layered`.
     """
 
     description: str
@@ -26,6 +27,7 @@ class Method(NamedTuple):
     prepared: bool = False
     gain: Literal["arithmetic", "bandwidth"] | None = None
     run_merged: Callable[..., Any] | None = None
+    reads_layers: bool = False
 
 
 def _no_reason(problem: Any, target: Target) -> None:

@@ -1,12 +1,18 @@
 """The kernel that appends to a cache, against a row of tokens that NumPy keeps."""
 
+import functools
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import mxfp
-from mxfp.attention import KVCache
+from mxfp._numerics.noise import hadamard_signs
+from mxfp.attention import KVCache, cached_attention
 from tests import hardware
 from tests.attention import oracle
 from tests.attention.test_suite import dirty
@@ -57,18 +63,60 @@ def test_vmap_gives_each_example_its_own_cache(rng):
         np.testing.assert_allclose(keys[0, :3], oracle.rounded(k[0], "fp8"), rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-@pytest.mark.parametrize("dim", [32, 256] if hardware.ON_HOPPER else [32])
-def test_it_rounds_to_the_bits_that_quantize_gives(dtype, dim, rng):
+DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
+ROUNDED = [("fp8", 32, DTYPES[0]), ("mxfp8", 64, DTYPES[1]), ("mxfp4", 96, DTYPES[2])]
+if hardware.ON_HOPPER:
+    ROUNDED = list(itertools.product(("fp8", "mxfp8", "mxfp4"), (32, 96, 256), DTYPES))
+
+
+@pytest.mark.parametrize(("format", "dim", "dtype"), ROUNDED)
+def test_it_rounds_to_the_bits_that_quantize_gives(format, dim, dtype, rng):
     k = rng.normal(size=(4, 3, 5, dim)) * 4.0 ** rng.integers(-6, 6, (4, 3, 5, 1))
     k[0, 0, 0], k[0, 1, 1, 7], k[0, 2, 2, 31], k[1] = 0, np.nan, np.inf, abs(k[1])
     k = jnp.asarray(k, dtype)
     with hardware.kernels():
-        cache = append(KVCache.create(4, 3, 5, dim, dtype=dtype), k, -k)
+        cache = append(KVCache.create(4, 3, 5, dim, format, dtype), k, -k)
     for actual, x in (cache.keys, k), (cache.values, -k):
-        expected = mxfp.quantize(x, "fp8", backend="reference")
-        for leaves in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        expected = mxfp.quantize(x, format, backend="reference")
+        for leaves in (
+            (actual.scales, expected.scales),
+            (actual.dequantize(), expected.dequantize()),
+        ):
             np.testing.assert_array_equal(*(np.float32(leaf[:2]) for leaf in leaves))
+
+
+@pytest.mark.parametrize(("format", "dim"), [("nvfp4", 96)] + [("fp8", 128)] * hardware.ON_HOPPER)
+def test_it_rotates_only_the_keys(format, dim, rng):
+    k = jnp.asarray(rng.integers(-40, 41, (4, 3, 2, dim)), jnp.bfloat16)  # Its sums are exact.
+    with hardware.kernels():
+        cache = append(KVCache.create(4, 3, 2, dim, format, hadamard=True), k, k)
+    matrix = hadamard_signs(32)[:, None] * scipy.linalg.hadamard(32)
+    rotated = np.float32(np.float64(k).reshape(-1, 32) @ matrix) * np.float32(32**-0.5)
+    for stored, x in (cache.keys, rotated.reshape(k.shape).astype(k.dtype)), (cache.values, k):
+        actual, expected = stored.dequantize(jnp.float32)[0], oracle.rounded(x[0], format)
+        np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_it_copies_quantized_tokens_whose_scales_are_no_whole_words(rng):
+    k = mxfp.quantize(rng.normal(size=(4, 3, 2, 96)), "mxfp8", backend="reference")
+    with hardware.kernels():
+        cache = append(KVCache.create(4, 3, 2, 96, "mxfp8", jnp.float32), k, k)
+    np.testing.assert_array_equal(cache.keys.dequantize()[:2], k.dequantize()[:2])
+    np.testing.assert_array_equal(cache.keys.dequantize()[3], 0)
+
+
+@hardware.needs_hopper
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+def test_appending_is_one_launch_and_attending_is_two(format):
+    def launches(fn, *arguments):
+        text = fn.lower(*arguments).compile().as_text()
+        return re.findall(r" (fusion|custom-call|copy)\(", text[text.index("\nENTRY") :])
+
+    q, k = (jnp.ones((2, 1, heads, 128), jnp.bfloat16) for heads in (8, 2))
+    create = functools.partial(KVCache.create, 2, 4096, 2, 128, format)
+    step = jax.jit(KVCache.append, donate_argnums=0)
+    assert launches(step, create(hadamard=True), k, k) == ["custom-call"]
+    assert launches(jax.jit(cached_attention), q, create()) == ["custom-call"] * 2
 
 
 def test_caches_that_are_scanned_over_keep_their_old_tokens(rng):

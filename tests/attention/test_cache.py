@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -68,6 +69,31 @@ def test_a_rotated_cache_agrees_with_rotated_attention():
     cached = cached_attention(X, create(hadamard=True).append(X, X))
     whole = dot_product_attention(X, X, X, is_causal=True, hadamard=True, backend="tiled")
     assert_allclose(cached, whole, atol=5e-3)
+
+
+@pytest.mark.parametrize(("format", "value_dim"), [(None, 64), ("fp8", 64), ("mxfp8", 32)])
+def test_an_append_is_exported_for_any_number_of_tokens(format, value_dim, rng):
+    empty = KVCache.create(2, 9, 1, 64, format, value_dim=value_dim, hadamard=True)
+    k, v = (rng.normal(size=(2, 5, 1, dim)).astype(np.float32) for dim in (64, value_dim))
+    arguments = k, v, np.array([5, 2], np.int32)
+    append = jax.jit(lambda *xs: jax.tree.leaves(empty.append(*xs)))
+    types = jax.export.symbolic_args_specs(arguments, ("_, t, ...", "_, t, ...", "_"))
+    exported = jax.export.export(append)(*types).call(*arguments)
+    for actual, expected in zip(exported, append(*arguments), strict=True):
+        np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=1e-6)
+
+
+def test_an_overflowed_row_adds_nothing_to_a_gradient(rng):
+    q, k, v = stream(rng, 3)
+
+    def loss(q, k, v):
+        cache = KVCache.create(2, 9, *k.shape[2:], None, k.dtype).append(k, v)
+        cache = dataclasses.replace(cache, overflowed=jnp.array([False, True]))
+        return cached_attention(q, cache).sum()
+
+    value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(q, k, v)
+    assert np.isnan(value)
+    assert all(np.isfinite(x).all() and x[0].any() and not x[1].any() for x in gradients)
 
 
 def test_gradients_pass_through_an_unquantized_cache():

@@ -240,6 +240,25 @@ def test_decode(route, format, dim, length, options, rng):
 
 
 @pytest.mark.parametrize(
+    ("query_format", "dtype", "is_rounded"),
+    [("mxfp4", jnp.float16, False), ("nvfp4", jnp.float32, True)]
+    + [("nvfp4", jnp.float32, False), ("fp8", jnp.bfloat16, True)] * hardware.ON_HOPPER,
+)
+def test_decode_queries_in_a_format_of_their_own(route, query_format, dtype, is_rounded, rng):
+    """Seven tokens of three heads are two sets of queries, and one token is in both."""
+    keys = 20000 if hardware.ON_HOPPER else 140  # So many are split among a hundred blocks.
+    q, k, v = operands(rng, 7, keys, (3, 1))
+    q = jnp.asarray(q, dtype)
+    given = mxfp.quantize(q, query_format, backend="reference") if is_rounded else q
+    rounded = given.dequantize(jnp.float32) if is_rounded else oracle.rounded(q, query_format)
+    actual = route(given, filled(k, v, "fp8", capacity=keys), query_format=query_format)
+    stored = oracle.rounded(k, "fp8"), oracle.rounded(v, "fp8")
+    expected = oracle.attention(rounded, *stored, None, offsets=keys - 7, is_causal=True)
+    assert actual.dtype == dtype
+    assert_rows_close(actual, expected, 0.012)
+
+
+@pytest.mark.parametrize(
     ("format", "dims", "in_keys"),
     [("fp8", (576, 512), True), ("nvfp4", (256, 256), False)]
     + [

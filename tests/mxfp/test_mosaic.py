@@ -22,6 +22,7 @@ def m():
     names = "bf16x2", "intrinsics", "launch", "registers", "transfers", "warpgroups", "wgmma"
     modules = {name: f"mxfp._mosaic.{name}" for name in names}
     modules["plgpu"] = "jax.experimental.pallas.mosaic_gpu"
+    modules["vectors"] = "mxfp.attention.backends.hopper.vectors"
     modules["geometry"] = "mxfp.backends.hopper.quantize.geometry"
     return types.SimpleNamespace(**{k: importlib.import_module(v) for k, v in modules.items()})
 
@@ -71,7 +72,12 @@ OF_WORDS = {
     "e4m3": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e4m3"]),
     "e2m1": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e2m1"]),
     "e2m1 by bytes": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e2m1"], by_bytes=True),
-    "encode_e4m3": lambda m, x: m.registers.encode_e4m3((x >> 22).astype(jnp.float32) / 2 - 32),
+    "encode_e4m3": lambda m, x: m.vectors.encode_e4m3((x >> 22).astype(jnp.float32) / 2 - 32),
+    "seldom": lambda m, x: m.bf16x2.times_power(
+        x & 0x3FFFBFFF | 0x1000100, 3, m.registers.place()[0] & 1
+    ),
+    "bf16 halves": lambda m, x: m.vectors.widen_halves(x & 0x3FFF3FFF | 0x1000100, BF16),
+    "f16 halves": lambda m, x: m.vectors.widen_halves(x & 0x3FFFBFFF, jnp.float16),
     "scales": lambda m, x: m.bf16x2.decode_scales(x & 0x7E007E, "e4m3"),
 }
 
@@ -99,7 +105,7 @@ def test_loads_and_stores_by_rows(m, size, rng):
     def body(out, data):
         thread = m.registers.index()
         words = m.registers.load(data, (thread & 1) * size, size, rows=thread >> 1)
-        m.registers.store(out, jnp.where(thread & 7 == 3, -1, 32), words, rows=127 - thread)
+        m.registers.store(out, jnp.where(thread & 7 == 3, -1, 32), words, 127 - thread, size)
 
     check_twins(m, body, [rng.integers(256, size=(64, 64), dtype="u1")], np.zeros((128, 16), "u4"))
 

@@ -11,13 +11,12 @@ from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.formats import E4M3, FORMATS
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
-from mxfp.attention._tokens import Tokens
+from mxfp.attention._tokens import REGISTER_FORMATS, Tokens
 from mxfp.attention.backends import cudnn, tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
 from mxfp.backends.hopper.support import declines_target
 
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
-_DECODE_FORMATS = [*_FP8_FORMATS, FORMATS["nvfp4"]]
 _FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
 _FEW_WIDE_QUERIES = 256  # With more, `tiled` reads a latent faster.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
@@ -52,7 +51,7 @@ def _flash_declines(problem: Problem) -> str | None:
 
 def declines_stream(tokens: Tokens) -> str | None:
     """Why a kernel cannot decode `tokens` in registers."""
-    if tokens.format not in _DECODE_FORMATS and tokens.kind != "bfloat16":
+    if tokens.format not in REGISTER_FORMATS and tokens.kind != "bfloat16":
         return f"it decodes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
     return declines_count(tokens.length, "tokens")
 
@@ -111,12 +110,13 @@ def _gradients(
 def _method(problem: Problem, target: Target) -> Method:
     if _decodes(problem):
         description = "a split-key kernel that decodes the cache in registers"
-        return Method(description, lazy(f"{__name__}.decode", "run"))
+        run = lazy(f"{__name__}.decode", "run")
+        return Method(description, run, prepared=problem.pending is not None, reads_layers=True)
     dtype = _product_dtype(problem)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)
     if dtype != E4M3:
         return Method("a bf16 flash kernel", run)
-    rounds = problem.pending is not None
+    rounds = problem.pending is not None and not problem.k.head_major
     scales = "rounds its operands itself" if rounds else "applies each token's scale"
     folds = rounds or any(tokens.row_scales is None for tokens in problem.operands)
     return Method(f"an fp8 flash kernel that {scales}; backward, bf16", run, folds, rounds)

@@ -361,4 +361,5 @@ def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
         scratch_types=_scratch(arrays, mask, out_dtype),
         kernel_name="mxfp_flash",
     )
-    return Solution(out.astype(problem.out_dtype), lse[..., :length])
+    out = problem.visibility.fill_lost(out.astype(problem.out_dtype))
+    return Solution(out, lse[..., :length])

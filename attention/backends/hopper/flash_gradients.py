@@ -333,8 +333,8 @@ def _operands(problem: Problem) -> list[jax.Array]:
     q, k, v = (tile.dequantize().swapaxes(1, 2) for tile in tiles)
     floats = as_rounded(q, k, v, problem.pending) if problem.pending else (q, k, v)
     q, k, v = (x.astype(_BF16) for x in floats)
-    if problem.visibility.query_lengths is not None:  # A padded query may hold NaN.
-        is_real = iota(problem.q.length)[None] < problem.visibility.query_lengths[:, None]
+    if (real := problem.visibility.real_queries) is not None:  # A padded query may hold NaN.
+        is_real = iota(problem.q.length)[None] < real[:, None]
         q = jnp.where(is_real[..., None, None], q, 0)
     return [q, k, v]
 

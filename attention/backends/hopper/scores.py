@@ -13,9 +13,10 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order, load_queries
+from mxfp.attention.backends.hopper.queries import QUERIES, own_members
+from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order
 
-_QUERIES, _WARPS = 16, 4
+_WARPS = 4
 
 
 def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
@@ -23,8 +24,8 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     rows, own, run = out.shape[3], index[:2], index[2]
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
     channels = range(tokens.dim)
-    (warp, g, t), q = registers.place(), load_queries(queries.at[own], channels)
-    own_rows = stack([g, g + 8])
+    (warp, _, t), own_rows, quarter = registers.place(), own_members(), tokens.dim // 2  # Bytes.
+    q = registers.load(queries.at[own], (own_rows * 4 + spread(t, own_rows)) * quarter, quarter)
     limit = registers.load(limits.at[own], own_rows * 4, 4, jnp.int32)
 
     def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
 
     live = functools.reduce(jnp.maximum, (limits[*own, i] for i in range(rows)))
     steps = (run * _WARPS * block_size < live).astype(jnp.int32) * (block_size // 32)
-    best = registers.across_quad(
+    best = registers.across_lanes(
         jnp.maximum, lax.fori_loop(0, steps, add_keys, registers.full([2], -jnp.inf))
     )
     offsets = (own_rows * _WARPS + spread(warp, own_rows)) * 4
@@ -55,8 +56,8 @@ def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.A
     (batch, length, heads, _), blocks = q.shape, ceil_div(keys.length, block_size)
 
     def in_sets(x: jax.Array) -> jax.Array:
-        padded = pad_to_multiple(lax.collapse(x, 1, 3), {1: _QUERIES})
-        return padded.reshape(batch, -1, _QUERIES, *x.shape[3:])
+        padded = pad_to_multiple(lax.collapse(x, 1, 3), {1: QUERIES})
+        return padded.reshape(batch, -1, QUERIES, *x.shape[3:])
 
     limits = in_sets(jnp.broadcast_to(limits[..., None], q.shape[:3]).astype(jnp.int32))
     inputs, tree = jax.tree.flatten((in_sets(in_decoded_order(q, keys)), limits, keys))
@@ -64,7 +65,7 @@ def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.A
     (scores,) = launch(
         functools.partial(_kernel, tree, block_size),
         inputs,
-        [jax.ShapeDtypeStruct((*runs, min(_QUERIES, length * heads), _WARPS), jnp.float32)],
+        [jax.ShapeDtypeStruct((*runs, min(QUERIES, length * heads), _WARPS), jnp.float32)],
         grid=runs,
         kernel_name="mxfp_block_scores",
     )

@@ -15,7 +15,6 @@ from jax import lax
 
 from mxfp._arrays import ceil_div
 from mxfp._mosaic import bf16x2, registers
-from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._numerics.formats import Element, element_of
 from mxfp.attention._tokens import Tokens
@@ -81,14 +80,7 @@ class Stream:
         return self.load(keys, run.start + t * quarter, quarter)
 
 
-def in_decoded_order(q: jax.Array, keys: Tokens) -> jax.Array:
+def in_decoded_order(q: Any, keys: Tokens) -> Any:
     """Puts the channels of `q` in the order that `bf16x2.decode` gives those of `keys`."""
     codes = 16 // element_of(keys.format).bits if keys.format else 1
     return q.reshape(*q.shape[:-1], -1, 2, codes).mT.reshape(q.shape)
-
-
-def load_queries(ref: Ref, run: range) -> jax.Array:
-    """The thread's words of 16 rows, which start with a bf16 query."""
-    (_, g, t), width = registers.place(), ref.shape[1] * ref.dtype.itemsize
-    first = 2 * run.start + t * (len(run) // 2)
-    return registers.load(ref, stack([(g + i) * width + first for i in (0, 8)]), len(run) // 2)

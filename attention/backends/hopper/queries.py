@@ -1,0 +1,133 @@
+"""The decode kernel's queries. A block takes a set of up to 16 that share a key head.
+
+It rounds them once, and keeps them in shared memory as operands of `registers.mma`.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mxfp._arrays import ceil_div
+from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.registers import THREADS, regroup, spread, stack
+from mxfp._numerics import rounding
+from mxfp._numerics.formats import element_of
+from mxfp.attention._tokens import loadable
+from mxfp.attention.backends.hopper import vectors
+from mxfp.attention.backends.hopper.streams import in_decoded_order
+from mxfp.attention.backends.protocol import Problem
+
+QUERIES = 16
+_LANES = THREADS // QUERIES
+_WORDS = vectors.PIECE // 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Sets:
+    """A key head's queries, token by token, form runs that are cut into sets.
+
+    With `blocks`, each token is a run, as it reads keys of its own. Otherwise all are one run.
+    """
+
+    heads: int
+    group: int
+    runs: int
+    tokens: int  # Of a run.
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Sets":
+        runs = 1 if problem.visibility.blocks is None else problem.q.length
+        return cls(problem.q.heads, problem.group, runs, problem.q.length // runs)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.runs, ceil_div(self.tokens * self.group, QUERIES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Set:
+    sets: Sets
+    key_head: jax.Array
+    run: jax.Array
+    number: jax.Array
+
+    def is_real(self, member: jax.Array) -> jax.Array:
+        return self.number * QUERIES + member < self.sets.tokens * self.sets.group
+
+    def _place(self, member: jax.Array | int) -> jax.Array:
+        """In the run. Members past its end repeat the last."""
+        return jnp.minimum(self.number * QUERIES + member, self.sets.tokens * self.sets.group - 1)
+
+    def token(self, member: jax.Array | int) -> jax.Array:
+        return self.run + lax.div(self._place(member), self.sets.group)
+
+    def vector(self, member: jax.Array) -> jax.Array:
+        """Among a sequence's [T * N] queries."""
+        head = self.key_head * self.sets.group + lax.rem(self._place(member), self.sets.group)
+        return self.token(member) * self.sets.heads + head
+
+    @property
+    def tokens(self) -> list[jax.Array]:
+        """Each token that has a query in the set, at least once."""
+        count = min(self.sets.tokens, ceil_div(QUERIES - 1, self.sets.group) + 1)
+        return [self.token(min(i * self.sets.group, QUERIES - 1)) for i in range(count)]
+
+
+def own_members() -> jax.Array:
+    """The two queries whose scores the thread has."""
+    g = registers.place()[1]
+    return stack([g, g + 8])
+
+
+def as_inputs(problem: Problem) -> tuple[jax.Array, jax.Array | None]:
+    """Floats [B, T * N, H], and the scale of each if they are rounded already."""
+    q = problem.q
+    if q.format is None:
+        return lax.collapse(loadable(q.values), 1, 3), None
+    values, scales = (lax.collapse(x.swapaxes(1, 2), 1, 3) for x in q.tile(np.dtype(jnp.bfloat16)))
+    return values, scales
+
+
+def scratch_type(dim: int) -> Any:
+    """Each thread's words, and then its query's scale."""
+    return plgpu.SMEM((dim // _LANES // 2 + 1, THREADS), jnp.uint32)
+
+
+def load(own: Set, floats: Ref, scales: Ref | None) -> tuple[jax.Array, jax.Array]:
+    vector = own.vector(lax.div(registers.index(), _LANES))
+    scale = registers.full((), 1) if scales is None else registers.take(scales, vector)
+    return vectors.load(floats, vector), scale
+
+
+def publish(problem: Problem, x: jax.Array, scale: jax.Array, shared: Ref) -> None:
+    """Takes what `load` gave."""
+    if format := problem.pending:
+        values, block_scales, row_scale = vectors.scale(x, format, problem.q.dim)
+        x = rounding.round_to(values, element_of(format))
+        x = x if block_scales is None else x * spread(rounding.multiplier(block_scales), x)
+        scale = scale if row_scale is None else row_scale
+    words = bf16x2.pack(regroup(lambda x: in_decoded_order(x, problem.k).reshape(-1, 2), x))
+    scale = lax.bitcast_convert_type(scale * problem.scale, jnp.uint32)
+    registers.publish(shared, regroup(np.append, words, scale))
+
+
+def read_scales(shared: Ref) -> jax.Array:
+    last = registers.full([2], shared.shape[0] - 1, jnp.int32)
+    words = registers.load_shared(shared, last, own_members() * (_LANES * 4), 4)
+    return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
+
+
+def read(shared: Ref, run: range) -> jax.Array:
+    """The words [2, n] of the thread's quarter of a run of channels."""
+    count = len(run) // 4 // vectors.PIECE
+    piece = run.start // vectors.PIECE + registers.place()[2] * count
+    rows = stack([stack([lax.div(piece, _LANES) * _WORDS + i for i in range(_WORDS)])] * 2)
+    threads = spread(own_members() * _LANES, rows) + spread(lax.rem(piece, _LANES), rows)
+    words = registers.load_shared(shared, rows, threads * 4, count * 4)
+    return regroup(lambda x: x.mT.reshape(2, -1), words)
