@@ -1,15 +1,31 @@
 """What all the passes over a jaxpr need of its equations."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 Equation: TypeAlias = Any  # A JaxprEqn, whose annotations hide that its values have shapes.
 
 
 def open_jaxpr(traced: Any) -> Any:
     return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+
+
+def read(values: Mapping[core.Var, Any], atoms: Sequence[Any]) -> list[Any]:
+    return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
+
+
+@contextlib.contextmanager
+def context_of(eqn: Equation) -> Iterator[None]:
+    """What is bound in here has the equation's scopes, source and settings."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
 
 
 def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:

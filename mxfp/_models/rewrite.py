@@ -14,18 +14,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from mxfp._dot.remat import SavingAmax
 from mxfp._models import caching, matmuls, recomputing, scopes, views
-from mxfp._models.equations import bind
+from mxfp._models.equations import bind, context_of, read
 from mxfp._models.merging import Layer, Merger
 from mxfp._models.offers import NO_OFFERS, Offer, Offers
 from mxfp._models.provenance import Found, Matmul, Program, is_rewritable, matmuls_in, scan_counts
 from mxfp._models.replacing import is_wanted, note, replace
 from mxfp._models.settings import Settings
+from mxfp._models.stacks import Slices, updated_inputs
 from mxfp._models.views import as_floats
 from mxfp._numerics.qtensor import QTensor
+from mxfp._sharding.layers import Layered
 
 Body = Callable[..., list[Any]]
 
@@ -38,6 +40,7 @@ class Context(NamedTuple):
       counters: the present step, if a tap or a packed weight needs it.
       recomputes: the innermost scan saves no elementwise value unless it is named.
       layer: where the innermost scan's packed weights come from.
+      bind: binds an equation that is not rewritten.
     """
 
     settings: Settings
@@ -45,6 +48,7 @@ class Context(NamedTuple):
     counters: tuple[jax.Array | None, ...] = ()
     recomputes: bool = False
     layer: Layer | None = None
+    bind: Callable[[Any, Sequence[Any]], Sequence[Any]] = bind
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
@@ -57,42 +61,59 @@ def _constrained(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return list(map(constrain, values, shardings))
 
 
+def _scanned_caches(eqn: core.JaxprEqn, body: Program) -> dict[int, int]:
+    """For each of a scan's ys that is one of its xs after an append, by their places, that one."""
+    const_count, carry_count = scan_counts(eqn)
+    first = const_count + carry_count
+    pairs = ((y - carry_count, x - first) for y, x in updated_inputs(body.jaxpr).items())
+    return {y: x for y, x in pairs if min(x, y) >= 0}
+
+
 def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[Any]) -> list[Any]:
     (const_count, carry_count), params, settings = scan_counts(eqn), eqn.params, context.settings
     consts, rest = operands[:const_count], operands[const_count:]
-    carry = as_floats(rest[:carry_count])
     xs = [x if views.can_slice(x) else as_floats(x) for x in rest[carry_count:]]
-    recomputes = not (settings.tap or scopes.is_watched()) and recomputing.can_recompute(body)
+    is_watched = settings.tap or scopes.is_watched()
+    caches = {} if is_watched or not params["length"] else _scanned_caches(eqn, body)
+    recomputes = not (is_watched or caches) and recomputing.can_recompute(body)
+    state = as_floats(rest[:carry_count]), {x: xs[x] for x in caches.values()}
+    xs = [None if i in caches.values() else x for i, x in enumerate(xs)]
 
-    def step(run: range, carry: list[Any], inputs: Any) -> tuple[list[Any], list[Any]]:
-        (slices, counter), steps = inputs, (*context.steps, run)
+    def step(run: range, state: Any, slices: list[Any]) -> tuple[Any, list[Any]]:
+        ((carry, stacks), counter), steps, known = state, (*context.steps, run), Slices()
+        layers = {i: Layered(stack, counter) for i, stack in stacks.items()}
+        slices = [known.read(layers[i]) if i in layers else x for i, x in enumerate(slices)]
         pairs = [(x, stack) for x, stack in zip(slices, xs, strict=True) if views.is_packed(x)]
-        layer = Layer(counter, pairs) if pairs else None
-        inner = Context(settings, steps, (*context.counters, counter), recomputes, layer)
+        layer, counters = Layer(counter, pairs) if pairs else None, (*context.counters, counter)
+        inner = Context(settings, steps, counters, recomputes, layer, known.bind)
         results = evaluate(body, inner, *consts, *carry, *slices)
-        return as_floats(results[:carry_count]), results[carry_count:]
+        carry, ys = as_floats(results[:carry_count]), results[carry_count:]
+        stacks = {x: layers[x].stack_with(known.find(ys[y])) for y, x in caches.items()}
+        counter = None if counter is None else counter + (-1 if params["reverse"] else 1)
+        return ((carry, stacks), counter), [None if i in caches else y for i, y in enumerate(ys)]
 
-    def scan(run: range, carry: list[Any]) -> tuple[list[Any], list[Any]]:
+    def scan(run: range, state: Any) -> tuple[Any, list[Any]]:
         cut = functools.partial(lax.slice_in_dim, start_index=run.start, limit_index=run.stop)
         part = xs if len(run) == params["length"] else jax.tree.map(cut, xs)
-        is_counted = settings.tap or any(map(views.is_packed, xs))
-        counter = jnp.arange(run.start, run.stop, dtype=jnp.int32) if is_counted else None
-        options = {"length": len(run), "reverse": params["reverse"], "unroll": params["unroll"]}
-        layer = functools.partial(step, run)
-        return lax.scan(
-            recomputing.recomputing(layer) if recomputes else layer,
-            carry,
-            (part, counter),
-            **options,
+        is_counted = settings.tap or caches or any(map(views.is_packed, xs))
+        # It is carried, as XLA would launch a copy to slice each step's number from a range.
+        counter = (
+            jnp.int32(run.stop - 1 if params["reverse"] else run.start) if is_counted else None
         )
+        options = {"length": len(run), "reverse": params["reverse"], "unroll": params["unroll"]}
+        layer: Any = functools.partial(step, run)
+        layer = recomputing.recomputing(layer) if recomputes else layer
+        (state, _), ys = lax.scan(layer, (state, counter), part, **options)
+        return state, ys
 
     runs = matmuls.segments(list(body.matmuls()), settings, len(context.steps), params["length"])
-    stacks = {}
+    parts = {}
     for run in reversed(runs) if params["reverse"] else runs:
-        carry, stacks[run] = scan(run, carry)
-    if len(runs) == 1:
-        return carry + stacks[runs[0]]
-    return carry + jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(stacks.get, runs))
+        state, parts[run] = scan(run, state)
+    (carry, stacks), ys = state, parts[runs[0]]
+    if len(runs) > 1:
+        ys = jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(parts.get, runs))
+    return carry + [stacks[caches[i]] if i in caches else y for i, y in enumerate(ys)]
 
 
 def _while(eqn: core.JaxprEqn, test: Body, body: Body, operands: list[Any]) -> list[Any]:
@@ -167,7 +188,7 @@ def _apply(
     operands: list[Any],
     offers: Sequence[Offer],
 ) -> Sequence[Any]:
-    (settings, steps, counters, *_), observer = context, scopes.current_observer()
+    (settings, steps, counters, *_, bind), observer = context, scopes.current_observer()
     is_packed = any(map(views.is_packed, operands))
     if found is None:
         return (is_packed and views.apply(eqn, operands)) or bind(eqn, as_floats(operands))
@@ -203,23 +224,16 @@ def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
     readers = [[*atoms, *merger.needed_for(i)] for i, atoms in enumerate(readers)]
     last_use = {v: i for i, atoms in enumerate(readers) for v in atoms}
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
-
     for index, eqn in enumerate(jaxpr.eqns):
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with (
-            source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-            eqn.ctx.manager,
-        ):
+        with context_of(eqn):
             found = program.found.get(index)
             offered = offers.of(found, values) if isinstance(found, Matmul) else NO_OFFERS
             if (product := merger.product(index, values)) is not None:
                 offered = offered[0], offered[1]._replace(product=product)
-            results = _apply(eqn, found, context, read(eqn.invars), offered)
+            results = _apply(eqn, found, context, read(values, eqn.invars), offered)
         for v, x in zip(eqn.outvars, results, strict=True):
             values[v] = checkpoint_name(x, recomputing.KEPT) if v in kept else x
         for v in [*readers[index], *eqn.outvars]:  # Outside jit, these hold device memory.
             if last_use.get(v, index) == index:
                 values.pop(v, None)
-    return read(jaxpr.outvars)
+    return read(values, jaxpr.outvars)
