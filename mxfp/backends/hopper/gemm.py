@@ -26,14 +26,14 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
-from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
+from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP
 from mxfp._mosaic.transfers import store_patch
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
 from mxfp.backends.hopper.tiling import Tiling
 from mxfp.backends.hopper.walks import Dense, Shape, Tile, Walk
 
-_SHARED_BYTES = 226 * 1024
+_SHARED_BYTES = SHARED_BYTES - 1024  # Less the barriers.
 _MAX_STAGES = 8
 # Scales are about this far below their values. Lifted, they underflow only if the result does.
 _LIFT = 2.0**8

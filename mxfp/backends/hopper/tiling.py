@@ -10,7 +10,7 @@ from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._routing.devices import Target
 
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
-_FEW_TOKENS = 8  # With 16, a warp's own products are no faster than a warpgroup's.
+_FEW_TOKENS = 16  # With 32, a warp's own products are slower than a warpgroup's.
 _BYTES_PER_NANOSECOND = 3000
 _LAUNCH_TIME = 2500  # Nanoseconds.
 
@@ -126,25 +126,30 @@ def choose_weight_tiling(
     used, multiprocessors = min(groups, m), target.multiprocessors
     most = ceil_div(m, used) * min(used, 2)  # Few groups have over twice the mean of tokens.
     tokens = min(max_tokens, max(8, 1 << (most - 1).bit_length()))
-    steps = ceil_div(k * bits, 8 * STEP)
+    steps, by_warps = ceil_div(k * bits, 8 * STEP), tokens <= _FEW_TOKENS
     # Splitting K fills the GPU. Where decoding is the limit and the partial sums are small, eighths
     # spread the work more evenly than one wave can.
-    evenings = {False, bits == 4 and m <= _FEW_TOKENS and groups == 1}
+    evenings = {False, bits == 4 and m <= 8 and groups == 1}
 
     def timed(rows: int, by_quarters: bool, evens: bool) -> tuple[float, WeightTiling]:
         tiles = max(ceil_div(m, tokens) + used // 2, used) * ceil_div(n, rows)
         parts = 8 if evens and tiles < multiprocessors else multiprocessors // tiles
         each = ceil_div(steps, max(1, min(parts, steps // 2)))
         splits = ceil_div(steps, each)
-        values = ceil_div(tiles * splits, multiprocessors) * each * rows * STEP * 8 / bits
-        # In tokens' worth: a product has a least time, and decoding adds to it.
-        work = max(tokens, 36) + (60 if transposed or by_quarters else 75)
+        waves = ceil_div(tiles * splits, multiprocessors)
+        values = waves * each * rows * STEP * 8 / bits
+        # In tokens' worth: a warpgroup's product has a least time, and decoding adds to it.
+        product = tokens + 8 if by_warps else max(tokens, 36)
+        work = product + (60 if transposed or by_quarters else 75)
         # Two warpgroups hide less latency than four, but spread the reading more evenly.
-        multiplying = 2.47e-4 * values * work * (1.15 if rows == 128 else 1)
+        multiplying = 2.47e-4 * values * work * (1 if rows > 128 else 1.3 if by_warps else 1.15)
         reading = used * n * k * bits / 8 / target.bandwidth * (1 if rows == 128 else 1.04)
+        streaming = max(multiplying, reading)
+        if by_warps:  # The two are close and overlap in part, and each tile is slow to start.
+            streaming = (multiplying**6 + reading**6) ** (1 / 6) + (4 + waves) * rows
         summing = (splits > 1) * (1350 + 1.1e-3 * splits * m * n)
         reordering = by_quarters * (1700 + 1.3e-3 * m * k)
-        time = max(multiplying, reading) + summing + reordering
+        time = streaming + summing + reordering
         return time, WeightTiling(tokens, rows, splits, by_quarters)
 
     choices = itertools.product((128, 256), {False, not transposed}, evenings)

@@ -1,6 +1,7 @@
 """The kernels' own corners: every tiling, and passes that must give XLA's very bits."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -261,7 +262,7 @@ WEIGHT_ONLY = [  # The format, how it is read, the rows of a tile, and the token
     ("mxfp4", "transposed", 256, 3),
     ("mxfp4", "in order", 128, 8),
     ("nvfp4", "by quarters", 256, 16),
-    ("mxfp8", "in order", 128, 9),
+    ("mxfp8", "in order", 128, 17),
     ("fp8", "transposed", 128, 130),
 ]
 if hardware.ON_HOPPER:
@@ -270,7 +271,7 @@ if hardware.ON_HOPPER:
             ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block"),
             ("transposed", "in order", "by quarters"),
             (128, 256),
-            (7, 9, 200),
+            (7, 9, 17, 200),
         )
     )
 
@@ -301,6 +302,29 @@ def test_weight_only_kernel(format, reading, rows, m, rng):
         return weight_only_gemm(x, [q[None]], reading == "transposed", dtype, tiling, 2)[0]
 
     check_weight_only(jax.jit(multiply, static_argnums=2), format, m, rng)
+
+
+@pytest.mark.parametrize(
+    ("format", "reading"),
+    [("mxfp4", "transposed"), ("mxfp8", "by quarters")]
+    + [("mxfp4", "by quarters"), ("mxfp4", "in order"), ("mxfp8", "transposed")]
+    * hardware.ON_HOPPER,
+)
+def test_a_warp_decodes_exactly_whether_or_not_its_scales_are_small(format, reading, rng):
+    """A warp has 16 rows. Each token picks one column, so the product is the weight itself."""
+    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
+
+    q = mxfp.quantize(rng.normal(size=(128, 512)), format, backend="reference")
+    codes = rng.integers(30, 129, q.scales.shape, np.uint8)
+    codes[::16, 0] = 0, 127, 128, 129, 130, 135, 240, 128
+    columns = np.arange(8) * 70
+    q = dataclasses.replace(q, scales=jnp.asarray(codes).view(q.scales.dtype))
+    x, tiling = jnp.eye(512, dtype=jnp.bfloat16)[columns], WeightTiling(8, 128, 1, "q" in reading)
+    options = reading == "transposed", np.dtype(np.float32), tiling, 1
+    (actual,) = jax.jit(lambda x, q: weight_only_gemm(x, [q[None]], *options))(x, q)
+    elements = dataclasses.replace(q, scales=jnp.ones_like(q.scales)).dequantize(jnp.float32)
+    scales = np.where(codes, 2.0 ** (codes - 127.0), 0).repeat(32, axis=1)
+    np.testing.assert_array_equal(actual, (oracle.f64(elements) * scales)[:, columns].T)
 
 
 @pytest.mark.parametrize(("format", "axis", "m"), [("nvfp4", 0, 3), ("fp8", 1, 130)])
@@ -334,8 +358,9 @@ def weight_tiling(m, n, k, transposed=False, bits=4, device=hardware.H100):
 
 
 def test_one_token_evens_out_its_waves_unless_memory_is_the_limit():
-    assert weight_tiling(1, 28672, 4096, transposed=True).splits == 8
-    assert weight_tiling(1, 28672, 4096, transposed=True, bits=8).splits == 1
+    tiling = functools.partial(weight_tiling, 1, 28672, 8192, transposed=True)
+    assert [tiling(device=kind).splits for kind in ("H100", "H200")] == [1, 8]
+    assert tiling(device="H200", bits=8).splits == 1
 
 
 def test_an_h200_reads_fast_enough_to_need_more_warpgroups():

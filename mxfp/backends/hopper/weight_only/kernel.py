@@ -25,7 +25,7 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import Group, GroupedOrder, GroupScheduler, Scheduler, TileOrder
-from mxfp._mosaic.sizes import SLAB, STEP
+from mxfp._mosaic.sizes import SHARED_BYTES, SLAB, STEP
 from mxfp._mosaic.wgmma import SWIZZLE, await_product, tensor_core_product
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
@@ -36,7 +36,8 @@ from mxfp.backends.hopper.weight_only import panels
 from mxfp.backends.hopper.weight_only.panels import PANEL, Layout
 
 _SCALE_BYTES = 16  # The narrowest strip that TMA reads.
-_SHARED_BYTES, _MAX_STAGES = 225 * 1024, 6
+_SHARED_BYTES = SHARED_BYTES - 2048  # Less the barriers and a spare strip of scales.
+_WEIGHT_BYTES_AHEAD = 96 * 1024  # With more in flight, the kernel measured up to a tenth slower.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,7 @@ class _Place(NamedTuple):
     split: jax.Array
     turn: jax.Array  # How many steps have gone round the ring before.
     end: Any  # Tokens from this one on are not the tile's.
+    warpgroup: jax.Array  # Asking for it in each step would repeat all that follows from it.
 
 
 def _copy(config: _Config, memory: _Arrays, stages: _Stages, place: _Place) -> None:
@@ -124,15 +126,16 @@ def _copy(config: _Config, memory: _Arrays, stages: _Stages, place: _Place) -> N
 
 
 def _own_rows(place: _Place) -> jax.Array:
-    return stack([place.row + panels.own_row() + i for i in range(2)])
+    return stack([place.row + panels.own_row(place.warpgroup) + i for i in range(2)])
 
 
 def _panels(config: _Config, stages: _Stages, place: _Place, index: jax.Array) -> Iterator[Any]:
     """Waits for a step, and gives the two operands of each of its products."""
     slot = stages.ring.wait_full(place.turn + index)
-    values = stages.values.at[slot, lax.axis_index("warpgroup") >> 1]
+    values = stages.values.at[slot, place.warpgroup >> 1]
     scales = stages.scales_at(config, place.turn + index) if config.layout.blocks else None
-    for i, panel in enumerate(panels.decode(config.layout, values, scales, place.step + index)):
+    row, step = panels.own_row(place.warpgroup), place.step + index
+    for i, panel in enumerate(panels.decode(config.layout, values, scales, row, step)):
         yield panel, stages.x.at[slot, i]
 
 
@@ -209,7 +212,7 @@ def _store(
 ) -> None:
     """Writes the thread's two rows as neighbours in `out` [M, N]."""
     n, size = out.shape[1], out.dtype.itemsize
-    slab, row = place.row + lax.axis_index("warpgroup") * SLAB, panels.own_row() & (SLAB - 1)
+    slab, row = place.row + place.warpgroup * SLAB, panels.own_row(place.warpgroup) & (SLAB - 1)
 
     @pl.when(slab < n)
     def _() -> None:
@@ -235,12 +238,14 @@ def _kernel(
         body: Callable[[_Arrays, Ref, _Place], None],
         of_no_group: Callable[[Ref, _Place], None] | None = None,
     ) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+
         @scheduler.for_each_tile
         def _(coordinates: Index, turn: jax.Array) -> jax.Array:
             *group, split, rows, tokens = coordinates
             matrix, start, end = group or (0 if layer is None else layer[0], 0, x.shape[0])
             corner = start + tokens * tiling.tokens, rows * tiling.rows, split * config.steps
-            place = _Place(*corner, split, turn, end)
+            place = _Place(*corner, split, turn, end, warpgroup)
 
             def of_weight(i: int) -> None:
                 own = place._replace(row=place.row - sum(counts[:i]) * tiling.rows)
@@ -280,7 +285,8 @@ def _kernel(
 def _stages(config: _Config) -> _Stages:
     layout, tokens, rows = config.layout, config.tiling.tokens, config.tiling.rows
     stage_bytes = tokens * layout.step * 2 + rows * (STEP + config.strip)
-    stages, squares = min(_MAX_STAGES, _SHARED_BYTES // stage_bytes), rows // STEP
+    stages = min(_WEIGHT_BYTES_AHEAD // (rows * STEP), _SHARED_BYTES // stage_bytes)
+    squares = rows // STEP
     scales = (layout.blocks, rows) if layout.transposed else (rows, config.strip)
     strips = ceil_div(stages - 1, config.steps_a_strip) + 1
     copies = layout.panels + squares + bool(layout.blocks)

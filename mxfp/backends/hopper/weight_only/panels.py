@@ -12,7 +12,6 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from mxfp._arrays import ceil_div
 from mxfp._mosaic import bf16x2, registers
@@ -59,14 +58,9 @@ class Layout:
         return self.step // block if block and not scales_each_step(self.format) else 0
 
     @property
-    def scales_rebias(self) -> bool:
-        """Bounded scales can take on the elements' bias, which saves a multiplication."""
-        return self.format.scale == "e4m3"
-
-    @property
     def shortfall(self) -> float:
         """The factor by which the decoded values are too small."""
-        return 2.0**_E4M3_RANGE if self.scales_rebias else 1.0
+        return 2.0**_E4M3_RANGE if self.format.scale == "e4m3" else 1.0
 
 
 def quarter_order(layout: Layout) -> np.ndarray:
@@ -75,25 +69,25 @@ def quarter_order(layout: Layout) -> np.ndarray:
     return np.ravel(t * layout.step // 4 + (word // codes * 2 + half) * codes + word % codes)
 
 
-def own_row() -> jax.Array:
+def own_row(warpgroup: jax.Array) -> jax.Array:
     """The first of the thread's two rows, within the block."""
     warp, g, _ = registers.place()
-    return lax.axis_index("warpgroup") * SLAB + warp * 16 + g * 2
+    return warpgroup * SLAB + warp * 16 + g * 2
 
 
-def _read_lines(layout: Layout, values: Ref, panel: int) -> jax.Array:
+def _read_lines(layout: Layout, values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """A [K, N] weight, whose lines of bytes run across the rows."""
     lane, count = registers.index() & 31, STEP // layout.panels
     if layout.element.bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
         lane = (lane & 24) + (lane >> 1 & 3) + (lane & 1) * 4
     lines = stack([panel * count + first + lane for first in range(0, count, 32)])
-    columns = spread(own_row() & (STEP - 16), lines)
+    columns = spread(row & -16, lines)
     return regroup(np.ravel, registers.load_matrices(values, lines, columns, transposed=True))
 
 
-def _read_e2m1_rows(values: Ref, panel: int) -> jax.Array:
+def _read_e2m1_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """Four lanes read the same words, and lane t keeps byte t of each."""
-    row, t = own_row() & (STEP - 1), registers.place()[2]
+    t = registers.place()[2]
     columns = stack([registers.full((2,), panel * 32 + i, jnp.int32) for i in (0, 16)])
     rows = spread(stack([row, row + 1]), columns, axis=1)
     words = registers.load_shared(values, rows, columns, 16, swizzled=True)
@@ -101,11 +95,11 @@ def _read_e2m1_rows(values: Ref, panel: int) -> jax.Array:
     return bf16x2.join(0x5140, regroup(lambda x: x.swapaxes(1, 2).reshape(4, 2), shares))
 
 
-def _read_e4m3_rows(values: Ref, panel: int) -> jax.Array:
+def _read_e4m3_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """Two lanes read the same words, and each keeps half."""
     _, g, t = registers.place()
     swapped = g >> 2  # These lanes read their second row first, which lies in other banks.
-    row, word = (own_row() & (STEP - 1)) + swapped, stack([(t >> 1) * 4] * 2)
+    row, word = row + swapped, stack([(t >> 1) * 4] * 2)
     columns = stack([word ^ (panel * 64 + i) for i in range(0, 64, 16)])
     rows = spread(stack([row, row ^ 1]), columns, axis=1)
     words = registers.load_shared(values, rows, columns, 4, swizzled=True, skips=(0, 8))
@@ -113,12 +107,12 @@ def _read_e4m3_rows(values: Ref, panel: int) -> jax.Array:
     return bf16x2.join(selector, regroup(lambda x: x.swapaxes(1, 2).reshape(8, 2), words))
 
 
-def _in_order(layout: Layout, values: Ref) -> Iterator[jax.Array]:
+def _in_order(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
     read_rows = _read_e2m1_rows if layout.element.bits == 4 else _read_e4m3_rows
     read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
     for panel in range(layout.panels):
-        codes = read(values, panel)  # In these words, the two rows' bytes alternate.
-        words = bf16x2.decode(codes, layout.element, not layout.scales_rebias, by_bytes=True)
+        codes = read(values, row, panel)  # In these words, the two rows' bytes alternate.
+        words = bf16x2.decode(codes, layout.element, rebias=False, by_bytes=True)
         yield regroup(lambda x: x.reshape(8, 2).T, words)
 
 
@@ -128,42 +122,61 @@ def _share(layout: Layout, words: jax.Array, panel: int) -> jax.Array:
     return regroup(lambda x: x.repeat(copies, 1).reshape(2, layout.panels, -1)[:, panel], words)
 
 
-def _by_quarters(layout: Layout, values: Ref) -> Iterator[jax.Array]:
-    row, first = own_row() & (STEP - 1), registers.place()[2] * 32
+def _by_quarters(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
+    first = registers.place()[2] * 32
     columns = stack([stack([first, first + 16])] * 2)
     rows = spread(stack([row, row + 1]), columns)
     halves = registers.load_shared(values, rows, columns, 16, swizzled=True)
     words = regroup(lambda x: x.reshape(2, 8), halves)
     for panel in range(layout.panels):
-        yield bf16x2.decode(_share(layout, words, panel), layout.element, not layout.scales_rebias)
+        yield bf16x2.decode(_share(layout, words, panel), layout.element, rebias=False)
 
 
-def _read_scales(layout: Layout, scales: Ref, step: jax.Array) -> jax.Array:
-    """Those of the blocks that the thread's values are in, as words [2 rows, blocks]."""
+def _read_scales(
+    layout: Layout, scales: Ref, row: jax.Array, step: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    """Those of the blocks that the thread's values are in, as words [2 rows, blocks].
+
+    They take on the elements' bias, which saves a multiplication. The second result is not 0 in a
+    thread whose scales have no room for that.
+    """
     count = layout.blocks // 4 if layout.by_quarters else layout.blocks
     if layout.transposed:
         blocks = stack([registers.full((), i, jnp.int32) for i in range(count)])
-        codes = registers.load_shared(scales, blocks, spread(own_row(), blocks), 2)
+        codes = registers.load_shared(scales, blocks, spread(row, blocks), 2)
     else:
         first = step * layout.blocks & scales.shape[1] - 1
         columns = stack([first + registers.place()[2] * (count * layout.by_quarters)] * 2)
-        codes = registers.load_shared(scales, stack([own_row(), own_row() + 1]), columns, count)
-    words = bf16x2.decode_scales(bf16x2.widen_bytes(codes), layout.format.scale)
-    if layout.scales_rebias:
-        words = bf16x2.times_power(words, bf16x2.bias_of(layout.element) - _E4M3_RANGE)
+        codes = registers.load_shared(scales, stack([row, row + 1]), columns, count)
+    pairs, bias = 1 if layout.transposed else ceil_div(count, 2), bf16x2.bias_of(layout.element)
+    codes = regroup(lambda x: x[:, :pairs].ravel(), bf16x2.widen_bytes(codes))
+    if count == 1 and not layout.transposed:  # An empty half would count as a scale of 2^-127.
+        codes *= 0x10001
+    if layout.format.scale == "e8m0":
+        words, lacks_room = bf16x2.decode_biased_scales(codes, bias)
+    else:
+        words = bf16x2.times_power(bf16x2.decode_scales(codes, "e4m3"), bias - _E4M3_RANGE)
+        lacks_room = None
     words = bf16x2.repeat_halves(words)
-    return regroup(lambda x: x[:, :2].T if layout.transposed else x[:, :count], words)
+    by_rows = (lambda x: x.reshape(-1, 2).T) if layout.transposed else (lambda x: x.reshape(2, -1))
+    return regroup(lambda x: by_rows(x)[:, :count], words), lacks_room
 
 
-def decode(layout: Layout, values: Ref, scales: Ref | None, step: jax.Array) -> Iterator[jax.Array]:
+def decode(
+    layout: Layout, values: Ref, scales: Ref | None, row: jax.Array, step: jax.Array
+) -> Iterator[jax.Array]:
     """Each panel of the warpgroup's slab, as words [2, 8] for `registers.as_matrix`.
 
     `values` is the square of `STEP` rows that has the slab. `scales` has all the block's rows, and
     for [N, K], a strip of several steps.
     """
-    factors = None if scales is None else _read_scales(layout, scales, step)
-    read = _by_quarters if layout.by_quarters else _in_order
-    for panel, words in enumerate(read(layout, values)):
+    factors, lacks_room = (
+        (None, None) if scales is None else _read_scales(layout, scales, row, step)
+    )
+    read, bias = _by_quarters if layout.by_quarters else _in_order, bf16x2.bias_of(layout.element)
+    for panel, words in enumerate(read(layout, values, row & (STEP - 1))):
+        if factors is None or lacks_room is not None:
+            words = bf16x2.times_power(words, bias, where=lacks_room)
         yield words if factors is None else bf16x2.scaled(words, _share(layout, factors, panel))
 
 
