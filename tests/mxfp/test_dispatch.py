@@ -273,7 +273,7 @@ def test_mxfp4_folds_exactly_while_its_scales_span_fourteen_binades(span, is_exa
         ((4096, 4096, 4096), None, "fp8", "hopper"),
         ((16384, 4096, 4096), None, "fp8", "reference"),
         ((1, 576, 7168), None, "mxfp4", "hopper"),
-        ((1, 2880, 2880), "fp8_block", None, "reference"),
+        ((1, 2880, 2880), "fp8_block", None, "hopper"),
         ((1, 4096, 4096), "fp8_block", None, "hopper"),
     ],
 )

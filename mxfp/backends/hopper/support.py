@@ -6,7 +6,7 @@ from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.indices import declines_count
 from mxfp._mosaic.sizes import STEP
-from mxfp._numerics.formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
 from mxfp.backends import reference
@@ -155,15 +155,11 @@ def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) ->
 
 
 def slower(problem: Problem, target: Target) -> str | None:
-    _, m, n, k = problem.sizes
     if problem.groups:
         return None
     if reason := reference.fuses_best(problem):
         return reason
     operands = tokens_and_weight(problem) if len(problem.formats) == 1 else None
-    is_padded = FORMATS["fp8_block2d"] in problem.formats and (m * n % STEP or k % STEP)
-    if min(m, n) == 1 and is_padded and not operands:
-        return "for one token, padding the weight to whole blocks costs more than the dot"
     if operands and _dequantizing_is_faster(*operands, target):
         return f"for {operands[0].data.shape[1]} tokens, dequantizing the weight once is faster"
     return None
