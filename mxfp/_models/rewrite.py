@@ -37,7 +37,7 @@ class Context(NamedTuple):
 
     Attributes:
       steps: the run of steps that is being traced. A scan is cut where a layer's recipe changes.
-      counters: the present step, if a tap or a packed weight needs it.
+      counters: the present step, if a tap, a packed weight or a cache needs it.
       recomputes: the innermost scan saves no elementwise value unless it is named.
       layer: where the innermost scan's packed weights come from.
       bind: binds an equation that is not rewritten.
@@ -78,6 +78,7 @@ def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[An
     recomputes = not (is_watched or caches) and recomputing.can_recompute(body)
     state = as_floats(rest[:carry_count]), {x: xs[x] for x in caches.values()}
     xs = [None if i in caches.values() else x for i, x in enumerate(xs)]
+    is_counted = settings.tap or caches or any(map(views.is_packed, xs))
 
     def step(run: range, state: Any, slices: list[Any]) -> tuple[Any, list[Any]]:
         ((carry, stacks), counter), steps, known = state, (*context.steps, run), Slices()
@@ -95,11 +96,9 @@ def _scan(eqn: core.JaxprEqn, body: Program, context: Context, operands: list[An
     def scan(run: range, state: Any) -> tuple[Any, list[Any]]:
         cut = functools.partial(lax.slice_in_dim, start_index=run.start, limit_index=run.stop)
         part = xs if len(run) == params["length"] else jax.tree.map(cut, xs)
-        is_counted = settings.tap or caches or any(map(views.is_packed, xs))
         # It is carried, as XLA would launch a copy to slice each step's number from a range.
-        counter = (
-            jnp.int32(run.stop - 1 if params["reverse"] else run.start) if is_counted else None
-        )
+        first = run.stop - 1 if params["reverse"] else run.start
+        counter = jnp.int32(first) if is_counted else None
         options = {"length": len(run), "reverse": params["reverse"], "unroll": params["unroll"]}
         layer: Any = functools.partial(step, run)
         layer = recomputing.recomputing(layer) if recomputes else layer
@@ -188,12 +187,12 @@ def _apply(
     operands: list[Any],
     offers: Sequence[Offer],
 ) -> Sequence[Any]:
-    (settings, steps, counters, *_, bind), observer = context, scopes.current_observer()
+    (settings, steps, counters, *_), observer = context, scopes.current_observer()
     is_packed = any(map(views.is_packed, operands))
     if found is None:
-        return (is_packed and views.apply(eqn, operands)) or bind(eqn, as_floats(operands))
+        return (is_packed and views.apply(eqn, operands)) or context.bind(eqn, as_floats(operands))
     if observer and observer.notes_of(eqn) is not None:  # An inner wrapper has dealt with it.
-        return bind(eqn, as_floats(operands))
+        return context.bind(eqn, as_floats(operands))
     inner = matmuls_in(found)
     if isinstance(found, Matmul):
         if (product := replace(found, settings, steps, counters, operands, offers)) is not None:
@@ -205,9 +204,9 @@ def _apply(
         return _call(eqn, found, context, operands)
     operands = as_floats(operands)
     if not (observer and inner) or scopes.in_wrapper.value:
-        return bind(eqn, operands)
+        return context.bind(eqn, operands)
     with observer.noting([note(m, settings, m.steps) for m in inner]):
-        return bind(eqn, operands)
+        return context.bind(eqn, operands)
 
 
 def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
