@@ -18,6 +18,16 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def next_power_of_two(count: int) -> int:
+    """The least one that is not below `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def nominal(size: int) -> int:
+    """The size to choose a method by. One that `jax.export` leaves symbolic counts as large."""
+    return 2**20 if jax.export.is_symbolic_dim(size) else size
+
+
 def iota(size: int) -> jax.Array:
     """The indices below `size`. They are int32, as lengths are, even with x64 on."""
     return jnp.arange(size, dtype=jnp.int32)

@@ -30,6 +30,11 @@ class Types:
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
+def has_symbolic_sizes(tree: Any) -> bool:
+    """Whether it is being exported for any size."""
+    return any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(tree) for n in x.shape)
+
+
 def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
     new = dict(zip(indices, values, strict=True))
     return [new.get(i, leaf) for i, leaf in enumerate(leaves)]

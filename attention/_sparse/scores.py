@@ -94,7 +94,14 @@ _KERNEL = Method("a kernel", _by_kernel)
 _SCORES = Router(
     "scoring",
     (
-        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, _kernel_is_slower, opaque=True),
+        Backend(
+            "hopper",
+            lambda *_: _KERNEL,
+            _kernel_declines,
+            _kernel_is_slower,
+            opaque=True,
+            symbolic=False,
+        ),
         Backend("tiled", lambda *_: Method("runs of blocks", _by_xla)),
     ),
 )

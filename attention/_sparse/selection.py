@@ -50,7 +50,7 @@ _KERNEL = Method("a kernel", lazy("mxfp.attention.backends.hopper.selector", "ru
 _SELECTORS = Router(
     "selection",
     (
-        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True),
+        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True, symbolic=False),
         Backend("reference", lambda *_: Method("lax.top_k", _by_xla)),
     ),
 )

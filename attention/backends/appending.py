@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._arrays import iota
+from mxfp._arrays import iota, nominal
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._pytrees import static
@@ -99,15 +99,12 @@ def _scatter(problem: Append, target: Target) -> Appended:
 
 def rounds(stored: Tokens, length: int) -> bool:
     """Whether the kernel can round `length` new floats a row itself, which saves a launch."""
-    count = length * stored.heads * stored.dim
-    is_few = not jax.export.is_symbolic_dim(count) and count <= _MOST_FLOATS
+    is_few = nominal(length) * stored.heads * stored.dim <= _MOST_FLOATS
     return stored.format in REGISTER_FORMATS and stored.dim % 32 == 0 and is_few
 
 
 def _kernel_declines(problem: Append, target: Target) -> str | None:
     leaves = jax.tree.leaves(problem.stored)
-    if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(problem) for n in x.shape):
-        return "it needs sizes that are not symbolic"
     if any(tokens.format is None for tokens in problem.stored):
         return "a cache of floats must stay differentiable"
     widths, heads = [x.shape[3] * x.dtype.itemsize for x in leaves], problem.stored[0].heads
@@ -122,7 +119,7 @@ _KERNEL = Method(
 APPEND = Router(
     "append",
     (
-        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True),
+        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True, symbolic=False),
         Backend("reference", lambda *_: Method("a scatter for each array", _scatter)),
     ),
 )

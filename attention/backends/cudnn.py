@@ -118,7 +118,7 @@ def declines(problem: Problem, target: Target) -> str | None:
     """Why cuDNN cannot take `problem`, or None."""
     if target.platform != "cuda" or (target.sm or 0) < 80:
         return "it needs an NVIDIA GPU that is known to be sm80 or later"
-    reason = problem.declines_symbols() or _declines_options(problem)
+    reason = _declines_options(problem)
     return reason or _declines_operands(problem, target)
 
 
@@ -276,6 +276,7 @@ BACKEND = Backend(
     declines=declines,
     slower=lambda problem, _: problem.declines_bf16(),
     opaque=True,
+    symbolic=False,
     exports=False,
     gradients=_gradients,
 )

@@ -196,12 +196,6 @@ class Problem:
     def operands(self) -> list[Tokens]:
         return [tokens for tokens in (self.q, self.k, self.v) if tokens]
 
-    def declines_symbols(self) -> str | None:
-        """Why no kernel takes it, if it is being exported for any size."""
-        sizes = [size for tokens in self.operands for size in tokens.values.shape]
-        is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
-        return "it needs sizes that are not symbolic" if is_symbolic else None
-
     def declines_bf16(self) -> str | None:
         """Why `auto` should not round its weights to bf16."""
         if self.precise and self.out_dtype.itemsize > 2:

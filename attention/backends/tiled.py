@@ -63,7 +63,7 @@ def product_dtype(q: np.dtype, k: np.dtype, target: Target) -> np.dtype:
 
 def _tiling(problem: Problem, target: Target) -> _Tiling:
     side = 128 if target.platform == "cpu" else 1024  # A CPU's tile should stay in its cache.
-    rows, columns = min(side, problem.q.length), min(side, problem.key_count)
+    rows, columns = (jax.core.min_dim(side, n) for n in (problem.q.length, problem.key_count))
     return _Tiling(rows, columns, product_dtype(problem.q.dtype, problem.k.dtype, target))
 
 

@@ -84,7 +84,7 @@ def _layout(use: Use, shape: tuple[int, ...]) -> tuple[Axes, tuple[int, ...], Na
     rotated = _rotated_axes(use, shape) if use.hadamard else ()
     length = math.prod(shape[axis] for axis in rotated)
     padded = round_up(length, use.hadamard or 1)
-    merged = rotated if padded > length else ()
+    merged = rotated if padded != length else ()
     kept = [axis for axis in axes.order if axis not in merged]
     sizes, names = [shape[axis] for axis in kept], [_names([axis]) for axis in kept]
     if merged:

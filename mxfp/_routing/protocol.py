@@ -44,6 +44,7 @@ class Backend:
       prepare: quantizes float operands into the form that its kernels read.
       opaque: XLA cannot split it over devices, so it must be given its shard.
       exports: `jax.export` accepts its programs.
+      symbolic: it takes sizes that `jax.export` leaves symbolic.
     """
 
     name: str
@@ -53,3 +54,4 @@ class Backend:
     prepare: Callable[..., Any] | None = None
     opaque: bool = False
     exports: bool = True
+    symbolic: bool = True

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mxfp._numerics.formats import check_name
-from mxfp._pytrees import Types
+from mxfp._pytrees import Types, has_symbolic_sizes
 from mxfp._routing.devices import Placement, Target
 from mxfp._routing.plan import Plan
 from mxfp._routing.protocol import Backend, Method
@@ -17,6 +17,7 @@ _OPAQUE = (
     "mesh axes in an exported program or in a partly manual shard_map. Put a ragged dot in "
     "shard_map, or make those axes Explicit"
 )
+_SYMBOLIC = "it needs sizes that are not symbolic"
 
 
 class Choice(NamedTuple):
@@ -61,8 +62,10 @@ class Router:
     def choose(
         self, problem: Any, target: Target, name: str, by_xla: bool, for_export: bool
     ) -> Choice:
+        is_symbolic = has_symbolic_sizes(problem)
         reasons = {
-            b.name: b.declines(problem, target)
+            b.name: (_SYMBOLIC if is_symbolic and not b.symbolic else None)
+            or b.declines(problem, target)
             or (_OPAQUE if by_xla and b.opaque else None)
             or ("jax.export refuses its kernels" if for_export and not b.exports else None)
             for b in self.backends

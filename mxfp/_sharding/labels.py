@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._arrays import iota
+from mxfp._arrays import iota, nominal
 from mxfp._sharding.meshes import Spec
 
 MeshAxes: TypeAlias = tuple[str, ...]
@@ -68,9 +68,9 @@ class Shard:
         return self.sizes[label] // self.count(label)
 
     def volume(self, labels: Iterable[str]) -> int:
-        """How many values an array with `labels` has. A symbolic size is taken to be large."""
+        """How many values an array with `labels` has."""
         sizes = map(self.size, labels)
-        return math.prod(2**20 if jax.export.is_symbolic_dim(n) else n for n in sizes)
+        return math.prod(map(nominal, sizes))
 
     def run_length(self, labels: Sequence[str]) -> int:
         """How many values in a row this shard holds of the flattened `labels`."""

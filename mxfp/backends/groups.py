@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._arrays import iota
+from mxfp._arrays import iota, nominal
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import finite_bits
 from mxfp._pytrees import static
@@ -68,7 +68,7 @@ def first_tile(group: jax.Array, start: jax.Array, length: int) -> jax.Array:
 
 def usual_tile(tokens: int, groups: int) -> int:
     """A length near the mean group's, so that part-filled tiles at most double the work."""
-    mean = min(max(tokens // groups, _SHORTEST_TILE), _LONGEST_TILE)
+    mean = min(max(nominal(tokens) // groups, _SHORTEST_TILE), _LONGEST_TILE)
     return 1 << (mean.bit_length() - 1)
 
 

@@ -48,7 +48,7 @@ def _cutter(operand: Operand, axis: int, size: int) -> Callable[[jax.Array], Ope
 
 def _by_rows(multiply: Product, problem: Problem, groups: Groups) -> jax.Array:
     (_, m, n, _), edges = problem.sizes, groups.edges
-    length = min(usual_tile(m, groups.count), m)
+    length = jax.core.min_dim(usual_tile(m, groups.count), m)
     rows_from, matrix_of = _cutter(problem.lhs, 1, length), _cutter(problem.rhs, 0, 1)
 
     def add_group(group: jax.Array, result: jax.Array) -> jax.Array:

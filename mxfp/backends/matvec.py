@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._arrays import repeat_to
+from mxfp._arrays import nominal, repeat_to
 from mxfp._numerics import layout, packing
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor, scale_factors, scaled, unpacked
@@ -31,8 +31,8 @@ def suits(problem: Problem, target: Target) -> bool:
         and problem.lhs.format is None
         and weight.format is not None
         and isinstance(weight.data, QTensor)
-        and m <= _MOST_TOKENS
-        and n * k >= _FEWEST_VALUES
+        and nominal(m) <= _MOST_TOKENS
+        and nominal(n * k) >= _FEWEST_VALUES
         and math.gcd(k, block_length(weight.format) or k) % _RUN == 0
     )
 

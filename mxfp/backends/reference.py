@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mxfp._arrays import nominal
 from mxfp._numerics import noise, rounding
 from mxfp._numerics.encoding import encode
 from mxfp._numerics.formats import Format, block_length, element_of
@@ -44,7 +45,7 @@ def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.
 def fuses_best(problem: Problem) -> str | None:
     """Why this is the fastest back end on an H100, if it is: others need more launches."""
     m, weight = problem.sizes[1], problem.rhs.data
-    if m > 1 or not isinstance(weight, QTensor):
+    if nominal(m) > 1 or not isinstance(weight, QTensor):
         return None
     # XLA decodes fp4 slowly, and float tokens spare the kernel a quantizing pass.
     favours_kernel = element_of(weight.format).bits == 4 and not problem.lhs.format

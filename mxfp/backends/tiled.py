@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._arrays import ceil_div, repeat_to
+from mxfp._arrays import ceil_div, nominal, repeat_to
 from mxfp._numerics.formats import E5M2, Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, multipliers
 from mxfp._routing.devices import Target
@@ -53,7 +53,7 @@ def slower(problem: Problem, target: Target) -> str | None:
     tile = tile_length(problem)
     if (
         tile
-        and tile < problem.sizes[3]
+        and tile < nominal(problem.sizes[3])
         and (tile < _SHORTEST_FAST_TILE or target.platform != "tpu")
     ):
         return f"a dot for each {tile} of K is slower than dequantizing"

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
 from mxfp.attention import KVCache, cached_attention, dot_product_attention
-from tests import hardware
 from tests.attention import oracle
 
 X = np.random.default_rng(0).normal(size=(2, 4, 2, 32)).astype(np.float32)
@@ -74,8 +73,6 @@ def test_a_rotated_cache_agrees_with_rotated_attention():
 
 @pytest.mark.parametrize(("format", "value_dim"), [(None, 64), ("fp8", 64), ("mxfp8", 32)])
 def test_an_append_is_exported_for_any_number_of_tokens(format, value_dim, rng):
-    if format and hardware.ON_HOPPER:
-        pytest.skip("on Hopper, what quantizes depends on the size")
     empty = KVCache.create(2, 9, 1, 64, format, value_dim=value_dim, hadamard=True)
     k, v = (rng.normal(size=(2, 5, 1, dim)).astype(np.float32) for dim in (64, value_dim))
     arguments = k, v, np.array([5, 2], np.int32)

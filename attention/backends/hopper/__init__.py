@@ -75,7 +75,7 @@ def _decodes(problem: Problem) -> bool:
 
 
 def _declines(problem: Problem, target: Target) -> str | None:
-    if reason := declines_target(target) or problem.declines_symbols():
+    if reason := declines_target(target):
         return reason
     visibility = problem.visibility
     if problem.bias is not None or visibility.mask is not None:
@@ -128,5 +128,6 @@ BACKEND = Backend(
     declines=_declines,
     slower=_slower,
     opaque=True,
+    symbolic=False,
     gradients=_gradients,
 )

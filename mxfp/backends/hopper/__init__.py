@@ -41,6 +41,7 @@ BACKEND = Backend(
     support.slower,
     prepare=lazy(_RUN, "prepare"),
     opaque=True,
+    symbolic=False,
     fuses=support.fuses,
     tile=STEP,
 )
@@ -49,4 +50,5 @@ ENCODER = protocol.Backend(
     lambda *_: Method("a kernel", lazy(_RUN, "encode")),
     support.declines_encoding,
     opaque=True,
+    symbolic=False,
 )

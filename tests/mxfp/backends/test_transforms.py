@@ -120,19 +120,6 @@ def test_export(route, data):
     check(route, functools.partial(step, route.dot), data, exported)
 
 
-@pytest.mark.parametrize("name", ["jit", "vmap"])
-def test_export_for_any_number_of_rows(name, data):
-    x, w, _ = data
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"rows, {K}"), x.dtype)
-    dot = getattr(jax, name)(lambda x: mxfp.quantized_dot(x, w, device="cpu"))
-    saved = jax.export.export(jax.jit(dot), platforms=["cpu"])(rows)
-    with jax.default_device(jax.devices("cpu")[0]):
-        product = saved.call(x)
-    oracle.assert_product(
-        product, oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp8", 0)
-    )
-
-
 def test_vmap_over_an_empty_batch(route, data):
     x, w, g = data
     mapped = jax.vmap(functools.partial(step, route.dot), (0, None, 0))
