@@ -13,7 +13,7 @@ from jax import lax
 
 import mxfp
 from mxfp import attention
-from mxfp._mosaic import indices
+from mxfp._mosaic import accesses, indices
 from tests import hardware
 
 pytestmark = hardware.needs_kernels
@@ -169,7 +169,7 @@ def test_a_launch_refuses_what_would_wrap():
     def run(x, grid=(1,)):
         def body(index, source, out):
             offsets = registers.index() * 4
-            registers.store(out, offsets, registers.load(source, offsets, 4))
+            accesses.store(out, offsets, accesses.load(source, offsets, 4))
 
         return launch(body, [x], [abstract(128, dtype=jnp.uint32)], grid)
 

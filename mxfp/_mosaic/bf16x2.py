@@ -1,4 +1,4 @@
-"""Decodes packed elements, exactly, into the words of two bf16 that `registers.mma` takes.
+"""Decodes packed elements, exactly, into the words of two bf16 that `fragments.mma` takes.
 
 Hopper has no cast from fp8 or fp4 to bf16. So a code's bits are moved to the bottom of bf16's
 exponent, where subnormals line up too, and one multiplication corrects the bias.

@@ -3,6 +3,7 @@
 The interpreter cannot run that layer, so each one also says the same thing in plain Pallas.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import llvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic.addresses import register_offsets
@@ -94,11 +95,40 @@ def reinterpret(x: jax.Array, dtype: Any, old: Layout, new: Layout) -> jax.Array
     return emit(x)
 
 
+def largest_pairs(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
+    """Of each 16 bf16 or float16 along the last axis, the largest even and odd one, with any sign.
+
+    Mosaic's own reduction would first take apart the two values in each register.
+    """
+    shape = (*x.shape[:-1], x.shape[-1] // 8)
+    if _compat.interpreting_kernels():
+        bits = rounding.magnitude_bits(x).reshape(*x.shape[:-1], -1, 8, 2).max(axis=-2)
+        return jax.lax.bitcast_convert_type(bits, x.dtype).reshape(shape)
+    kind = "bf16x2" if x.dtype == jnp.bfloat16 else "f16x2"
+
+    def larger(a: Any, b: Any) -> Any:
+        return llvm.inline_asm(a.type, [a, b], f"max.NaN.xorsign.abs.{kind} $0, $1, $2;", "=r,r,r")
+
+    @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(shape, x.dtype, new))
+    def emit(_: Any, x: Any) -> Any:
+        i32, held = ir.IntegerType.get_signless(32), dict[int, Any]()
+        starts = _held_positions(x.layout, x.shape)[::16]
+        for start, register in zip(starts, x.registers.flat, strict=True):
+            words = vector.bitcast(ir.VectorType.get((8,), i32), register)
+            largest = functools.reduce(larger, (vector.extract(words, [], [i]) for i in range(8)))
+            pair = llvm.bitcast(ir.VectorType.get((2,), x.mlir_dtype), largest)
+            held |= {start // 8 + i: vector.extract(pair, [], [i]) for i in range(2)}
+        scalars = [held[i] for i in _held_positions(new.to_mgpu(), shape)]
+        return from_scalars(scalars, shape, new.to_mgpu())
+
+    return emit(x)
+
+
 def round_to_carriers(x: jax.Array, element: Element) -> jax.Array:
-    """Float32 `x` rounded to `element`, saturating, in the dtype that carries it."""
+    """Float32 or float16 `x` rounded to `element`, saturating, in the dtype that carries it."""
     # The hardware's cast to fp8 rounds and saturates. The interpreter's is XLA's, which does not.
     if not element.is_fp8 or _compat.interpreting_kernels():
-        x = rounding.round_to(x, element)
+        x = rounding.round_to(x.astype(jnp.float32), element)
     return packing.to_carrier(x, element)
 
 

@@ -41,6 +41,8 @@ def snake(matrices: int, rows: Any, columns: int) -> TileOrder:
     def locate(place: jax.Array) -> Index:
         alone = jnp.int32(0), place
         matrix, within = unravel(place, (matrices, rows * columns)) if matrices > 1 else alone
+        if columns <= _SNAKE_WIDTH:  # This spares a division by `rows`, which a group's size sets.
+            return matrix, *unravel(within, (rows, columns))
         return matrix, *plgpu.planar_snake(within, (rows, columns), 1, _SNAKE_WIDTH)
 
     return TileOrder(matrices * rows * columns, locate)

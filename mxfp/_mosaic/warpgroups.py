@@ -1,6 +1,6 @@
 """What kernels share in which one warpgroup copies and the others multiply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupedOrder, GroupScheduler, Scheduler, TileOrder
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
-from mxfp._mosaic.transfers import load_window, store_swizzled
+from mxfp._mosaic.transfers import load_window, store_patch, store_swizzled
 from mxfp._mosaic.wgmma import SWIZZLE
 
 _SLOTS, _SLOT_WIDTH = 2, 128  # A slab leaves through two swizzled buffers, this many bytes wide.
@@ -67,7 +67,7 @@ def zeros(columns: int) -> jax.Array:
 
 def launch_persistent(
     kernel: Callable[..., None],
-    inputs: Sequence[jax.Array],
+    inputs: Sequence[Any],
     outputs: Sequence[jax.ShapeDtypeStruct],
     order: TileOrder | GroupedOrder,
     max_workers: int,
@@ -110,16 +110,33 @@ def store_buffers(count: int, dtype: np.dtype, slots: int = _SLOTS) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(SWIZZLE,))
 
 
-def store_slab(
-    slab: jax.Array, buffers: Ref, out: Ref, rows: tuple[Any, ...], column: jax.Array | int
-) -> None:
-    """Writes an accumulator to `out[*rows, column:]`, less what lies past an edge."""
-    (slots, _, width), slab = buffers.shape, slab.astype(out.dtype)
+def _staged(slab: jax.Array, buffers: Ref) -> Iterator[tuple[Ref, int]]:
+    """Passes an accumulator through `buffers`, and gives each with its first column."""
+    slots, _, width = buffers.shape
     for first in range(0, slab.shape[1], slots * width):
         starts = list(enumerate(range(first, slab.shape[1], width)[:slots]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slot, start in starts:
             store_swizzled(buffers.at[slot], slab[:, start : start + width])
         plgpu.commit_smem()
-        for slot, start in starts:
-            plgpu.copy_smem_to_gmem(buffers.at[slot], out.at[*rows, pl.ds(column + start, width)])
+        yield from ((buffers.at[slot], start) for slot, start in starts)
+
+
+def store_slab(
+    slab: jax.Array, buffers: Ref, out: Ref, rows: tuple[Any, ...], column: jax.Array | int
+) -> None:
+    """Writes an accumulator to `out[*rows, column:]`, less what lies past an edge."""
+    for buffer, start in _staged(slab.astype(out.dtype), buffers):
+        plgpu.copy_smem_to_gmem(buffer, out.at[*rows, pl.ds(column + start, buffer.shape[1])])
+
+
+def store_some_rows(
+    slab: jax.Array, buffers: Ref, out: Ref, corner: Index, lines: tuple[jax.Array, jax.Array]
+) -> None:
+    """As `store_slab`, but only from a start to an end along the rows, which TMA cannot do."""
+    width, run = buffers.shape[2], 16 // out.dtype.itemsize
+    tiling = plgpu.Tiling(((SLAB, width), (16, width), (4, width), (run,)))
+    layout = plgpu.Layout.TILED(tiling, (-7,), (-3, -2), -1)  # Eight lanes take a row.
+    for buffer, start in _staged(slab.astype(out.dtype), buffers):
+        values = load_window(buffer, (0, 1), layout, swizzled=True)
+        store_patch(out, (0, 1), (corner[0], corner[1] + start), lines, layout, values)

@@ -70,6 +70,11 @@ def hadamard_signs(width: int) -> np.ndarray:
     return np.random.RandomState(0).choice([-1, 1], size=width)
 
 
+def hadamard_flips(width: int) -> np.uint32:
+    """For kernels: a bit for each sign that is negative, repeated to fill a word."""
+    return np.uint32(int(np.resize(hadamard_signs(width) < 0, 32) @ 2 ** np.arange(32)))
+
+
 def hadamard_transform(x: jax.Array, width: int, inverse: bool = False) -> jax.Array:
     """Rotates each `width` values along the last axis, which is padded to a multiple of that."""
     index = np.arange(width)

@@ -55,12 +55,9 @@ class _OnLayers:
         run: Any = self.call.run
         pairs = zip(inputs[:-1], self.is_stacked, strict=True)
         given: list[Any] = [Layered(x, inputs[-1]) if flag else x for x, flag in pairs]
-        if run.route.choice(shard).method.reads_layers:
-            results = self.call.on(shard, *given)
-        else:
-            results = self.call.on(
-                shard, *(x.read() if isinstance(x, Layered) else x for x in given)
-            )
+        copies = not run.route.choice(shard).method.reads_layers
+        taken = (x.read() if copies and isinstance(x, Layered) else x for x in given)
+        results = self.call.on(shard, *taken)
         if not run.updates:
             return results
         versions = zip(given, results, strict=False)

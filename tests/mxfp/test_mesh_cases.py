@@ -86,7 +86,7 @@ def test_what_the_kernels_are_given_on_a_mesh(recipe, kind, specs, monkeypatch, 
         pairs = ((x.quantized(), x.shared_over.row) for x in operands)
         return [folding.fold(q, axes) if folding.can_fold(q.format) else q for q, axes in pairs]
 
-    def gemm(problem, target):
+    def gemm(problem, target, folds):
         assert {format.block for format in problem.formats} <= {"row", 128, (128, 128)}
         return reference.run(problem, target)
 

@@ -19,7 +19,8 @@ BF16 = jnp.bfloat16
 @pytest.fixture
 def m():
     """The helpers, which an older jax cannot import."""
-    names = "bf16x2", "intrinsics", "launch", "registers", "transfers", "warpgroups", "wgmma"
+    names = ["accesses", "bf16x2", "fragments", "intrinsics", "launch", "registers"]
+    names += ["transfers", "warpgroups", "wgmma"]
     modules = {name: f"mxfp._mosaic.{name}" for name in names}
     modules["plgpu"] = "jax.experimental.pallas.mosaic_gpu"
     modules["vectors"] = "mxfp.attention.backends.hopper.vectors"
@@ -51,12 +52,12 @@ def small(rng, *shape, dtype=BF16):
 
 def load_words(m, ref, dtype=jnp.uint32):
     size = ref.shape[1] * ref.dtype.itemsize
-    return m.registers.load(ref, m.registers.index() * size, size, dtype)
+    return m.accesses.load(ref, m.registers.index() * size, size, dtype)
 
 
 def store_words(m, ref, words):
     words = m.registers.regroup(np.ravel, words)
-    m.registers.store(ref, m.registers.index() * (ref.shape[1] * 4), words)
+    m.accesses.store(ref, m.registers.index() * (ref.shape[1] * 4), words)
 
 
 def pairs(m, words):
@@ -104,16 +105,16 @@ def test_pack_and_multiply(m, rng):
 def test_loads_and_stores_by_rows(m, size, rng):
     def body(out, data):
         thread = m.registers.index()
-        words = m.registers.load(data, (thread & 1) * size, size, rows=thread >> 1)
-        m.registers.store(out, jnp.where(thread & 7 == 3, -1, 32), words, 127 - thread, size)
+        words = m.accesses.load(data, (thread & 1) * size, size, rows=thread >> 1)
+        m.accesses.store(out, jnp.where(thread & 7 == 3, -1, 32), words, 127 - thread, size)
 
     check_twins(m, body, [rng.integers(256, size=(64, 64), dtype="u1")], np.zeros((128, 16), "u4"))
 
 
 def test_one_warp_reads_anothers_registers(m, rng):
     def body(out, floats, shared):
-        m.registers.publish(shared, load_words(m, floats, jnp.float32))
-        store_words(m, out, m.registers.published_by(3 - m.registers.place()[0], shared))
+        m.accesses.publish(shared, load_words(m, floats, jnp.float32))
+        store_words(m, out, m.accesses.published_by(3 - m.registers.place()[0], shared))
 
     x, scratch = rng.normal(size=(128, 4)).astype("f"), {"shared": m.plgpu.SMEM((4, 128), "f")}
     check_twins(m, body, [x], 0 * x, scratch_types=scratch)
@@ -122,7 +123,7 @@ def test_one_warp_reads_anothers_registers(m, rng):
 def test_mma(m, rng):
     def body(out, a, b):
         a, b = (m.registers.regroup(lambda x: x.reshape(-1, 4), load_words(m, x)) for x in (a, b))
-        store_words(m, out, m.registers.mma(a, b, m.registers.full((2, 4, 2), 1)))
+        store_words(m, out, m.fragments.mma(a, b, m.registers.full((2, 4, 2), 1)))
 
     check_twins(m, body, [small(rng, 128, 16), small(rng, 128, 32)], np.zeros((128, 16), "f"))
 
@@ -148,8 +149,8 @@ def check_in_shared_memory(m, body, matrices, out):
 def test_loads_from_shared_memory(m, transposed, rng):
     def body(out, panels):
         thread, registers = m.registers.index(), m.registers
-        plain = functools.partial(registers.load_shared, size=4, swizzled=True, skips=(0, 8))
-        matrices = functools.partial(registers.load_matrices, transposed=transposed)
+        plain = functools.partial(m.accesses.load_shared, size=4, swizzled=True, skips=(0, 8))
+        matrices = functools.partial(m.accesses.load_matrices, transposed=transposed)
         load = plain if transposed is None else matrices
         rows, columns = (registers.stack([x]) for x in (thread & 63, (thread >> 5) * 32 + 16))
         store_words(m, out, load(panels.at[0], rows, columns))
@@ -168,11 +169,11 @@ def test_the_tensor_cores_product(m, lhs, dtype, by_rows, rng):
             a = m.transfers.load_window(a.at[0], (0, 1), m.plgpu.Layout.WGMMA, swizzled=True)
         elif lhs == "words":
             thread = m.registers.spread(m.registers.index(), m.registers.full((2, depth // 8), 0))
-            a = m.registers.as_matrix(((thread & 3) * 0x200040 + 0x3F803F80).astype(jnp.uint32))
+            a = m.fragments.as_matrix(((thread & 3) * 0x200040 + 0x3F803F80).astype(jnp.uint32))
             a = a.astype(jnp.float32).astype(dtype)
         product = functools.partial(m.wgmma.tensor_core_product, a, b, by_rows=by_rows)
         total = m.wgmma.await_product(product(product(pending=True), pending=True))
-        store_words(m, out, m.registers.from_matrix(total))
+        store_words(m, out, m.fragments.from_matrix(total))
 
     shapes = (64, depth), (depth, 128) if by_rows else (128, depth)
     matrices = [small(rng, *shape, dtype=dtype) for shape in shapes]
@@ -189,6 +190,34 @@ def test_a_slab_leaves_through_swizzled_buffers(m, dtype, rng):
     scratch = {"buffers": m.warpgroups.store_buffers(1, np.dtype(dtype))}
     x = small(rng, 64, 128, dtype="f")
     check_twins(m, body, [x], np.zeros(x.shape, dtype), scratch_types=scratch)
+
+
+@pytest.mark.parametrize("dtype", [BF16, jnp.float32])
+def test_some_rows_of_a_slab_leave_without_tma(m, dtype, rng):
+    def body(out, x, buffers):
+        slab = m.transfers.load_window(x, (0, 1), m.plgpu.Layout.WGMMA)
+        corner, lines = (tuple(map(jnp.int32, pair)) for pair in ((4, 128), (7, 41)))
+        m.warpgroups.store_some_rows(slab, buffers.at[0], out, corner, lines)
+
+    scratch = {"buffers": m.warpgroups.store_buffers(1, np.dtype(dtype))}
+    x = small(rng, 64, 128, dtype="f")
+    check_twins(m, body, [x], np.full((50, 216), 9, dtype), scratch_types=scratch)
+
+
+@pytest.mark.parametrize(("dtype", "thread"), [(BF16, (2, 1, 32)), (np.float16, (1, 1, 16))])
+def test_largest_pairs(m, dtype, thread, rng):
+    geometry = m.geometry.Geometry((1, 4, 1), (1, thread[2], 32 // thread[2]), thread)
+    whole, short = geometry.layout(), geometry.layout(width=4)
+
+    def body(out, x):
+        pairs = m.intrinsics.largest_pairs(
+            m.transfers.load_window(x, (0, 1, 2), whole), whole, short
+        )
+        m.transfers.store_window(out, (0, 1, 2), short, jnp.abs(pairs))
+
+    x = (rng.normal(size=geometry.shape) * 2.0 ** rng.integers(-4, 4, geometry.shape)).astype(dtype)
+    x[0, 0, 3], x[0, 1, 20], x[0, 2] = np.nan, -np.inf, 0
+    check_twins(m, body, [x], np.zeros((*x.shape[:2], 4), dtype))
 
 
 def test_a_patch_is_turned_rounded_and_cropped(m, rng):

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._mosaic import registers
+from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
@@ -42,7 +42,7 @@ def _copied(source: Ref, target: Ref) -> _Pieces:
     size = math.gcd(width, _WIDEST)
     starts = range(0, count * width, THREADS * size)
     offsets = stack([registers.index() * size + start for start in starts])
-    words = registers.load(source, jnp.minimum(offsets, count * width - size), size)
+    words = accesses.load(source, jnp.minimum(offsets, count * width - size), size)
     return _Pieces(target, lax.div(offsets, width), lax.rem(offsets, width), words, size)
 
 
@@ -82,7 +82,7 @@ def _store(problem: Append, pieces: _Pieces, held: jax.Array, rows: Rows) -> Non
     slots, is_kept = slots_of(held + lax.div(pieces.vectors, heads), rows, end)
     places = lax.rem(pieces.vectors, heads) * end + jnp.where(is_kept, slots, 0)
     offsets = jnp.where(is_kept, pieces.offsets, -1)
-    registers.store(pieces.target, offsets, pieces.words, places, pieces.size)
+    accesses.store(pieces.target, offsets, pieces.words, places, pieces.size)
 
 
 def _kernel(problem: Append, tree: Any, index: Index, *refs: Ref) -> None:

@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import iota
-from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic import accesses, bf16x2, fragments, registers
 from mxfp._mosaic.indices import Index, div_up, even_share
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
@@ -133,11 +133,11 @@ class _Warp:
         weights = jnp.where(seen, _times(weights, values.value_scales), 0)
         p = bf16x2.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
         decoded = regroup(np.transpose, _decode_values(self.v, values, self.live))
-        return new_top, total, registers.mma(p, decoded, weighted * spread(decay, weighted))
+        return new_top, total, fragments.mma(p, decoded, weighted * spread(decay, weighted))
 
 
 def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
-    """The softmax over the warp's keys of each tile. The first load while q is rounded."""
+    """The softmax over the warp's keys of each tile. The first keys load as q is rounded."""
     k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
     first = k.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
@@ -151,7 +151,7 @@ def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
         values = own.load_values(start)
         if looks_ahead:
             registers.pin()
-        scores = registers.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
+        scores = fragments.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         if looks_ahead:
             loaded = k.load_keys(own.start_of(step + 1, warp), channels)
             registers.pin()
@@ -170,13 +170,13 @@ def _attend_together(own: _Warp, shared: Ref) -> Any:
         for run in (channels[i : i + _CHANNELS] for i in channels[::_CHANNELS]):
             words, codes = k.load_keys(own.start_of(step, warp), run)
             q = queries.read(own.q, run)
-            scores = registers.mma(q, k.decode(words, codes, codes), scores)
-        registers.publish(shared, regroup(np.ravel, scores))
+            scores = fragments.mma(q, k.decode(words, codes, codes), scores)
+        accesses.publish(shared, regroup(np.ravel, scores))
 
         def add_keys_of(other: jax.Array, softmax: Any) -> Any:
             other = registers.full((), 0, jnp.int32) + other
             values = own.load_values(own.start_of(step, other), warp * own.width)
-            return own.add(softmax, registers.published_by(other, shared), q_scales, values)
+            return own.add(softmax, accesses.published_by(other, shared), q_scales, values)
 
         return lax.fori_loop(0, _WARPS, add_keys_of, softmax)
 
@@ -194,10 +194,10 @@ def _store(
     piece = spread(lax.div(warp, softmaxes) * 4 + t, rows)
     tail = regroup(lambda *xs: np.stack(xs, -1), registers.across_lanes(jnp.add, total), top)
     offsets = jnp.where(is_real & (piece == 0), start + 4 * (width - TAIL), -1)
-    registers.store(out, offsets, tail, rows)
+    accesses.store(out, offsets, tail, rows)
     channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
     offsets = jnp.where(is_real, start + piece * (4 * channels.shape[1]), -1)
-    registers.store(out, offsets, channels, rows)
+    accesses.store(out, offsets, channels, rows)
 
 
 def _streams(k: Tokens, v: Tokens | None, pages: Any, sequence: jax.Array, head: jax.Array) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, repeat_to
+from mxfp._arrays import ceil_div, next_power_of_two, repeat_to
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.intrinsics import rearrange, round_to_carriers
 from mxfp._mosaic.launch import Ref, launch
@@ -64,7 +64,7 @@ def as_rounded(q: jax.Array, k: jax.Array, v: jax.Array, format: Format) -> list
 
 def _geometry(channels: int) -> Geometry:
     """The channels are the rows, of which there are a power of two."""
-    return Geometry((1, 4, 1), (16, 2, 1), (1 << (channels - 1).bit_length() - 4, 1, _RUN))
+    return Geometry((1, 4, 1), (16, 2, 1), (next_power_of_two(channels) // 16, 1, _RUN))
 
 
 def _round_tile(

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._arrays import ceil_div
-from mxfp._mosaic import bf16x2, registers
+from mxfp._arrays import ceil_div, next_power_of_two
+from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
@@ -23,21 +23,16 @@ TAIL = 4  # A part has the weighted sum of the values, and then the total, the t
 _CHANNELS, _PARTS_A_LANE = 4, 8
 
 
-def _power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def _merged(parts: Ref, query: jax.Array, channel: jax.Array, lanes: int, sink: Any) -> Any:
     (_, count, width), lane = parts.shape, registers.index() & (lanes - 1)
     own = stack([lane + first for first in range(0, count, lanes)])
     starts, rows = jnp.minimum(own, count - 1) * (4 * width), spread(query, own)
-    tails = registers.load(parts, starts + 4 * (width - TAIL), 8, jnp.float32, rows)
-    weighted = registers.load(parts, starts + spread(4 * channel, own), 16, jnp.float32, rows)
+    tails = accesses.load(parts, starts + 4 * (width - TAIL), 8, jnp.float32, rows)
+    weighted = accesses.load(parts, starts + spread(4 * channel, own), 16, jnp.float32, rows)
     totals, tops = (regroup(lambda x, i=i: x[:, i], tails) for i in range(2))
 
     def over_parts(combine: Any, x: jax.Array) -> jax.Array:
-        each = (regroup(lambda x, i=i: x[i], x) for i in range(len(own)))
-        return registers.across_lanes(combine, functools.reduce(combine, each), lanes)
+        return registers.across_lanes(combine, registers.reduce(combine, x, axis=0), lanes)
 
     top = jnp.maximum(over_parts(jnp.maximum, tops), sink)
     weights = jnp.where(own < count, jnp.exp(tops - spread(top, own)), 0)
@@ -55,7 +50,7 @@ def _kernel(tree: Any, lanes: int, index: Index, *refs: Ref) -> None:
     is_writer = (query < count) & (thread & (lanes - 1) == 0)
     query, sink = jnp.minimum(query, count - 1), registers.full((), -jnp.inf)
     if sinks is not None:
-        sink = registers.take(sinks, lax.rem(query, sinks.shape[0]))
+        sink = accesses.take(sinks, lax.rem(query, sinks.shape[0]))
     is_lost = None if lost is None else lost[sequence]
     top, total, weighted = _merged(parts.at[sequence], query, channel, lanes, sink)
     x = weighted / spread(jnp.where(total == 0, 1, total), weighted)
@@ -63,15 +58,15 @@ def _kernel(tree: Any, lanes: int, index: Index, *refs: Ref) -> None:
     if out.dtype == jnp.bfloat16:
         x = bf16x2.pack(regroup(lambda x: x.reshape(2, 2), x))
     offsets = jnp.where(is_writer, channel * out.dtype.itemsize, -1)
-    registers.store(out.at[sequence], offsets, x, query)
+    accesses.store(out.at[sequence], offsets, x, query)
     offsets = jnp.where(is_writer & (thread == 0), 0, registers.full((), -1, jnp.int32))
-    registers.store(lse.at[sequence], offsets, stack([top + jnp.log(total)]), query)
+    accesses.store(lse.at[sequence], offsets, stack([top + jnp.log(total)]), query)
 
 
 def merge(problem: Problem, parts: jax.Array) -> Solution:
     """Of float32 [B, T * N, parts, value_dim + TAIL]."""
     (batch, queries, count, _), dim = parts.shape, problem.value_dim
-    lanes = min(32, _power_above(ceil_div(count, _PARTS_A_LANE)))
+    lanes = min(32, next_power_of_two(ceil_div(count, _PARTS_A_LANE)))
     threads = dim // _CHANNELS * lanes
     dtype = problem.out_dtype if problem.out_dtype == jnp.bfloat16 else np.dtype(np.float32)
     inputs, tree = jax.tree.flatten((parts, problem.sinks, problem.visibility.lost))

@@ -1,6 +1,6 @@
 """The decode kernel's queries. A block takes a set of up to 16 that share a key head.
 
-It rounds them once, and keeps them in shared memory as operands of `registers.mma`.
+It rounds them once, and keeps them in shared memory as operands of `fragments.mma`.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics import rounding
@@ -101,7 +101,7 @@ def scratch_type(dim: int) -> Any:
 
 def load(own: Set, floats: Ref, scales: Ref | None) -> tuple[jax.Array, jax.Array]:
     vector = own.vector(lax.div(registers.index(), _LANES))
-    scale = registers.full((), 1) if scales is None else registers.take(scales, vector)
+    scale = registers.full((), 1) if scales is None else accesses.take(scales, vector)
     return vectors.load(floats, vector), scale
 
 
@@ -114,12 +114,12 @@ def publish(problem: Problem, x: jax.Array, scale: jax.Array, shared: Ref) -> No
         scale = scale if row_scale is None else row_scale
     words = bf16x2.pack(regroup(lambda x: in_decoded_order(x, problem.k).reshape(-1, 2), x))
     scale = lax.bitcast_convert_type(scale * problem.scale, jnp.uint32)
-    registers.publish(shared, regroup(np.append, words, scale))
+    accesses.publish(shared, regroup(np.append, words, scale))
 
 
 def read_scales(shared: Ref) -> jax.Array:
     last = registers.full([2], shared.shape[0] - 1, jnp.int32)
-    words = registers.load_shared(shared, last, own_members() * (_LANES * 4), 4)
+    words = accesses.load_shared(shared, last, own_members() * (_LANES * 4), 4)
     return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
 
 
@@ -129,5 +129,5 @@ def read(shared: Ref, run: range) -> jax.Array:
     piece = run.start // vectors.PIECE + registers.place()[2] * count
     rows = stack([stack([lax.div(piece, _LANES) * _WORDS + i for i in range(_WORDS)])] * 2)
     threads = spread(own_members() * _LANES, rows) + spread(lax.rem(piece, _LANES), rows)
-    words = registers.load_shared(shared, rows, threads * 4, count * 4)
+    words = accesses.load_shared(shared, rows, threads * 4, count * 4)
     return regroup(lambda x: x.mT.reshape(2, -1), words)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple
-from mxfp._mosaic import registers
+from mxfp._mosaic import accesses, fragments, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
@@ -25,17 +25,17 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     keys, last = Stream(jax.tree.map(lambda ref: ref.at[own[0], 0], tokens)), tokens.length - 1
     channels = range(tokens.dim)
     (warp, _, t), own_rows, quarter = registers.place(), own_members(), tokens.dim // 2  # Bytes.
-    q = registers.load(queries.at[own], (own_rows * 4 + spread(t, own_rows)) * quarter, quarter)
-    limit = registers.load(limits.at[own], own_rows * 4, 4, jnp.int32)
+    q = accesses.load(queries.at[own], (own_rows * 4 + spread(t, own_rows)) * quarter, quarter)
+    limit = accesses.load(limits.at[own], own_rows * 4, 4, jnp.int32)
 
     def add_keys(step: jax.Array, best: jax.Array) -> jax.Array:
         start = (run * _WARPS + warp) * block_size + step * 32
         words, codes = keys.load_keys(start, channels, last)
         at = stack([start + t * 8 + i for i in range(8)])
         if (scales := keys.tokens.row_scales) is not None:
-            scales = registers.take(scales, jnp.minimum(at, last))
+            scales = accesses.take(scales, jnp.minimum(at, last))
         registers.pin()
-        scores = registers.mma(q, keys.decode(words, codes, codes), registers.full((2, 4, 2), 0))
+        scores = fragments.mma(q, keys.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         scores = regroup(lambda x: x.reshape(2, 8), scores)
         if scales is not None:
             scores *= spread(scales, scores, axis=1)
@@ -49,7 +49,7 @@ def _kernel(tree: Any, block_size: int, index: Index, *refs: Ref) -> None:
     )
     offsets = (own_rows * _WARPS + spread(warp, own_rows)) * 4
     offsets = jnp.where((own_rows < rows) & (spread(t, own_rows) == 0), offsets, -1)
-    registers.store(out.at[*own, run], offsets, regroup(lambda x: x[:, None], best))
+    accesses.store(out.at[*own, run], offsets, regroup(lambda x: x[:, None], best))
 
 
 def run(q: jax.Array, keys: Tokens, limits: jax.Array, block_size: int) -> jax.Array:

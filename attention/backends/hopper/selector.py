@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic import registers
+from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import spread, stack
@@ -47,15 +47,15 @@ def _kernel(settings: Problem, geometry: Geometry, merges: bool, block: Index, *
     row = jnp.minimum(lax.div(chunk, geometry.chunks), rows - 1)
     first = lax.rem(chunk, geometry.chunks) * geometry.tile + lane
     places = stack([first + i for i in range(0, geometry.tile, 32)])
-    ranks = registers.take(entries, spread(row, places), jnp.minimum(places, length - 1), jnp.int32)
+    ranks = accesses.take(entries, spread(row, places), jnp.minimum(places, length - 1), jnp.int32)
     if not merges:
-        visible = jnp.clip(registers.take(extras, row), 0, length)
+        visible = jnp.clip(accesses.take(extras, row), 0, length)
         ranks = settings.rank(ranks, places, spread(visible, places))
     rank, place = _take_best(jnp.where(places < length, ranks, INVISIBLE), places, k)
-    ids = registers.take(extras, row, jnp.minimum(place, length - 1)) if merges else place
+    ids = accesses.take(extras, row, jnp.minimum(place, length - 1)) if merges else place
     offset = jnp.where((lane < k) & (chunk < rows * geometry.chunks), lane * 4, -1)
     for ref, x in zip(outputs, (jnp.where(rank != INVISIBLE, ids, -1), rank), strict=False):
-        registers.store(ref, offset, stack([x]), rows=chunk)
+        accesses.store(ref, offset, stack([x]), rows=chunk)
 
 
 def run(problem: Problem, target: Target) -> jax.Array:

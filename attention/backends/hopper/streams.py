@@ -1,4 +1,4 @@
-"""Loads cached tokens straight into registers, as operands of `registers.mma`.
+"""Loads cached tokens straight into registers, as operands of `fragments.mma`.
 
 A warp takes 32 tokens, and a run of up to 128 channels. Lane 4g + t holds a quarter t of a key's
 run, or an eighth g of a value's. Its scores are those of queries g and g + 8 with the keys 8t to
@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._numerics.formats import Element, element_of
 from mxfp.attention._tokens import Tokens
@@ -41,18 +41,18 @@ class Stream:
         if self.pages is None:
             return key
         page, size = lax.div(key, self.pages.size), self.pages.size
-        return key + (registers.take(self.pages.ids, page) - page) * size
+        return key + (accesses.take(self.pages.ids, page) - page) * size
 
     def load(self, keys: jax.Array, first: jax.Array, count: int) -> tuple[jax.Array, Any]:
         """The words of `count` channels of `keys` from `first` on, and their scales' bytes."""
         values, scales, first = self.tokens.values, self.tokens.scales, spread(first, keys)
         bits = self.element.bits if self.element else 16
-        words = registers.load(values, (first * bits) >> 3, count * bits // 8, rows=keys)
+        words = accesses.load(values, (first * bits) >> 3, count * bits // 8, rows=keys)
         if scales is None or not self.has_blocks:
             return words, None
         block = self.tokens.dim // scales.shape[1]
         blocks = (lax.div(first, block) + i for i in range(ceil_div(count, block)))
-        codes = [registers.load(scales, each, 1, rows=keys) for each in blocks]
+        codes = [accesses.load(scales, each, 1, rows=keys) for each in blocks]
         return words, regroup(lambda *xs: np.concatenate(xs, -1), *codes)
 
     def decode(self, words: jax.Array, low: Any, high: Any) -> jax.Array:
@@ -67,7 +67,7 @@ class Stream:
         """Those of eight tokens."""
         if (scales := self.tokens.row_scales) is None:
             return None
-        return registers.load(scales, registers.full((), 0, jnp.int32), 32, jnp.float32, rows=slot)
+        return accesses.load(scales, registers.full((), 0, jnp.int32), 32, jnp.float32, rows=slot)
 
     def load_keys(
         self, start: jax.Array, run: range, last: int | None = None

@@ -4,7 +4,6 @@ A vector is one head of one token. Up to eight neighbouring lanes share it, and 
 eight channels in turn, so a thread holds float32 [pieces, 8].
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._mosaic import registers
+from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._numerics import noise, packing, rounding
@@ -52,7 +51,7 @@ def load(ref: Ref, vector: jax.Array) -> jax.Array:
     """The thread's pieces of that row of the floats `ref` [vectors, dim]."""
     size, starts = ref.dtype.itemsize, first_channels(ref.shape[1])
     dtype = jnp.float32 if size == 4 else jnp.uint32
-    words = registers.load(ref, starts * size, PIECE * size, dtype, rows=spread(vector, starts))
+    words = accesses.load(ref, starts * size, PIECE * size, dtype, rows=spread(vector, starts))
     return words if size == 4 else widen_halves(words, ref.dtype)
 
 
@@ -60,7 +59,7 @@ def rotate(x: jax.Array, dim: int, width: int) -> jax.Array:
     """`hadamard_transform` by butterflies, for a `width` that the lanes span."""
     starts = first_channels(dim)
     channels = regroup(np.transpose, stack([(starts + i) & (width - 1) for i in range(PIECE)]))
-    flips = np.uint32((noise.hadamard_signs(width) < 0) @ 2 ** np.arange(width))
+    flips = noise.hadamard_flips(width)
 
     def signed(x: jax.Array, is_negative: jax.Array) -> jax.Array:
         return jnp.where(is_negative & 1 == 0, x, -x)
@@ -90,8 +89,7 @@ def scale(x: jax.Array, format: Format, dim: int) -> Scaled:
 
     quantizer, block = Quantizer(format), block_length(format)
     bits = registers.reduce(jnp.maximum, rounding.magnitude_bits(x))
-    pieces = (regroup(lambda x, i=i: x[i], bits) for i in range(len(bits)))
-    whole = amax(functools.reduce(jnp.maximum, pieces), lanes_of(dim))
+    whole = amax(registers.reduce(jnp.maximum, bits), lanes_of(dim))
     if block is None:
         row_scale = rounding.choose_scale(whole, quantizer)
         return Scaled(rounding.normalize(x, spread(row_scale, x), format), None, row_scale)

@@ -31,7 +31,8 @@ def _method(problem: Problem, target: Target) -> Method:
     if problem.fast_accumulate and not has_blocks:
         kernel += " with the short accumulator"
     description = (f"fold, then {kernel}" if folds else kernel) + grouped
-    return Method(description, lazy(_RUN, "fp8_gemm"), folds, prepared=True, gain="arithmetic")
+    run = functools.partial(lazy(_RUN, "fp8_gemm"), folds=folds)
+    return Method(description, run, folds, prepared=True, gain="arithmetic")
 
 
 BACKEND = Backend(

@@ -27,7 +27,6 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP
-from mxfp._mosaic.transfers import store_patch
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
 from mxfp.backends.hopper.tiling import Tiling
@@ -82,6 +81,10 @@ class _Block:
     @property
     def block_scaled(self) -> bool:
         return self.config.block_scaled
+
+    @property
+    def sums_in_tensor_cores(self) -> bool:
+        return self.config.fast_accumulate and not self.block_scaled
 
     def for_each_tile(self, body: Callable[[Tile, jax.Array], None]) -> None:
         """Calls `body(tile, turn)`, with the tile's first column and first turn of the ring."""
@@ -151,8 +154,10 @@ def _add_step(
     for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
         a, b = block.lhs.staged.at[slot, rows], block.rhs.staged.at[slot]
         multiply = functools.partial(tensor_core_product, a, b, relay=relay, after_adds=i > 0)
-        if not block.block_scaled:
-            total = multiply(total) if block.config.fast_accumulate else total + multiply()
+        if block.sums_in_tensor_cores:
+            total = multiply(total)
+        elif not block.block_scaled:
+            total += multiply() * _LIFT**-2  # Here the multiplication is part of the addition.
         elif scales_late:
             total += multiply() * _slab_scales(block, slot, rows)
         else:
@@ -162,6 +167,11 @@ def _add_step(
         plgpu.commit_smem()  # Every warp must have read its scales.
     block.ring.release(slot)
     return new_totals
+
+
+def _apply_row_scales(block: _Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
+    lowered = total * _LIFT**-2 if block.sums_in_tensor_cores else total
+    return lowered * _slab_scales(block, slot, rows, _LIFT)
 
 
 def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array) -> None:
@@ -176,8 +186,8 @@ def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array)
 
     @pl.when(~is_whole & (row < end))  # TMA would overwrite the rows of another group.
     def _() -> None:
-        place = (0, 1), (row, tile.column), (start, end)
-        store_patch(out.at[tile.matrix], *place, plgpu.Layout.WGMMA, total.astype(out.dtype))
+        corner = row, tile.column
+        warpgroups.store_some_rows(total, buffers, out.at[tile.matrix], corner, (start, end))
 
 
 def _multiply_tile(
@@ -190,9 +200,11 @@ def _multiply_tile(
     slot = None if block.block_scaled else block.ring.wait_full(turn + tile.steps)
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
-            total = total * _LIFT**-2 * _slab_scales(block, slot, rows, _LIFT)
-            if tile.group is not None:  # The rows of no group may have NaN for a scale.
-                total = jnp.where(tile.steps > 0, total, 0)
+            scale = functools.partial(_apply_row_scales, block, slot, rows)
+            # The rows of no group may have NaN for a scale.
+            total = (
+                lax.cond(tile.steps > 0, scale, lambda x: x, total) if tile.group else scale(total)
+            )
         _store(total, buffers.at[warpgroup], out, tile, tile.row + rows.start)
     if slot is not None:
         block.ring.release(slot)

@@ -139,27 +139,27 @@ def weight_only(problem: Problem, target: Target, weight_first: bool) -> jax.Arr
     return product.mT if weight_first else product
 
 
-def _plan(problem: Problem, multiprocessors: int, block_scaled: bool) -> tuple[Tiling, Walk]:
+def _plan(problem: Problem, target: Target, block_scaled: bool) -> tuple[Tiling, Walk]:
     (_, m, n, _), groups = problem.sizes, problem.groups
     if groups is None:
-        tiling, splits = choose_tiling(problem.sizes, multiprocessors, block_scaled)
+        tiling, splits = choose_tiling(problem.sizes, target, block_scaled)
         return tiling, Dense(splits)
     if groups.contracted:
         mean = groups.count, m, n, ceil_div(groups.tokens, groups.count)
-        tiling, _ = choose_tiling(mean, multiprocessors, block_scaled, may_split=False)
+        tiling, _ = choose_tiling(mean, target, block_scaled, may_split=False)
         return tiling, GroupedContraction(groups.count, groups.tokens)
-    tiling = choose_grouped_tiling(problem.sizes, groups.count, multiprocessors)
+    tiling = choose_grouped_tiling(problem.sizes, groups.count, target.multiprocessors)
     return tiling, GroupedRows(groups.count)
 
 
-def fp8_gemm(problem: Problem, target: Target) -> jax.Array:
+def fp8_gemm(problem: Problem, target: Target, folds: bool) -> jax.Array:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
     block_scaled, groups = steps > 1, problem.groups
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
         is_short = _has_short_groups(lhs.shape[0], groups.count)
-        block_scaled = is_short or any(map(block_length, problem.formats))
-    tiling, walk = _plan(problem, target.multiprocessors, block_scaled)
+        block_scaled = (folds and is_short) or any(map(block_length, problem.formats))
+    tiling, walk = _plan(problem, target, block_scaled)
     options = block_scaled, rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
     operands = lhs.values, _step_scales(lhs, steps), rhs.values, _step_scales(rhs, steps)

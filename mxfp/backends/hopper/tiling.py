@@ -5,13 +5,12 @@ import itertools
 import math
 from typing import NamedTuple
 
-from mxfp._arrays import ceil_div
+from mxfp._arrays import ceil_div, next_power_of_two
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._routing.devices import Target
 
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _FEW_TOKENS = 16  # With 32, a warp's own products are slower than a warpgroup's.
-_BYTES_PER_NANOSECOND = 3000
 _LAUNCH_TIME = 2500  # Nanoseconds.
 
 
@@ -47,7 +46,7 @@ TILINGS = (
 
 def choose_tiling(
     sizes: tuple[int, int, int, int],
-    multiprocessors: int,
+    target: Target,
     block_scaled: bool,
     may_split: bool = True,
 ) -> tuple[Tiling, int]:
@@ -57,16 +56,15 @@ def choose_tiling(
     price of a pass that sums the parts.
     """
     batch, m, n, k = sizes
-    reading = batch * (m + n) * k / _BYTES_PER_NANOSECOND
+    reading = batch * (m + n) * k / target.bandwidth
 
     def nanoseconds(choice: tuple[Tiling, int]) -> float:
         tiling, splits = choice
-        waves = ceil_div(
-            batch * math.prod(tiling.grid(m, n)) * splits, multiprocessors // tiling.blocks
-        )
+        tiles = batch * math.prod(tiling.grid(m, n)) * splits
+        waves = ceil_div(tiles, target.multiprocessors // tiling.blocks)
         # Block scales lengthen the work between two wgmmas, which a third warpgroup hides.
         step = tiling.step_time * (1.04 if block_scaled and tiling.warpgroups < 3 else 1)
-        summing = _LAUNCH_TIME + 8 * splits * batch * m * n / _BYTES_PER_NANOSECOND
+        summing = _LAUNCH_TIME + 8 * splits * batch * m * n / target.bandwidth
         return max(waves * ceil_div(k, STEP * splits) * step, reading) + (splits > 1) * summing
 
     splits = (1, 2, 4, 8, 16, 32, 64, 128) if may_split else (1,)
@@ -125,7 +123,7 @@ def choose_weight_tiling(
     """The least nanoseconds, less a launch's, and the tiling that takes them."""
     used, multiprocessors = min(groups, m), target.multiprocessors
     most = ceil_div(m, used) * min(used, 2)  # Few groups have over twice the mean of tokens.
-    tokens = min(max_tokens, max(8, 1 << (most - 1).bit_length()))
+    tokens = min(max_tokens, max(8, next_power_of_two(most)))
     steps, by_warps = ceil_div(k * bits, 8 * STEP), tokens <= _FEW_TOKENS
     # Splitting K fills the GPU. Where decoding is the limit and the partial sums are small, eighths
     # spread the work more evenly than one wave can.

@@ -100,6 +100,31 @@ def test_two_passes_share_a_kernel(format, shape, rng):
         assert_same(q, jax.jit(folding.fold)(expected) if format == "mxfp8" else expected)
 
 
+@pytest.mark.parametrize("k", [200, 768] + hardware.ON_HOPPER * [64, 2048, 2880, 8192])
+@pytest.mark.parametrize(("format", "dtype"), [("mxfp8", np.float16), ("fp8", jnp.bfloat16)])
+def test_a_block_takes_more_rows_where_there_are_many(format, dtype, k, rng, monkeypatch):
+    from mxfp.backends.hopper.quantize import geometry, passes
+
+    monkeypatch.setattr(geometry, "_FILLING_BLOCKS", 0)
+    x = jnp.asarray(awkward(rng, (70, k), dtype))[None]
+    (q,) = passes.quantize_to_rows(Operand(x, mxfp.Quantizer(format)))
+    expected = mxfp.quantize(x, format, backend="reference")
+    assert_same(q, jax.jit(folding.fold)(expected) if format == "mxfp8" else expected)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxfp4"])
+def test_every_element_is_folded_by_every_factor(format):
+    from mxfp.backends.hopper.quantize import passes
+
+    elements = np.arange(256, dtype="u1").view(jnp.float8_e4m3fn).astype("f")
+    blocks = np.insert(np.nan_to_num(elements).reshape(16, 16), [0] * 16, 448, axis=1)
+    x = jnp.asarray(blocks[:, None] * 2.0 ** -np.arange(32)[:, None], "f").reshape(1, 16, -1)
+    q = mxfp.quantize(x, format, backend="reference")
+    expected = jax.jit(folding.fold)(unpacked(q))
+    assert_same(jax.jit(passes.fold, static_argnums=1)(q, False), expected)
+    assert_same(passes.quantize_to_rows(Operand(x, mxfp.Quantizer(format)))[0], expected)
+
+
 @pytest.mark.parametrize("size", [200, 1000, 1536, 4080], ids="{} bytes".format)
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp8", jnp.bfloat16), ("fp8", np.float32)])
 def test_a_stack_of_matrices_with_short_columns(format, dtype, size, rng):
@@ -214,9 +239,10 @@ def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
 
 
 def test_small_results_get_small_tiles_and_a_split_contraction():
-    tiling, splits = choose_tiling((1, 8192, 8192, 8192), 132, False)
+    h100 = resolve_target("NVIDIA H100")
+    tiling, splits = choose_tiling((1, 8192, 8192, 8192), h100, False)
     assert (tiling.rows, splits) == (192, 1)
-    tiling, splits = choose_tiling((1, 64, 64, 32768), 132, False)
+    tiling, splits = choose_tiling((1, 64, 64, 32768), h100, False)
     assert tiling.rows == 64
     assert splits >= 32
 
@@ -276,9 +302,9 @@ if hardware.ON_HOPPER:
     )
 
 
-def check_weight_only(multiply, format, m, rng):
+def check_weight_only(multiply, format, m, rng, k=1100):
     """`multiply(x, q, dtype)`, for an [N, K] weight with uneven blocks and one NaN."""
-    k, n = (1100, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
+    k, n = (k, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
     x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
     w = rng.normal(size=(n, k)) * 2.0 ** rng.integers(-6, 6, (n, k // 10)).repeat(10, 1)
     expected = oracle.fake_quantize(w, format).T
@@ -304,13 +330,24 @@ def test_weight_only_kernel(format, reading, rows, m, rng):
     check_weight_only(jax.jit(multiply, static_argnums=2), format, m, rng)
 
 
+@pytest.mark.parametrize("format", ["mxfp8"] + ["fp8", "fp8_block"] * hardware.ON_HOPPER)
+def test_long_rows_are_copied_two_steps_at_a_time(format, rng):
+    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
+
+    def multiply(x, q, dtype):
+        return weight_only_gemm(x, [q[None]], False, dtype, WeightTiling(8, 256, 1, True), 1)[0]
+
+    check_weight_only(jax.jit(multiply, static_argnums=2), format, 3, rng, k=4000)
+
+
 @pytest.mark.parametrize(
     ("format", "reading"),
     [("mxfp4", "transposed"), ("mxfp8", "by quarters")]
     + [("mxfp4", "by quarters"), ("mxfp4", "in order"), ("mxfp8", "transposed")]
     * hardware.ON_HOPPER,
 )
-def test_a_warp_decodes_exactly_whether_or_not_its_scales_are_small(format, reading, rng):
+@pytest.mark.parametrize("tokens", [8] + [32] * hardware.ON_HOPPER)
+def test_a_warp_decodes_exactly_whether_or_not_its_scales_are_small(format, reading, tokens, rng):
     """A warp has 16 rows. Each token picks one column, so the product is the weight itself."""
     from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 
@@ -319,7 +356,8 @@ def test_a_warp_decodes_exactly_whether_or_not_its_scales_are_small(format, read
     codes[::16, 0] = 0, 127, 128, 129, 130, 135, 240, 128
     columns = np.arange(8) * 70
     q = dataclasses.replace(q, scales=jnp.asarray(codes).view(q.scales.dtype))
-    x, tiling = jnp.eye(512, dtype=jnp.bfloat16)[columns], WeightTiling(8, 128, 1, "q" in reading)
+    x = jnp.eye(512, dtype=jnp.bfloat16)[columns]
+    tiling = WeightTiling(tokens, 128, 1, "q" in reading)
     options = reading == "transposed", np.dtype(np.float32), tiling, 1
     (actual,) = jax.jit(lambda x, q: weight_only_gemm(x, [q[None]], *options))(x, q)
     elements = dataclasses.replace(q, scales=jnp.ones_like(q.scales)).dequantize(jnp.float32)

@@ -76,7 +76,7 @@ def launches(model, weights, x, format="mxfp4", **options):
 def test_one_launch_reads_every_stack_whole(rng):
     x, weights = draw(rng, 5)
     (operands,) = launches(scanned(project), weights, x)
-    assert all(f"<5x{K // 2}x{n}xui8>" in operands for n in WIDTHS)
+    assert all(f"<5x1x{K // 2}x{n}xui8>" in operands for n in WIDTHS)
 
 
 def test_only_dots_of_one_format_and_one_input_merge(rng):

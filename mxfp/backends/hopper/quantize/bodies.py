@@ -6,25 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mxfp._mosaic import registers
 from mxfp._mosaic.intrinsics import round_to_carriers
 from mxfp._numerics import noise, packing, rounding
-from mxfp._numerics.formats import Format, Quantizer, element_of
+from mxfp._numerics.formats import E4M3, Element, Format, Quantizer, element_of
 from mxfp.backends import folding
-from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source
+from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source, amax
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN
 
 
 def _encode(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
     return round_to_carriers(normalized, element_of(format))
-
-
-def _amax(x: jax.Array, axis: int = WITHIN) -> jax.Array:
-    """The largest magnitudes along `axis`, in float32."""
-    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
 
 
 def _row_max(per_block: list[jax.Array]) -> jax.Array:
@@ -47,10 +41,10 @@ def _store_blocks(
     scales: Buffer,
     tensor_scale: jax.Array | None = None,
 ) -> None:
-    format, amax = quantizer.format, _amax(x)
+    format, largest = quantizer.format, chunk.block_amax(x)
     if isinstance(format.block, tuple):
-        amax = chunk.spread(_amax(amax, ROWS), rank=2, first=BLOCKS)
-    stored = rounding.choose_scale(amax, quantizer, tensor_scale)
+        largest = chunk.spread(amax(largest, ROWS), rank=2, first=BLOCKS)
+    stored = rounding.choose_scale(largest, quantizer, tensor_scale)
     carriers = _encode(x, chunk.spread(rounding.multiplier(stored, tensor_scale)), format)
     for buffer in values:
         chunk.store(buffer, chunk.pack(carriers, element_of(format)))
@@ -85,14 +79,14 @@ def quantize_both_ways(
     if cross_scales is None:
         return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
     _store_blocks(quantizer, chunk, x, [values], scales)
-    scale = rounding.choose_scale(_amax(x, ROWS), quantizer)
+    scale = rounding.choose_scale(amax(x, ROWS), quantizer)
     chunk.store(cross_values, _encode(x, chunk.spread(scale, first=BLOCKS), quantizer.format))
     chunk.store(cross_scales, scale)
 
 
 def measure(chunks: list[Chunk], source: Source, largest: Buffer) -> None:
     for chunk in chunks:
-        chunk.store(largest, _amax(chunk.load(source)))
+        chunk.store(largest, chunk.block_amax(chunk.load(source)))
 
 
 def quantize_rows(
@@ -105,11 +99,11 @@ def quantize_rows(
 ) -> None:
     loaded = [chunk.load(source) for chunk in chunks]
     if largest:
-        amax = chunks[0].load(largest)
+        top = chunks[0].load(largest)
     else:
-        bits = _row_max([rounding.magnitude_bits(_amax(x)) for x in loaded])
-        amax = rounding.from_magnitude_bits(bits, jnp.float32)
-    scale = rounding.choose_scale(amax, quantizer)
+        bits = _row_max([rounding.magnitude_bits(chunks[0].block_amax(x)) for x in loaded])
+        top = rounding.from_magnitude_bits(bits, jnp.float32)
+    scale = rounding.choose_scale(top, quantizer)
     for chunk, x in _in_turn(chunks, loaded):
         chunk.store(values, _encode(x, chunk.spread(scale), quantizer.format))
     chunks[0].store(scales, scale)
@@ -118,21 +112,27 @@ def quantize_rows(
 def _rotate(chunk: Chunk, x: jax.Array, width: int) -> jax.Array:
     """`hadamard_transform` by butterflies, for a thread that holds whole blocks."""
     index, block = chunk.iota(WITHIN), x.shape[WITHIN]
-    flips = np.resize(noise.hadamard_signs(width) < 0, block) @ 2 ** np.arange(block)
 
     def sign(is_negative: jax.Array) -> jax.Array:  # A constant in each register.
         return 1 - 2 * (is_negative & 1).astype(jnp.float32)
 
-    x = x.astype(jnp.float32) * sign(jnp.full_like(index, np.uint32(flips)) >> index)
+    x = x.astype(jnp.float32) * sign(jnp.full_like(index, noise.hadamard_flips(width)) >> index)
     for bit in range(width.bit_length() - 1):
         x = chunk.permute(x, [i ^ (1 << bit) for i in range(block)]) + x * sign(index >> bit)
     return x * width**-0.5
 
 
+def _elements(carriers: jax.Array, element: Element) -> jax.Array:
+    """Float16 takes half the instructions, and holds all that a fold into e4m3 does not drop."""
+    if element.carrier == E4M3:
+        return carriers.astype(jnp.float16) * element.unit
+    return packing.from_carrier(carriers, element)
+
+
 def _store_folded(
     format: Format, chunk: Chunk, values: Buffer, elements: jax.Array, factor: jax.Array
 ) -> None:
-    folded = folding.slide(elements, chunk.spread(factor), format)
+    folded = folding.slide(elements, chunk.spread(factor.astype(elements.dtype)), format)
     chunk.store(values, round_to_carriers(folded, element_of(folding.folded_format(format))))
 
 
@@ -150,7 +150,7 @@ def quantize_and_fold(
     loaded = [chunk.load(source) for chunk in chunks]
     if hadamard:
         loaded = [_rotate(chunk, x, hadamard) for chunk, x in zip(chunks, loaded, strict=True)]
-    codes = [rounding.choose_scale_code(_amax(x), quantizer) for x in loaded]
+    codes = [rounding.choose_scale_code(chunks[0].block_amax(x), quantizer) for x in loaded]
     if largest:
         top = rounding.choose_scale_code(chunks[0].load(largest), quantizer)
     row = folding.row_code(top if largest else _row_max(codes), format)
@@ -159,7 +159,7 @@ def quantize_and_fold(
         scale = chunk.spread(rounding.scale_from_code(code))
         normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
         if row_seed is None and element.is_fp8:
-            elements = packing.from_carrier(round_to_carriers(normalized, element), element)
+            elements = _elements(round_to_carriers(normalized, element), element)
         else:
             draws = None if row_seed is None else noise.uniform_at(row_seed, chunk.positions())
             elements = rounding.round_to(normalized, element, draws)
@@ -182,7 +182,7 @@ def fold(
     loaded = [chunk.load(source) for chunk in chunks]
     row = folding.row_code(chunks[0].load(largest) if largest else _row_max(codes), format)
     for chunk, x, code in _in_turn(chunks, loaded, codes):
-        elements = packing.from_carrier(chunk.unpack(x, element), element)
+        elements = _elements(chunk.unpack(x, element), element)
         factor = folding.block_factor(code, chunk.spread(row, rank=2))
         _store_folded(format, chunk, values, elements, factor)
     chunks[0].store(scales, rounding.scale_from_code(row))

@@ -14,10 +14,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic.intrinsics import Layout, logistic, rearrange, reinterpret
+from mxfp._mosaic.intrinsics import Layout, largest_pairs, logistic, rearrange, reinterpret
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.transfers import load_patch, load_window, store_patch, store_window
-from mxfp._numerics import packing
+from mxfp._numerics import packing, rounding
 from mxfp._numerics.formats import E4M3, Element
 from mxfp._numerics.producers import Producer
 from mxfp._pytrees import static
@@ -77,6 +77,11 @@ class Fused:
 
 
 Source: TypeAlias = Buffer | Fused
+
+
+def amax(x: jax.Array, axis: int) -> jax.Array:
+    """The largest magnitudes along `axis`, in float32."""
+    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +165,14 @@ class Chunk:
         """Each element's index along K."""
         first_block = jnp.asarray(self.index[2].start).astype(jnp.uint32)
         return (self.iota(BLOCKS) + first_block) * self.geometry.shape[WITHIN] + self.iota(WITHIN)
+
+    def block_amax(self, x: jax.Array) -> jax.Array:
+        """Each block's largest magnitude, in float32."""
+        if x.dtype.itemsize == 4:
+            return amax(x, WITHIN)
+        whole, short = (self.geometry.layout(width=x.shape[WITHIN] // n) for n in (1, 8))
+        largest = amax(largest_pairs(x, whole, short), WITHIN)
+        return plgpu.layout_cast(largest, whole.reduce(WITHIN))
 
     def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
         """Reorders each block. No value may leave its thread."""

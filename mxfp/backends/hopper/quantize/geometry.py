@@ -18,6 +18,7 @@ _RUN = 16  # A thread holds this many neighbours along K: one 16-byte store of f
 _USUAL_CHUNKS, _MAX_CHUNKS = 8, 16  # More would not fit in registers.
 LONGEST_HELD_ROW = _MAX_CHUNKS * 128 * _RUN  # Of 16-bit values.
 _HELD_BYTES = _MAX_CHUNKS * _RUN * 2  # By each thread.
+_FILLING_BLOCKS = 1024  # Thread blocks: about eight for each multiprocessor.
 MOST_ROWS = 512  # Every chunk's number of rows divides this.
 
 
@@ -78,12 +79,18 @@ def streaming(blocks: int, block: int) -> Geometry:
     return _along_rows(across, block, chunks=1 if count % 2 and count < 16 else 2)
 
 
-def whole_rows(rows: int, blocks: int, block: int) -> Geometry:
-    """For contiguous rows that a block holds whole, to reduce over them."""
-    widest, *others = _widths(blocks, block)
-    # A narrower chunk can repeat less work at the end of a row, but spans more rows.
+def whole_rows(shape: tuple[int, ...], blocks: int, block: int) -> Geometry:
+    """For contiguous rows that a block holds whole, to reduce over them.
+
+    A narrower chunk spans more rows, and can repeat less work at the end of one. Each thread then
+    has more loads in flight, which pays if there are rows enough to fill the GPU even so.
+    """
+    (batch, rows, _), (widest, *others) = shape, _widths(blocks, block)
+    in_a_chunk = 128 * _RUN // block
     fitting = [n for n in others if ceil_div(blocks, n) <= _USUAL_CHUNKS and widest // n <= rows]
-    across = min([widest, *fitting], key=lambda n: round_up(blocks, n))
+    narrowest = max(2, _FILLING_BLOCKS * in_a_chunk / (batch * rows))
+    filling = [n for n in fitting[::-1] if n >= narrowest]
+    across = min([*filling, widest, *fitting], key=lambda n: round_up(blocks, n))
     return _along_rows(across, block, chunks=ceil_div(blocks, across))
 
 
@@ -100,8 +107,8 @@ def whole_columns(blocks: int, block: int, itemsize: int) -> Geometry | None:
     The longer they are, the fewer it takes, down to the 32 bytes that memory sends at once.
     """
     within = block // _RUN
-    for warps, lanes in ((4, 8), (2, 8), (1, 8), (1, 4)):
-        one = Geometry((warps, 4 // warps, 1), (lanes, 32 // lanes // within, within), (4, 1, _RUN))
+    for warps, rows in ((4, 4), (2, 4), (1, 4), (1, 2)):
+        one = Geometry((warps, 4 // warps, 1), (8, 4 // within, within), (rows, 1, _RUN))
         chunks = ceil_div(blocks, one.shape[BLOCKS])
         if chunks * math.prod(one.thread) * itemsize <= _HELD_BYTES:
             return dataclasses.replace(one, chunks=chunks)

@@ -68,7 +68,7 @@ def _choose_geometry(source: Buffer, block: int, turns: bool, holds_rows: bool =
         return geometry.across_rows(block, turns)
     blocks = ceil_div(source.data.shape[2], source.width)
     if holds_rows:
-        return geometry.whole_rows(source.data.shape[1], blocks, block)
+        return geometry.whole_rows(source.data.shape, blocks, block)
     return geometry.streaming(blocks, block)
 
 
@@ -79,7 +79,7 @@ def _holding_geometry(operand: Operand) -> Geometry | None:
         return None
     blocks = ceil_div(x.shape[2], MX_BLOCK)
     if _holds_rows(x, operand.transposed):
-        return geometry.whole_rows(x.shape[1], blocks, MX_BLOCK)
+        return geometry.whole_rows(x.shape, blocks, MX_BLOCK)
     # A lone matrix with such short rows is small, so its second read comes from the L2 cache.
     if operand.transposed and len(x) > 1 and operand.amax is None and not operand.hadamard:
         return geometry.whole_columns(blocks, MX_BLOCK, x.dtype.itemsize)

@@ -23,6 +23,7 @@ from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, SQUARE, WITHIN, Geometry
 
 _ROUNDS = 512  # Passes that share a kernel take this many turns, so none runs far ahead.
+_LAG = 4  # Turns. A pass over columns trails, as one over rows reads memory in longer runs.
 LONGEST_VECTOR = 16  # Values that one access moves.
 
 
@@ -169,7 +170,8 @@ def run_passes(*passes: Pass) -> list[list[jax.Array]]:
         if len(passes) == 1:
             return passes[0].run_block(turn, sources[0] + results[0])
         for i, each in enumerate(passes):
-            first, end = even_share(counts[i], rounds, round)
+            lag = _LAG % rounds * each.source.transposed
+            first, end = even_share(counts[i], rounds, lax.rem(round + (rounds - lag), rounds))
             index = first + turn - sum(shares[:i])
             work = functools.partial(each.run_block, index, sources[i] + results[i])
             pl.when((index >= first) & (index < end))(work)

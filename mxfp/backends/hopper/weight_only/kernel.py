@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
-from mxfp._mosaic import bf16x2, registers, schedulers, warpgroups
+from mxfp._mosaic import accesses, bf16x2, fragments, registers, schedulers, warpgroups
 from mxfp._mosaic.indices import Index, div_up
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
@@ -29,6 +29,7 @@ from mxfp._mosaic.sizes import SHARED_BYTES, SLAB, STEP
 from mxfp._mosaic.wgmma import SWIZZLE, await_product, tensor_core_product
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
+from mxfp._sharding.layers import Layered
 from mxfp.backends.groups import tile_count
 from mxfp.backends.hopper.support import scales_each_step
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling
@@ -54,6 +55,13 @@ class _Config:
             return 1
         widest = _SCALE_BYTES * (1 if self.tiling.tokens == MAX_TOKENS else 2)
         return math.gcd(self.steps, widest // self.layout.blocks)
+
+    @property
+    def steps_a_burst(self) -> int:
+        """Memory is quicker to give 256 bytes of each long row than a step's 128 bytes twice."""
+        is_streaming = self.tiling.by_warps and self.tiling.warpgroups == 4 and self.steps >= 32
+        has_bytes_in_rows = self.layout.element.bits == 8 and not self.layout.transposed
+        return math.gcd(self.steps, 2) if is_streaming and has_bytes_in_rows else 1
 
     @property
     def strip(self) -> int:
@@ -105,7 +113,13 @@ def _copy(config: _Config, memory: _Arrays, stages: _Stages, place: _Place) -> N
 
     @pl.loop(0, config.steps)
     def _(index: jax.Array) -> None:
-        slot, step = ring.wait_empty(place.turn + index), place.step + index
+        slot, step = ring.slot(place.turn + index), place.step + index
+
+        @pl.when(index & (config.steps_a_burst - 1) == 0)
+        def _() -> None:
+            for i in range(config.steps_a_burst):
+                ring.wait_empty(place.turn + index + i)
+
         for i in range(tiling.rows // STEP):
             window = pl.ds(place.row + i * STEP, STEP), pl.ds(step * STEP, STEP)
             window = window[::-1] if layout.transposed else window
@@ -144,7 +158,7 @@ def _step_by_warps(
 ) -> jax.Array:
     """Adds a step to `total`. A warp goes on decoding while its own products run."""
     for panel, x in _panels(config, stages, place, index):
-        total = registers.mma(panel, panels.load_tokens(x), total)
+        total = fragments.mma(panel, panels.load_tokens(x), total)
     stages.ring.release(stages.ring.slot(place.turn + index))
     return total
 
@@ -154,10 +168,10 @@ def _step_alone(config: _Config, stages: _Stages, place: _Place, index: jax.Arra
         return _step_by_warps(config, stages, place, index, _zeros(config))
     product = None
     for panel, x in _panels(config, stages, place, index):
-        product = tensor_core_product(registers.as_matrix(panel), x, product)
+        product = tensor_core_product(fragments.as_matrix(panel), x, product)
     stages.ring.release(stages.ring.slot(place.turn + index))
     assert product is not None
-    return registers.from_matrix(product)
+    return fragments.from_matrix(product)
 
 
 def _multiply_and_scale(config: _Config, stages: _Stages, scales: Ref, place: _Place) -> jax.Array:
@@ -168,7 +182,7 @@ def _multiply_and_scale(config: _Config, stages: _Stages, scales: Ref, place: _P
 
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
         step = jnp.minimum(place.step + index, scales.shape[1] - 1)
-        factors = registers.take(scales, rows, rows * 0 + step)
+        factors = accesses.take(scales, rows, rows * 0 + step)
         return total + _step_alone(config, stages, place, index) * spread(factors, total)
 
     return lax.fori_loop(0, config.steps, add_step, _zeros(config))
@@ -193,7 +207,7 @@ def _multiply(config: _Config, stages: _Stages, place: _Place) -> jax.Array:
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
         for i, (panel, x) in enumerate(_panels(config, stages, place, index)):
             pending = within_steps if i < layout.panels - 1 else across_steps
-            total = tensor_core_product(registers.as_matrix(panel), x, total, pending=pending)
+            total = tensor_core_product(fragments.as_matrix(panel), x, total, pending=pending)
             if across_steps and i == 0:
                 pl.when(index > 0)(lambda: release(index - 1))
         if not across_steps:
@@ -204,7 +218,7 @@ def _multiply(config: _Config, stages: _Stages, place: _Place) -> jax.Array:
     if across_steps:
         total = await_product(total)
         release(config.steps - 1)
-    return registers.from_matrix(total)
+    return fragments.from_matrix(total)
 
 
 def _store(
@@ -219,19 +233,19 @@ def _store(
         sums = regroup(lambda x: x.reshape(2, -1).T, total)
         if row_scales is not None:
             rows = _own_rows(place) * int(row_scales.shape[0] > 1)
-            sums *= spread(registers.take(row_scales, rows) * layout.shortfall, sums, axis=1)
+            sums *= spread(accesses.take(row_scales, rows) * layout.shortfall, sums, axis=1)
         if out.dtype == jnp.bfloat16:
             sums = regroup(lambda x: x[:, None], bf16x2.pack(sums))
         first = place.token + registers.place()[2] * 2
         tokens = stack([first + i // 2 * 8 + i % 2 for i in range(len(sums))])
         offsets = jnp.where(tokens < place.end, spread(row, tokens) * size, -1)
-        registers.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, rows=tokens)
+        accesses.store(out.at[:, pl.ds(slab, SLAB)], offsets, sums, rows=tokens)
 
 
 def _kernel(
     config: _Config, tree: Any, scheduler: Scheduler | GroupScheduler, *refs: Ref, stages: _Stages
 ) -> None:
-    (x, weights, layer), outs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
+    (x, weights), outs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
     tiling, counts = config.tiling, [ceil_div(out.shape[2], config.tiling.rows) for out in outs]
 
     def for_each_tile(
@@ -243,7 +257,7 @@ def _kernel(
         @scheduler.for_each_tile
         def _(coordinates: Index, turn: jax.Array) -> jax.Array:
             *group, split, rows, tokens = coordinates
-            matrix, start, end = group or (0 if layer is None else layer[0], 0, x.shape[0])
+            matrix, start, end = group or (0, 0, x.shape[0])
             corner = start + tokens * tiling.tokens, rows * tiling.rows, split * config.steps
             place = _Place(*corner, split, turn, end, warpgroup)
 
@@ -286,7 +300,7 @@ def _stages(config: _Config) -> _Stages:
     layout, tokens, rows = config.layout, config.tiling.tokens, config.tiling.rows
     stage_bytes = tokens * layout.step * 2 + rows * (STEP + config.strip)
     stages = min(_WEIGHT_BYTES_AHEAD // (rows * STEP), _SHARED_BYTES // stage_bytes)
-    squares = rows // STEP
+    stages, squares = round_up(stages, config.steps_a_burst), rows // STEP
     scales = (layout.blocks, rows) if layout.transposed else (rows, config.strip)
     strips = ceil_div(stages - 1, config.steps_a_strip) + 1
     copies = layout.panels + squares + bool(layout.blocks)
@@ -364,15 +378,17 @@ def weight_only_gemm(
       layer: which matrix meets all the tokens, if there are several.
     """
     (m, k), splits, widths = x.shape, tiling.splits, [weight.shape[1] for weight in weights]
-    layout = Layout(weights[0].format, transposed, tiling.by_quarters)
+    may_branch = tiling.by_warps or tiling.warpgroups > 2  # A branch delays pending products.
+    layout = Layout(weights[0].format, transposed, tiling.by_quarters, may_branch)
     rows = sum(round_up(n, tiling.rows) for n in widths)
     order = _order(tiling, m, rows, None if sizes is None else len(sizes))
     is_one_wave = sizes is None and order.count <= multiprocessors
     config = _Config(layout, tiling, ceil_div(k, layout.step * splits), is_one_wave)
     dtype = out_dtype if out_dtype == jnp.bfloat16 and splits == 1 else np.dtype(np.float32)
     arrays = [_arrays(layout, weight, layer) for weight in weights]
-    index = None if layer is None else layer.reshape(1)
-    inputs, tree = jax.tree.flatten((_tokens(layout, x), arrays, index))
+    if layer is not None:
+        arrays = jax.tree.map(lambda a: Layered(a[:, None], layer) if len(a) > 1 else a, arrays)
+    inputs, tree = jax.tree.flatten((_tokens(layout, x), arrays))
     results = warpgroups.launch_persistent(
         functools.partial(_kernel, config, tree),
         inputs if sizes is None else [sizes, *inputs],

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic import bf16x2, registers
+from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._mosaic.sizes import SLAB, STEP
@@ -33,11 +33,14 @@ class Layout:
       transposed: it is [K, N].
       by_quarters: for [N, K], lane t takes quarter t of each row. That needs fewer instructions,
         but the activations must be in `quarter_order`.
+      may_branch: e8m0 scales take on the elements' bias, which saves a multiplication. A warp
+        whose scales have no room for that branches to it.
     """
 
     format: Format
     transposed: bool
     by_quarters: bool
+    may_branch: bool
 
     @property
     def element(self) -> Element:
@@ -82,7 +85,7 @@ def _read_lines(layout: Layout, values: Ref, row: jax.Array, panel: int) -> jax.
         lane = (lane & 24) + (lane >> 1 & 3) + (lane & 1) * 4
     lines = stack([panel * count + first + lane for first in range(0, count, 32)])
     columns = spread(row & -16, lines)
-    return regroup(np.ravel, registers.load_matrices(values, lines, columns, transposed=True))
+    return regroup(np.ravel, accesses.load_matrices(values, lines, columns, transposed=True))
 
 
 def _read_e2m1_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
@@ -90,7 +93,7 @@ def _read_e2m1_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     t = registers.place()[2]
     columns = stack([registers.full((2,), panel * 32 + i, jnp.int32) for i in (0, 16)])
     rows = spread(stack([row, row + 1]), columns, axis=1)
-    words = registers.load_shared(values, rows, columns, 16, swizzled=True)
+    words = accesses.load_shared(values, rows, columns, 16, swizzled=True)
     shares = bf16x2.join(0x40 + t * 0x11, regroup(lambda x: x.reshape(2, 2, 2, 2), words))
     return bf16x2.join(0x5140, regroup(lambda x: x.swapaxes(1, 2).reshape(4, 2), shares))
 
@@ -102,7 +105,7 @@ def _read_e4m3_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     row, word = row + swapped, stack([(t >> 1) * 4] * 2)
     columns = stack([word ^ (panel * 64 + i) for i in range(0, 64, 16)])
     rows = spread(stack([row, row ^ 1]), columns, axis=1)
-    words = registers.load_shared(values, rows, columns, 4, swizzled=True, skips=(0, 8))
+    words = accesses.load_shared(values, rows, columns, 4, swizzled=True, skips=(0, 8))
     selector = (0x5140 + (t & 1) * 0x2222) ^ (swapped * 0x4444)
     return bf16x2.join(selector, regroup(lambda x: x.swapaxes(1, 2).reshape(8, 2), words))
 
@@ -126,7 +129,7 @@ def _by_quarters(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Ar
     first = registers.place()[2] * 32
     columns = stack([stack([first, first + 16])] * 2)
     rows = spread(stack([row, row + 1]), columns)
-    halves = registers.load_shared(values, rows, columns, 16, swizzled=True)
+    halves = accesses.load_shared(values, rows, columns, 16, swizzled=True)
     words = regroup(lambda x: x.reshape(2, 8), halves)
     for panel in range(layout.panels):
         yield bf16x2.decode(_share(layout, words, panel), layout.element, rebias=False)
@@ -134,55 +137,56 @@ def _by_quarters(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Ar
 
 def _read_scales(
     layout: Layout, scales: Ref, row: jax.Array, step: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, jax.Array | bool]:
     """Those of the blocks that the thread's values are in, as words [2 rows, blocks].
 
-    They take on the elements' bias, which saves a multiplication. The second result is not 0 in a
-    thread whose scales have no room for that.
+    The second result says whether the elements still need their bias: for all, or for each warp.
     """
     count = layout.blocks // 4 if layout.by_quarters else layout.blocks
     if layout.transposed:
         blocks = stack([registers.full((), i, jnp.int32) for i in range(count)])
-        codes = registers.load_shared(scales, blocks, spread(row, blocks), 2)
+        codes = accesses.load_shared(scales, blocks, spread(row, blocks), 2)
     else:
         first = step * layout.blocks & scales.shape[1] - 1
         columns = stack([first + registers.place()[2] * (count * layout.by_quarters)] * 2)
-        codes = registers.load_shared(scales, stack([row, row + 1]), columns, count)
+        codes = accesses.load_shared(scales, stack([row, row + 1]), columns, count)
     pairs, bias = 1 if layout.transposed else ceil_div(count, 2), bf16x2.bias_of(layout.element)
     codes = regroup(lambda x: x[:, :pairs].ravel(), bf16x2.widen_bytes(codes))
     if count == 1 and not layout.transposed:  # An empty half would count as a scale of 2^-127.
         codes *= 0x10001
-    if layout.format.scale == "e8m0":
-        words, lacks_room = bf16x2.decode_biased_scales(codes, bias)
-    else:
+    lacks_bias: jax.Array | bool = layout.format.scale == "e8m0"
+    if layout.format.scale == "e4m3":
         words = bf16x2.times_power(bf16x2.decode_scales(codes, "e4m3"), bias - _E4M3_RANGE)
-        lacks_room = None
+    elif layout.may_branch:
+        words, lacks_bias = bf16x2.decode_biased_scales(codes, bias)
+    else:
+        words = bf16x2.decode_scales(codes, "e8m0")
     words = bf16x2.repeat_halves(words)
     by_rows = (lambda x: x.reshape(-1, 2).T) if layout.transposed else (lambda x: x.reshape(2, -1))
-    return regroup(lambda x: by_rows(x)[:, :count], words), lacks_room
+    return regroup(lambda x: by_rows(x)[:, :count], words), lacks_bias
 
 
 def decode(
     layout: Layout, values: Ref, scales: Ref | None, row: jax.Array, step: jax.Array
 ) -> Iterator[jax.Array]:
-    """Each panel of the warpgroup's slab, as words [2, 8] for `registers.as_matrix`.
+    """Each panel of the warpgroup's slab, as words [2, 8] for `fragments.as_matrix`.
 
     `values` is the square of `STEP` rows that has the slab. `scales` has all the block's rows, and
     for [N, K], a strip of several steps.
     """
-    factors, lacks_room = (
-        (None, None) if scales is None else _read_scales(layout, scales, row, step)
+    factors, lacks_bias = (
+        (None, True) if scales is None else _read_scales(layout, scales, row, step)
     )
     read, bias = _by_quarters if layout.by_quarters else _in_order, bf16x2.bias_of(layout.element)
     for panel, words in enumerate(read(layout, values, row & (STEP - 1))):
-        if factors is None or lacks_room is not None:
-            words = bf16x2.times_power(words, bias, where=lacks_room)
+        if lacks_bias is not False:
+            words = bf16x2.times_power(words, bias, None if lacks_bias is True else lacks_bias)
         yield words if factors is None else bf16x2.scaled(words, _share(layout, factors, panel))
 
 
 def load_tokens(x: Ref) -> jax.Array:
-    """A panel of the activations, as the words [tiles, 8] that `registers.mma` takes."""
+    """A panel of the activations, as the words [tiles, 8] that `fragments.mma` takes."""
     lane, tiles = registers.index() & 31, x.shape[0] // 8
     rows = stack([stack([(lane & 7) + 8 * tile] * 2) for tile in range(tiles)])
     columns = spread(stack([(lane >> 3) * 16 + first for first in (0, 64)]), rows, axis=1)
-    return regroup(lambda x: x.reshape(tiles, 8), registers.load_matrices(x, rows, columns))
+    return regroup(lambda x: x.reshape(tiles, 8), accesses.load_matrices(x, rows, columns))

@@ -1,0 +1,82 @@
+"""The tensor cores' operands and results, as the `registers` that each thread holds of them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from mxfp import _compat
+from mxfp._mosaic.intrinsics import from_scalars, scalars_of
+from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline, ptx
+
+
+def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
+    """`total + a @ b.T` within each warp, on words of two bf16, summed in float32.
+
+    Lane 4g + t holds a share of K, the same one in `a` and `b`, and:
+
+      a [2, words]: rows g and g + 8.
+      b [tiles, words]: row g of each tile of 8.
+      total [2, tiles, 2]: rows g and g + 8, at columns 2t and 2t + 1 of each tile.
+    """
+    if _compat.interpreting_kernels():
+        a, b = (halves(x).reshape(*x.shape[:2], 4, 8, 4, 2) for x in (a, b))
+        product = jnp.einsum("rkwgth,jkwnth->rjwgn", a, b, precision="highest")
+        return total + product.reshape(2, -1, THREADS, 2).mT
+    template = (
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+
+    def each(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarray:
+        for k in range(0, a.shape[1], 2):
+            for tile, row in enumerate(b):
+                inputs = [*a[:, k : k + 2].T.flat, *row[k : k + 2], *total[:, tile].flat]
+                sums = ptx(template, inputs, 4, jnp.float32)
+                total[:, tile] = np.fromiter(sums, object).reshape(2, 2)
+        return total.ravel()
+
+    return inline(each, [a, b, total], total.shape[:-1], jnp.float32)
+
+
+def as_matrix(words: jax.Array) -> jax.Array:
+    """Words [2, n], placed as `mma`'s `total` is, as the warpgroup's bf16 [64, 8n]."""
+    shape = (64, 8 * words.shape[1])
+    if _compat.interpreting_kernels():
+        values = lax.bitcast_convert_type(words, jnp.bfloat16).reshape(2, -1, 4, 8, 8)
+        return values.transpose(2, 0, 3, 1, 4).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=[LAYOUT],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
+    )
+    def emit(_: Any, words: Any) -> Any:
+        pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), mgpu.WGMMA_LAYOUT
+        registers = np.fromiter((llvm.bitcast(pair, x) for x in scalars_of(words)), object)
+        registers = registers.reshape(2, -1).T.reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return emit(words)
+
+
+def from_matrix(total: jax.Array) -> jax.Array:
+    """The warpgroup's accumulator [64, 8n], as `mma`'s `total`."""
+    shape = (2, total.shape[1] // 8, 2, THREADS)
+    if _compat.interpreting_kernels():
+        return total.reshape(4, 2, 8, -1, 4, 2).transpose(1, 3, 5, 0, 2, 4).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=[plgpu.Layout.WGMMA],
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, LAYOUT),
+    )
+    def emit(_: Any, total: Any) -> Any:
+        scalars = np.fromiter(scalars_of(total), object).reshape(-1, 2, 2).swapaxes(0, 1)
+        return from_scalars(list(scalars.flat), shape, LAYOUT.to_mgpu())
+
+    return emit(total)
