@@ -1,17 +1,18 @@
 import gc
 import importlib.metadata
+import importlib.util
 import os
+import pathlib
 
 # The kernel interpreter blocks one XLA thread for each warpgroup, so it needs more than two.
 os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Compiling takes most of the time. This halves it, on the one jax that has all these options.
-if importlib.metadata.version("jax").startswith("0.10."):
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
-        "--xla_cpu_parallel_codegen_split_count=1",
-    )
+# Compiling takes most of the time, and these flags halve it. A GPU's code stays optimized.
+if not importlib.util.find_spec("jax_plugins"):
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jax").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 import hypothesis
 import jax
@@ -53,6 +54,15 @@ def pytest_pyfunc_call():
 
 def pytest_sessionfinish():
     gc.freeze()  # Or pytest searches JAX's caches for garbage, until xdist interrupts it.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_mappings():
+    """Compiled programs hold memory mappings, and XLA crashes at Linux's limit of 65530."""
+    mappings = pathlib.Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

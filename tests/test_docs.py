@@ -33,7 +33,11 @@ def default_settings():
         yield
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [p if p.name == "README.md" else pytest.param(p, marks=pytest.mark.slow) for p in PAGES],
+    ids=lambda page: page.name,
+)
 def test_page(page):
     results = doctest.testfile(str(page), module_relative=False, globs=NAMES, encoding="utf-8")
     assert not results.failed

@@ -34,6 +34,7 @@ def run(monkeypatch, example, *arguments):
     example.main()
 
 
+@pytest.mark.slow
 def test_quickstart_on_a_named_file(monkeypatch, tmp_path, capsys, rng):
     path = tmp_path / "model.safetensors"
     save_file(
@@ -136,6 +137,7 @@ def test_train_lm_on_a_mesh_follows_one_device(monkeypatch, tmp_path, capsys):
     assert "must divide the batch of 4" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
 def test_llama_matches_transformers_only_with_the_right_pairing():

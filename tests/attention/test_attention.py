@@ -199,6 +199,7 @@ def test_64_bit_lengths_do_not_wrap_and_64_bit_ids_stay_apart():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

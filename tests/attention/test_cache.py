@@ -158,6 +158,7 @@ def append_and_attend(cache, q, k, v, lengths=None):
     return cache, cached_attention(q, cache)
 
 
+@pytest.mark.slow
 @jax.default_matmul_precision("highest")
 @pytest.mark.parametrize(("capacity", "window"), [(128, 89), (150, 20), (45, 6)])
 def test_a_ring_never_fills(capacity, window, rng):
@@ -205,6 +206,7 @@ def test_truncating_forgets_a_draft(window):
     oracle.assert_rows_close(out, windowed(X, X, X, window or 9)[:, 2:], 5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 3])
 def test_take_repeats_and_reorders_rows(window):
     cache = create("nvfp4", window=window).append(X, -X, np.array([4, 2]))
@@ -216,6 +218,7 @@ def test_take_repeats_and_reorders_rows(window):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "source"),
     [
@@ -271,6 +274,7 @@ def test_a_sharded_cache_stays_sharded(kind, window):
     jax.tree.map(functools.partial(assert_allclose, atol=1e-6), actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

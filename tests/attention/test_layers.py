@@ -39,6 +39,7 @@ def latent(**options):
     return LatentAttention(2, 64, **LATENT, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -60,6 +61,7 @@ def test_decoding_equals_the_whole_forward_pass(make):
         assert_allclose(decode(layer, X[tokens], None), whole[tokens], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_windowed_layer_keeps_a_ring_and_takes_a_prompt_of_any_length(rng):
     layer = grouped(rope=Rope(32), window=20, recipe=None, format="mxfp4", query_format=None)
     x, call = rng.normal(size=(1, 460, 64)).astype(np.float32), nnx.jit(type(layer).__call__)
@@ -83,6 +85,7 @@ def test_query_format(query_format):
 SWITCHING = [Dynamic(4, 8), LongRope([1] * 16, [9] * 16, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaling", SWITCHING)
 def test_a_row_is_rotated_for_its_own_length(scaling, rng):
     layer = grouped(rope=Rope(32, scaling=scaling), recipe=None, format=None)
@@ -91,6 +94,7 @@ def test_a_row_is_rotated_for_its_own_length(scaling, rng):
         assert_allclose(out[:length], layer(x[row, None, :length])[0], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaling", SWITCHING)
 def test_decoding_across_a_change_of_frequencies_needs_a_fixed_length(scaling, rng):
     rope, x = Rope(32, scaling=scaling), rng.normal(size=(1, 12, 64)).astype(np.float32)

@@ -60,6 +60,7 @@ def test_the_worked_example(route):
     assert ids.tolist() == [5, 8, 4, 6, 0, 2, 1, 7, 9, 3, -1, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [1, 65, 74, 128, 129, 5000])
 def test_selection_against_a_python_sort(route, capacity, rng):
     is_interpreted = "backend" in route and not hardware.ON_HOPPER
@@ -155,6 +156,7 @@ def minimax_layer(**options):
     return layer, weights["x"], weights["y"]
 
 
+@pytest.mark.slow
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
 def test_the_layer_against_transformers():
@@ -166,6 +168,7 @@ def test_the_layer_against_transformers():
     assert_allclose(np.concatenate(parts, axis=1), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @jax.numpy_rank_promotion("allow")
 def test_gradients_reach_all_but_the_index():
     layer, x, _ = minimax_layer(index_format="fp8")

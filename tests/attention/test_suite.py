@@ -67,7 +67,13 @@ class Route:
         return attend(*arguments, **options)
 
 
-@pytest.fixture(params=["reference", "tiled", pytest.param("hopper", marks=hardware.needs_kernels)])
+@pytest.fixture(
+    params=[
+        pytest.param("reference", marks=pytest.mark.slow),
+        "tiled",
+        pytest.param("hopper", marks=hardware.needs_kernels),
+    ]
+)
 def route(request):
     is_kernel = request.param == "hopper"
     kernels = hardware.kernels() if is_kernel else contextlib.nullcontext()

@@ -154,7 +154,7 @@ def cuts_a_rotation(case):
 
 
 @pytest.mark.parametrize(
-    "seed", [s if s < 6 else pytest.param(s, marks=pytest.mark.slow) for s in range(DRAWS)]
+    "seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(DRAWS)]
 )
 def test_results_flops_and_traffic(seed):
     check(draw(seed), seed)

@@ -92,6 +92,7 @@ def test_the_search_never_has_more_error_at_any_size(format, rng):
         assert "4" not in format or np.nansum(best) < np.nansum(plain)
 
 
+@pytest.mark.slow
 @four_bit
 def test_a_search_recipe_rounds_forward_as_its_name_packs(format, rng):
     name, x, g = f"{format}_search", XS[0, :40], rng.normal(size=(40, 8)).astype("f")
@@ -123,6 +124,7 @@ def test_the_hopper_gemm_takes_searched_operands():
             assert_allclose(actual, wanted, atol=1e-3 * abs(wanted).max())
 
 
+@pytest.mark.slow
 @four_bit
 def test_calibrate_is_gptq_with_weighted_scales(format, rng):
     x = (rng.normal(size=(300, 136)) * 0.97 ** np.arange(136) @ rng.normal(size=(136, 136))).astype(
@@ -147,6 +149,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("memory", [1.0, float("inf")])
 def test_each_matrix_is_fitted_to_its_own_input(name, memory):
@@ -183,6 +186,7 @@ def test_weights_share_a_hessian_only_if_they_share_the_input(monkeypatch):
     assert_array_equal(floats(fitted["d"]), floats(mxfp.quantize(W[1], "fp8", 0)))
 
 
+@pytest.mark.slow
 def test_an_nnx_model():
     with jax.numpy_rank_promotion("allow"):
         model = nnx.Linear(K, 8, rngs=nnx.Rngs(0))
@@ -242,6 +246,7 @@ def test_bad_input(batches, error, message):
         mxfp.calibrate(lambda p, xs: scanned(p["w"], xs), {"w": W}, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxint8"])
 def test_wider_formats_gain_too(format):
     plain, fitted = (

@@ -41,6 +41,7 @@ def row_of(comparison, recipe, backend):
     return row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 def test_figures_against_numpy(packed, layer):
     (x, w), c = layer, compare(layer, ["mxfp4"], ["auto", "reference"], packed=packed)
@@ -215,6 +216,7 @@ def test_a_missing_matplotlib_names_the_command(layers, monkeypatch):
         layers.plot()
 
 
+@pytest.mark.slow
 def test_gradients_and_a_whole_step(rng):
     x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((32, 64), (64, 96)))
     recipe = mxfp.Recipe(("mxfp8", "mxfp4"), grad_input="mxfp8", grad_weight="mxfp4")

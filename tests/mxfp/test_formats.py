@@ -18,7 +18,7 @@ ML_DTYPES = {
 
 def at_scale_one(values, element):
     """Quantizes `values` in one block, beside the element maximum that fixes its scale."""
-    x = np.append(values, oracle.ELEMENTS[element].max).astype(np.float32)
+    x = np.array([*values, oracle.ELEMENTS[element].max], np.float32)
     return mxfp.quantize(x, mxfp.Format(element, "row", "e8m0"), scale_rule="floor")
 
 

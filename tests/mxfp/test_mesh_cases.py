@@ -222,6 +222,7 @@ def test_the_older_partitioner(rng):
         jax.config.update("jax_use_shardy_partitioner", True)
 
 
+@pytest.mark.slow
 @kinds
 @pytest.mark.parametrize("kv_heads", [1, 4])
 def test_attention_and_its_gradients(kind, kv_heads, rng):

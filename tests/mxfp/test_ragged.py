@@ -74,6 +74,7 @@ def assert_each_group_is_a_dot(recipe, route, x, w, sizes, g):
     assert not any(map(np.any, zeros))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8", "fp8_tensor", "fp8_block"])
 @pytest.mark.parametrize("route", ["reference", "ragged_dot", "tiled", HOPPER])
 def test_each_group_is_a_quantized_dot_of_its_own(route, recipe, rng):
@@ -137,6 +138,7 @@ def test_traced_sizes_are_clipped_to_the_rows(route, rng):
     jax.tree.map(np.testing.assert_array_equal, *results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "recipe"),
     [
@@ -201,6 +203,7 @@ def test_stored_tokens(format, rng):
         oracle.assert_product(pullback(g)[0][i], decoded[rows].T, q(g[rows]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lhs_order", "rhs_order"), [((0, 1), (0, 2, 1)), ((1, 0), (1, 0, 2))])
 def test_axes_in_another_order(lhs_order, rhs_order, rng):
     x, w, sizes, g = operands(rng.normal)
@@ -258,6 +261,7 @@ def test_explain(device, backend, method):
     assert method in plan.method
 
 
+@pytest.mark.slow
 def test_compare(rng):
     x, w, sizes, _ = operands(rng.normal)
     x = np.nan_to_num(x)

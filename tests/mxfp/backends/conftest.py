@@ -49,7 +49,7 @@ class Route:
 
 @pytest.fixture(
     params=[
-        "reference",
+        pytest.param("reference", marks=pytest.mark.slow),
         "tiled",
         "scaled_matmul",
         pytest.param("hopper", marks=hardware.needs_kernels),

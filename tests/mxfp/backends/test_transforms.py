@@ -17,7 +17,7 @@ M, K, N = 8, 72, 24
 
 @pytest.fixture(
     params=[
-        "reference",
+        pytest.param("reference", marks=pytest.mark.slow),
         "tiled",
         pytest.param(
             "scaled_matmul", marks=pytest.mark.skipif(not HAS_SCALED_MATMUL, reason="old jax")

@@ -87,6 +87,7 @@ def test_nnx_new_variables_and_modes():
     assert model(X).all()
 
 
+@pytest.mark.slow
 def test_nnx_attention_fills_its_cache():
     plain = nnx.MultiHeadAttention(2, 64, decode=True, rngs=nnx.Rngs(0))
     quantized = quantize_model(plain)

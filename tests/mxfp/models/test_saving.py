@@ -77,7 +77,12 @@ def with_dropout(p, x):
 
 @pytest.mark.parametrize(
     ("layer", "arrays"),
-    [(models.swiglu, 2), (fused_gate_and_up, 2), (gelu_of_a_sum, 1), (with_dropout, 1)],
+    [
+        (models.swiglu, 2),
+        pytest.param(fused_gate_and_up, 2, marks=pytest.mark.slow),
+        pytest.param(gelu_of_a_sum, 1, marks=pytest.mark.slow),
+        (with_dropout, 1),
+    ],
 )
 def test_a_scanned_layer_recomputes_its_elementwise_values(layer, arrays, arguments, monkeypatch):
     wrapped = mxfp.quantize_fn(stack(layer))
