@@ -40,6 +40,11 @@ def from_magnitude_bits(bits: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
 
 
+def max_magnitude(x: jax.Array, axis: int) -> jax.Array:
+    """The largest magnitudes along `axis`, in float32."""
+    return from_magnitude_bits(magnitude_bits(x).max(axis=axis), x.dtype)
+
+
 def keep_cast(x: jax.Array, mantissa_bits: int) -> jax.Array:
     """`x`, which was widened from so few bits. On a GPU, XLA may skip the cast that cut them."""
     info = jnp.finfo(x.dtype)

@@ -32,10 +32,6 @@ _RUN = 16  # The tokens that a thread has, which is what one store of the values
 _REACH = 3
 
 
-def largest(x: jax.Array, axis: int) -> jax.Array:
-    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
-
-
 def encode(x: jax.Array, scales: jax.Array) -> jax.Array:
     """In e4m3, for power-of-two `scales`."""
     normalized = rounding.normalize(x.astype(jnp.float32), scales, MXFP8.format)
@@ -58,7 +54,8 @@ def as_rounded(q: jax.Array, k: jax.Array, v: jax.Array, format: Format) -> list
     to_e4m3 = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=3)
     if format.scale == "e8m0":
         return list(map(to_e4m3, (q, k, v)))
-    factors = repeat_to(_value_factor(largest(v[:, ::KEYS], 3)), KEYS, 1, v.shape[1])[..., None]
+    firsts = rounding.max_magnitude(v[:, ::KEYS], 3)
+    factors = repeat_to(_value_factor(firsts), KEYS, 1, v.shape[1])[..., None]
     return [to_e4m3(q), to_e4m3(k), to_e4m3(v * factors) / factors]
 
 
@@ -78,7 +75,7 @@ def _round_tile(
         return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (1, 2)), by_token)
 
     x = rearrange(load_patch(source, (1, 0), corner, (), shape, by_channel), by_channel, by_token)
-    amax = largest(x, ROWS)
+    amax = rounding.max_magnitude(x, ROWS)
     run, token = (
         plgpu.broadcasted_iota(jnp.int32, amax.shape, axis, layout=by_token.reduce(ROWS))
         for axis in (0, 1)

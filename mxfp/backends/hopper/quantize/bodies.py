@@ -12,7 +12,7 @@ from mxfp._mosaic.intrinsics import round_to_carriers
 from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, Element, Format, Quantizer, element_of
 from mxfp.backends import folding
-from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source, amax
+from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN
 
 
@@ -43,7 +43,7 @@ def _store_blocks(
 ) -> None:
     format, largest = quantizer.format, chunk.block_amax(x)
     if isinstance(format.block, tuple):
-        largest = chunk.spread(amax(largest, ROWS), rank=2, first=BLOCKS)
+        largest = chunk.spread(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
     stored = rounding.choose_scale(largest, quantizer, tensor_scale)
     carriers = _encode(x, chunk.spread(rounding.multiplier(stored, tensor_scale)), format)
     for buffer in values:
@@ -79,7 +79,7 @@ def quantize_both_ways(
     if cross_scales is None:
         return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
     _store_blocks(quantizer, chunk, x, [values], scales)
-    scale = rounding.choose_scale(amax(x, ROWS), quantizer)
+    scale = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
     chunk.store(cross_values, _encode(x, chunk.spread(scale, first=BLOCKS), quantizer.format))
     chunk.store(cross_scales, scale)
 

@@ -79,11 +79,6 @@ class Fused:
 Source: TypeAlias = Buffer | Fused
 
 
-def amax(x: jax.Array, axis: int) -> jax.Array:
-    """The largest magnitudes along `axis`, in float32."""
-    return rounding.from_magnitude_bits(rounding.magnitude_bits(x).max(axis=axis), x.dtype)
-
-
 @dataclasses.dataclass(frozen=True)
 class Chunk:
     """One chunk's place in the operand. In registers, its vectors run along K."""
@@ -169,9 +164,9 @@ class Chunk:
     def block_amax(self, x: jax.Array) -> jax.Array:
         """Each block's largest magnitude, in float32."""
         if x.dtype.itemsize == 4:
-            return amax(x, WITHIN)
+            return rounding.max_magnitude(x, WITHIN)
         whole, short = (self.geometry.layout(width=x.shape[WITHIN] // n) for n in (1, 8))
-        largest = amax(largest_pairs(x, whole, short), WITHIN)
+        largest = rounding.max_magnitude(largest_pairs(x, whole, short), WITHIN)
         return plgpu.layout_cast(largest, whole.reduce(WITHIN))
 
     def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
