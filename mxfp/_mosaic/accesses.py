@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import llvm
 from mxfp import _compat
 from mxfp._mosaic.addresses import base_address, byte_addresses
 from mxfp._mosaic.indices import check_count
+from mxfp._mosaic.intrinsics import ptx
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import (
     LAYOUT,
@@ -21,7 +22,6 @@ from mxfp._mosaic.registers import (
     full,
     index,
     inline,
-    ptx,
     regroup,
     spread,
     stack,

@@ -12,8 +12,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
-from mxfp._mosaic.intrinsics import from_scalars, scalars_of
-from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline, ptx
+from mxfp._mosaic.intrinsics import from_scalars, ptx, scalars_of
+from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline
 
 
 def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:

@@ -30,6 +30,23 @@ SCHEDULING_FENCE = (
 )
 
 
+def ptx(template: str, inputs: Sequence[Any], results: int = 1, dtype: Any = jnp.uint32) -> Any:
+    """One statement, whose placeholders count the results and then the inputs."""
+    kinds, result = {"f32": "f", "i32": "r", "i64": "l"}, mgpu.utils.dtype_to_ir_type(dtype)
+    constraints = [f"={kinds[str(result)]}"] * results + [kinds[str(x.type)] for x in inputs]
+    whole = llvm.StructType.get_literal([result] * results) if results > 1 else result
+    value = llvm.inline_asm(
+        whole if results else ir.Type.parse("!llvm.void"),
+        list(inputs),
+        template,
+        ",".join(constraints),
+        has_side_effects=not results or ".sync" in template or template.startswith("ld."),
+    )
+    return (
+        [llvm.extractvalue(result, value, [i]) for i in range(results)] if results > 1 else [value]
+    )
+
+
 def scalars_of(array: Any) -> list[Any]:
     """A thread's values of a Mosaic array, in register order."""
     lanes = range(array.layout.vector_length)
@@ -107,7 +124,7 @@ def largest_pairs(x: jax.Array, old: Layout, new: Layout) -> jax.Array:
     kind = "bf16x2" if x.dtype == jnp.bfloat16 else "f16x2"
 
     def larger(a: Any, b: Any) -> Any:
-        return llvm.inline_asm(a.type, [a, b], f"max.NaN.xorsign.abs.{kind} $0, $1, $2;", "=r,r,r")
+        return ptx(f"max.NaN.xorsign.abs.{kind} $0, $1, $2;", [a, b])[0]
 
     @plgpu.inline_mgpu(arg_types=[old], return_type=plgpu.ShapeDtypeStruct(shape, x.dtype, new))
     def emit(_: Any, x: Any) -> Any:

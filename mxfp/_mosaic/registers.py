@@ -15,11 +15,9 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
-from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
+from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, ptx, scalars_of
 from mxfp._mosaic.wgmma import SWIZZLE
 
 THREADS = 128
@@ -67,23 +65,6 @@ def inline(
         return result and from_scalars(list(scalars), result.shape, LAYOUT.to_mgpu(), signed)
 
     return emit(*arguments)
-
-
-def ptx(template: str, inputs: Sequence[Any], results: int = 1, dtype: Any = jnp.uint32) -> Any:
-    """One statement, whose placeholders count the results and then the inputs."""
-    kinds, result = {"f32": "f", "i32": "r", "i64": "l"}, mgpu.utils.dtype_to_ir_type(dtype)
-    constraints = [f"={kinds[str(result)]}"] * results + [kinds[str(x.type)] for x in inputs]
-    whole = llvm.StructType.get_literal([result] * results) if results > 1 else result
-    value = llvm.inline_asm(
-        whole if results else ir.Type.parse("!llvm.void"),
-        list(inputs),
-        template,
-        ",".join(constraints),
-        has_side_effects=not results or ".sync" in template or template.startswith("ld."),
-    )
-    return (
-        [llvm.extractvalue(result, value, [i]) for i in range(results)] if results > 1 else [value]
-    )
 
 
 def instruction(
