@@ -59,7 +59,8 @@ def _values(x: jax.Array | QTensor, fold: bool = False) -> jax.Array:
     if not (fold and folding.can_fold(x.format)):
         return x.dequantize(jnp.float32)
     # On a GPU, XLA drops a cast to fp8 that is widened again, and with it the rounding.
-    return lax.optimization_barrier(folding.fold(unpacked(x))).dequantize(jnp.float32)
+    folded = lax.optimization_barrier(folding.fold(unpacked(x)))
+    return folding.block_scaled(folded).dequantize(jnp.float32)
 
 
 def is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:

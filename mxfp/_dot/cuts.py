@@ -19,6 +19,7 @@ from mxfp._numerics import encoding, rounding, search
 from mxfp._numerics.formats import Format, block_length
 from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
 from mxfp._sharding.labels import Blocks, Shard
+from mxfp.backends import folding
 from mxfp.backends.problem import Operand
 
 ROWS, K = 1, 2
@@ -144,6 +145,18 @@ def in_pieces(q: QTensor, cuts: Mapping[int, Cut]) -> QTensor:
         scales = repeat_to(scales, extents[ROWS], ROWS, q.shape[ROWS])
     format = dataclasses.replace(q.format, block=extents[K])
     return dataclasses.replace(q, scales=scales, format=format, cross_axis=None)
+
+
+def fold(q: QTensor, cuts: Mapping[int, Cut], operand: Operand) -> QTensor:
+    """`folding.fold` of such a tensor. The shards agree on which blocks to keep."""
+    pieces = in_pieces(q, cuts)
+    row = folding.row_codes(pieces, operand.shared_over.row, operand.owners)
+    blocks = own = folding.kept_blocks(pieces, row)
+    if cut := cuts.get(K):
+        blocks = cut.largest(own.astype(jnp.int32), K) > 0
+        own = cut.for_each_piece(blocks, K)
+    _, shifts = folding.share(folding.shifts(q, row), blocks)
+    return dataclasses.replace(folding.fold_around(pieces, row, own), scales=shifts)
 
 
 def in_whole_blocks(operand: Operand, cut: Cut, length: int | None) -> Operand:

@@ -137,7 +137,7 @@ def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
         shared = () if use.division and use.division.along == "rows" else axes.free
         leaves["tensor_scale"] = plain(_F32, dict.fromkeys(shared + axes.contracted, 1))
     if use.preparation and folding.can_fold(format):
-        leaves["folded_scales"] = scales(folding.folded_format(format))
+        leaves["folded_scales"] = scales(folding.row_format(format))
     return dataclasses.replace(bare, **leaves, format=format, scales=scales(format))
 
 
@@ -250,15 +250,12 @@ class _Job:
             return self._unflatten(values=self.operand.data)
         q = cuts.encode(self.operand, self._cuts) if self._cuts else self.operand.quantized()
         if self.type.folded_scales and self._wanted_by:
-            pieces = cuts.in_pieces(q, self._cuts)
-            shared = self.operand.shared_over.row, self.operand.owners
-            return self.from_prepared(folding.fold(pieces, *shared))
+            return self.from_prepared(cuts.fold(q, self._cuts, self.operand))
         values = packed(q).values if self.type.is_packed else q.values
         return self._unflatten(values=values, scales=q.scales, tensor_scale=q.tensor_scale)
 
     def from_prepared(self, q: QTensor) -> Residual:
-        name = "folded_scales" if self.type.folded_scales else "scales"
-        return self._unflatten(values=q.values, **{name: q.scales})
+        return self._unflatten(values=q.values, scales=q.scales, folded_scales=q.tensor_scale)
 
     def _unflatten(self, **flat: Any) -> Residual:
         """From [batch, rows, K] leaves. One that is not given is never read."""

@@ -38,9 +38,8 @@ class Residual:
     Attributes:
       values: floats, or else the elements.
       is_packed: elements narrower than a byte are packed along the last axis of K.
-      folded_scales: one for each row. Where `preparation` runs, `values` is the fold of an MX
-        tensor and has these scales. On other platforms it is the tensor itself, with `scales`.
-        XLA drops whichever is not read.
+      folded_scales: one for each row. Where `preparation` runs, `values` and `scales` are the fold
+        of an MX tensor, under these. On other platforms they are the tensor itself.
       shape: that of the elements.
       in_tiles: the groups of a ragged dot divide K, which has become a batch of tiles.
       stored: as in `Operand`.
@@ -115,7 +114,7 @@ class Residual:
         q, transposed = self._flat_tensor(self.format, shard, names), self.axes.transposed
         if self.read_as is None:
             return Operand(q, None, transposed, stored=self.stored)
-        dtype = exact_dtype(q.format)
+        q, dtype = folding.block_scaled(q) if folding.is_folded(q) else q, exact_dtype(q.format)
         floats = q.mT.dequantize(dtype).mT if transposed else q.dequantize(dtype)
         floats = self.axes.unflatten(floats, list(map(shard.size, names)))
         return Operand(self.read_as.flatten(floats), None, self.read_as.transposed)
@@ -141,7 +140,7 @@ class Residual:
         values, is_packed = self._elements(element, shard, names)
         scales, tensor_scale = self.scales.view(SCALE_DTYPES[format.scale]), self.tensor_scale
         if self.folded_scales is not None and self.preparation and self.preparation.on(shard):
-            format, scales = folding.folded_format(format), self.folded_scales
+            format, tensor_scale = folding.folded_format(format), self.folded_scales
         if tensor_scale is not None and axes.sizes(tensor_scale.shape) == (len(values), 1, 1):
             tensor_scale = axes.flatten(tensor_scale)
         elif tensor_scale is not None:

@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
 from mxfp._mosaic.intrinsics import from_scalars, ptx, scalars_of
-from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline
+from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline, place, stack
 
 
 def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
@@ -80,3 +80,24 @@ def from_matrix(total: jax.Array) -> jax.Array:
         return from_scalars(list(scalars.flat), shape, LAYOUT.to_mgpu())
 
     return emit(total)
+
+
+def own_rows() -> jax.Array:
+    """The two rows of the warpgroup's accumulator that the thread has parts of."""
+    warp, g, _ = place()
+    return stack([16 * warp + g, 16 * warp + g + 8])
+
+
+def as_column(x: jax.Array) -> jax.Array:
+    """A float32 for each of `own_rows`, as the warpgroup's vector [64]."""
+    if _compat.interpreting_kernels():
+        return x.reshape(2, 4, 8, 4)[..., 0].swapaxes(0, 1).ravel()
+    layout = plgpu.Layout.WGMMA.reduce(1)
+
+    @plgpu.inline_mgpu(
+        arg_types=[LAYOUT], return_type=plgpu.ShapeDtypeStruct((64,), jnp.float32, layout)
+    )
+    def emit(_: Any, x: Any) -> Any:
+        return from_scalars(scalars_of(x), (64,), layout.to_mgpu())
+
+    return emit(x)

@@ -172,6 +172,21 @@ def across_warp(operation: str, x: jax.Array) -> jax.Array:
     return instruction(f"redux.sync.{operation}.s32 $0, $1, -1;", meaning, x, dtype=jnp.int32)
 
 
+def any_in_warp(x: jax.Array) -> jax.Array:
+    """A scalar to branch on: 1 if a lane's word is not 0, or else 0. All warps must agree."""
+    if _compat.interpreting_kernels():
+        return (x != 0).any().astype(jnp.int32)
+    vote = "setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;"
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=[LAYOUT], return_type=result)
+    def emit(_: Any, x: Any) -> Any:
+        (flag,) = ptx(f"{{.reg .pred p; {vote}}}", scalars_of(x))
+        return mgpu.FragmentedArray.splat(flag, (), is_signed=True)
+
+    return emit(x)
+
+
 def pin() -> None:
     """Keeps the loads so far ahead of what follows. ptxas would sink them to their first use."""
     if not _compat.interpreting_kernels():

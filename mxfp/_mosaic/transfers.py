@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic.addresses import bounded_pointers, register_coordinates, register_pointers
-from mxfp._mosaic.intrinsics import Layout
+from mxfp._mosaic.intrinsics import Layout, scalars_of
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.wgmma import SWIZZLE
 
@@ -98,6 +98,22 @@ def store_window(ref: Ref, axes: tuple[int, ...], layout: Layout, x: jax.Array) 
         _store_registers(memref, axes, x, swizzled=False)
 
     emit(ref, plgpu.layout_cast(x, layout))
+
+
+def scatter(ref: Ref, offsets: jax.Array, layout: Layout, x: jax.Array) -> None:
+    """Puts integers at these uint32 `offsets` into contiguous memory."""
+    if _compat.interpreting_kernels():
+        ref[...] = ref[...].ravel().at[offsets].set(x).reshape(ref.shape)
+        return
+
+    @plgpu.inline_mgpu(arg_types=[_compat.inline_ref_type((), write=True), layout, layout])
+    def emit(_: Any, memref: Any, offsets: Any, x: Any) -> None:
+        base, wide = mgpu.utils.memref_ptr(memref), ir.IntegerType.get_signless(64)
+        for offset, value in zip(scalars_of(offsets), scalars_of(x), strict=True):
+            at = mgpu.utils.getelementptr(base, [arith.extui(wide, offset)], value.type)
+            llvm.store(value, at)
+
+    emit(ref, offsets, plgpu.layout_cast(x, layout))
 
 
 def _patch_pointers(

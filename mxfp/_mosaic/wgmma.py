@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
@@ -140,7 +141,9 @@ def _is_ref(x: Any) -> bool:
     return not isinstance(x, jax.Array) or isinstance(x, jax.Ref)
 
 
-def _interpret_product(a: Ref | jax.Array, b: Ref, by_rows: bool, depth: int) -> jax.Array:
+def _interpret_product(
+    a: Ref | jax.Array, b: Ref, by_rows: bool, depth: int, first: jax.Array | None
+) -> jax.Array:
     def whole(ref: Ref) -> jax.Array:
         x = ref[...].astype(jnp.float32)
         return x if x.ndim == 2 else jnp.concatenate(list(x), axis=1)
@@ -149,7 +152,11 @@ def _interpret_product(a: Ref | jax.Array, b: Ref, by_rows: bool, depth: int) ->
         a = a.reshape(len(a), -1, 2, 4, 2).swapaxes(2, 3).reshape(a.shape)
     left = whole(a) if _is_ref(a) else a.astype(jnp.float32)
     right = whole(b) if by_rows else whole(b).T
-    return jnp.dot(left[:, :depth], right[:depth], precision="highest")
+    left, right = (
+        lax.dynamic_slice_in_dim(x, 0 if first is None else first, depth, axis)
+        for x, axis in ((left, 1), (right, 0))
+    )
+    return jnp.dot(left, right, precision="highest")
 
 
 def register_order(columns: int) -> list[int]:
@@ -163,6 +170,7 @@ def tensor_core_product(
     start: jax.Array | None = None,
     *,
     depth: int | None = None,
+    first: jax.Array | None = None,
     by_rows: bool = False,
     relay: Relay | None = None,
     after_adds: bool = False,
@@ -175,7 +183,8 @@ def tensor_core_product(
 
     Args:
       a: fp8 or bf16. For fp8 in registers, `b` must be in `register_order`.
-      depth: how many columns to read, if the rest are zero.
+      depth: how many columns to read, if not all.
+      first: the column to start from, for fp8 in one panel of shared memory.
       by_rows: computes `a @ b` instead, which the tensor cores can do only in bf16.
       after_adds: keeps earlier arithmetic ahead of this. ptxas would hoist the product above
         the additions that free its registers, and then spill.
@@ -185,16 +194,17 @@ def tensor_core_product(
     rows, columns = b.shape[-2], math.prod(b.shape) // b.shape[-2]
     depth, width = (rows, columns) if by_rows else (depth or columns, rows)
     if _compat.interpreting_kernels():
-        product = _interpret_product(a, b, by_rows, depth)
+        product = _interpret_product(a, b, by_rows, depth, first)
         return product if start is None else start + product
     shape, in_registers, step = (a.shape[-2], width), not _is_ref(a), 32 // a.dtype.itemsize
     types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{types}"
     # The signs of a and b, and for bf16 whether each that lies in memory is transposed.
     flags = [1, 1, *[0] * (not in_registers), int(by_rows)][: None if step == 16 else 2]
-    starts, own, next = ([] if x is None else [x] for x in (start, *(relay or (None, None))))
+    optional = start, first, *(relay or (None, None))
+    starts, firsts, own, next = ([] if x is None else [x] for x in optional)
     tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
-    scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (own, next)]
+    scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (firsts, own, next)]
 
     @plgpu.inline_mgpu(
         arg_types=[
@@ -205,18 +215,20 @@ def tensor_core_product(
         ],
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
     )
-    def emit(_: Any, a: Any, b: Any, starts: list[Any], own: list[Any], next: list[Any]) -> Any:
+    def emit(_: Any, a: Any, b: Any, starts: list[Any], *scalars: list[Any]) -> Any:
         i32, count = ir.IntegerType.get_signless(32), shape[1] // 2
+        firsts, own, next = ([x.registers.item() for x in each] for each in scalars)
 
         def address(ref: Any) -> list[Any]:
-            return [llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))]
+            base = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(ref))
+            return [arith.addi(base, *firsts) if firsts else base]
 
         inputs = {
             "start": [value for start in starts for value in scalars_of(start)],
             "a": _as_operand_registers(a) if in_registers else address(a),
             "b": address(b),
-            "own": [barrier.registers.item() for barrier in own],
-            "next": [barrier.registers.item() for barrier in next],
+            "own": own,
+            "next": next,
         }
         numbers = itertools.count()
         names = {
@@ -229,7 +241,7 @@ def tensor_core_product(
         ptx = _wgmma_ptx(names, instruction, walks, ", ".join(map(str, flags)), after_adds, pending)
         return _accumulator_from(ptx, shape, values, tied=len(names["start"]))
 
-    return emit(a, b, starts, own, next)
+    return emit(a, b, starts, firsts, own, next)
 
 
 def await_product(total: jax.Array) -> jax.Array:

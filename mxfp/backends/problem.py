@@ -175,8 +175,8 @@ class Encoding:
 class Backend(protocol.Backend):
     """A back end of the dot.
 
-    Its `prepare` takes one `Operand`, or two views of one array, and gives fp8 QTensors with
-    float32 scales and K contiguous. It folds an MX format.
+    Its `prepare` takes one `Operand`, or two views of one array, and gives fp8 QTensors with K
+    contiguous. They have float32 scales, or for an MX format they are folded.
 
     Attributes:
       fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.

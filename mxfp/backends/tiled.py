@@ -66,10 +66,9 @@ def method(problem: Problem, target: Target) -> Method:
     gain: Any = "arithmetic" if target.fp8 else None
     if not any(map(_folds, problem.formats)):
         return Method(dots, run, gain=gain)
-    if _must_be_exact(problem, target):
-        check = "if a run-time check finds the fold exact; else dequantize"
-        return Method(f"fold, then {dots}, {check}", run, gain=gain)
-    return Method(f"fold, then {dots}", run, folds=True, gain=gain)
+    is_exact = _must_be_exact(problem, target)
+    check = f"if a run-time check finds the fold {'exact' if is_exact else 'harmless'}"
+    return Method(f"fold, then {dots}, {check}; else dequantize", run, not is_exact, gain=gain)
 
 
 def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
@@ -109,7 +108,7 @@ def run(problem: Problem, target: Target) -> jax.Array:
     operands = problem.lhs.quantized(), problem.rhs.quantized()
 
     def fold_and_multiply() -> jax.Array:
-        lhs, rhs = (folding.fold(q) if _folds(q.format) else q for q in operands)
+        lhs, rhs = (folding.fold_whole(q) if _folds(q.format) else q for q in operands)
         return _multiply(lhs, rhs, problem, target)
 
     def dequantize_and_multiply() -> jax.Array:
@@ -117,10 +116,11 @@ def run(problem: Problem, target: Target) -> jax.Array:
         return reference.run(dataclasses.replace(problem, lhs=lhs, rhs=rhs), target)
 
     to_fold = [q for q in operands if _folds(q.format)]
-    if not to_fold or not _must_be_exact(problem, target):
+    if not to_fold:
         return fold_and_multiply()
-    exact = jnp.all(jnp.stack([folding.folds_exactly(q) for q in to_fold]))
-    return lax.cond(exact, fold_and_multiply, dequantize_and_multiply)
+    check = folding.folds_exactly if _must_be_exact(problem, target) else folding.folds_harmlessly
+    may_fold = jnp.all(jnp.stack(list(map(check, to_fold))))
+    return lax.cond(may_fold, fold_and_multiply, dequantize_and_multiply)
 
 
 BACKEND = Backend("tiled", method, declines, slower, takes_any_block=lambda *_: True)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 import mxfp
 from mxfp import _compat
-from tests import hardware
+from tests import hardware, oracle
 from tests.hardware import H100, lowered, needs_kernels
 
 X = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
@@ -240,23 +240,24 @@ def test_tiled_needs_memory_linear_in_operands_and_result(recipe):
 
 def test_the_error_of_folding_is_within_its_bound(rng):
     x, w = (
-        rng.normal(size=(16, 256)) * 2.0 ** rng.integers(-20, 20, (16, 8)).repeat(32, 1)
-        for _ in "xw"
+        rng.normal(size=(16, 256)) * 2.0 ** rng.integers(-5, 5, (16, 8)).repeat(32, 1) for _ in "xw"
     )
     options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": "TPU7x"}
     folded, exact = (mxfp.quantized_dot(x, w, backend=b, **options) for b in ("tiled", "reference"))
-    bound = 256 * 2**-16 * np.outer(np.abs(x).max(1), np.abs(w).max(1))
+    largest_x, largest_w = (np.abs(y).reshape(16, 8, 32).max(2) for y in (x, w))
+    bound = 32 * 2**-5 * largest_x @ largest_w.T
     rounding = (3e-3 if hardware.ON_GPU else 1e-6) * (np.abs(x) @ np.abs(w).T)
     assert (folded != exact).any()
     np.testing.assert_array_less(np.abs(folded - exact), bound + rounding)
+    assert oracle.relative_error(folded, exact) < 1e-3
 
 
-@pytest.mark.parametrize(("span", "is_exact"), [(14, True), (15, False)])
-def test_mxfp4_folds_exactly_while_its_scales_span_fourteen_binades(span, is_exact):
+@pytest.mark.parametrize("span", [9, 11, 14, 15, 100])
+def test_mxfp4_loses_nothing_to_a_fold(span):
     block = np.resize(np.float32([0.5, 1, 1.5, 2, 3, 4, 6]), 32)
-    x, picks = np.hstack([block * 2**span, block])[None], np.eye(64, dtype=np.float32)
+    x, picks = np.hstack([block * 2.0**span, block])[None], np.eye(64, dtype=np.float32)
     folded = mxfp.quantized_dot(x, picks, recipe="mxfp4", backend="tiled", device="TPU7x")
-    assert np.array_equal(folded, x) == is_exact
+    np.testing.assert_array_equal(folded, x)
 
 
 @hardware.needs_kernels

@@ -1,5 +1,6 @@
 """Particular shardings on 8 CPU devices. `test_any_mesh` draws the rest."""
 
+import dataclasses
 import functools
 import re
 
@@ -15,6 +16,7 @@ from examples.benchmarks import programs
 from mxfp._routing.devices import resolve_target
 from mxfp.attention import dot_product_attention
 from mxfp.backends import folding, reference
+from mxfp.backends.problem import Operand
 from tests import hardware, oracle
 from tests.mxfp.backends.conftest import HAS_SCALED_MATMUL
 
@@ -87,15 +89,20 @@ def test_what_the_kernels_are_given_on_a_mesh(recipe, kind, specs, monkeypatch, 
         return [folding.fold(q, axes) if folding.can_fold(q.format) else q for q, axes in pairs]
 
     def gemm(problem, target, folds):
-        assert {format.block for format in problem.formats} <= {"row", 128, (128, 128)}
+        assert {format.block for format in problem.formats} <= {"row", 32, 128, (128, 128)}
+        if folds:
+            lhs, rhs = (Operand(folding.block_scaled(x.data)) for x in (problem.lhs, problem.rhs))
+            problem = dataclasses.replace(problem, lhs=lhs, rhs=rhs)
         return reference.run(problem, target)
 
     monkeypatch.setattr("mxfp.backends.hopper.run.prepare", prepare)
     monkeypatch.setattr("mxfp.backends.hopper.run.fp8_gemm", gemm)
     options = {"recipe": recipe, "backend": "hopper", "device": "H100, with stand-ins"}
-    operands = uneven(rng, 2, 128, 192), uneven(rng, 192, 144)
+    x, w = uneven(rng, 2, 128, 192), uneven(rng, 192, 144)
+    x[:, ::3, 170] *= 1e7  # The other blocks of these rows are kept, and shards cut some of them.
+    w[170] = 0
     mesh = mesh_of(kind, x=2, y=4)
-    assert_as_on_one_device(functools.partial(mxfp.quantized_dot, **options), mesh, operands, specs)
+    assert_as_on_one_device(functools.partial(mxfp.quantized_dot, **options), mesh, (x, w), specs)
 
 
 @pytest.mark.parametrize(

@@ -103,14 +103,14 @@ def test_any_split_of_the_rows(route, rng):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_every_tiling_writes_only_its_groups_rows(tiling, dtype, rng):
-    from mxfp.backends.hopper.gemm import Config, gemm
+    from mxfp.backends.hopper.gemm import Config, Side, gemm
     from mxfp.backends.hopper.walks import GroupedRows
 
     m, k, n, sizes = LARGE if hardware.ON_HOPPER else (140, 16, 16, [3, 0, 130])
     a, b = (rng.uniform(size=s).astype(jnp.float8_e4m3fn) for s in ((1, m, k), (len(sizes), n, k)))
-    scales = [np.ones((len(x), 1, x.shape[1]), np.float32) for x in (a, b)]
+    sides = [Side(x, np.ones((len(x), 1, x.shape[1]), np.float32)) for x in (a, b)]
     config = Config(tiling, tiling.blocks, GroupedRows(len(sizes)), block_scaled=False)
-    product = gemm(a, scales[0], b, scales[1], np.dtype(dtype), config, jnp.array(sizes))[0]
+    product = gemm(*sides, np.dtype(dtype), config, jnp.array(sizes))[0]
     for expert, rows in zip(oracle.f64(b), slices(sizes), strict=True):
         oracle.assert_product(product[rows], oracle.f64(a[0, rows]), expert.T, 8e-3)
     assert not product[sum(sizes) :].any()

@@ -52,9 +52,9 @@ def _row_scaled(tokens: Tokens, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     q = tokens.tensor()
     shape = q.shape
     if not isinstance(q, QTensor):
-        (q,) = passes.quantize_to_rows(Operand(q.reshape(1, -1, shape[3]), MXFP8))
+        (q,) = passes.quantize_to_rows(Operand(q.reshape(1, -1, shape[3]), MXFP8), may_keep=False)
     elif q.format.scale == "e8m0":
-        q = passes.fold(q.reshape(1, -1, shape[3]), transposed=False)
+        q = passes.fold(q.reshape(1, -1, shape[3]), transposed=False, may_keep=False)
     parts = q.values.reshape(shape), rounding.multiplier(q.scales).reshape(shape[:3])
     values, scales = (x if tokens.head_major else x.swapaxes(1, 2) for x in parts)
     return values, scales

@@ -2,7 +2,8 @@
 
 A persistent block has one warpgroup that copies and up to three that multiply. Tensor cores
 truncate their running sum to about 14 bits, so each step of K starts a fresh sum and adds
-it into float32 registers. While one warpgroup adds, another has the tensor cores.
+it into float32 registers. While one warpgroup adds, another has the tensor cores. A step
+in which a folded operand has `kept_blocks` takes a slower path.
 
 TMA reads zeros past an edge and drops writes there, so any size works. `walks` says which tiles
 there are, which is all that sets a ragged dot apart.
@@ -10,7 +11,7 @@ there are, which is all that sets a ragged dot apart.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +27,10 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
-from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP
+from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP, STEP_BLOCKS
 from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp.backends.hopper import kept_blocks
 from mxfp.backends.hopper.tiling import Tiling
 from mxfp.backends.hopper.walks import Dense, Shape, Tile, Walk
 
@@ -57,13 +59,24 @@ class Config:
     fast_accumulate: bool = False
 
 
-class _Side(NamedTuple):
-    """One operand in global memory, and its stages in shared memory."""
+class Side(NamedTuple):
+    """An operand. The kernel gets its scales flattened, and stages a tile's share of each array.
 
-    values: Ref  # [batch, rows, K]
-    scales: Ref  # [batch, steps or 1, rows], flattened.
-    staged: Ref  # [stages, rows of a tile, STEP]
-    staged_scales: Ref  # [stages, rows of a tile]
+    Attributes:
+      values: fp8 [B, rows, K].
+      scales: float32, [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
+      shifts: for a fold, int8 [B, steps of K, rows * the blocks of a step].
+    """
+
+    values: Any
+    scales: Any
+    shifts: Any = None
+
+
+def _shift_copies(stages: Sequence[Side]) -> int:
+    return sum(
+        side.shifts.shape[1] // kept_blocks.COPY for side in stages if side.shifts is not None
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +86,12 @@ class _Block:
     config: Config
     shape: Shape
     scale_steps: int
-    lhs: _Side
-    rhs: _Side
-    ring: Ring
     scheduler: Scheduler | GroupScheduler
+    memory: Sequence[Side]
+    lhs: Side  # Its stages in shared memory.
+    rhs: Side
+    tables: Ref | None
+    ring: Ring
 
     @property
     def block_scaled(self) -> bool:
@@ -85,6 +100,11 @@ class _Block:
     @property
     def sums_in_tensor_cores(self) -> bool:
         return self.config.fast_accumulate and not self.block_scaled
+
+    @property
+    def unit(self) -> float:
+        """What a product is multiplied by as it is added, apart from any scales."""
+        return 1 if self.block_scaled or self.sums_in_tensor_cores else _LIFT**-2
 
     def for_each_tile(self, body: Callable[[Tile, jax.Array], None]) -> None:
         """Calls `body(tile, turn)`, with the tile's first column and first turn of the ring."""
@@ -100,30 +120,34 @@ class _Block:
 
 def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
     ring, tiling = block.ring, block.config.tiling
-    sides = (
-        (block.lhs, pl.ds(tile.row, tiling.rows), "cluster" if tiling.blocks > 1 else None),
-        (block.rhs, pl.ds(tile.column, COLUMNS), None),
-    )
+    windows = pl.ds(tile.row, tiling.rows), pl.ds(tile.column, COLUMNS)
+    sides = list(zip(block.memory, (block.lhs, block.rhs), windows, strict=True))
+    sharers = "cluster" if tiling.blocks > 1 else None, None
 
     def copy_scales(index: jax.Array | int, slot: jax.Array) -> None:
         *batches, step = tile.reads(index)
-        for (side, rows, _), batch in zip(sides, batches, strict=True):
+        for (side, stages, rows), batch in zip(sides, batches, strict=True):
             line = batch * block.scale_steps + jnp.minimum(step, block.scale_steps - 1)
             first = line * round_up(side.values.shape[1], _ALIGNMENT // 4) + rows.start
-            source = side.scales.at[pl.ds(first, rows.size)]
-            ring.fill(slot, source, side.staged_scales.at[slot])
+            ring.fill(slot, side.scales.at[pl.ds(first, rows.size)], stages.scales.at[slot])
 
     @pl.loop(0, tile.steps)
     def _(index: jax.Array) -> None:
         slot, (*batches, step) = ring.wait_empty(turn + index), tile.reads(index)
-        for (side, rows, sharers), batch in zip(sides, batches, strict=True):
+        for (side, stages, rows), batch, axis in zip(sides, batches, sharers, strict=True):
             source = side.values.at[batch, rows, pl.ds(step * STEP, STEP)]
-            ring.fill(slot, source, side.staged.at[slot], multicast=sharers)
+            ring.fill(slot, source, stages.values.at[slot], multicast=axis)
+            if side.shifts is not None:
+                line = side.shifts.at[batch, jnp.minimum(step, side.shifts.shape[1] - 1)]
+                kept_blocks.fill(ring, slot, line, rows.start, stages.shifts)
         if block.block_scaled:
             copy_scales(index, slot)
 
     if not block.block_scaled:
-        copy_scales(0, ring.wait_empty(turn + tile.steps))
+        slot = ring.wait_empty(turn + tile.steps)
+        copy_scales(0, slot)
+        for _ in range(_shift_copies((block.lhs, block.rhs))):
+            ring.skip(slot)
 
 
 def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> jax.Array:
@@ -132,11 +156,64 @@ def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> 
     def lifted(scales: jax.Array) -> jax.Array:
         return scales if lift == 1 else scales * lift
 
-    row_scales = lifted(load_vector(block.lhs.staged_scales.at[slot, rows], 0))
+    row_scales = lifted(load_vector(block.lhs.scales.at[slot, rows], 0))
     if block.config.square_rhs:
-        return spread(row_scales * lifted(block.rhs.staged_scales[slot, 0]), 0)
-    column_scales = lifted(load_vector(block.rhs.staged_scales.at[slot], 1))
+        return spread(row_scales * lifted(block.rhs.scales[slot, 0]), 0)
+    column_scales = lifted(load_vector(block.rhs.scales.at[slot], 1))
     return spread(row_scales, 0) * spread(column_scales, 1)
+
+
+def _add_whole_step(
+    block: _Block, slot: jax.Array, slabs: list[Any], relay: Relay | None, totals: list[jax.Array]
+) -> list[jax.Array]:
+    new_totals = []
+    # A square block's two scales a thread can wait in registers. A row of 32 cannot.
+    scales_late = block.block_scaled and not block.config.square_rhs
+    for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
+        a, b = block.lhs.values.at[slot, rows], block.rhs.values.at[slot]
+        multiply = functools.partial(tensor_core_product, a, b, relay=relay, after_adds=i > 0)
+        if block.sums_in_tensor_cores:
+            total = multiply(total)
+        elif not block.block_scaled:
+            total += multiply() * block.unit  # Here the multiplication is part of the addition.
+        elif scales_late:
+            total += multiply() * _slab_scales(block, slot, rows)
+        else:
+            total += _slab_scales(block, slot, rows) * multiply()
+        new_totals.append(total)
+    if scales_late:
+        plgpu.commit_smem()  # Every warp must have read its scales.
+    return new_totals
+
+
+def _add_block_by_block(
+    block: _Block,
+    slot: jax.Array,
+    slabs: list[Any],
+    relay: Relay | None,
+    flags: list[Any],
+    totals: Any,
+) -> list[jax.Array]:
+    """`flags` say which operands keep blocks. If only one does, that halves the arithmetic."""
+
+    def rescale(rows: Any, product: jax.Array) -> jax.Array:
+        return product * _slab_scales(block, slot, rows) if block.block_scaled else product
+
+    def scaling(*words: Ref | None) -> Callable[[list[jax.Array]], list[jax.Array]]:
+        values, table = (
+            (block.lhs.values, block.rhs.values),
+            block.tables.at[lax.axis_index("warpgroup")],
+        )
+        arguments: Any = values, words, slot, table, slabs, block.unit, rescale
+        return functools.partial(kept_blocks.add_blocks, *arguments)
+
+    if relay:
+        relay.sit_out()
+    left, right = block.lhs.shifts, block.rhs.shifts
+    if len(flags) == 1 or block.block_scaled:
+        return scaling(left, right)(totals)
+    branches = scaling(left, None), scaling(None, right), scaling(left, right)
+    return lax.switch(flags[0] + 2 * flags[1] - 1, branches, totals)
 
 
 def _add_step(
@@ -148,25 +225,18 @@ def _add_step(
     totals: list[jax.Array],
 ) -> list[jax.Array]:
     """Adds one step of K to the float32 total of each of a warpgroup's slabs."""
-    slot, new_totals = block.ring.wait_full(turn + step), []
-    # A square block's two scales a thread can wait in registers. A row of 32 cannot.
-    scales_late = block.block_scaled and not block.config.square_rhs
-    for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
-        a, b = block.lhs.staged.at[slot, rows], block.rhs.staged.at[slot]
-        multiply = functools.partial(tensor_core_product, a, b, relay=relay, after_adds=i > 0)
-        if block.sums_in_tensor_cores:
-            total = multiply(total)
-        elif not block.block_scaled:
-            total += multiply() * _LIFT**-2  # Here the multiplication is part of the addition.
-        elif scales_late:
-            total += multiply() * _slab_scales(block, slot, rows)
-        else:
-            total += _slab_scales(block, slot, rows) * multiply()
-        new_totals.append(total)
-    if scales_late:
-        plgpu.commit_smem()  # Every warp must have read its scales.
+    slot = block.ring.wait_full(turn + step)
+    windows = (slabs[0].start, len(slabs) * SLAB), (0, COLUMNS)
+    flags = [
+        kept_blocks.any_kept(side.shifts, slot, *window)
+        for side, window in zip((block.lhs, block.rhs), windows, strict=True)
+        if side.shifts is not None
+    ]
+    whole = functools.partial(_add_whole_step, block, slot, slabs, relay)
+    by_blocks = functools.partial(_add_block_by_block, block, slot, slabs, relay, flags)
+    totals = lax.cond(sum(flags) > 0, by_blocks, whole, totals) if flags else whole(totals)
     block.ring.release(slot)
-    return new_totals
+    return totals
 
 
 def _apply_row_scales(block: _Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
@@ -214,15 +284,13 @@ def _kernel(
     config: Config,
     shape: Shape,
     scale_steps: int,
+    tree: Any,
     scheduler: Scheduler | GroupScheduler,
     *refs: Ref,
-    lhs: Any,
-    rhs: Any,
     buffers: Ref,
-    ring: Ring,
+    **shared: Any,
 ) -> None:
-    sides = _Side(*refs[0:2], *lhs), _Side(*refs[2:4], *rhs)
-    block = _Block(config, shape, scale_steps, *sides, ring, scheduler)
+    block = _Block(config, shape, scale_steps, scheduler, tree.unflatten(refs[:-1]), **shared)
     count = config.tiling.warpgroups
 
     def copy() -> None:
@@ -231,27 +299,33 @@ def _kernel(
     def multiply() -> None:
         # Two warpgroups fall into alternation by themselves. Three do not.
         relay = Relay.start(lax.axis_index("warpgroup"), count) if count > 2 else None
-        block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[4]))
+        block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[-1]))
 
-    warpgroups.specialize(count, [ring], copy, multiply)
+    warpgroups.specialize(count, [block.ring], copy, multiply)
 
 
-def _scratch(tiling: Tiling, dtypes: list[np.dtype], block_scaled: bool) -> dict[str, Any]:
-    lhs_dtype, rhs_dtype, out_dtype = dtypes
-    store_bytes = tiling.warpgroups * warpgroups.STORE_BYTES
-    stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4)
-    stages = min(_MAX_STAGES, (_SHARED_BYTES - store_bytes) // stage_bytes)
+def _scratch(config: Config, sides: Sequence[Side], out_dtype: np.dtype) -> dict[str, Any]:
+    tiling, folds = config.tiling, any(side.shifts is not None for side in sides)
+    own_bytes = tiling.warpgroups * (warpgroups.STORE_BYTES + folds * kept_blocks.TABLE_BYTES)
+    stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4 + folds * STEP_BLOCKS)
+    stages = min(_MAX_STAGES, (_SHARED_BYTES - own_bytes) // stage_bytes)
 
-    def staged(rows: int, dtype: np.dtype) -> tuple[Any, Any]:
-        values = plgpu.SMEM((stages, rows, STEP), dtype, transforms=(SWIZZLE,))
-        return values, plgpu.SMEM((stages, rows), jnp.float32)
+    def staged(side: Side, rows: int) -> Side:
+        return Side(
+            plgpu.SMEM((stages, rows, STEP), side.values.dtype, transforms=(SWIZZLE,)),
+            plgpu.SMEM((stages, rows), jnp.float32),
+            None if side.shifts is None else plgpu.SMEM((stages, rows * STEP_BLOCKS), jnp.int8),
+        )
 
+    lhs, rhs = map(staged, sides, (tiling.rows, COLUMNS))
+    copies = (4 if config.block_scaled else 2) + _shift_copies((lhs, rhs))
     cluster_axis = "cluster" if tiling.blocks > 1 else None
     return {
-        "lhs": staged(tiling.rows, lhs_dtype),
-        "rhs": staged(COLUMNS, rhs_dtype),
+        "lhs": lhs,
+        "rhs": rhs,
+        "tables": kept_blocks.table_type(tiling.warpgroups) if folds else None,
         "buffers": warpgroups.store_buffers(tiling.warpgroups, out_dtype),
-        "ring": Ring.scratch(stages, 4 if block_scaled else 2, tiling.warpgroups, cluster_axis),
+        "ring": Ring.scratch(stages, copies, tiling.warpgroups, cluster_axis),
     }
 
 
@@ -259,28 +333,36 @@ def _aligned(x: jax.Array) -> jax.Array:
     return pad_to_multiple(x, {2: _ALIGNMENT // x.dtype.itemsize})
 
 
+def _in_memory(side: Side, pad_scales: bool) -> Side:
+    scales = _aligned(side.scales) if pad_scales else side.scales
+    shifts = None if side.shifts is None else _aligned(side.shifts)
+    return Side(_aligned(side.values), scales.ravel(), shifts)
+
+
 @jax.jit(static_argnums=(0, 1, 2))  # Equal GEMMs are traced, lowered and compiled once.
-def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.Array) -> jax.Array:
-    *sizes, lhs, lhs_scales, rhs, rhs_scales = operands
-    tiling, walk, (batch, m, k), n = config.tiling, config.walk, lhs.shape, rhs.shape[1]
+def _gemm(
+    out_dtype: np.dtype, config: Config, pad_scales: bool, lhs: Side, rhs: Side, *sizes: jax.Array
+) -> jax.Array:
+    tiling, walk, (batch, m, k) = config.tiling, config.walk, lhs.values.shape
+    n = rhs.values.shape[1]
     shape = Shape(batch, m, k, tiling.rows, tiling.grid(m, n)[1])
     matrices, splits = walk.matrices(shape), walk.splits if isinstance(walk, Dense) else 1
     dtype = out_dtype if out_dtype.itemsize == 2 and splits == 1 else np.dtype(np.float32)
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
-    left, right = ((_aligned(s) if pad_scales else s).ravel() for s in (lhs_scales, rhs_scales))
-    inputs = [*sizes, _aligned(lhs), left, _aligned(rhs), right]
+    inputs, tree = jax.tree.flatten([_in_memory(side, pad_scales) for side in (lhs, rhs)])
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, _ALIGNMENT // dtype.itemsize)), dtype)
     (result,) = warpgroups.launch_persistent(
-        functools.partial(_kernel, config, shape, lhs_scales.shape[1]),
-        inputs,
+        functools.partial(_kernel, config, shape, lhs.scales.shape[1], tree),
+        [*sizes, *inputs],
         [out],
         walk.order(shape),
         config.multiprocessors // tiling.blocks,
         tiling.warpgroups,
-        scratch_types=_scratch(tiling, [lhs.dtype, rhs.dtype, dtype], config.block_scaled),
+        scratch_types=_scratch(config, (lhs, rhs), dtype),
         kernel_name="mxfp_gemm",
+        reduces_across_warps=False,
         **cluster,
     )
     if splits > 1:
@@ -289,30 +371,21 @@ def _gemm(out_dtype: np.dtype, config: Config, pad_scales: bool, *operands: jax.
 
 
 def gemm(
-    lhs: jax.Array,
-    lhs_scales: jax.Array,
-    rhs: jax.Array,
-    rhs_scales: jax.Array,
-    out_dtype: np.dtype,
-    config: Config,
-    sizes: jax.Array | None = None,
+    lhs: Side, rhs: Side, out_dtype: np.dtype, config: Config, sizes: jax.Array | None = None
 ) -> jax.Array:
-    """fp8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot.
-
-    The float32 scales are [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
-    """
+    """fp8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot."""
     padded, bare = (functools.partial(_gemm, out_dtype, config, pad) for pad in (True, False))
-    operands = lhs, lhs_scales, rhs, rhs_scales
     if sizes is not None:
-        return padded(sizes, *operands)
-    is_aligned = all(x.shape[1] * 4 % _ALIGNMENT == 0 for x in (lhs, rhs))
-    if is_aligned or lhs_scales.shape[:2] != (1, 1):
-        return padded(*operands)
+        return padded(lhs, rhs, sizes)
+    is_aligned = all(x.values.shape[1] * 4 % _ALIGNMENT == 0 for x in (lhs, rhs))
+    if is_aligned or lhs.scales.shape[:2] != (1, 1):
+        return padded(lhs, rhs)
     # Padding would cost a single token a launch. A lone line needs none, until vmap stacks it.
     lone = jax.custom_batching.custom_vmap(bare)
 
     @lone.def_vmap
-    def stacked(_: int, is_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
-        return jax.vmap(padded, tuple(0 if m else None for m in is_mapped))(*operands), True
+    def stacked(_: int, is_mapped: list[Side], *sides: Side) -> tuple[jax.Array, bool]:
+        axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(is_mapped))
+        return jax.vmap(padded, axes)(*sides), True
 
-    return lone(*operands)
+    return lone(lhs, rhs)

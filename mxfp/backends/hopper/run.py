@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mxfp._arrays import ceil_div, repeat_to
-from mxfp._mosaic.sizes import STEP
+from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
+from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
 from mxfp._numerics.formats import block_length
@@ -19,7 +19,7 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
 from mxfp.backends import folding
 from mxfp.backends.groups import Groups
-from mxfp.backends.hopper.gemm import Config, gemm
+from mxfp.backends.hopper.gemm import Config, Side, gemm
 from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weight_only
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
@@ -63,10 +63,10 @@ def _quantize(operand: Operand) -> QTensor:
 
 
 def _to_fp8(operand: Operand) -> QTensor:
-    """The operand as fp8 with float32 scales, with K contiguous."""
+    """The operand as `prepare` would give it."""
     q = operand.data
     assert isinstance(q, QTensor)
-    if folding.can_fold(q.format):
+    if folding.can_fold(q.format) and not folding.is_folded(q):
         return passes.fold(q, operand.transposed)
     if operand.transposed:
         return dataclasses.replace(q, values=passes.make_contiguous(q.values))
@@ -89,13 +89,25 @@ def prepare(first: Operand, second: Operand | None = None) -> Sequence[QTensor]:
     return _quantize(first), _quantize(second)
 
 
-def _step_scales(q: QTensor, steps: int) -> jax.Array:
-    """The scales as the GEMM reads them: [batch, steps, rows]."""
+def _step_shifts(folded: QTensor) -> jax.Array:
+    """As the GEMM reads them. XLA drops this where a pass has just written them that way."""
+    shifts = pad_to_multiple(folded.scales.view(jnp.int8), {2: STEP_BLOCKS})
+    return lax.collapse(shifts.reshape(*shifts.shape[:2], -1, STEP_BLOCKS).swapaxes(1, 2), 2)
+
+
+def _step_length(q: QTensor) -> int | None:
+    """How many values of K share a float32 scale, if not all."""
+    return None if folding.is_folded(q) else block_length(q.format)
+
+
+def _as_side(q: QTensor, steps: int) -> Side:
+    if folding.is_folded(q):
+        return _as_side(folding.row_scaled(q), steps)._replace(shifts=_step_shifts(q))
     (batch, rows, _), block, scales = q.shape, block_length(q.format), q.scales.mT
     if block is not None:
         scales = repeat_to(scales, block // STEP, 1, steps)
         scales = scales if q.cross_axis is None else repeat_to(scales, block, 2, rows)
-    return jnp.broadcast_to(scales, (batch, steps, rows))
+    return Side(q.values, jnp.broadcast_to(scales, (batch, steps, rows)))
 
 
 def _in_bf16_terms(x: jax.Array, count: int) -> jax.Array:
@@ -154,16 +166,16 @@ def _plan(problem: Problem, target: Target, block_scaled: bool) -> tuple[Tiling,
 
 def fp8_gemm(problem: Problem, target: Target, folds: bool) -> jax.Array:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
-    steps = ceil_div(k, STEP) if block_length(lhs.format) or block_length(rhs.format) else 1
+    steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
     block_scaled, groups = steps > 1, problem.groups
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
         is_short = _has_short_groups(lhs.shape[0], groups.count)
-        block_scaled = (folds and is_short) or any(map(block_length, problem.formats))
+        block_scaled = (folds and is_short) or any(map(_step_length, (lhs, rhs)))
     tiling, walk = _plan(problem, target, block_scaled)
     options = block_scaled, rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
-    operands = lhs.values, _step_scales(lhs, steps), rhs.values, _step_scales(rhs, steps)
-    return gemm(*operands, problem.out_dtype, config, groups.sizes if groups else None)
+    sides = _as_side(lhs, steps), _as_side(rhs, steps)
+    return gemm(*sides, problem.out_dtype, config, groups.sizes if groups else None)
 
 
 def encode(problem: Encoding, target: Target) -> QTensor:

@@ -36,6 +36,9 @@ def awkward(rng, shape, dtype=jnp.bfloat16):
     x = rng.normal(size=shape) * 2.0 ** rng.integers(-10, 10, shape)
     x[1], x[2, :32], x[3, 5], x[4, 40] = 0, 0, np.nan, -np.inf
     x[5] *= 1e-25
+    if dtype != np.float16 and len(x) > 6:  # Blocks that a fold keeps, below and above.
+        x[0, :32] *= 1e12
+        x[6, ::50] *= 1e5
     return x.astype(dtype)
 
 
@@ -44,6 +47,9 @@ def assert_same(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
+    if folding.is_folded(expected):
+        np.testing.assert_array_equal(actual.tensor_scale, expected.tensor_scale)
+        actual, expected = map(folding.block_scaled, (actual, expected))
     np.testing.assert_array_equal(oracle.f64(actual.scales), oracle.f64(expected.scales))
     np.testing.assert_array_equal(actual.dequantize(jnp.float32), expected.dequantize(jnp.float32))
 
@@ -211,31 +217,39 @@ def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, sh
     (by_kernel,), by_xla = (
         jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized)
     )
+    by_kernel = folding.block_scaled(by_kernel)
     np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 
-@pytest.mark.parametrize("scales", ["rows", "square", "blocks"])
+@pytest.mark.parametrize("scales", ["rows", "square", "blocks", "kept", "kept and blocks"])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
-    from mxfp.backends.hopper.gemm import Config, gemm
+    from mxfp.backends.hopper.gemm import Config, Side, gemm
     from mxfp.backends.hopper.walks import Dense
 
     m, n, k = (1501, 1203, 1300) if hardware.ON_HOPPER else (tiling.rows + 3, 131, 300)
     a, b = (rng.uniform(size=(1, rows, k)).astype(jnp.float8_e4m3fn) for rows in (m, n))
-    steps = 1 if scales == "rows" else -(-k // 128)
+    steps = 1 if scales in ("rows", "kept") else -(-k // 128)
     a_scales, b_scales = (rng.uniform(1, 2, (1, steps, r)).astype(np.float32) for r in (m, n))
     if scales == "square":
         b_scales = np.repeat(b_scales[..., ::128], 128, axis=2)[..., :n]
     splits = 2 if tiling.rows <= 128 else 1
     config = Config(tiling, tiling.blocks, Dense(splits), steps > 1, square_rhs=scales == "square")
-    run = jax.jit(gemm, static_argnums=(4, 5))
-    product = run(a, a_scales, b, b_scales, np.dtype(np.float32), config)
 
-    def decode(values, scales):
-        return oracle.f64(values) * np.repeat(scales.mT, k if steps == 1 else 128, axis=2)[..., :k]
+    def side(values, step_scales, kept_steps):
+        """The operand and its values. In turn, the steps keep blocks of lhs, of both and of rhs."""
+        shifts = np.zeros((1, -(-k // 128), values.shape[1], 4), np.int8)
+        for step in kept_steps if "kept" in scales else ():
+            some = shifts[:, step::4, 1::70]
+            some[:] = rng.integers(-3, 4, some.shape)
+        factors = 2.0 ** shifts.swapaxes(1, 2).reshape(*values.shape[:2], -1).repeat(32, 2)[..., :k]
+        factors *= np.repeat(step_scales.mT, k if steps == 1 else 128, axis=2)[..., :k]
+        shifts = shifts.reshape(*shifts.shape[:2], -1) if "kept" in scales else None
+        return Side(values, step_scales, shifts), oracle.f64(values) * factors
 
-    tolerance = 3e-3 if hardware.ON_HOPPER else 1e-5
-    oracle.assert_product(product, decode(a, a_scales), decode(b, b_scales).mT, tolerance)
+    (lhs, left), (rhs, right) = side(a, a_scales, (0, 1)), side(b, b_scales, (1, 2))
+    product = jax.jit(gemm, static_argnums=(2, 3))(lhs, rhs, np.dtype(np.float32), config)
+    oracle.assert_product(product, left, right.mT, 3e-3 if hardware.ON_HOPPER else 1e-5)
 
 
 def test_small_results_get_small_tiles_and_a_split_contraction():

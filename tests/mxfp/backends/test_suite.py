@@ -127,8 +127,6 @@ def test_a_small_block_beside_a_large_one_is_kept(route):
 
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_huge_blocks_that_meet_tiny_ones(route, precision):
-    if precision is None and (hardware.ON_GPU or route.backend == "hopper"):
-        pytest.skip("accelerators may fold at the default precision")
     product = route.dot(rows(2**20, 2**-20)[:M], rows(2**-20, 2**20).T, precision=precision)
     assert (product == 64).all()
 

@@ -130,10 +130,25 @@ def _elements(carriers: jax.Array, element: Element) -> jax.Array:
 
 
 def _store_folded(
-    format: Format, chunk: Chunk, values: Buffer, elements: jax.Array, factor: jax.Array
+    format: Format,
+    chunk: Chunk,
+    elements: jax.Array,
+    code: jax.Array,
+    row: jax.Array,
+    values: Buffer,
+    shifts: Buffer | None,
 ) -> None:
+    """Without `shifts`, every block slides."""
+    shift = folding.shift_of(code, chunk.spread(row, rank=2))
+    if shifts is None:
+        factor = folding.factor_of(shift)
+    else:
+        quarters = chunk.quarter_amax(elements.astype(jnp.float16))
+        is_kept = folding.must_keep(quarters, shift, format, chunk.spread_over_quarters)
+        factor, left = folding.share(shift, is_kept)
+        chunk.store(shifts, left)
     folded = folding.slide(elements, chunk.spread(factor.astype(elements.dtype)), format)
-    chunk.store(values, round_to_carriers(folded, element_of(folding.folded_format(format))))
+    chunk.store(values, round_to_carriers(folded, element_of(folding.row_format(format))))
 
 
 def quantize_and_fold(
@@ -143,6 +158,7 @@ def quantize_and_fold(
     source: Source,
     values: Buffer,
     scales: Buffer,
+    shifts: Buffer | None = None,
     largest: Buffer | None = None,
     seeds: Buffer | None = None,
 ) -> None:
@@ -153,7 +169,7 @@ def quantize_and_fold(
     codes = [rounding.choose_scale_code(chunks[0].block_amax(x), quantizer) for x in loaded]
     if largest:
         top = rounding.choose_scale_code(chunks[0].load(largest), quantizer)
-    row = folding.row_code(top if largest else _row_max(codes), format)
+    row = folding.row_code(top if largest else _row_max(codes), format, bool(shifts))
     row_seed = None if seeds is None else chunks[0].spread(chunks[0].load(seeds))
     for chunk, x, code in _in_turn(chunks, loaded, codes):
         scale = chunk.spread(rounding.scale_from_code(code))
@@ -163,8 +179,7 @@ def quantize_and_fold(
         else:
             draws = None if row_seed is None else noise.uniform_at(row_seed, chunk.positions())
             elements = rounding.round_to(normalized, element, draws)
-        factor = folding.block_factor(code, chunk.spread(row, rank=2))
-        _store_folded(format, chunk, values, elements, factor)
+        _store_folded(format, chunk, elements, code, row, values, shifts)
     chunks[0].store(scales, rounding.scale_from_code(row))
 
 
@@ -175,16 +190,17 @@ def fold(
     block_scales: Buffer,
     values: Buffer,
     scales: Buffer,
+    shifts: Buffer | None = None,
     largest: Buffer | None = None,
 ) -> None:
     element = element_of(format)
     codes = [rounding.scale_codes(chunk.load(block_scales)) for chunk in chunks]
     loaded = [chunk.load(source) for chunk in chunks]
-    row = folding.row_code(chunks[0].load(largest) if largest else _row_max(codes), format)
+    top = chunks[0].load(largest) if largest else _row_max(codes)
+    row = folding.row_code(top, format, bool(shifts))
     for chunk, x, code in _in_turn(chunks, loaded, codes):
         elements = _elements(chunk.unpack(x, element), element)
-        factor = folding.block_factor(code, chunk.spread(row, rank=2))
-        _store_folded(format, chunk, values, elements, factor)
+        _store_folded(format, chunk, elements, code, row, values, shifts)
     chunks[0].store(scales, rounding.scale_from_code(row))
 
 

@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mxfp._arrays import ceil_div
 from mxfp._mosaic.intrinsics import Layout, largest_pairs, logistic, rearrange, reinterpret
 from mxfp._mosaic.launch import Ref
-from mxfp._mosaic.transfers import load_patch, load_window, store_patch, store_window
+from mxfp._mosaic.sizes import STEP_BLOCKS
+from mxfp._mosaic.transfers import load_patch, load_window, scatter, store_patch, store_window
 from mxfp._numerics import packing, rounding
 from mxfp._numerics.formats import E4M3, Element
 from mxfp._numerics.producers import Producer
@@ -37,6 +38,8 @@ class Buffer:
       is_masked: it is not padded to whole chunks, so accesses past its edges are skipped.
       spans: [batch, 2]. Each batch entry is then that span of K of the one matrix in `data`,
         followed by zeros up to the length `tile`.
+      by_steps: memory holds its one entry for each block as the GEMM reads them, which is
+        [batch, steps of K, rows, the blocks of a step].
     """
 
     data: Any
@@ -46,6 +49,7 @@ class Buffer:
     is_masked: bool = static(default=False)
     spans: Any = None
     tile: int = static(default=0)
+    by_steps: bool = static(default=False)
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -58,6 +62,8 @@ class Buffer:
 
     def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
         """Its shape in memory. With `split`, a block's entries have an axis of their own."""
+        if self.by_steps and split:
+            return batch, ceil_div(blocks, STEP_BLOCKS), rows, STEP_BLOCKS
         along_k = [blocks, self.width] if split else [blocks * self.width]
         along_k, rows = along_k[: min(self.width, 2)], ceil_div(rows, self.row_span)
         return (batch, *along_k, rows) if self.transposed else (batch, rows, *along_k)
@@ -128,11 +134,24 @@ class Chunk:
         return rearrange(x, stored, computed)
 
     def store(self, buffer: Buffer, x: jax.Array) -> None:
+        if buffer.by_steps:
+            return self._store_by_steps(buffer.data, x)
         stored, computed = self._layouts(buffer)
         if buffer.is_masked:
             store_patch(*self._patch(buffer), stored, rearrange(x, computed, stored))
         else:
             store_window(*self._window(buffer), stored, rearrange(x, computed, stored))
+
+    def _store_by_steps(self, ref: Ref, x: jax.Array) -> None:
+        layout = self.geometry.layout().reduce(WITHIN)
+        row, block = (
+            plgpu.broadcasted_iota(jnp.uint32, x.shape, axis, layout=layout)
+            + jnp.asarray(window.start).astype(jnp.uint32)
+            for axis, window in enumerate(self.index[1:])
+        )
+        step, place = block // STEP_BLOCKS, block % STEP_BLOCKS
+        offsets = (step * ref.shape[2] + row) * STEP_BLOCKS + place
+        scatter(ref.at[self.index[0]], offsets, layout, x)
 
     def _compute(self, source: Fused) -> jax.Array:
         def whole(x: jax.Array) -> jax.Array:
@@ -168,6 +187,15 @@ class Chunk:
         whole, short = (self.geometry.layout(width=x.shape[WITHIN] // n) for n in (1, 8))
         largest = rounding.max_magnitude(largest_pairs(x, whole, short), WITHIN)
         return plgpu.layout_cast(largest, whole.reduce(WITHIN))
+
+    def quarter_amax(self, x: jax.Array) -> jax.Array:
+        """Of each half of a block of 32 16-bit floats, the largest even and odd magnitude."""
+        pairs = largest_pairs(x, self.geometry.layout(), self.geometry.layout(width=4))
+        return jnp.abs(pairs.astype(jnp.float32))
+
+    def spread_over_quarters(self, x: jax.Array) -> jax.Array:
+        x = lax.broadcast_in_dim(x, (*x.shape, 4), (ROWS, BLOCKS))
+        return plgpu.layout_cast(x, self.geometry.layout(width=4))
 
     def permute(self, x: jax.Array, order: list[int]) -> jax.Array:
         """Reorders each block. No value may leave its thread."""

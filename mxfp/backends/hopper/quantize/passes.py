@@ -120,14 +120,35 @@ def _row_amax(operand: Operand) -> jax.Array:
     return share_amax(amax, operand.shared_over.row) * growth
 
 
-def _row_format(operand: Operand) -> Format:
-    format = _floats(operand)[1].format
+def _row_format(format: Format) -> Format:
     if folding.can_fold(format):
-        return folding.folded_format(format)
+        return folding.row_format(format)
     return dataclasses.replace(format, block="row")
 
 
-def _row_pass(operand: Operand, keep_order: bool) -> Pass:
+def _row_outputs(format: Format, may_keep: bool, transposed: bool = False) -> dict[str, Buffer]:
+    """In the order that `_row_scaled` takes them."""
+    values = Buffer(element_of(_row_format(format)).storage, MX_BLOCK, transposed)
+    outputs = {"values": values, "scales": Buffer(jnp.float32, 0)}
+    keeps = may_keep and folding.can_fold(format)
+    return outputs | ({"shifts": Buffer(jnp.int8, 1, by_steps=True)} if keeps else {})
+
+
+def _row_scaled(
+    like: jax.Array | QTensor,
+    format: Format,
+    values: jax.Array,
+    scales: jax.Array,
+    shifts: jax.Array | None = None,
+) -> QTensor:
+    values, scales = crop(values, like.shape), scales[..., None]
+    if shifts is None:
+        return QTensor(values, scales, None, _row_format(format), -1, like.dtype)
+    format = folding.folded_format(format)
+    return QTensor(values, shifts, scales, format, -1, like.dtype)
+
+
+def _row_pass(operand: Operand, keep_order: bool, may_keep: bool) -> Pass:
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, source = quantizer.format, Buffer(x, MX_BLOCK, transposed)
     inputs = {"source": _source(operand, MX_BLOCK)}
@@ -141,25 +162,22 @@ def _row_pass(operand: Operand, keep_order: bool) -> Pass:
     else:
         body = functools.partial(bodies.quantize_rows, quantizer)
     split = holding or _choose_geometry(source, MX_BLOCK, not keep_order)
-    storage = element_of(_row_format(operand)).storage
-    outputs = {
-        "values": Buffer(storage, MX_BLOCK, transposed and keep_order),
-        "scales": Buffer(jnp.float32, 0),
-    }
+    outputs = _row_outputs(format, may_keep, transposed and keep_order)
     return Pass(body, geometry.WHOLE_BLOCKS if operand.hadamard else split, inputs, outputs)
 
 
-def quantize_to_rows(*operands: Operand, keep_order: bool = False) -> list[QTensor]:
+def quantize_to_rows(
+    *operands: Operand, keep_order: bool = False, may_keep: bool = True
+) -> list[QTensor]:
     """Quantizes to row- or tensor-scaled fp8, or to an MX format and folds that in one pass.
 
     Several operands should be views of one array, which is then read from memory once.
+    Unless it `may_keep` blocks, a fold gives row-scaled fp8, whatever that loses.
     """
-    results = run_passes(*(_row_pass(operand, keep_order) for operand in operands))
+    results = run_passes(*(_row_pass(operand, keep_order, may_keep) for operand in operands))
     return [
-        QTensor(
-            crop(values, x.data.shape), scales[..., None], None, _row_format(x), -1, x.data.dtype
-        )
-        for x, (values, scales) in zip(operands, results, strict=True)
+        _row_scaled(x.data, _floats(x)[1].format, *result)
+        for x, result in zip(operands, results, strict=True)
     ]
 
 
@@ -243,22 +261,18 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
     return q, dataclasses.replace(q, values=crop(cross_values, x.shape).mT, scales=cross_scales.mT)
 
 
-def fold(q: QTensor, transposed: bool) -> QTensor:
-    """`folding.fold`, for a stored MX operand."""
+def fold(q: QTensor, transposed: bool, may_keep: bool = True) -> QTensor:
+    """`folding.fold`, for a stored MX operand. `may_keep` is as in `quantize_to_rows`."""
     source = Buffer(q.values, MX_BLOCK * element_of(q.format).bits // 8, transposed)
     codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # See sortable_bits.
     codes = codes.mT if transposed else codes
     inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
-    result, holds_rows = folding.folded_format(q.format), _holds_rows(q, transposed)
+    holds_rows = _holds_rows(q, transposed)
     if not holds_rows:
         inputs["largest"] = Buffer(rounding.scale_codes(codes).max(axis=2), 0)
-    values, scales = Pass(
-        functools.partial(bodies.fold, q.format),
-        _choose_geometry(source, MX_BLOCK, True, holds_rows),
-        inputs,
-        {"values": Buffer(element_of(result).storage, MX_BLOCK), "scales": Buffer(jnp.float32, 0)},
-    ).run()
-    return QTensor(crop(values, q.shape), scales[..., None], None, result, -1, q.dtype)
+    body, outputs = functools.partial(bodies.fold, q.format), _row_outputs(q.format, may_keep)
+    split = _choose_geometry(source, MX_BLOCK, True, holds_rows)
+    return _row_scaled(q, q.format, *Pass(body, split, inputs, outputs).run())
 
 
 def make_contiguous(values: jax.Array, order: list[int] | None = None) -> jax.Array:

@@ -116,6 +116,8 @@ class Pass:
         def result(b: Buffer, x: jax.Array) -> jax.Array:
             if self._is_masked(b):
                 return b.turn(x)
+            if b.by_steps:
+                return crop(lax.collapse(x.swapaxes(1, 2), 2), self.size)
             return b.turn(crop(x.reshape(b.shape(*self.padded)), b.shape(*self.size)))
 
         return list(map(result, self.outputs.values(), results))
