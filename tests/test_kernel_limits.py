@@ -153,6 +153,7 @@ def test_offsets_widen_only_where_they_must(kernels_of, fn, arguments, small, la
         (lambda x: quantize(x, "fp8"), [abstract(2**31, 2)], r"2\^30 rows or blocks"),
         (dot, [abstract(1, 2**31), abstract(2**31, 1)], r"2\^30 values of K"),
         (dot, [abstract(2**31, 16), abstract(16, 8)], r"2\^30 runs of 128"),
+        (dot, [abstract(2**29, 16), abstract(16, 8)], r"2\^30 MX blocks in a step"),
         (attend, [abstract(1, 128, 1, 64), *[abstract(1, 2**30 + 1, 1, 64)] * 2], r"2\^30 keys"),
         (lambda x: select(x, 1, 1), [abstract(1, 2**29, dtype=jnp.float32)], r"2\^30 bytes"),
     ],

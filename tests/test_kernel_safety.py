@@ -31,6 +31,15 @@ def training(recipe, m, n, k):
     )
 
 
+def kept_blocks(m, n, k):
+    def uneven(x):
+        draws = jax.random.uniform(jax.random.key(0), x.shape)
+        return jnp.where(draws < 2e-4, x * 1e6, x)
+
+    step, *operands = training("mxfp8", m, n, k)
+    return step, *map(uneven, operands)
+
+
 def quantizing(format, m, n, k):
     def both_ways(x):
         return [mxfp.quantize(x, format, axis, backend="hopper") for axis in (0, 1)]
@@ -124,6 +133,7 @@ def paged(format, m, n, k):
 
 CASES = [
     *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4")),
+    (kept_blocks,),
     *((quantizing, format) for format in ("mxfp6", "nvfp4", "fp8_block2d")),
     *((stored, None, format) for format in ("mxfp4", "nvfp4", "mxfp8", "fp8")),
     *((wide_tiles, format) for format in ("nvfp4", "mxfp8")),

@@ -37,9 +37,7 @@ class Plan(Printable):
         sizes = (f"{name}={n}" for name, n in self.sizes.items() if (name, n) != ("batch", 1))
         rows = [(self.backend, "yes", self.method)]
         rows += [(name, "no", reason) for name, reason in self.declined.items()]
-        caveat = "Folding can drop values far below their row's largest: see precision='highest'."
         return [
             f"{' x '.join(self.operands)} ({', '.join(sizes)}) on {self.device}",
             Table(("back end", "runs", "how, or why not"), rows),
-            *[caveat] * self.folds,
         ]

@@ -87,11 +87,10 @@ def test_what_qwix_refuses_costs_no_other_row():
 
 
 def test_the_fold_error_is_shown_even_where_nothing_folds():
-    sizes = np.repeat(np.float32([2**20, 2**-20]), 32)
-    x, w = np.stack([sizes, sizes * 0 + 1]), np.stack([sizes * 0 + 1, 1 / sizes], axis=1)
+    x, w = np.ones((1, 64), np.float32), np.ones((64, 1), np.float32)
+    x[0, :32], x[0, 40], w[:40], w[41:] = 2**8, 1.25 * 2**-9, 0, 0
     row = row_of(compare((x, w), ["mxfp8"]), "mxfp8", "reference")
-    exact = oracle.f64(x) @ oracle.f64(w)  # Folding loses the small half of a row and of a column.
-    folded = np.where(x == 2**-20, 0, oracle.f64(x)) @ np.where(w == 2**-20, 0, oracle.f64(w))
+    exact, folded = 1.25 * 2**-9, 2**-9  # Its block slides by 2^8, which leaves it one bit.
     assert row.fold_error == pytest.approx(oracle.relative_error(folded, exact), 1e-3)
     assert not row.folds
 

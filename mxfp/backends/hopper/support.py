@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.indices import declines_count
-from mxfp._mosaic.sizes import STEP
+from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Target
@@ -116,7 +116,9 @@ def declines(problem: Problem, target: Target) -> str | None:
             return f"its weight-only kernel takes {', '.join(_BF16_TERMS)}, not {tokens.data.dtype}"
         return _declines_weight_only(problem, weight)
     reasons = (declines_operand(format, problem.highest) for format in problem.formats)
-    return declines_floats(problem) or next(filter(None, reasons), None)
+    shifts = any(map(is_mx_float, problem.formats)) * max(problem.sizes[1:3]) * STEP_BLOCKS
+    too_many = declines_count(shifts, "MX blocks in a step of K")
+    return declines_floats(problem) or next(filter(None, reasons), too_many)
 
 
 def scales_each_step(format: Format) -> bool:
