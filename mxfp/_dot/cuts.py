@@ -156,7 +156,9 @@ def fold(q: QTensor, cuts: Mapping[int, Cut], operand: Operand) -> QTensor:
         blocks = cut.largest(own.astype(jnp.int32), K) > 0
         own = cut.for_each_piece(blocks, K)
     _, shifts = folding.share(folding.shifts(q, row), blocks)
-    return dataclasses.replace(folding.fold_around(pieces, row, own), scales=shifts)
+    return dataclasses.replace(
+        folding.fold_around(pieces, row, own), scales=shifts.astype(jnp.int8)
+    )
 
 
 def in_whole_blocks(operand: Operand, cut: Cut, length: int | None) -> Operand:

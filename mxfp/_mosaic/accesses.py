@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
@@ -25,6 +24,7 @@ from mxfp._mosaic.registers import (
     regroup,
     spread,
     stack,
+    synchronize,
 )
 from mxfp._mosaic.transfers import store_window
 
@@ -129,9 +129,9 @@ def load_shared(
 
 def publish(shared: Ref, x: jax.Array) -> None:
     """Puts 32-bit registers [n] in `shared` [n, 128], where every warp can read them."""
-    plgpu.commit_smem()  # A barrier, for the warps that still read what was there.
+    synchronize()  # Other warps may still read what was there.
     store_window(shared, (0, 1), LAYOUT, x)
-    plgpu.commit_smem()
+    synchronize()
 
 
 def published_by(warp: jax.Array, shared: Ref) -> jax.Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith
 
 from mxfp import _compat
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, ptx, scalars_of
@@ -156,6 +157,13 @@ def reduce(combine: Callable[..., jax.Array], x: jax.Array, axis: int = -1) -> j
     return parts[0]
 
 
+def any_bits(x: jax.Array) -> jax.Array:
+    """The OR of all a thread's int32. It lowers much faster than `reduce` would."""
+    if _compat.interpreting_kernels():
+        return jnp.bitwise_or.reduce(x.reshape(-1, THREADS))
+    return inline(lambda x: [functools.reduce(arith.ori, x.flat)], [x], (), x.dtype)
+
+
 def across_lanes(combine: Callable[..., jax.Array], x: jax.Array, lanes: int = 4) -> jax.Array:
     """Reduces over each power of two of neighbouring `lanes`: by default, those that share a g."""
     for bit in range(lanes.bit_length() - 1):
@@ -172,19 +180,24 @@ def across_warp(operation: str, x: jax.Array) -> jax.Array:
     return instruction(f"redux.sync.{operation}.s32 $0, $1, -1;", meaning, x, dtype=jnp.int32)
 
 
-def any_in_warp(x: jax.Array) -> jax.Array:
-    """A scalar to branch on: 1 if a lane's word is not 0, or else 0. All warps must agree."""
+def ballot(x: jax.Array) -> jax.Array:
+    """A scalar with a bit for each lane whose int32 is not 0. All warps must agree."""
     if _compat.interpreting_kernels():
-        return (x != 0).any().astype(jnp.int32)
-    vote = "setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;"
+        return ((x[:32] != 0).astype(jnp.int32) << lax.iota(jnp.int32, 32)).sum(dtype=jnp.int32)
+    template = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
     result = plgpu.ShapeDtypeStruct((), jnp.int32, plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=[LAYOUT], return_type=result)
     def emit(_: Any, x: Any) -> Any:
-        (flag,) = ptx(f"{{.reg .pred p; {vote}}}", scalars_of(x))
-        return mgpu.FragmentedArray.splat(flag, (), is_signed=True)
+        return mgpu.FragmentedArray.splat(*ptx(template, scalars_of(x)), (), is_signed=True)
 
     return emit(x)
+
+
+def synchronize() -> None:
+    """A barrier of the warpgroup. `plgpu.commit_smem` adds a fence for TMA, which is slow."""
+    if not _compat.interpreting_kernels():
+        inline(mgpu.warpgroup_barrier, [])
 
 
 def pin() -> None:

@@ -101,17 +101,20 @@ def store_window(ref: Ref, axes: tuple[int, ...], layout: Layout, x: jax.Array) 
 
 
 def scatter(ref: Ref, offsets: jax.Array, layout: Layout, x: jax.Array) -> None:
-    """Puts integers at these uint32 `offsets` into contiguous memory."""
+    """Puts the low byte of each int32 at these uint32 `offsets` into contiguous memory."""
     if _compat.interpreting_kernels():
-        ref[...] = ref[...].ravel().at[offsets].set(x).reshape(ref.shape)
+        ref[...] = ref[...].ravel().at[offsets].set(x.astype(ref.dtype)).reshape(ref.shape)
         return
 
     @plgpu.inline_mgpu(arg_types=[_compat.inline_ref_type((), write=True), layout, layout])
     def emit(_: Any, memref: Any, offsets: Any, x: Any) -> None:
-        base, wide = mgpu.utils.memref_ptr(memref), ir.IntegerType.get_signless(64)
+        base, (byte, wide) = (
+            mgpu.utils.memref_ptr(memref),
+            map(ir.IntegerType.get_signless, (8, 64)),
+        )
         for offset, value in zip(scalars_of(offsets), scalars_of(x), strict=True):
-            at = mgpu.utils.getelementptr(base, [arith.extui(wide, offset)], value.type)
-            llvm.store(value, at)
+            at = mgpu.utils.getelementptr(base, [arith.extui(wide, offset)], byte)
+            llvm.store(arith.trunci(byte, value), at)
 
     emit(ref, offsets, plgpu.layout_cast(x, layout))
 

@@ -83,14 +83,14 @@ def must_keep(
     faint = 2.0 ** (element_of(row_format(format)).min_exponent + _SPARE_BINADES)
     is_faint = quarters * spread(factor_of(shift)) < faint
     # Zeros lose nothing, so all four of them count as much as one faint quarter.
-    votes = is_faint.astype(jnp.int32) + 3 * (is_faint & (quarters > 0)).astype(jnp.int32)
+    votes = jnp.where(is_faint, jnp.where(quarters == 0, 1, 4), 0)
     return (votes.sum(axis=-1, dtype=jnp.int32) > 4) | (shift > _headroom(format))
 
 
 def share(shift: jax.Array, is_kept: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """What a block's elements are multiplied by, and the int8 shift that is left to it."""
+    """What a block's elements are multiplied by, and the shift that is left to it."""
     left = jnp.where(is_kept, shift, 0)
-    return factor_of(shift - left), left.astype(jnp.int8)
+    return factor_of(shift - left), left
 
 
 def slide(elements: jax.Array, factor: jax.Array, format: Format) -> jax.Array:
@@ -135,7 +135,7 @@ def fold_around(q: QTensor, row: jax.Array, is_kept: jax.Array) -> QTensor:
     values = map_blocks(fold_block, q.values, blocks_of(q), materialize_on_cpu(factors))
     row_scales = rounding.scale_from_code(row)
     return dataclasses.replace(
-        q, values=values, scales=left, tensor_scale=row_scales, format=format
+        q, values=values, scales=left.astype(jnp.int8), tensor_scale=row_scales, format=format
     )
 
 

@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import crop, pad_to_multiple, round_up
+from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
 from mxfp._mosaic import warpgroups
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
@@ -65,18 +65,12 @@ class Side(NamedTuple):
     Attributes:
       values: fp8 [B, rows, K].
       scales: float32, [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
-      shifts: for a fold, int8 [B, steps of K, rows * the blocks of a step].
+      shifts: for a fold, int8 [B, steps of K, rows * the blocks of a step]. The kernel gets `Kept`.
     """
 
     values: Any
     scales: Any
     shifts: Any = None
-
-
-def _shift_copies(stages: Sequence[Side]) -> int:
-    return sum(
-        side.shifts.shape[1] // kept_blocks.COPY for side in stages if side.shifts is not None
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +84,9 @@ class _Block:
     memory: Sequence[Side]
     lhs: Side  # Its stages in shared memory.
     rhs: Side
-    tables: Ref | None
     ring: Ring
+    landed: Ref = None  # A barrier for each stage's shifts, which few steps copy.
+    tables: Ref = None
 
     @property
     def block_scaled(self) -> bool:
@@ -106,6 +101,20 @@ class _Block:
         """What a product is multiplied by as it is added, apart from any scales."""
         return 1 if self.block_scaled or self.sums_in_tensor_cores else _LIFT**-2
 
+    def rows_of(self, tile: Tile) -> tuple[Any, Any]:
+        return pl.ds(tile.row, self.config.tiling.rows), pl.ds(tile.column, COLUMNS)
+
+    def folds_of(self, tile: Tile) -> list[kept_blocks.Window]:
+        *batches, step = tile.reads(0)
+        sides = zip(
+            self.memory, batches, self.rows_of(tile), (tile.group is None, True), strict=True
+        )
+        return [
+            kept_blocks.Window(side.shifts, batch * ceil_div(self.shape.k, STEP) + step, *rows)
+            for side, batch, *rows in sides
+            if side.shifts is not None
+        ]
+
     def for_each_tile(self, body: Callable[[Tile, jax.Array], None]) -> None:
         """Calls `body(tile, turn)`, with the tile's first column and first turn of the ring."""
         blocks = self.config.tiling.blocks
@@ -119,10 +128,9 @@ class _Block:
 
 
 def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
-    ring, tiling = block.ring, block.config.tiling
-    windows = pl.ds(tile.row, tiling.rows), pl.ds(tile.column, COLUMNS)
-    sides = list(zip(block.memory, (block.lhs, block.rhs), windows, strict=True))
-    sharers = "cluster" if tiling.blocks > 1 else None, None
+    ring, folds = block.ring, block.folds_of(tile)
+    sides = list(zip(block.memory, (block.lhs, block.rhs), block.rows_of(tile), strict=True))
+    sharers = "cluster" if block.config.tiling.blocks > 1 else None, None
 
     def copy_scales(index: jax.Array | int, slot: jax.Array) -> None:
         *batches, step = tile.reads(index)
@@ -131,23 +139,23 @@ def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
             first = line * round_up(side.values.shape[1], _ALIGNMENT // 4) + rows.start
             ring.fill(slot, side.scales.at[pl.ds(first, rows.size)], stages.scales.at[slot])
 
-    @pl.loop(0, tile.steps)
-    def _(index: jax.Array) -> None:
+    def copy_shifts(index: jax.Array, slot: jax.Array) -> None:
+        buffers = (side.shifts for side in (block.lhs, block.rhs) if side.shifts is not None)
+        for window, buffer in zip(folds, buffers, strict=True):
+            window.copy(index, buffer.at[slot], block.landed.at[slot])
+
+    def copy_step(flags: list[jax.Array], index: jax.Array, _: None) -> None:
         slot, (*batches, step) = ring.wait_empty(turn + index), tile.reads(index)
         for (side, stages, rows), batch, axis in zip(sides, batches, sharers, strict=True):
             source = side.values.at[batch, rows, pl.ds(step * STEP, STEP)]
             ring.fill(slot, source, stages.values.at[slot], multicast=axis)
-            if side.shifts is not None:
-                line = side.shifts.at[batch, jnp.minimum(step, side.shifts.shape[1] - 1)]
-                kept_blocks.fill(ring, slot, line, rows.start, stages.shifts)
         if block.block_scaled:
             copy_scales(index, slot)
+        pl.when(sum(flags) > 0)(functools.partial(copy_shifts, index, slot))
 
+    kept_blocks.over_steps(tile.steps, folds, copy_step, None)
     if not block.block_scaled:
-        slot = ring.wait_empty(turn + tile.steps)
-        copy_scales(0, slot)
-        for _ in range(_shift_copies((block.lhs, block.rhs))):
-            ring.skip(slot)
+        copy_scales(0, ring.wait_empty(turn + tile.steps))
 
 
 def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> jax.Array:
@@ -187,33 +195,34 @@ def _add_whole_step(
 
 
 def _add_block_by_block(
-    block: _Block,
-    slot: jax.Array,
-    slabs: list[Any],
-    relay: Relay | None,
-    flags: list[Any],
-    totals: Any,
+    block: _Block, slot: jax.Array, slabs: list[Any], flags: Any, totals: Any
 ) -> list[jax.Array]:
-    """`flags` say which operands keep blocks. If only one does, that halves the arithmetic."""
+    """`flags` say which operands keep blocks. If only one does, that halves the arithmetic.
+
+    All of a block's warpgroups come here together, so the relay can skip this step.
+    """
+    values, table = (
+        (block.lhs.values, block.rhs.values),
+        block.tables.at[lax.axis_index("warpgroup")],
+    )
 
     def rescale(rows: Any, product: jax.Array) -> jax.Array:
         return product * _slab_scales(block, slot, rows) if block.block_scaled else product
 
-    def scaling(*words: Ref | None) -> Callable[[list[jax.Array]], list[jax.Array]]:
-        values, table = (
-            (block.lhs.values, block.rhs.values),
-            block.tables.at[lax.axis_index("warpgroup")],
-        )
-        arguments: Any = values, words, slot, table, slabs, block.unit, rescale
+    def scaling(*shifts: Ref | None) -> Callable[[list[jax.Array]], list[jax.Array]]:
+        arguments: Any = values, shifts, slot, table, slabs, block.unit, rescale
         return functools.partial(kept_blocks.add_blocks, *arguments)
 
-    if relay:
-        relay.sit_out()
+    plgpu.barrier_wait(block.landed.at[slot])
     left, right = block.lhs.shifts, block.rhs.shifts
     if len(flags) == 1 or block.block_scaled:
-        return scaling(left, right)(totals)
-    branches = scaling(left, None), scaling(None, right), scaling(left, right)
-    return lax.switch(flags[0] + 2 * flags[1] - 1, branches, totals)
+        totals = scaling(left, right)(totals)
+    else:
+        branches = scaling(left, None), scaling(None, right), scaling(left, right)
+        totals = lax.switch(flags[0] + 2 * flags[1] - 1, branches, totals)
+    if block.block_scaled:
+        plgpu.commit_smem()  # Every warp must have read its scales.
+    return totals
 
 
 def _add_step(
@@ -221,19 +230,14 @@ def _add_step(
     turn: jax.Array,
     slabs: list[Any],
     relay: Relay | None,
+    flags: list[jax.Array],
     step: jax.Array,
     totals: list[jax.Array],
 ) -> list[jax.Array]:
     """Adds one step of K to the float32 total of each of a warpgroup's slabs."""
     slot = block.ring.wait_full(turn + step)
-    windows = (slabs[0].start, len(slabs) * SLAB), (0, COLUMNS)
-    flags = [
-        kept_blocks.any_kept(side.shifts, slot, *window)
-        for side, window in zip((block.lhs, block.rhs), windows, strict=True)
-        if side.shifts is not None
-    ]
     whole = functools.partial(_add_whole_step, block, slot, slabs, relay)
-    by_blocks = functools.partial(_add_block_by_block, block, slot, slabs, relay, flags)
+    by_blocks = functools.partial(_add_block_by_block, block, slot, slabs, flags)
     totals = lax.cond(sum(flags) > 0, by_blocks, whole, totals) if flags else whole(totals)
     block.ring.release(slot)
     return totals
@@ -266,7 +270,8 @@ def _multiply_tile(
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
     add_step = functools.partial(_add_step, block, turn, slabs, relay)
-    totals = lax.fori_loop(0, tile.steps, add_step, [warpgroups.zeros(COLUMNS)] * count)
+    totals = [warpgroups.zeros(COLUMNS)] * count
+    totals = kept_blocks.over_steps(tile.steps, block.folds_of(tile), add_step, totals)
     slot = None if block.block_scaled else block.ring.wait_full(turn + tile.steps)
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
@@ -305,9 +310,9 @@ def _kernel(
 
 
 def _scratch(config: Config, sides: Sequence[Side], out_dtype: np.dtype) -> dict[str, Any]:
-    tiling, folds = config.tiling, any(side.shifts is not None for side in sides)
-    own_bytes = tiling.warpgroups * (warpgroups.STORE_BYTES + folds * kept_blocks.TABLE_BYTES)
-    stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4 + folds * STEP_BLOCKS)
+    tiling, folds = config.tiling, sum(side.shifts is not None for side in sides)
+    own_bytes = tiling.warpgroups * (warpgroups.STORE_BYTES + bool(folds) * kept_blocks.TABLE_BYTES)
+    stage_bytes = (tiling.rows + COLUMNS) * (STEP + 4 + bool(folds) * STEP_BLOCKS)
     stages = min(_MAX_STAGES, (_SHARED_BYTES - own_bytes) // stage_bytes)
 
     def staged(side: Side, rows: int) -> Side:
@@ -317,26 +322,36 @@ def _scratch(config: Config, sides: Sequence[Side], out_dtype: np.dtype) -> dict
             None if side.shifts is None else plgpu.SMEM((stages, rows * STEP_BLOCKS), jnp.int8),
         )
 
-    lhs, rhs = map(staged, sides, (tiling.rows, COLUMNS))
-    copies = (4 if config.block_scaled else 2) + _shift_copies((lhs, rhs))
     cluster_axis = "cluster" if tiling.blocks > 1 else None
-    return {
-        "lhs": lhs,
-        "rhs": rhs,
-        "tables": kept_blocks.table_type(tiling.warpgroups) if folds else None,
+    scratch = {
+        "lhs": staged(sides[0], tiling.rows),
+        "rhs": staged(sides[1], COLUMNS),
         "buffers": warpgroups.store_buffers(tiling.warpgroups, out_dtype),
-        "ring": Ring.scratch(stages, copies, tiling.warpgroups, cluster_axis),
+        "ring": Ring.scratch(
+            stages, 4 if config.block_scaled else 2, tiling.warpgroups, cluster_axis
+        ),
     }
+    if folds:
+        scratch["landed"] = plgpu.Barrier(num_arrivals=folds, num_barriers=stages)
+        scratch["tables"] = kept_blocks.table_type(tiling.warpgroups)
+    return scratch
 
 
 def _aligned(x: jax.Array) -> jax.Array:
     return pad_to_multiple(x, {2: _ALIGNMENT // x.dtype.itemsize})
 
 
-def _in_memory(side: Side, pad_scales: bool) -> Side:
-    scales = _aligned(side.scales) if pad_scales else side.scales
-    shifts = None if side.shifts is None else _aligned(side.shifts)
-    return Side(_aligned(side.values), scales.ravel(), shifts)
+def _in_memory(sides: Sequence[Side], pad_scales: bool) -> list[Side]:
+    lines = [lax.collapse(_aligned(side.shifts), 0, 2) for side in sides if side.shifts is not None]
+    kept = iter(kept_blocks.flagged(*lines))
+    return [
+        Side(
+            _aligned(side.values),
+            (_aligned(side.scales) if pad_scales else side.scales).ravel(),
+            None if side.shifts is None else next(kept),
+        )
+        for side in sides
+    ]
 
 
 @jax.jit(static_argnums=(0, 1, 2))  # Equal GEMMs are traced, lowered and compiled once.
@@ -351,7 +366,7 @@ def _gemm(
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
-    inputs, tree = jax.tree.flatten([_in_memory(side, pad_scales) for side in (lhs, rhs)])
+    inputs, tree = jax.tree.flatten(_in_memory((lhs, rhs), pad_scales))
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, _ALIGNMENT // dtype.itemsize)), dtype)
     (result,) = warpgroups.launch_persistent(
         functools.partial(_kernel, config, shape, lhs.scales.shape[1], tree),

@@ -151,14 +151,14 @@ def weight_only(problem: Problem, target: Target, weight_first: bool) -> jax.Arr
     return product.mT if weight_first else product
 
 
-def _plan(problem: Problem, target: Target, block_scaled: bool) -> tuple[Tiling, Walk]:
+def _plan(problem: Problem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:
     (_, m, n, _), groups = problem.sizes, problem.groups
     if groups is None:
-        tiling, splits = choose_tiling(problem.sizes, target, block_scaled)
+        tiling, splits = choose_tiling(problem.sizes, target, scales_steps)
         return tiling, Dense(splits)
     if groups.contracted:
         mean = groups.count, m, n, ceil_div(groups.tokens, groups.count)
-        tiling, _ = choose_tiling(mean, target, block_scaled, may_split=False)
+        tiling, _ = choose_tiling(mean, target, scales_steps, may_split=False)
         return tiling, GroupedContraction(groups.count, groups.tokens)
     tiling = choose_grouped_tiling(problem.sizes, groups.count, target.multiprocessors)
     return tiling, GroupedRows(groups.count)
@@ -171,7 +171,7 @@ def fp8_gemm(problem: Problem, target: Target, folds: bool) -> jax.Array:
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
         is_short = _has_short_groups(lhs.shape[0], groups.count)
         block_scaled = (folds and is_short) or any(map(_step_length, (lhs, rhs)))
-    tiling, walk = _plan(problem, target, block_scaled)
+    tiling, walk = _plan(problem, target, block_scaled or folds)
     options = block_scaled, rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)

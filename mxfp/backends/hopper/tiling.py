@@ -47,7 +47,7 @@ TILINGS = (
 def choose_tiling(
     sizes: tuple[int, int, int, int],
     target: Target,
-    block_scaled: bool,
+    scales_steps: bool,
     may_split: bool = True,
 ) -> tuple[Tiling, int]:
     """The tiling, and the number of parts to split K into, that should end first.
@@ -62,8 +62,8 @@ def choose_tiling(
         tiling, splits = choice
         tiles = batch * math.prod(tiling.grid(m, n)) * splits
         waves = ceil_div(tiles, target.multiprocessors // tiling.blocks)
-        # Block scales lengthen the work between two wgmmas, which a third warpgroup hides.
-        step = tiling.step_time * (1.04 if block_scaled and tiling.warpgroups < 3 else 1)
+        # Block scales and kept blocks add work between two wgmmas, which a third warpgroup hides.
+        step = tiling.step_time * (1.04 if scales_steps and tiling.warpgroups < 3 else 1)
         summing = _LAUNCH_TIME + 8 * splits * batch * m * n / target.bandwidth
         return max(waves * ceil_div(k, STEP * splits) * step, reading) + (splits > 1) * summing
 

@@ -149,7 +149,7 @@ class Chunk:
             + jnp.asarray(window.start).astype(jnp.uint32)
             for axis, window in enumerate(self.index[1:])
         )
-        step, place = block // STEP_BLOCKS, block % STEP_BLOCKS
+        step, place = (f(block, jnp.uint32(STEP_BLOCKS)) for f in (lax.div, lax.rem))
         offsets = (step * ref.shape[2] + row) * STEP_BLOCKS + place
         scatter(ref.at[self.index[0]], offsets, layout, x)
 
