@@ -146,7 +146,9 @@ class Tokens:
             places = _compat.vary_like(old, new).at[index]
             return places.set(new.astype(old.dtype), mode="drop", unique_indices=True)
 
-        leaves = map(write_leaf, jax.tree.leaves(self), jax.tree.leaves(new))
+        # Or XLA moves a token's projection into the scatter, where one thread sums each channel.
+        computed = lax.optimization_barrier(jax.tree.leaves(new))
+        leaves = map(write_leaf, jax.tree.leaves(self), computed)
         return jax.tree.unflatten(jax.tree.structure(self), leaves)
 
     def tensor(self) -> jax.Array | QTensor:
