@@ -1,8 +1,11 @@
+import functools
 import importlib
+import json
 import pathlib
 import re
 import shutil
 import sys
+import time
 
 import huggingface_hub
 import jax
@@ -16,9 +19,11 @@ from safetensors.numpy import save_file
 import mxfp
 from examples import generation, llama, quickstart, train_lm
 from examples.benchmarks import __main__ as benchmarks
-from examples.benchmarks import decoding, harness, models, stopwatch, table
+from examples.benchmarks import decoding, harness, models, runner, steps, stopwatch, table
+from examples.benchmarks import generation as generating
 
 CHECKPOINTS = pathlib.Path(__file__).parent / "data/checkpoints"
+TINY = steps.Model(models.Sizes(64, 96, 2, 1, batch=2, length=16), layers=2, words=96, rate=1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -246,4 +251,98 @@ def test_a_decoding_job_carries_its_caches(monkeypatch):
         step = stopwatch._stepper(entrant, jax.jit(entrant.fn), entrant.prepare(*job.inputs()))
         firsts.append(step())
         assert not np.array_equal(step(), firsts[-1])
-    assert 0 < stopwatch._error(*firsts) < 0.1
+    unrolled, scanned, packed = firsts
+    assert stopwatch._error(scanned, unrolled) < 0.01 < stopwatch._error(packed, unrolled) < 0.1
+
+
+def test_a_ratio_is_over_the_fastest_bf16_form_or_is_left_out():
+    times = {"bf16, scanned": 4, "bf16, PyTorch": 3, "ours": 2}
+    results = {who: stopwatch.Result(seconds) for who, seconds in times.items()}
+    assert [row[2] for row in runner.rows(stopwatch.Job(), results)] == ["0.75", "1.00", "1.50"]
+    results["bf16, unrolled"] = None
+    assert [row[2] for row in runner.rows(stopwatch.Job(), results)] == [""] * 4
+
+
+def test_a_step_that_does_not_learn_as_bf16_does_has_no_time():
+    losses = {"bf16": (10, 9.9), "near": (10, 9.91), "stuck": (10, 10), "nan": (10, np.nan)}
+    results = {who: stopwatch.Result(1, losses=curve) for who, curve in losses.items()}
+    checked = runner.checked(steps.job(TINY), results)
+    assert [who for who, result in checked.items() if result] == ["bf16", "near"]
+
+
+def _broken_script():
+    raise MemoryError("no room")
+
+
+def _tiny_training():
+    job = steps.job(TINY)
+    names = "bf16, unrolled", "bf16, scanned", "**`mxfp8`**, unrolled"
+    entrants = {"broken": job.entrants[names[0]]._replace(fn=lambda *_: 1 / 0)}
+    entrants |= {who: job.entrants[who] for who in names}
+    return job._replace(entrants=entrants, scripts={"script": _broken_script})
+
+
+def _tiny_dot():
+    wrong = stopwatch.Entrant(lambda x: x @ x + 1)
+    entrants = {"bf16": stopwatch.Entrant(lambda x: x @ x), "wrong": wrong}
+    return stopwatch.Job(lambda: (jnp.eye(8),), entrants, tolerance=0.1)
+
+
+@pytest.mark.slow
+def test_jobs_are_measured_although_some_entrants_fail(capsys):
+    config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes())
+    generation = functools.partial(generating.job, ["none"], config)
+    with pytest.raises(SystemExit, match=r"above: train, broken; train, script; dot, wrong\.$"):
+        runner.run({"train": _tiny_training, "dot": _tiny_dot, "generation": generation})
+    output = capsys.readouterr()
+    assert all(why in output.err for why in ("ZeroDivisionError", "no room", "wrong is off by"))
+    rows = [line.split(" | ") for line in output.out.splitlines()[4:]]
+    assert [row[2] == "failed" for row in rows] == [
+        True,
+        False,
+        False,
+        False,
+        True,
+        False,
+        True,
+        False,
+    ]
+    assert max(float(row[3]) for row in rows[1:3]) == 1
+
+
+@pytest.mark.slow
+def test_an_entrant_that_compiles_for_too_long_is_given_up():
+    job = functools.partial(stopwatch.Job, scripts={"slow": functools.partial(time.sleep, 600)})
+    with pytest.raises(SystemExit, match="job, slow"):
+        runner.run({"job": job}, compile_seconds=1)
+
+
+def test_a_random_model_has_every_layer_packed():
+    config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes()) | {"num_hidden_layers": 3}
+    model = generating.random_model(config, "fp8")
+    report = mxfp.report(model, jnp.zeros((1, 1), int))
+    kernels = [layer.mlp.up_proj.kernel for layer in model.layers]
+    assert len(set(map(id, kernels))) == 3
+    assert all(kernel.get_value().format.name == "fp8" for kernel in kernels)
+    assert sum("up_proj" in (row.path or "") for row in report.rows) == 3
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("package", "remat"), [("torch", False), ("torch", True), ("torchao", False)]
+)
+def test_the_step_in_torch_learns_as_the_one_in_jax_does(package, remat):
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip(package)
+    from examples.benchmarks import torch_llama
+
+    sizes = TINY.sizes._replace(batch=1, length=32) if remat else TINY.sizes
+    model, float8 = TINY._replace(sizes=sizes, remat=remat), package == "torchao"
+    entrant, inputs = steps.job(model).entrants["bf16, unrolled"], steps.inputs(model)
+    in_jax = stopwatch._stepper(entrant, jax.jit(entrant.fn), entrant.prepare(*inputs))
+    in_torch = torch_llama.trainer(model, float8, *jax.tree.map(torch.from_dlpack, inputs))
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        torch_llama.compile_parts(model, float8, "cpu")
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            losses = [[float(step()) for _ in range(5)] for step in (in_torch, in_jax)]
+    assert stopwatch.loss_error(*losses) < (0.15 if float8 else 0.03)

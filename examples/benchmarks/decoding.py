@@ -14,7 +14,7 @@ from mxfp.attention import KVCache, cached_attention
 from mxfp.rope import Rope
 
 SIZES, LAYERS, PROMPT = models.LLAMA_8B, 8, 1024
-ROPE = Rope(SIZES.head, theta=5e5)
+ROPE = Rope(SIZES.head, theta=models.THETA)
 
 
 class PlainCache(NamedTuple):
@@ -52,16 +52,15 @@ def _layer(x: jax.Array, params: models.Params, cache: Any) -> tuple[jax.Array, 
     return x + models.swiglu(params, models.rms_norm(x, params["mlp_norm"])), cache
 
 
-def _unrolled(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+def _model(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+    """Unrolled over lists of layers, or scanned over stacks."""
+    if not isinstance(params, list):
+        return jax.lax.scan(lambda x, layer: _layer(x, *layer), x, (params, caches))
     updated = []
     for layer, cache in zip(params, caches, strict=True):
         x, cache = _layer(x, layer, cache)
         updated.append(cache)
     return x, updated
-
-
-def _scanned(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
-    return jax.lax.scan(lambda x, layer: _layer(x, *layer), x, (params, caches))
 
 
 def job(
@@ -72,31 +71,32 @@ def job(
     is_read: bool = False,
 ) -> Job:
     """Our entrants compute in `dtype`. If each token `is_read`, the host waits for it."""
-    model = _scanned if scan else _unrolled
 
     def inputs() -> tuple[Any, ...]:
         params, x = models.inputs(SIZES._replace(batch=batch, length=1), LAYERS)
         tokens = (random(i, LAYERS, batch, PROMPT, SIZES.key_heads, SIZES.head) for i in range(2))
         return jax.tree.map(lambda w: w.astype(x.dtype), params), x, *tokens
 
-    def prepare(format: str | None, params: Any, x: Any, k: Any, v: Any) -> tuple[Any, ...]:
+    def prepare(
+        format: str | None, scan: bool, params: Any, x: Any, k: Any, v: Any
+    ) -> tuple[Any, ...]:
         kind = KVCache if format else PlainCache
         empty = kind.create(batch, PROMPT + CARRIED_STEPS, SIZES.key_heads, SIZES.head)
-        params = [{name: w[i] for name, w in params.items()} for i in range(LAYERS)]
-        layers = params, [empty.append(k[i], v[i]) for i in range(LAYERS)]
+        layers = models.unstacked(params), [empty.append(k[i], v[i]) for i in range(LAYERS)]
         params, caches = (
             jax.tree.map(lambda *xs: jnp.stack(xs), *x) if scan else x for x in layers
         )
         if format:
             params, x = jax.tree.map(lambda w: w.astype(dtype), (params, x))
-            params = mxfp.quantize_params(model, params, x, caches, format=format)
+            params = mxfp.quantize_params(_model, params, x, caches, format=format)
         return params, x, caches
 
-    def entrant(fn: Any, format: str | None) -> Entrant:
-        return Entrant(fn, functools.partial(prepare, format), carries=True, waits=is_read)
+    def entrant(format: str | None, scan: bool) -> Entrant:
+        fn = mxfp.quantize_fn(_model, recipe=None) if format else _model
+        return Entrant(fn, functools.partial(prepare, format, scan), carries=True, waits=is_read)
 
-    entrants = {"bf16": entrant(model, None)}
-    entrants |= {f"**`{f}`**": entrant(mxfp.quantize_fn(model, recipe=None), f) for f in formats}
+    entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
+    entrants |= {f"**`{format}`**": entrant(format, scan) for format in formats}
     return Job(inputs, entrants, tolerance=0.6)
 
 

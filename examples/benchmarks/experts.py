@@ -73,7 +73,7 @@ def training(sizes: Sizes) -> Job:
     entrants = {"bf16, even groups": Entrant(_with_gradients(batched), is_comparable=False)}
     for recipe in ("mxfp8", "fp8", "fp8_block"):
         entrants[f"**`{recipe}`**"] = Entrant(_with_gradients(mxfp.quantize_fn(routed, recipe)))
-    others = {"`torch._grouped_mm`": torch_peers.grouped_swiglu}
+    others = {"bf16, `torch._grouped_mm`": torch_peers.grouped_swiglu}
     return Job(
         functools.partial(inputs, sizes), entrants, 0.12, _with_gradients(_unquantized), others
     )

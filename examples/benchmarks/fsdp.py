@@ -10,7 +10,7 @@ import functools
 import importlib
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # Autotuning would wait for the seven GPUs that are not there.
@@ -23,7 +23,7 @@ from jax.sharding import AxisType
 
 import mxfp
 from examples.benchmarks import models, programs, table
-from examples.benchmarks.stopwatch import steady_seconds
+from examples.benchmarks.stopwatch import fastest_bf16, steady_seconds
 
 DEVICES, LAYERS = 8, 4
 SIZES = models.LLAMA_8B._replace(batch=DEVICES)
@@ -41,20 +41,44 @@ def block(params: models.Params, x: jax.Array, kind: AxisType) -> jax.Array:
 
 
 def compile_steps(
-    recipes: list[str], kind: AxisType, remat: bool
-) -> tuple[Callable[[], Any], list[jax.stages.Compiled]]:
+    recipes: list[str], kind: AxisType, remat: bool, scan: bool
+) -> tuple[Callable[[], Any], dict[str, jax.stages.Compiled]]:
     """What makes the inputs, and the gradient in bf16 and in each recipe."""
-    make = functools.partial(models.inputs, SIZES, LAYERS)
+
+    def make() -> tuple[Any, jax.Array]:
+        params, x = models.inputs(SIZES, LAYERS)
+        return params if scan else models.unstacked(params), x
+
+    def plain(params: Any, x: jax.Array) -> jax.Array:
+        y = models.through_layers(params, x, functools.partial(block, kind=kind), remat)
+        return jnp.square(y.astype(jnp.float32)).mean()
+
+    matrix, form = (P(None, "fsdp"), "scanned") if scan else (P("fsdp"), "unrolled")
     weights = jax.tree.map(
-        lambda w: P(None, "fsdp") if w.ndim == 3 else P(), jax.eval_shape(make)[0]
+        lambda w: matrix if w.ndim > len(matrix) else P(), jax.eval_shape(make)[0]
     )
-    plain = functools.partial(models.loss, layer=functools.partial(block, kind=kind), remat=remat)
+    losses = {"bf16": plain} | {f"**`{r}`**": mxfp.quantize_fn(plain, r) for r in recipes}
     with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("fsdp",), (kind,))):
         inputs = jax.jit(make, out_shardings=(weights, P("fsdp"))).lower().compile()
-        return inputs, [
-            jax.jit(jax.grad(model), out_shardings=weights).lower(*inputs.out_info).compile()
-            for model in (plain, *(mxfp.quantize_fn(plain, recipe) for recipe in recipes))
-        ]
+        steps = {who: jax.jit(jax.grad(fn), out_shardings=weights) for who, fn in losses.items()}
+        return inputs, {
+            f"{who}, {form}": step.lower(*inputs.out_info).compile() for who, step in steps.items()
+        }
+
+
+def rows(forms: list[tuple[Callable[[], Any], dict[str, Any]]]) -> Iterator[list[str]]:
+    """Each step of the unrolled and the scanned form, beside the faster one in bf16."""
+    calls = {}
+    for inputs, steps in forms:
+        arguments = inputs()
+        calls |= {who: functools.partial(step, *arguments) for who, step in steps.items()}
+    times = dict(zip(calls, steady_seconds(list(calls.values())), strict=True))
+    gathered = {who: programs.bytes_moved(call.func, ["all-gather"]) for who, call in calls.items()}
+    best = fastest_bf16(times)
+    for who, call in calls.items():
+        cells = [f"{times[who] * 1e3:.1f}", f"{times[best] / times[who]:.2f}"]
+        cells += [f"{gathered[who] / 1e9:.2f}", f"{gathered[who] / gathered[best]:.2f}"]
+        yield [who, *cells, f"{call.func.memory_analysis().temp_size_in_bytes / 1e9:.2f}"]
 
 
 def main() -> None:
@@ -68,18 +92,15 @@ def main() -> None:
     importlib.import_module("jax.experimental.mosaic.gpu")
     cases = list(itertools.product((AxisType.Auto, AxisType.Explicit), (False, True)))
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        groups = list(pool.map(lambda case: compile_steps(recipes, *case), cases))
+        futures = {
+            case: [pool.submit(compile_steps, recipes, *case, scan) for scan in (False, True)]
+            for case in cases
+        }
     header = ("mesh", "who", "ms", "x bf16", "gathered: GB", "of bf16's", "temporaries: GB")
     print(table.markdown(header), table.markdown(["---"] * len(header)), sep="\n")
-    for (kind, remat), (inputs, steps) in zip(cases, groups, strict=True):
-        arguments = inputs()
-        times = steady_seconds([functools.partial(step, *arguments) for step in steps])
-        gathered = [programs.bytes_moved(step, ["all-gather"]) for step in steps]
-        for i, who in enumerate(["bf16", *(f"**`{recipe}`**" for recipe in recipes)]):
-            cells = [f"{times[i] * 1e3:.1f}", f"{times[0] / times[i]:.2f}"]
-            cells += [f"{gathered[i] / 1e9:.2f}", f"{gathered[i] / gathered[0]:.2f}"]
-            cells += [f"{steps[i].memory_analysis().temp_size_in_bytes / 1e9:.2f}"]
-            print(table.markdown(["" if i else kind.name + remat * ", remat", who, *cells]))
+    for (kind, remat), forms in futures.items():
+        for i, cells in enumerate(rows([form.result() for form in forms])):
+            print(table.markdown(["" if i else kind.name + remat * ", remat", *cells]), flush=True)
 
 
 if __name__ == "__main__":

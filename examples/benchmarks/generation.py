@@ -1,9 +1,10 @@
 """The tokens a second of `examples/llama.py`, on random weights in the shapes of Llama 3 8B."""
 
 import argparse
-import statistics
+import functools
+import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +13,9 @@ from flax import nnx
 
 import mxfp
 from examples import generation, llama
-from examples.benchmarks import models, table
+from examples.benchmarks import models, runner
 from examples.benchmarks.harness import random
-from examples.benchmarks.stopwatch import ROUNDS
+from examples.benchmarks.stopwatch import Job, Result
 from mxfp.rope import Rope
 
 LLAMA_8B = {
@@ -25,10 +26,12 @@ LLAMA_8B = {
     "num_attention_heads": models.LLAMA_8B.heads,
     "num_key_value_heads": models.LLAMA_8B.key_heads,
     "vocab_size": 128256,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 5e5,
+    "rms_norm_eps": models.EPSILON,
+    "rope_theta": models.THETA,
 }
 PROMPT, TOKENS = 128, 513
+WARM_TOKENS = 64
+FORMATS = ("none", "mxfp4", "fp8")
 
 
 def _weight(seed: int, shape: tuple[int, ...]) -> jax.Array:
@@ -36,39 +39,61 @@ def _weight(seed: int, shape: tuple[int, ...]) -> jax.Array:
 
 
 def random_model(config: Mapping[str, Any], format: str) -> llama.Llama:
-    """With packed weights and an fp8 cache, or for the `format` "none", all in bf16."""
+    """With packed weights and an fp8 cache, or for the `format` "none", all in bf16.
+
+    Its layers share their arrays, so that it takes little memory.
+    """
     rope, cache = Rope.from_config(config), None if format == "none" else "fp8"
-    model = nnx.eval_shape(lambda: llama.Llama(config, rope, cache, jnp.bfloat16))
+    one_layer = {**config, "num_hidden_layers": 1}
+    model = nnx.eval_shape(lambda: llama.Llama(one_layer, rope, cache, jnp.bfloat16))
     for seed, (_, variable) in enumerate(nnx.to_flat_state(nnx.state(model))):
         variable.set_value(_weight(seed, variable.shape))
-    if format == "none":
-        return model
-    return mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=format)
+    if format != "none":
+        model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=format)
+    model.layers = nnx.List(nnx.clone(model.layers[0]) for _ in range(config["num_hidden_layers"]))
+    return model
 
 
-def tokens_a_second(model: llama.Llama, count: int) -> float:
-    """The time includes the prompt, and the host reads every token."""
+def _generate(model: llama.Llama, count: int) -> float:
+    """Seconds for the first `count` tokens. That includes the prompt, and reading every token."""
     start = time.perf_counter()
-    made = sum(len(tokens) for tokens in generation.stream(model, [range(PROMPT)], count))
-    return made / (time.perf_counter() - start)
+    list(itertools.islice(generation.stream(model, [range(PROMPT)], TOKENS), count))
+    return time.perf_counter() - start
+
+
+def _script(config: Mapping[str, Any], format: str) -> Callable[[], Result]:
+    model = random_model(config, format)
+    compile_seconds = _generate(model, WARM_TOKENS)
+
+    def measure() -> Result:
+        # Each layer reads weights of its own, as a real one does.
+        nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
+        _generate(model, WARM_TOKENS)
+        jax.block_until_ready(jnp.zeros(()) + 1)  # The stream had started on another chunk.
+        return Result(_generate(model, TOKENS), compile_seconds=compile_seconds)
+
+    return measure
+
+
+def job(formats: Sequence[str] = FORMATS, config: Mapping[str, Any] = LLAMA_8B) -> Job:
+    scripts = {
+        "bf16" if format == "none" else f"**`{format}`**": functools.partial(
+            _script, config, format
+        )
+        for format in formats
+    }
+    return Job(scripts=scripts, tokens=TOKENS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m examples.benchmarks.generation", description=__doc__
     )
-    parser.add_argument(
-        "--weights", nargs="+", default=["none", "mxfp4", "fp8"], choices=llama.WEIGHT_FORMATS
-    )
+    parser.add_argument("--weights", nargs="+", default=FORMATS, choices=llama.WEIGHT_FORMATS)
     formats = parser.parse_args().weights
     if jax.default_backend() != "gpu":
         parser.error(f"it needs a GPU, but found {jax.devices()[0].device_kind}")
-    print(table.environment(), end="\n\n")
-    print(table.markdown(["weights", "tokens/s"]), table.markdown(["---"] * 2), sep="\n")
-    for format in formats:
-        model = random_model(LLAMA_8B, format)
-        _, *rates = (tokens_a_second(model, TOKENS) for _ in range(1 + ROUNDS))  # One compiles.
-        print(table.markdown([format, f"{statistics.median(rates):.0f}"]), flush=True)
+    runner.run({"generation": functools.partial(job, formats)})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Transformer blocks as plain functions, which know nothing of quantization."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from mxfp.rope import Rope
 
 Params = dict[str, jax.Array]
 Function = Callable[..., jax.Array]
+EPSILON, THETA = 1e-5, 5e5  # Of the norms, and of RoPE.
 
 
 class Sizes(NamedTuple):
@@ -27,7 +29,7 @@ class Sizes(NamedTuple):
 
 LLAMA_8B = Sizes(4096, 14336, 32, 8, batch=1, length=8192)
 LLAMA_1B = Sizes(2048, 8192, 32, 8, batch=4, length=2048)
-SMALL = Sizes(768, 2048, 12, 12, batch=16, length=1024)
+SMALL = Sizes(768, 2048, 12, 12, batch=32, length=1024)
 
 
 def attention(*operands: jax.Array, **options: object) -> jax.Array:
@@ -37,7 +39,7 @@ def attention(*operands: jax.Array, **options: object) -> jax.Array:
 
 def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5)
+    normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + EPSILON)
     return normed.astype(x.dtype) * gain[None, None]
 
 
@@ -49,21 +51,26 @@ def block(
     params: Params, x: jax.Array, head: int, dot: Function = jnp.dot, attend: Function = attention
 ) -> jax.Array:
     """A Llama block on x [batch, length, width], which computes in x's dtype."""
-    params, rope = jax.tree.map(lambda w: w.astype(x.dtype), params), Rope(head, theta=5e5)
+    params, rope = jax.tree.map(lambda w: w.astype(x.dtype), params), Rope(head, theta=THETA)
     normed = rms_norm(x, params["attention_norm"])
     q, k, v = (dot(normed, params[name]).reshape(*x.shape[:2], -1, head) for name in "qkv")
     x += dot(attend(rope(q), rope(k), v, is_causal=True).reshape(x.shape), params["out"])
     return x + swiglu(params, rms_norm(x, params["mlp_norm"]), dot)
 
 
-def loss(params: Params, x: jax.Array, layer: Function, remat: bool = False) -> jax.Array:
-    """Scans `layer(params, x)` over stacked parameters."""
+def through_layers(
+    params: Params | list[Params], x: jax.Array, layer: Function, remat: bool = False
+) -> jax.Array:
+    """Unrolls `layer(params, x)` over a list of parameters, or scans it over a stack."""
+    is_unrolled = isinstance(params, list)
+    layer = jax.checkpoint(layer, prevent_cse=is_unrolled) if remat else layer
+    if is_unrolled:
+        return functools.reduce(lambda x, params: layer(params, x), params, x)
+    return jax.lax.scan(lambda x, params: (layer(params, x), None), x, params)[0]
 
-    def step(x: jax.Array, params: Params) -> tuple[jax.Array, None]:
-        return layer(params, x), None
 
-    y, _ = jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if remat else step, x, params)
-    return jnp.square(y.astype(jnp.float32)).mean()
+def unstacked(params: Params) -> list[Params]:
+    return [dict(zip(params, layer, strict=True)) for layer in zip(*params.values(), strict=True)]
 
 
 def inputs(sizes: Sizes, layers: int) -> tuple[Params, jax.Array]:

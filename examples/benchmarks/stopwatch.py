@@ -1,14 +1,9 @@
-"""Compiles the entrants of whole jobs side by side, checks them, and times them in turns.
-
-Lowering holds Python's lock, so each is compiled in a process of its own.
-"""
+"""What a whole job is, and how its entrants are compiled, checked and timed."""
 
 import collections
-import concurrent.futures
 import functools
 import importlib
 import math
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import serialize_executable
 
 from examples.benchmarks import torch_peers
@@ -24,6 +20,7 @@ ROUNDS = 3
 # A card under load lowers its clock to stay within its power limit, and takes a while to settle.
 WARM_SECONDS, TIMED_SECONDS = 0.25, 0.35
 CARRIED_STEPS = 128
+CHECKED_STEPS = 3
 
 
 class Entrant(NamedTuple):
@@ -43,30 +40,46 @@ class Entrant(NamedTuple):
     waits: bool = False
 
 
-class Job(NamedTuple):
-    """`tolerance` bounds the relative error of each array that an entrant returns.
-
-    Attributes:
-      exact: gives the right result from the inputs. By default, the first entrant does.
-      torch_steps: each makes a step in PyTorch from the inputs. Its result is not checked.
-    """
-
-    inputs: Callable[[], tuple[Any, ...]]
-    entrants: Mapping[str, Entrant]
-    tolerance: float
-    exact: Callable[..., Any] | None = None
-    torch_steps: Mapping[str, Callable[..., Callable[[], Any]]] = {}
-
-
 class Result(NamedTuple):
+    """`losses` are those of a training run's first steps."""
+
     seconds: float
     error: float = math.nan
     temporary_bytes: float = math.nan
     peak_bytes: float = math.nan
     compile_seconds: float = math.nan
+    losses: tuple[float, ...] = ()
 
 
-class _Compilation(NamedTuple):
+class Job(NamedTuple):
+    """Ways to do one thing. Those whose names start with "bf16" are its baselines.
+
+    Attributes:
+      tolerance: bounds the relative error of each array that an entrant returns, or `loss_error`.
+      exact: gives the right result from the inputs. By default, the first entrant does.
+      torch_steps: each makes a step in PyTorch from the inputs. Its result is not checked.
+      scripts: entrants that need a process to themselves. Each compiles what it needs, in little
+        of the card's memory, and returns a function that measures it.
+      trains: its entrants return a loss, and carry a state so large that they cannot take turns.
+      tokens: how many a step handles.
+    """
+
+    inputs: Callable[[], tuple[Any, ...]] = tuple
+    entrants: Mapping[str, Entrant] = {}
+    tolerance: float = 0
+    exact: Callable[..., Any] | None = None
+    torch_steps: Mapping[str, Callable[..., Callable[[], Any]]] = {}
+    scripts: Mapping[str, Callable[[], Callable[[], Result]]] = {}
+    trains: bool = False
+    tokens: float = math.nan
+
+    @property
+    def programs(self) -> dict[str | None, Entrant]:
+        """The entrants, and under None, what gives the exact result."""
+        return {**self.entrants} | ({None: Entrant(self.exact)} if self.exact else {})
+
+
+class Compilation(NamedTuple):
     """An entrant's serialized programs, and how long its step took to compile."""
 
     step: Any
@@ -74,25 +87,19 @@ class _Compilation(NamedTuple):
     seconds: float
 
 
-def _programs(job: Job) -> dict[str | None, Entrant]:
-    """The entrants, and under None, what gives the exact result."""
-    return {**job.entrants} | ({None: Entrant(job.exact)} if job.exact else {})
+def compile_inputs(job: Job) -> Any:
+    return serialize_executable.serialize(jax.jit(job.inputs).lower().compile())
 
 
-def _compile_inputs(make_job: Callable[[], Job]) -> Any:
-    return serialize_executable.serialize(jax.jit(make_job().inputs).lower().compile())
-
-
-def _compile(make_job: Callable[[], Job], name: str | None) -> _Compilation:
-    job = make_job()
-    entrant, inputs = _programs(job)[name], jax.eval_shape(job.inputs)
+def compile_entrant(job: Job, name: str | None) -> Compilation:
+    entrant, inputs = job.programs[name], jax.eval_shape(job.inputs)
     prepare = entrant.prepare and jax.jit(entrant.prepare).lower(*inputs).compile()
     arguments = prepare.out_info if prepare else inputs
     start = time.perf_counter()
     jitted = jax.jit(entrant.fn, donate_argnums=[len(arguments) - 1] * entrant.carries)
     step = jitted.lower(*arguments).compile(entrant.compiler_options)
     seconds, serialize = time.perf_counter() - start, serialize_executable.serialize
-    return _Compilation(serialize(step), prepare and serialize(prepare), seconds)
+    return Compilation(serialize(step), prepare and serialize(prepare), seconds)
 
 
 def _stepper(entrant: Entrant, compiled: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
@@ -131,25 +138,66 @@ def _run_for(seconds: float, step: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) / count
 
 
-def steady_seconds(steps: list[Callable[[], Any]]) -> list[float]:
+def steady_seconds(steps: list[Callable[[], Any]], rounds: int = ROUNDS) -> list[float]:
     """The median time of each, over rounds in which they take turns."""
 
     def timed(step: Callable[[], Any]) -> float:
         _run_for(WARM_SECONDS, step)
         return _run_for(TIMED_SECONDS, step)
 
-    rounds = [list(map(timed, steps)) for _ in range(ROUNDS)]
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+    times = [list(map(timed, steps)) for _ in range(rounds)]
+    return list(map(statistics.median, zip(*times, strict=True)))
+
+
+def fastest_bf16(seconds: Mapping[str, float]) -> str | None:
+    """The entrant that a job's ratios are over."""
+    return min((who for who in seconds if who.startswith("bf16")), key=seconds.get, default=None)
+
+
+def time_training(step: Callable[[], Any]) -> Result:
+    """`step` trains on one batch, and returns its loss."""
+    losses = tuple(float(step()) for _ in range(CHECKED_STEPS))
+    return Result(*steady_seconds([step], rounds=1), losses=losses)
+
+
+def loss_error(losses: tuple[float, ...], expected: tuple[float, ...]) -> float:
+    """As a share of how far the loss should fall, since any untrained model has about one loss."""
+    error = np.abs(np.subtract(losses, expected)).max() / abs(expected[0] - expected[-1])
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
 def _load(serialized: Any) -> Any:
+    # Loading a compiled kernel needs the environment variables that this import sets.
+    importlib.import_module("jax.experimental.mosaic.gpu")
     devices = jax.devices()[:1]
     return serialize_executable.deserialize_and_load(*serialized, execution_devices=devices)
 
 
-def _measure(
-    job: Job, inputs: tuple[Any, ...], compilations: Mapping[str | None, _Compilation]
+def _costs(compiled: Any, seconds: float) -> dict[str, Any]:
+    memory = compiled.memory_analysis()
+    given = memory.argument_size_in_bytes + memory.output_size_in_bytes
+    peak = given - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+    temporary = memory.temp_size_in_bytes
+    return {"temporary_bytes": temporary, "peak_bytes": peak, "compile_seconds": seconds}
+
+
+def measure_alone(make_inputs: Any, compilation: Compilation) -> Result:
+    """An entrant of a job that `trains`. Its state leaves the card when this returns."""
+    compiled = _load(compilation.step)
+    *arguments, state = _load(compilation.prepare)(*_load(make_inputs)())
+
+    def step() -> jax.Array:
+        nonlocal state
+        loss, state = compiled(*arguments, state)
+        return loss
+
+    return time_training(step)._replace(**_costs(compiled, compilation.seconds))
+
+
+def measure_in_turns(
+    job: Job, make_inputs: Any, compilations: Mapping[str | None, Compilation]
 ) -> dict[str, Result]:
+    inputs = _load(make_inputs)()
     expected, steps, results = job.exact and _load(compilations[None].step)(*inputs), [], {}
     for name, entrant in job.entrants.items():
         step, prepare, seconds = compilations[name]
@@ -158,12 +206,7 @@ def _measure(
         first = steps[-1]()
         expected = first if expected is None else expected
         error = float(_error(first, expected)) if entrant.is_comparable else math.nan
-        if error > job.tolerance:
-            raise AssertionError(f"{name} is off by {error:.2g}, more than {job.tolerance:.2g}.")
-        memory = compiled.memory_analysis()
-        given = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        peak = given - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-        results[name] = Result(0, error, memory.temp_size_in_bytes, peak, seconds)
+        results[name] = Result(0, error, **_costs(compiled, seconds))
     del expected, first
     for name, make_step in job.torch_steps.items() if torch_peers.can_run() else ():
         steps.append(make_step(*inputs))
@@ -171,19 +214,3 @@ def _measure(
         results[name] = Result(0)
     timed = zip(results.items(), steady_seconds(steps), strict=True)
     return {name: result._replace(seconds=seconds) for (name, result), seconds in timed}
-
-
-def run_jobs(jobs: Mapping[str, Callable[[], Job]]) -> Iterator[tuple[str, dict[str, Result]]]:
-    """The results of each job's entrants. The functions that make the jobs must pickle."""
-    # Loading a compiled kernel needs the environment variables that this import sets.
-    importlib.import_module("jax.experimental.mosaic.gpu")
-    spawn = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=spawn, max_tasks_per_child=1) as pool:
-        futures = {
-            name: {who: pool.submit(_compile, make, who) for who in _programs(make())}
-            for name, make in jobs.items()
-        }
-        inputs = {name: pool.submit(_compile_inputs, make) for name, make in jobs.items()}
-    for name, make in jobs.items():
-        compilations = {who: future.result() for who, future in futures[name].items()}
-        yield name, _measure(make(), _load(inputs[name].result())(), compilations)

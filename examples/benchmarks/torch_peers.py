@@ -13,21 +13,24 @@ import mxfp
 _GROUP_MULTIPLE = 16  # Its weight gradient needs aligned groups.
 
 
-class _Step:
-    """All the work that torch has been given so far."""
+class Step:
+    """All the work that torch has been given so far, and the `loss` that it computes."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss: Any = None) -> None:
         import torch
 
-        self._event = torch.cuda.Event()
+        self._loss, self._event = loss, torch.cuda.Event()
         self._event.record()
 
     def block_until_ready(self) -> None:
         self._event.synchronize()
 
+    def __float__(self) -> float:
+        return float(self._loss)
 
-def can_run() -> bool:
-    return jax.default_backend() == "gpu" and importlib.util.find_spec("torch") is not None
+
+def can_run(package: str = "torch") -> bool:
+    return jax.default_backend() == "gpu" and importlib.util.find_spec(package) is not None
 
 
 def _ends(groups: jax.Array) -> Any:
@@ -37,22 +40,22 @@ def _ends(groups: jax.Array) -> Any:
     return torch.tensor(ends, dtype=torch.int32, device="cuda")
 
 
-def grouped_swiglu(params: Any, x: jax.Array, groups: jax.Array) -> Callable[[], _Step]:
+def grouped_swiglu(params: Any, x: jax.Array, groups: jax.Array) -> Callable[[], Step]:
     import torch
 
     arrays, ends = (x, params["gate"], params["up"], params["down"]), _ends(groups)
     tokens, gate, up, down = (torch.from_dlpack(a).requires_grad_() for a in arrays)
 
-    def step() -> _Step:
+    def step() -> Step:
         gated, linear = (torch._grouped_mm(tokens, w, ends) for w in (gate, up))
         y = torch._grouped_mm(torch.nn.functional.silu(gated) * linear, down, ends)
         torch.autograd.grad(y, (tokens, gate, up, down), y)
-        return _Step()
+        return Step()
 
     return step
 
 
-def scaled_grouped_mm(x: mxfp.QTensor, w: mxfp.QTensor, groups: jax.Array) -> Callable[[], _Step]:
+def scaled_grouped_mm(x: mxfp.QTensor, w: mxfp.QTensor, groups: jax.Array) -> Callable[[], Step]:
     import torch
 
     lhs, rhs = (
@@ -60,8 +63,8 @@ def scaled_grouped_mm(x: mxfp.QTensor, w: mxfp.QTensor, groups: jax.Array) -> Ca
     )
     scales, ends = [torch.from_dlpack(q.scales[..., 0]) for q in (x, w)], _ends(groups)
 
-    def step() -> _Step:
+    def step() -> Step:
         torch._scaled_grouped_mm(lhs, rhs.mT, *scales, offs=ends, out_dtype=torch.bfloat16)
-        return _Step()
+        return Step()
 
     return step
