@@ -34,6 +34,12 @@ class Sampler(NamedTuple):
 
 
 GREEDY = Sampler()
+# For one token, XLA would run the narrow dots of k and v as slow sums. Without that pass, it would
+# join their weights to q's, and so copy all three at every step.
+_KEEP_DOTS = {
+    "xla_disable_hlo_passes": "dot-strength-reduction",
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 
 
 class _State(NamedTuple):
@@ -66,7 +72,7 @@ def _step(
     return _State(nnx.state(model, nnx.Cache), key, drawn[:, None]), drawn
 
 
-@jax.jit(static_argnums=(0, 1, 2), donate_argnames="state")
+@jax.jit(static_argnums=(0, 1, 2), donate_argnames="state", compiler_options=_KEEP_DOTS)
 def _steps(
     graphdef: Any, sampler: Sampler, count: int, weights: Any, state: _State
 ) -> tuple[_State, jax.Array]:
