@@ -297,16 +297,8 @@ def test_jobs_are_measured_although_some_entrants_fail(capsys):
     output = capsys.readouterr()
     assert all(why in output.err for why in ("ZeroDivisionError", "no room", "wrong is off by"))
     rows = [line.split(" | ") for line in output.out.splitlines()[4:]]
-    assert [row[2] == "failed" for row in rows] == [
-        True,
-        False,
-        False,
-        False,
-        True,
-        False,
-        True,
-        False,
-    ]
+    assert len(rows) == 9
+    assert [row[1] for row in rows if row[2] == "failed"] == ["broken", "script", "wrong"]
     assert max(float(row[3]) for row in rows[1:3]) == 1
 
 
@@ -315,6 +307,13 @@ def test_an_entrant_that_compiles_for_too_long_is_given_up():
     job = functools.partial(stopwatch.Job, scripts={"slow": functools.partial(time.sleep, 600)})
     with pytest.raises(SystemExit, match="job, slow"):
         runner.run({"job": job}, compile_seconds=1)
+
+
+def test_joining_projections_keeps_a_models_logits():
+    config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes())
+    logits = nnx.jit(lambda model: model(np.arange(12)[None]))
+    apart, joined = (logits(generating.random_model(config, "none", x)) for x in (False, True))
+    np.testing.assert_allclose(joined, apart, atol=0.01 * np.abs(apart).max())
 
 
 def test_a_random_model_has_every_layer_packed():

@@ -44,12 +44,31 @@ def _attend(q: jax.Array, cache: Any) -> jax.Array:
     return models.attention(*operands, key_value_seq_lengths=cache.lengths).astype(q.dtype)
 
 
+def _joined(params: models.Params) -> models.Params:
+    """With one matrix for the projections that read one input, as inference servers have."""
+    rest = dict(params)
+    return {
+        whole: jnp.concatenate([rest.pop(name) for name in whole.split("+")], axis=-1)
+        for whole in ("q+k+v", "gate+up")
+    } | rest
+
+
+def _project(x: jax.Array, params: models.Params, whole: str, ends: list[int]) -> list[jax.Array]:
+    if whole in params:
+        return jnp.split(x @ params[whole], ends, axis=-1)
+    return [x @ params[name] for name in whole.split("+")]
+
+
 def _layer(x: jax.Array, params: models.Params, cache: Any) -> tuple[jax.Array, Any]:
     normed, positions = models.rms_norm(x, params["attention_norm"]), cache.lengths[:, None]
-    q, k, v = ((normed @ params[name]).reshape(len(x), 1, -1, SIZES.head) for name in "qkv")
+    ends = [SIZES.width, SIZES.width + SIZES.key_heads * SIZES.head]
+    q, k, v = (
+        y.reshape(len(x), 1, -1, SIZES.head) for y in _project(normed, params, "q+k+v", ends)
+    )
     cache = cache.append(ROPE(k, positions), v)
     x += _attend(ROPE(q, positions), cache).reshape(x.shape) @ params["out"]
-    return x + models.swiglu(params, models.rms_norm(x, params["mlp_norm"])), cache
+    gate, up = _project(models.rms_norm(x, params["mlp_norm"]), params, "gate+up", [SIZES.hidden])
+    return x + (jax.nn.silu(gate) * up) @ params["down"], cache
 
 
 def _model(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
@@ -70,7 +89,10 @@ def job(
     dtype: Any = jnp.bfloat16,
     is_read: bool = False,
 ) -> Job:
-    """Our entrants compute in `dtype`. If each token `is_read`, the host waits for it."""
+    """Our entrants compute in `dtype`. If each token `is_read`, the host waits for it.
+
+    bf16 has its weights `_joined`, which is its fastest form.
+    """
 
     def inputs() -> tuple[Any, ...]:
         params, x = models.inputs(SIZES._replace(batch=batch, length=1), LAYERS)
@@ -82,7 +104,10 @@ def job(
     ) -> tuple[Any, ...]:
         kind = KVCache if format else PlainCache
         empty = kind.create(batch, PROMPT + CARRIED_STEPS, SIZES.key_heads, SIZES.head)
-        layers = models.unstacked(params), [empty.append(k[i], v[i]) for i in range(LAYERS)]
+        layers = (
+            models.unstacked(params if format else _joined(params)),
+            [empty.append(k[i], v[i]) for i in range(LAYERS)],
+        )
         params, caches = (
             jax.tree.map(lambda *xs: jnp.stack(xs), *x) if scan else x for x in layers
         )

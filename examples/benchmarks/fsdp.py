@@ -75,9 +75,10 @@ def rows(forms: list[tuple[Callable[[], Any], dict[str, Any]]]) -> Iterator[list
     times = dict(zip(calls, steady_seconds(list(calls.values())), strict=True))
     gathered = {who: programs.bytes_moved(call.func, ["all-gather"]) for who, call in calls.items()}
     best = fastest_bf16(times)
+    least = min(size for who, size in gathered.items() if who.startswith("bf16"))
     for who, call in calls.items():
         cells = [f"{times[who] * 1e3:.1f}", f"{times[best] / times[who]:.2f}"]
-        cells += [f"{gathered[who] / 1e9:.2f}", f"{gathered[who] / gathered[best]:.2f}"]
+        cells += [f"{gathered[who] / 1e9:.2f}", f"{gathered[who] / least:.2f}"]
         yield [who, *cells, f"{call.func.memory_analysis().temp_size_in_bytes / 1e9:.2f}"]
 
 

@@ -38,7 +38,26 @@ def _weight(seed: int, shape: tuple[int, ...]) -> jax.Array:
     return jnp.ones(shape, jnp.bfloat16) if len(shape) == 1 else 0.02 * random(seed, *shape)
 
 
-def random_model(config: Mapping[str, Any], format: str) -> llama.Llama:
+class _Part(nnx.Module):
+    """Some of the columns of a kernel that other parts share. XLA multiplies by it only once."""
+
+    def __init__(self, kernel: nnx.Param, start: int, stop: int):
+        self.kernel, self.start, self.stop = kernel, start, stop
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.tensordot(x, self.kernel[...], 1)[:, :, self.start : self.stop]
+
+
+def _join(module: nnx.Module, *names: str) -> None:
+    """Makes one GEMM of the projections that read one input, as inference servers do."""
+    kernels = [getattr(module, name).kernel[...] for name in names]
+    whole, start = nnx.Param(jnp.concatenate(kernels, axis=1)), 0
+    for name, kernel in zip(names, kernels, strict=True):
+        setattr(module, name, _Part(whole, start, start + kernel.shape[1]))
+        start += kernel.shape[1]
+
+
+def random_model(config: Mapping[str, Any], format: str, is_joined: bool = False) -> llama.Llama:
     """With packed weights and an fp8 cache, or for the `format` "none", all in bf16.
 
     Its layers share their arrays, so that it takes little memory.
@@ -50,6 +69,9 @@ def random_model(config: Mapping[str, Any], format: str) -> llama.Llama:
         variable.set_value(_weight(seed, variable.shape))
     if format != "none":
         model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=format)
+    if is_joined:
+        _join(model.layers[0].attention, "query", "key", "value")
+        _join(model.layers[0].mlp, "gate_proj", "up_proj")
     model.layers = nnx.List(nnx.clone(model.layers[0]) for _ in range(config["num_hidden_layers"]))
     return model
 
@@ -61,8 +83,10 @@ def _generate(model: llama.Llama, count: int) -> float:
     return time.perf_counter() - start
 
 
-def _script(config: Mapping[str, Any], format: str) -> Callable[[], Result]:
-    model = random_model(config, format)
+def _script(
+    config: Mapping[str, Any], format: str, is_joined: bool = False
+) -> Callable[[], Result]:
+    model = random_model(config, format, is_joined)
     compile_seconds = _generate(model, WARM_TOKENS)
 
     def measure() -> Result:
@@ -76,12 +100,13 @@ def _script(config: Mapping[str, Any], format: str) -> Callable[[], Result]:
 
 
 def job(formats: Sequence[str] = FORMATS, config: Mapping[str, Any] = LLAMA_8B) -> Job:
-    scripts = {
-        "bf16" if format == "none" else f"**`{format}`**": functools.partial(
-            _script, config, format
-        )
-        for format in formats
-    }
+    scripts = {}
+    for format in formats:
+        script = functools.partial(_script, config, format)
+        if format == "none":
+            scripts |= {"bf16": script, "bf16, joined": functools.partial(script, is_joined=True)}
+        else:
+            scripts[f"**`{format}`**"] = script
     return Job(scripts=scripts, tokens=TOKENS)
 
 

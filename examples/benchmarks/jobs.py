@@ -3,6 +3,7 @@
 import argparse
 import functools
 import math
+import re
 from typing import Any
 
 import jax
@@ -50,6 +51,15 @@ JOBS = {
 }
 
 
+def _without(pattern: re.Pattern[str], make: runner.MakeJob) -> Job:
+    def kept(entrants: Any) -> dict[str, Any]:
+        return {who: entrant for who, entrant in entrants.items() if not pattern.search(who)}
+
+    job = make()
+    kinds = ("entrants", "torch_steps", "scripts")
+    return job._replace(**{kind: kept(getattr(job, kind)) for kind in kinds})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.benchmarks.jobs", description=__doc__)
     parser.add_argument("jobs", nargs="+", choices=JOBS)
@@ -59,8 +69,12 @@ def main() -> None:
         default=math.inf,
         help="give up on the entrants that are not compiled by then, and time the others",
     )
+    parser.add_argument("--skip", type=re.compile, help="a pattern of entrants to leave out")
     arguments = parser.parse_args()
-    runner.run({name: JOBS[name] for name in arguments.jobs}, arguments.compile_seconds)
+    jobs = {name: JOBS[name] for name in arguments.jobs}
+    if arguments.skip:
+        jobs = {name: functools.partial(_without, arguments.skip, jobs[name]) for name in jobs}
+    runner.run(jobs, arguments.compile_seconds)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def _set_environment(variables: Mapping[str, str]) -> None:
 
 def _process(memory: Mapping[str, str]) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["examples.benchmarks.jobs"])
+    context.set_forkserver_preload(["examples.benchmarks.steps", "examples.llama"])
     return ProcessPoolExecutor(1, context, _set_environment, (memory,))
 
 

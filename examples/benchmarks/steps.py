@@ -109,6 +109,6 @@ MODELS = {
     "train-8b": Model(models.LLAMA_8B, layers=6, words=32768),
     "train-8b-remat": Model(models.LLAMA_8B, layers=6, words=32768, remat=True),
     "train-1b": Model(models.LLAMA_1B, layers=16, words=128256),
-    "train-124m": Model(models.SMALL, layers=12, words=50304),
+    "train-124m": Model(models.SMALL, layers=12, words=50304, rate=3e-5),
 }
 JOBS = {name: functools.partial(job, model) for name, model in MODELS.items()}
