@@ -57,13 +57,12 @@ SIZES = {
 
 
 def rules_for(recipe: str, size: Size) -> dict[str, mxfp.Recipe | str | None]:
-    routers = {".*/router/.*": None} if size.experts else {}
     if recipe != TUNED:
-        return routers | {"blocks/.*": recipe}
+        return {"blocks/.*": recipe}
     # With two bits of magnitude, clipping a block's largest value costs less than coarser steps.
     floor, noisy = mxfp.Quantizer("mxfp4", "floor"), mxfp.Quantizer("mxfp4", stochastic=True)
     tuned = mxfp.Recipe(floor, (noisy, floor), ("mxfp4", noisy), hadamard=32)
-    return routers | {f"blocks/layers/{size.layers - 1}/.*": None, "blocks/.*": tuned}
+    return {f"blocks/layers/{size.layers - 1}/.*": None, "blocks/.*": tuned}
 
 
 class Run(NamedTuple):

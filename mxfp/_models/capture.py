@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from mxfp._models.functions import is_module, wrap
-from mxfp._models.matmuls import decide, in_roles
+from mxfp._models.matmuls import in_roles
 from mxfp._models.modules import as_function
 from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings, Tap, layer_name
@@ -46,9 +46,8 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matri
         jax.debug.callback(keep, counters, *operands)
 
     # Any recipe selects the matmuls that a wrapper would quantize.
-    settings = Settings.of("mxfp8", "auto", None, None)
-    tap = Tap(lambda matmul: decide(matmul, settings).recipe is not None, run)
-    jax.block_until_ready(wrap(fn, dataclasses.replace(settings, tap=tap))(*args, **kwargs))
+    settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=Tap(None, run))
+    jax.block_until_ready(wrap(fn, settings)(*args, **kwargs))
     jax.effects_barrier()
     # A stack's layers are numbered as rules number them, in whatever order they ran.
     return {
@@ -68,7 +67,8 @@ def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
     Returns:
       For each parameter's path, activations [M, K] and the weight [K, N], in host memory.
       A weight that is used several times, as under `scan` or by experts, has an entry for
-      each: `path[0]`, `path[1]` and so on.
+      each: `path[0]`, `path[1]` and so on. Routers and adapters have none, as a plain recipe
+      leaves them alone.
 
     >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]
     >>> params = {"up": jnp.ones((32, 64)), "down": jnp.ones((64, 32))}

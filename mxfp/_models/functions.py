@@ -64,7 +64,8 @@ def quantize_fn(
 
     Only `params`, which may be any pytree, is traced. Other arguments reach `fn` as they are.
     Put `jit` and `grad` outside the wrapper, and `vmap` inside. `mxfp.report` lists the matmuls.
-    Wrapping a wrapped function replaces its recipe.
+    Wrapping a wrapped function replaces its recipe. Routers and `nnx.LoRAParam`s are left alone,
+    unless a pattern spells their name.
 
     Args:
       fn: a function whose first argument is its parameters.

@@ -104,7 +104,9 @@ def decide(matmul: Matmul, settings: Settings, steps: Sequence[range] | None = N
         return Verdict(None, reason, "Give them one recipe")
     recipe = recipes.pop() if is_matched else matmul.default and matmul.default.recipe
     if not recipe or not any((*recipe.forward, *recipe.grad_input, *recipe.grad_weight)):
-        return Verdict(None, "its rule is None" if is_matched else "no rule matches")
+        return Verdict(
+            None, settings.why_none(weight.paths[0]) if is_matched else "no rule matches"
+        )
     if reason := obstacle(matmul):
         return Verdict(None, reason, _CALL_THE_DOT)
     if weight.kind == "computed" and not matmul.default:

@@ -20,12 +20,10 @@ class Request(NamedTuple):
 
     Attributes:
       exact: the indices of the rules that were given as a Recipe, and so must be met exactly.
-      spared: the paths of parameters that are never packed.
     """
 
     settings: Settings
     exact: frozenset[int]
-    spared: Collection[str] = ()
 
 
 class Choice(NamedTuple):
@@ -113,21 +111,21 @@ def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[
             which = f"that matches {pattern.pattern!r} " if pattern else ""
             raise ValueError(
                 f"No parameter {which}can be packed: it must feed a plain matmul, not "
-                "quantized_dot, and without a pattern nothing else. A LoRAParam is never packed. "
-                "See mxfp.report."
+                "quantized_dot, and without a pattern nothing else. A router or a LoRAParam needs "
+                "a pattern that names it. See mxfp.report."
             )
 
 
 def choose_packing(flat: FlatFunction, request: Request) -> dict[int, Choice]:
     """How to pack each leaf that is to be packed."""
     program = flat.trace()
+    request = request._replace(settings=flat.settings_for(program))
     if request.settings.has_layer_rules:
         misses.check_layers(program, request.settings, flat.all_shapes)
     uses, layers = find_uses(program, flat.weights), _layers_by_path(program)
     choices, accounted = {}, {}
     for i, x in flat.weights.items():
-        if (path := flat.paths[i]) in request.spared:
-            continue
+        path = flat.paths[i]
         choice = _choose(path, x.shape, uses[i], layers.get(path, ()), request)
         if choice and not (isinstance(x, QTensor) and x.format == choice.quantizer.format):
             choices[i] = choice

@@ -89,7 +89,6 @@ def _plan_nnx(
         set_class(module, plain_class(module))
     graphdef, state = nnx.split(model)
     weights, rest = nnx.split_state(state, nnx_graph.WEIGHTS, ...)
-    adapters = set(map(settings.deciding_path, named_leaves(nnx.state(model, nnx.LoRAParam))[0]))
 
     def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.
         if not isinstance(variable, nnx_graph.Packed):
@@ -109,7 +108,7 @@ def _plan_nnx(
     def rebuild(weights: Any) -> Any:
         return quantize_model(nnx.merge(graphdef, nnx.map_state(freeze, weights), rest), recipes)
 
-    others, request = [(rest, each) for each in inputs], Request(settings, request.exact, adapters)
+    others, request = [(rest, each) for each in inputs], Request(settings, request.exact)
     return _plan(call, weights, others, request)._replace(rebuild=rebuild)
 
 
@@ -156,7 +155,8 @@ def quantize_params(
 
     Run them with `quantize_fn(fn, recipe=None)`, or with the `Recipe` that packed them. A weight
     that is also used otherwise, such as a tied embedding, stays as it is unless a pattern matches
-    it. An embedding that is only looked up needs a pattern that names it, unlike `.*`.
+    it. A router, an `nnx.LoRAParam` and an embedding that is only looked up need a pattern that
+    names them, unlike `.*`.
 
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.

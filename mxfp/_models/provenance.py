@@ -86,12 +86,17 @@ class Matmul:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A jaxpr, with what was found at each equation: a matmul, or the programs that it calls."""
+    """A jaxpr, with what was found at each equation: a matmul, or the programs that it calls.
+
+    Attributes:
+      lookups: the equations that gather rows of a parameter.
+    """
 
     jaxpr: core.Jaxpr
     consts: Sequence[Any]
     found: dict[int, "Found"]
     outputs: list[Origin]
+    lookups: set[int]
 
     def matmuls(self) -> Iterator[Matmul]:
         for item in self.found.values():
@@ -210,6 +215,7 @@ def analyze(
     known.update(zip(jaxpr.constvars, consts, strict=False))
     found: dict[int, Found] = {}
     transposes: dict[core.Var, int] = {}
+    lookups: set[int] = set()
 
     def read(atoms: Sequence[Any]) -> list[Origin]:
         return [known.get(v, ACTIVATION) if isinstance(v, core.Var) else ACTIVATION for v in atoms]
@@ -230,5 +236,8 @@ def analyze(
             results = origins.results_of(eqn, operands)
         if name == "transpose" and eqn.params["permutation"] in ((1, 0), (0, 2, 1)):
             transposes[eqn.outvars[0]] = eqn.outvars[0].aval.ndim
+        is_lookup = name == "gather" and operands[0].sources and not origins.is_view(eqn)
+        if is_lookup and origins.is_matrix(eqn.invars[0].aval.shape):
+            lookups.add(index)
         known.update(zip(eqn.outvars, results, strict=True))
-    return Program(jaxpr, getattr(traced, "consts", ()), found, read(jaxpr.outvars))
+    return Program(jaxpr, getattr(traced, "consts", ()), found, read(jaxpr.outvars), lookups)

@@ -12,7 +12,7 @@ from mxfp._models.equations import bind
 from mxfp._models.matmuls import decide, multiply, obstacle
 from mxfp._models.offers import Offer
 from mxfp._models.provenance import Matmul
-from mxfp._models.settings import Settings
+from mxfp._models.settings import Settings, Tap
 
 
 def _has_a_weight(matmul: Matmul) -> bool:
@@ -20,10 +20,14 @@ def _has_a_weight(matmul: Matmul) -> bool:
     return has_weight and not obstacle(matmul) and not matmul.is_lookup
 
 
+def _is_tapped(matmul: Matmul, settings: Settings, tap: Tap) -> bool:
+    return tap.wants(matmul) if tap.wants else decide(matmul, settings).recipe is not None
+
+
 def is_wanted(matmul: Matmul, settings: Settings) -> bool:
     """Whether the calls and loops around `matmul` must be rebuilt, since it may be replaced."""
     if settings.tap:
-        return settings.tap.wants(matmul)
+        return _is_tapped(matmul, settings, settings.tap)
     if not _has_a_weight(matmul):
         return False
     is_marked = scopes.current_observer() or (scopes.in_wrapper.value and matmul.default)
@@ -56,7 +60,8 @@ def replace(
 ) -> jax.Array | None:
     """The product, or None if the equation is to stay as it is."""
     if tap := settings.tap:
-        return tap.run(matmul, counters, *views.as_floats(operands)) if tap.wants(matmul) else None
+        is_tapped = _is_tapped(matmul, settings, tap)
+        return tap.run(matmul, counters, *views.as_floats(operands)) if is_tapped else None
     if obstacle(matmul):
         return None
     # Rows of a packed table are an activation like any other, which the recipe is to round.

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,6 +17,7 @@ from mxfp.backends.routers import DOTS
 
 Rules: TypeAlias = RecipeLike | Mapping[str, RecipeLike]
 _PATHS_SHOWN = 40
+_COMMON_NAMES = {"kernel", "weight", "w"}
 
 
 def path_name(keys: Sequence[Any]) -> str:
@@ -42,16 +43,35 @@ def _names_layers(pattern: re.Pattern[str] | None) -> bool:
     return pattern is not None and r"\[" in pattern.pattern
 
 
+def _matches(pattern: re.Pattern[str] | None, path: str, layer: int | None) -> bool:
+    if pattern is None or pattern.fullmatch(path):
+        return True
+    is_layer = layer is not None and _names_layers(pattern)
+    return is_layer and bool(pattern.fullmatch(layer_name(path, layer or 0)))
+
+
+def _without_its_name(path: str) -> str:
+    """A path that only a pattern which spells the weight's own name can tell from this one.
+
+    That name is `gate` in `mlp/gate/kernel`. In `lora/lora_a`, the module's is a part of it.
+    """
+    parts = path.split("/")
+    name = next((part for part in reversed(parts) if part not in _COMMON_NAMES), parts[-1])
+    other = "9" * 9 if name.isdigit() else "unnamed"
+    is_own = (part == name or name.startswith(f"{part}_") for part in parts)
+    return "/".join(other if flag else part for part, flag in zip(parts, is_own, strict=True))
+
+
 class Tap(NamedTuple):
     """Takes over from the rules.
 
     Attributes:
-      wants: whether it wants a matmul.
+      wants: whether it wants a matmul. None wants those that the rules would quantize.
       run: given that matmul, the step of each enclosing scan and the operands, it returns a
         result, or None for the plain product.
     """
 
-    wants: Callable[[Any], bool]
+    wants: Callable[[Any], bool] | None
     run: Callable[..., jax.Array | None]
 
 
@@ -73,6 +93,7 @@ class Settings:
       rules: patterns and their recipes, in order. A pattern of None matches every path.
       prefix: the path of the parameters in their model, if they are only a part of it.
       aliases: the paths of each weight that has several, such as a tied embedding.
+      spared: the paths that only a rule which names them quantizes, and what each of them is.
     """
 
     rules: tuple[tuple[re.Pattern[str] | None, Recipe | None], ...]
@@ -82,6 +103,7 @@ class Settings:
     prefix: str = ""
     aliases: tuple[tuple[str, ...], ...] = ()
     tap: Tap | None = None
+    spared: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, recipe: Rules, backend: str, device: DeviceLike | None, key: Any) -> "Settings":
@@ -111,20 +133,35 @@ class Settings:
     def all_paths(self, path: str) -> tuple[str, ...]:
         return self._paths_by_alias.get(path, (path,))
 
+    @functools.cached_property
+    def _spared_by_path(self) -> dict[str, str]:
+        return dict(self.spared)
+
+    def _matching(self, path: str, layer: int | None) -> Iterator[int]:
+        for i, (pattern, _) in enumerate(self.rules):
+            layers = self.all_paths(path) if layer is not None and _names_layers(pattern) else ()
+            if _matches(pattern, path, None) or any(_matches(pattern, p, layer) for p in layers):
+                yield i
+
+    def _passes_over(self, index: int, path: str, layer: int | None) -> bool:
+        pattern, recipe = self.rules[index]
+        if recipe is None or path not in self._spared_by_path:
+            return False
+        return not any(
+            _matches(pattern, p, layer) and not _matches(pattern, _without_its_name(p), layer)
+            for p in self.all_paths(path)
+        )
+
     def rule_index(self, path: str, layer: int | None = None) -> int:
         """Which rule decides for a parameter or a layer of it. It is past the last if none does."""
-        matches = (
-            i
-            for i, (pattern, _) in enumerate(self.rules)
-            if pattern is None
-            or pattern.fullmatch(path)
-            or (
-                layer is not None
-                and _names_layers(pattern)
-                and any(pattern.fullmatch(layer_name(p, layer)) for p in self.all_paths(path))
-            )
-        )
-        return next(matches, len(self.rules))
+        deciding = (i for i in self._matching(path, layer) if not self._passes_over(i, path, layer))
+        return next(deciding, len(self.rules))
+
+    def why_none(self, path: str) -> str:
+        """Why a path that some rule matches has no recipe."""
+        kind = self._spared_by_path.get(path)
+        is_spared = kind and self.rule_index(path) == len(self.rules)
+        return f"it is {kind}, and no rule names it" if is_spared else "its rule is None"
 
     def deciding_path(self, path: str) -> str:
         """Of a weight's paths, the one that the earliest rule matches."""
@@ -136,7 +173,7 @@ class Settings:
 
     def ruling(self, path: str, layer: int | None = None) -> tuple[Recipe | None, bool]:
         """The recipe, and whether a rule matches at all."""
-        return self.recipe_for(path, layer), self.rule_index(path, layer) < len(self.rules)
+        return self.recipe_for(path, layer), next(self._matching(path, layer), None) is not None
 
     def singles_out(self, path: str, layers: int) -> bool:
         """Whether any of so many layers has another recipe than the whole path."""

@@ -4,6 +4,7 @@ Each operation becomes a jaxpr of its own, and is rewritten as a whole trace wou
 are ordinary arrays, and their origins are kept beside them.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -67,7 +68,7 @@ class _StepwiseTrace(jax.core.Trace):
             program = analyze(traced, [], consts=list(map(self.origin, traced.consts)))
             consts = list(map(self.unwrap, program.consts))
             with scopes.in_wrapper(self._is_nested):
-                results = self._run(Program(program.jaxpr, consts, program.found, program.outputs))
+                results = self._run(dataclasses.replace(program, consts=consts))
             return list(map(self.follow, results, program.outputs))
 
     def stage_value(self, value: Any) -> Any:

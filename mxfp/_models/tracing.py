@@ -1,6 +1,10 @@
 """Traces a function in its parameters alone, and runs the rewritten trace."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,6 +15,7 @@ from mxfp._models import misses, scopes, views
 from mxfp._models.origins import Origin
 from mxfp._models.provenance import Program, analyze
 from mxfp._models.rewrite import Context, evaluate
+from mxfp._models.routers import find_routers
 from mxfp._models.settings import Settings, path_name
 from mxfp._models.stepwise import call_stepwise
 from mxfp._numerics.qtensor import QTensor
@@ -39,6 +44,21 @@ def _is_weight(x: Any) -> bool:
     return is_array and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def _in_every_layer(some: Collection[str], paths: Collection[str]) -> set[str]:
+    """The `paths` that differ from one of `some` only in the number of their layer."""
+    unnumbered = {path: re.sub(r"\d+(?=/)", "", path) for path in paths}
+    wanted = {unnumbered[path] for path in some}
+    return {path for path in paths if unnumbered[path] in wanted}
+
+
+def _adapters(params: Any, prefix: str) -> list[str]:
+    """The paths of the `nnx.LoRAParam`s. This does not import Flax."""
+    if (kind := getattr(sys.modules.get("flax.nnx"), "LoRAParam", None)) is None:
+        return []
+    pairs = jax.tree.leaves_with_path(params, lambda x: isinstance(x, kind))
+    return [prefix + path_name(keys) for keys, x in pairs if isinstance(x, kind)]
+
+
 class FlatFunction:
     """`fn(params)` as a function of the float and packed parameters, which `fn` sees as floats.
 
@@ -52,6 +72,7 @@ class FlatFunction:
     def __init__(self, fn: Callable[[Any], Any], params: Any, settings: Settings):
         paths, self._leaves, self._tree = named_leaves(params, settings.prefix)
         self._fn, self.paths = fn, list(map(settings.deciding_path, paths))
+        self._settings, self._adapters = settings, _adapters(params, settings.prefix)
         self.weights = {
             i: jnp.asarray(x) if isinstance(x, np.ndarray) else x
             for i, x in enumerate(self._leaves)
@@ -93,13 +114,30 @@ class FlatFunction:
         results = list(map(finish, traced, results))
         return jax.tree.unflatten(tree, replaced(untraced, traced, results))
 
-    def trace(self, defer: bool = True) -> Program:
-        """If `defer`, layers and wrappers inside leave their matmuls to the caller's rules."""
+    def trace(self, defer: bool = True, until: tuple[type[Exception], ...] = ()) -> Program:
+        """If `defer`, layers and wrappers inside leave their matmuls to the caller's rules.
+
+        One of the errors `until` ends the trace early, and leaves `is_traced` False.
+        """
+
+        def call(*weights: Any) -> list[Any]:
+            results, self.is_traced = [], False
+            with contextlib.suppress(*until):
+                results, self.is_traced = self(*weights), True
+            return results
+
         with scopes.in_wrapper(defer):
-            jaxpr = jax.make_jaxpr(lambda *weights: self(*weights))(
-                *map(views.stand_in, self.weights.values())
-            )
+            jaxpr = jax.make_jaxpr(call)(*map(views.stand_in, self.weights.values()))
         return analyze(jaxpr, self.origins)
+
+    def settings_for(self, program: Program) -> Settings:
+        """The settings, which now spare the adapters and the routers of the traced `program`."""
+        routers = find_routers(program)
+        if not self.is_traced:  # It may have ended in the first of many layers.
+            routers = _in_every_layer(routers, self.paths)
+        adapters = map(self._settings.deciding_path, self._adapters)
+        spared = dict.fromkeys(routers, "a router") | dict.fromkeys(adapters, "a LoRA adapter")
+        return dataclasses.replace(self._settings, spared=tuple(sorted(spared.items())))
 
 
 def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
@@ -117,11 +155,9 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
             misses.warn_of_misses(program, settings, flat.shapes)
         return evaluate(program, Context(settings), *weights)
 
-    try:
-        program = flat.trace(defer=settings.tap is None)
-    except _NEEDS_VALUES:
-        program = None  # Where there are no values, as under jit, the error comes again below.
-    if program is None:
+    program = flat.trace(defer=settings.tap is None, until=_NEEDS_VALUES)
+    settings = flat.settings_for(program)
+    if not flat.is_traced:  # Where there are no values, as under jit, the error comes again here.
         return flat.rebuild(call_stepwise(flat, list(flat.weights.values()), flat.origins, run))
     if settings.has_layer_rules:
         misses.check_layers(program, settings, flat.all_shapes)
