@@ -44,6 +44,11 @@ class Router:
         return self.operation
 
     @property
+    def fingerprint(self) -> tuple[str, ...]:
+        """Its functions are part of the source, which every fingerprint covers."""
+        return self.operation, *self.names
+
+    @property
     def names(self) -> list[str]:
         return [backend.name for backend in self.backends]
 

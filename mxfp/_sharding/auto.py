@@ -5,7 +5,6 @@ or come from no mesh at all, so it is read against a mesh of our own whose axes 
 """
 
 import dataclasses
-import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from mxfp import _compat
 from mxfp._sharding.call import Call
+from mxfp._sharding.fingerprints import fingerprint
 from mxfp._sharding.labels import Labels, MeshAxes, Signature
 from mxfp._sharding.meshes import Spec, as_partition_spec
 
@@ -121,9 +121,7 @@ def lower_without_a_mesh(fn: Any, ctx: Any, values: Sequence[Any], devices: int)
 
 def lower(ctx: Any, values: Sequence[Any], call: Call, platform: str | None, devices: int) -> Any:
     """Lowers `call` to an operation that XLA splits by calling back."""
-    # The callback is not part of the program, so the persistent cache needs this to tell calls
-    # apart.
-    fingerprint = hashlib.sha256(repr((call.run, call.mapped, call.settings)).encode()).hexdigest()
     fn = _partitioned_by_callback(call, platform, devices)
-    with set_xla_metadata(mxfp_call=fingerprint[:16]):
+    # The callback is no part of the program, so only this lets the persistent cache tell it apart.
+    with set_xla_metadata(mxfp_call=fingerprint(call, platform)):
         return lower_without_a_mesh(lambda *inputs: fn(*inputs), ctx, values, devices)
