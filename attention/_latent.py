@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.recipes import RecipeLike
+from mxfp._models import scopes
 from mxfp._numerics.formats import FormatLike
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._cache import KVCache
@@ -23,7 +24,8 @@ class LatentAttention(Attention):
 
     The cache holds only that latent and one rotary key, in `format`. The whole forward pass
     rounds them alike, and expands them to every head. Decoding instead moves `kv_up` onto the
-    queries and the result. So that the two agree, `kv_up` and the queries are not quantized.
+    queries and the result. So that the two agree, no recipe or rule quantizes the matmuls of
+    `kv_up`, and the queries are not quantized. A format can still pack its weight.
 
     The sizes are named as in DeepSeek's configs, and default to DeepSeek-V3's. Other
     arguments, and calls, are as in `GroupedQueryAttention`.
@@ -103,7 +105,8 @@ class LatentAttention(Attention):
     def _forward(self, x: jax.Array, positions: Any, **options: Any) -> jax.Array:
         q, token = self._project(x, positions)
         latent, rotary = jnp.split(rounded(token, self.format), [self.kv_lora_rank], axis=3)
-        plain, v = jnp.split(self.kv_up(latent[:, :, 0]), [self.qk_nope_head_dim], axis=3)
+        with scopes.reordering():
+            plain, v = jnp.split(self.kv_up(latent[:, :, 0]), [self.qk_nope_head_dim], axis=3)
         k = jnp.concatenate(
             [plain, jnp.broadcast_to(rotary, (*q.shape[:3], rotary.shape[3]))], axis=3
         )
@@ -115,10 +118,12 @@ class LatentAttention(Attention):
         to_keys, to_values = jnp.split(
             self.kv_up.kernel[...].astype(q.dtype), [self.qk_nope_head_dim], axis=2
         )
-        precision = self.kv_up.precision
-        q = jnp.concatenate(
-            [jnp.einsum("btnh,rnh->btnr", plain, to_keys, precision=precision), rotary], axis=3
-        )
+
+        def absorb(subscripts: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+            with scopes.reordering():
+                return jnp.einsum(subscripts, x, weight, precision=self.kv_up.precision)
+
+        q = jnp.concatenate([absorb("btnh,rnh->btnr", plain, to_keys), rotary], axis=3)
         cache = self._append(token, None, lengths)
         latents = cached_attention(q, cache, self.scale, query_format=None, backend=self.backend)
-        return self.out(jnp.einsum("btnr,rnh->btnh", latents, to_values, precision=precision))
+        return self.out(absorb("btnr,rnh->btnh", latents, to_values))

@@ -13,6 +13,7 @@ from mxfp._dot.gradient import quantized_product
 from mxfp._dot.plan import Dot, Options
 from mxfp._dot.ragged import axis_numbers, check_sizes, why_unsupported
 from mxfp._dot.recipes import Recipe
+from mxfp._models import scopes
 from mxfp._models.offers import NO_OFFERS, Offer
 from mxfp._models.origins import Source
 from mxfp._models.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
@@ -78,6 +79,8 @@ def _why_no_rule_applies(matmul: Matmul) -> str | None:
         return "convolutions are not quantized"
     if matmul.place.inside == OWN_DOT or matmul.name not in DOTS | KERNELS:
         return "it has a recipe of its own"
+    if scopes.is_reordered(matmul.eqn):
+        return "decoding reorders it, and would round differently"
     if not matmul.weight.sources and not matmul.default:
         return "no operand is a parameter"
     if matmul.name in DOTS and not dimension_numbers(matmul)[0][0]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from mxfp._models import misses
+from mxfp._models import misses, scopes
 from mxfp._models.layouts import Uses, find_uses
 from mxfp._models.provenance import Program
 from mxfp._models.rounding import Layout, exact_layout, nearest_layout
@@ -76,6 +76,8 @@ def _choose(
         return _leave(path, "its layers have different formats, but a stack is one QTensor")
     if (quantizer := quantizers.pop()) is None:
         return None
+    if is_exact and any(scopes.is_reordered(operand.matmul.eqn) for operand in uses.operands):
+        return None  # The recipe does not round it either.
     if is_exact and quantizer.stochastic and layers:
         return _leave(path, "its recipe rounds it at random, and differently at each call")
     quantizer = Quantizer(quantizer.format, quantizer.scale_rule)

@@ -56,6 +56,15 @@ def default_of(eqn: Equation) -> Default | None:
     return None if (number := _number_in(eqn, "default")) is None else _defaults[number]
 
 
+def reordering() -> Any:
+    """The scope of matmuls that decoding does in another order, so that no rule may round them."""
+    return jax.named_scope("mxfp.reordered")
+
+
+def is_reordered(eqn: Equation) -> bool:
+    return "mxfp.reordered" in str(eqn.source_info.name_stack)
+
+
 def is_backward(eqn: Equation) -> bool:
     return "transpose(" in str(eqn.source_info.name_stack)
 

@@ -36,7 +36,7 @@ def grouped(**options):
 
 
 def latent(**options):
-    return LatentAttention(2, 64, **LATENT, rngs=nnx.Rngs(0), **options)
+    return LatentAttention(2, 64, **LATENT | options, rngs=nnx.Rngs(0))
 
 
 @pytest.mark.slow
@@ -149,6 +149,38 @@ def test_latent_attention_follows_deepseeks_formulas():
         q, k, up[..., 8:], is_causal=True, scale=(1 + 0.1 * np.log(40)) ** 2 / 24**0.5
     )
     assert_allclose(layer(X), np.tensordot(out, f64(layer.out.kernel[...]), 2), atol=1e-5)
+
+
+SERVED = {
+    "wrapped": lambda layer: mxfp.quantize_model(layer, "mxfp4"),
+    "named": lambda layer: mxfp.quantize_model(layer, {"kv_up/kernel": "fp8", ".*": "mxfp4"}),
+    "packed": lambda layer: mxfp.quantize_model(mxfp.quantize_params(layer, X), "mxfp4"),
+    "by recipe": lambda layer: mxfp.quantize_params(layer, X, format=mxfp.RECIPES["mxfp4"]),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("serve", SERVED.values(), ids=SERVED)
+def test_a_quantized_latent_layer_decodes_as_its_forward_pass(serve):
+    layer = serve(latent(recipe=None, format="mxfp4", v_head_dim=32))
+    call = nnx.jit(lambda layer, x, decode: layer(x, decode=decode), static_argnums=2)
+    whole = call(layer, X, False)
+    layer.init_cache(X.shape)
+    assert_allclose(np.hstack([call(layer, x, True) for x in np.split(X, 2, 1)]), whole, atol=1e-4)
+
+
+def test_no_recipe_rounds_the_matmuls_that_decoding_reorders():
+    layer = mxfp.quantize_model(latent(), "mxfp4")
+    nested = mxfp.quantize_fn(lambda _, x: layer(x), "fp8")
+    layer.init_cache(X.shape)
+    for report in (
+        mxfp.report(layer, X),
+        mxfp.report(layer, X, decode=True),
+        mxfp.report(nested, {}, X),
+    ):
+        plain = {(row.path, "decoding" in row.note) for row in report.rows if not row.recipe}
+        assert plain == {("kv_up/kernel", True)}
 
 
 def test_every_parameter_of_latent_attention_gets_a_gradient():
