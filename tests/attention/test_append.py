@@ -85,6 +85,31 @@ def test_it_rounds_to_the_bits_that_quantize_gives(format, dim, dtype, rng):
             np.testing.assert_array_equal(*(np.float32(leaf[:2]) for leaf in leaves))
 
 
+def test_nan_or_infinity_spoils_only_its_block_of_an_nvfp4_token(rng):
+    k = rng.normal(size=(4, 3, 2, 64)).astype(np.float32)
+    is_bad = np.zeros(k.shape, bool)
+    for place, value in ((0, 0, 0, 3), np.inf), ((0, 1, 1, 40), np.nan), ((1, 2, 0, 63), -np.inf):
+        k[place], is_bad[place] = value, True
+    k[0, 0, 0, 4] = 50  # The tensor scale covers this, although its block is lost.
+    with hardware.kernels():
+        cache = append(KVCache.create(4, 3, 2, 64, "nvfp4"), k, k)
+    actual = cache.keys.dequantize(jnp.float32)[:2]
+    expected = oracle.rounded(np.where(is_bad, 0, k)[:2], "nvfp4")
+    is_lost = is_bad.reshape(4, 3, 2, 4, 16).any(-1).repeat(16, -1)[:2]
+    np.testing.assert_allclose(actual, np.where(is_lost, np.nan, expected), rtol=1e-6)
+
+
+def test_infinity_in_an_nvfp4_query_spoils_only_its_head(rng):
+    q, k = (rng.normal(size=(1, length, 2, 64)).astype(np.float32) for length in (1, 9))
+    cache = KVCache.create(1, 9, 2, 64, "nvfp4").append(k, k)
+    q[0, 0, 0, 20] = np.inf
+    with hardware.kernels():
+        actual = cached_attention(q, cache, backend="hopper", device=hardware.H100)
+    assert np.isnan(actual[:, :, 0]).all()
+    expected = oracle.attention(q[:, :, 1:], k[:, :, 1:], k[:, :, 1:], "nvfp4")
+    oracle.assert_rows_close(actual[:, :, 1:], expected, 0.012)
+
+
 @pytest.mark.parametrize(("format", "dim"), [("nvfp4", 96)] + [("fp8", 128)] * hardware.ON_HOPPER)
 def test_it_rotates_only_the_keys(format, dim, rng):
     k = jnp.asarray(rng.integers(-40, 41, (4, 3, 2, dim)), jnp.bfloat16)  # Its sums are exact.

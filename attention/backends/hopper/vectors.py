@@ -19,6 +19,7 @@ from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, ELEMENTS, Element, Format, Quantizer, block_length
 
 PIECE = 8
+_INFINITY_BITS = 0x7F800000
 
 
 def lanes_of(dim: int) -> int:
@@ -87,13 +88,21 @@ def scale(x: jax.Array, format: Format, dim: int) -> Scaled:
         bits = registers.across_lanes(jnp.maximum, bits, lanes)
         return rounding.from_magnitude_bits(bits, x.dtype)
 
+    def of_pieces(magnitudes: jax.Array) -> jax.Array:
+        return registers.reduce(jnp.maximum, magnitudes)
+
+    def whole(bits: jax.Array) -> jax.Array:
+        return amax(registers.reduce(jnp.maximum, bits), lanes_of(dim))
+
     quantizer, block = Quantizer(format), block_length(format)
-    bits = registers.reduce(jnp.maximum, rounding.magnitude_bits(x))
-    whole = amax(registers.reduce(jnp.maximum, bits), lanes_of(dim))
+    magnitudes = rounding.magnitude_bits(x)
+    bits, outer = of_pieces(magnitudes), None
     if block is None:
-        row_scale = rounding.choose_scale(whole, quantizer)
+        row_scale = rounding.choose_scale(whole(bits), quantizer)
         return Scaled(rounding.normalize(x, spread(row_scale, x), format), None, row_scale)
-    outer = rounding.choose_tensor_scale(whole, format) if format.scale == "e4m3" else None
+    if format.scale == "e4m3":  # NaN or infinity must spoil only its own block.
+        finite = jnp.where(magnitudes < _INFINITY_BITS, magnitudes, 0)
+        outer = rounding.choose_tensor_scale(whole(of_pieces(finite)), format)
     each = None if outer is None else spread(outer, bits)
     scales = rounding.choose_scale(amax(bits, block // PIECE), quantizer, each)
     factors = spread(rounding.multiplier(scales, each), x)
