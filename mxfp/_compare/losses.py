@@ -34,10 +34,20 @@ def exact_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array | None) -> ja
 
 
 def _relative(error: jax.Array, exact: jax.Array) -> jax.Array:
-    """The ratio of norms. Dividing first keeps the squares within range."""
-    unit = jnp.maximum(jnp.abs(exact).max(), jnp.finfo(exact.dtype).tiny)
-    noise, signal = (jnp.linalg.norm((x / unit).ravel()) for x in (error, exact))
-    return jnp.where(noise == 0, 0, noise / signal)
+    """The ratio of norms over all values, or in the median row if that is larger.
+
+    One token can have nearly all of a product's energy, and would hide the others' errors.
+    """
+
+    def ratio(axis: int | None) -> jax.Array:
+        largest = jnp.abs(exact).max(axis, keepdims=True)  # This keeps the squares within range.
+        unit = jnp.maximum(largest, jnp.finfo(exact.dtype).tiny)
+        noise, signal = (jnp.sqrt(jnp.square(x / unit).sum(axis)) for x in (error, exact))
+        return jnp.where(noise == 0, 0, noise / signal)
+
+    rows, is_padding = ratio(-1).ravel(), (exact == 0).all(-1).ravel()
+    ranked = jnp.sort(jnp.where(is_padding, 0, rows), descending=True)
+    return jnp.maximum(ratio(None), ranked[(~is_padding).sum() // 2])
 
 
 @jax.jit

@@ -26,6 +26,7 @@ class Row:
       name: of the operands; "" for a lone pair.
       recipe, backend: their names. The baselines are the recipe "bf16" and the back end "qwix".
       sqnr_db: the exact product's norm over the error's, in decibels. 20 dB is 10%, and 40 is 1%.
+        It is that of the whole product or of its median token, whichever is lower.
       max_error: the largest absolute error of an element.
       underflow: the share of both operands' values that were not zero, and became zero.
       saturated: the share that lay beyond their block's range, and were clipped.
@@ -109,6 +110,7 @@ class Comparison(Printable):
       rows: a dataclass for each measurement, ready for `pandas.DataFrame(c.rows)`.
       recipes: those that were compared, by the names that the rows use.
       device: the kind of device that they ran on.
+      packed: the weights were quantized beforehand.
 
     >>> x = jax.random.normal(jax.random.key(0), (64, 64))
     >>> layers = {"noisy": (x, x), "exact": (jnp.sign(x), jnp.sign(x))}
@@ -122,6 +124,7 @@ class Comparison(Printable):
     rows: list[Row]
     recipes: dict[str, Recipe]
     device: str
+    packed: bool = False
 
     def ranking(self, recipe: str | None = None) -> list[Row]:
         """A row for each name, from the largest error down.
@@ -142,7 +145,8 @@ class Comparison(Printable):
         """Rules for a wrapper or for `quantize_params`, from the operands of `mxfp.capture`.
 
         Each path gets the recipe with the fewest bits that reaches `min_sqnr_db` in all of its
-        matmuls, or None.
+        matmuls, or None. The weight's bits and the input's count alike, however many tokens there
+        are. With `packed=True`, the input's only break a tie.
         """
         found: dict[str, dict[str, list[Row]]] = {
             p: {} for r in self.rows for p in paths_in(r.name)
@@ -152,9 +156,13 @@ class Comparison(Printable):
                 for path in paths_in(row.name):
                     found[path].setdefault(label, []).append(row)
 
+        def bits(rows: list[Row]) -> tuple[float, ...]:
+            weight, inputs = (max(_figures(rows, f)) for f in ("weight_bits", "input_bits"))
+            return (weight, inputs) if self.packed else (weight + inputs,)
+
         def cheapest(by_recipe: dict[str, list[Row]]) -> Recipe | str | None:
             costs = [
-                (max(_figures(rows, "bits")), -worst, label)
+                (bits(rows), -worst, label)
                 for label, rows in by_recipe.items()
                 if (worst := min(_figures(rows, "sqnr_db"))) >= min_sqnr_db
             ]

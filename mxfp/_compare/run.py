@@ -231,4 +231,4 @@ def compare(
     if progress:
         total = len(pairs) * (1 + len(chosen) * (len(names) + qwix))
         rows = with_progress(rows, "comparing", "row", total)
-    return Comparison(list(rows), dict(chosen), ", ".join(sorted(devices)))
+    return Comparison(list(rows), dict(chosen), ", ".join(sorted(devices)), packed)

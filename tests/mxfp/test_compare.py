@@ -162,6 +162,7 @@ def layers():
         for recipe, db, bits in zip(("mxfp4", HOSTILE), figures, (4, 8), strict=True)
         for backend, bonus in (("reference", 50), ("tiled", 0), ("qwix", -50))
     ]
+    rows = [dataclasses.replace(r, input_bits=r.bits, weight_bits=r.bits) for r in rows]
     return mxfp.Comparison(
         rows, {"mxfp4": mxfp.RECIPES["mxfp4"], HOSTILE: mxfp.Recipe("fp8", None)}, "cpu"
     )
@@ -258,3 +259,24 @@ def test_qwix_can_be_left_out(layer):
     )
     assert [row.backend for row in both.rows] == ["dot_general", "reference", "qwix"]
     assert ours.rows == both.rows[:2]
+
+
+def test_one_loud_token_does_not_speak_for_the_others(rng):
+    x, w = (rng.normal(size=shape).astype("f") for shape in [(63, 64), (64, 32)])
+    x[0], x[0, 0], w[0], x[31:] = 0, 4096, 2 * np.sign(w[0]), 0  # Its product is exact.
+    c = compare({"w": (x, w)}, ["mxfp4", "mxfp8"], timed=False, qwix=False)
+    exact = oracle.f64(x) @ oracle.f64(w)
+    error = oracle.fake_quantize(x, "mxfp4") @ oracle.fake_quantize(w, "mxfp4", 0) - exact
+    assert oracle.relative_error(exact + error, exact) < 0.01
+    typical = np.median(np.linalg.norm(error[:31], axis=1) / np.linalg.norm(exact[:31], axis=1))
+    assert row_of(c, "mxfp4", "reference").sqnr_db == pytest.approx(-20 * np.log10(typical), 1e-4)
+    assert c.rules(25) == {"w": "mxfp8"}
+
+
+@pytest.mark.parametrize("tokens", [4, 1024])
+@pytest.mark.parametrize("packed", [False, True])
+def test_rules_do_not_depend_on_how_many_tokens_were_captured(packed, tokens, rng):
+    x, w = (rng.normal(size=shape).astype("f") for shape in [(tokens, 64), (64, 32)])
+    weight_only = mxfp.Recipe((None, "mxfp4"))
+    c = compare({"w": (x, w)}, [weight_only, "mxfp8"], packed=packed, timed=False, qwix=False)
+    assert c.rules(10) == {"w": weight_only if packed else "mxfp8"}
