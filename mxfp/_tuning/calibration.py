@@ -105,8 +105,8 @@ def _usable(sums: Sums, name: str, doubts: dict[str, list[str]]) -> Iterator[jax
     energies = np.asarray(jnp.diagonal(sums.hessians, axis1=1, axis2=2))
     if not np.isfinite(energies).all():
         raise ValueError(
-            f"The input of {name!r} holds NaN or infinity, or overflows when squared. Calibration "
-            "needs finite activations: check the batches, and the layers before this one."
+            f"The input of {name!r} holds NaN or infinity. Calibration needs finite activations: "
+            "check the batches, and the layers before this one."
         )
     for i, (energy, tokens) in enumerate(zip(energies, np.asarray(sums.tokens), strict=True)):
         is_enough = tokens >= len(energy) and energy.any()
@@ -156,7 +156,7 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
                     weights[i] = _Weight(leaves[i], job.choices[i], found[i])
                 for slot, layer in enumerate(layers):
                     name = layer_name(paths[i], layer) if stack.layers > 1 else paths[i]
-                    own = Sums(part.hessians[slot], part.tokens[slot])
+                    own = Sums(*(x[slot] for x in part))
                     weights[i].fit_layer(layer, list(_usable(own, name, doubts)))
                 if layers.stop == stack.layers:
                     results[i] = weights.pop(i).result()

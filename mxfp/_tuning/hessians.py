@@ -16,6 +16,7 @@ from mxfp._models.provenance import Matmul, Program
 from mxfp._models.rewrite import Context, evaluate
 from mxfp._models.settings import Settings, Tap
 from mxfp._models.tracing import FlatFunction
+from mxfp._numerics import rounding
 from mxfp._pytrees import jit_over_arrays
 
 
@@ -46,10 +47,36 @@ class Part(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Hessians [layers, experts, K, K], and how many tokens each has seen."""
+    """Hessians [layers, experts, K, K], and how many tokens each has seen.
+
+    Attributes:
+      exponents: each is of inputs that were divided by 2 to this power, so that their squares
+        stay within float32. Fitting does not depend on a Hessian's size.
+    """
 
     hessians: Any
     tokens: Any
+    exponents: Any
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "Sums":
+        """For inputs [..., tokens, K]. Rows of zeros are padding, as in unused expert slots."""
+        biased = rounding.magnitude_bits(abs(x).max((-2, -1), initial=0).astype(jnp.float32)) >> 23
+        # In coarse steps, so that inputs of an ordinary size, and all in float16, stay as they are.
+        exponents = lax.div(biased - 127, jnp.int32(32)) * 32
+        factors = rounding.power_of_two(127 - exponents)[..., None, None]
+        scaled = (x.astype(jnp.float32) * factors).astype(x.dtype)
+        options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
+        hessians = jnp.einsum("...mi,...mj->...ij", scaled, scaled, **options)
+        return cls(hessians, (x != 0).any(-1).sum(-1, dtype=jnp.float32), exponents)
+
+    def plus(self, other: "Sums") -> "Sums":
+        exponents = jnp.maximum(self.exponents, other.exponents)
+        first, second = (
+            x.hessians * rounding.power_of_two(127 + 2 * (x.exponents - exponents))[..., None, None]
+            for x in (self, other)
+        )
+        return Sums(first + second, self.tokens + other.tokens, exponents)
 
 
 def _sites(program: Program) -> Iterator[tuple[Matmul, Hashable]]:
@@ -114,25 +141,18 @@ def find_stacks(flat: FlatFunction, program: Program) -> dict[int, Stack]:
 
 def _sums_of(matmul: Matmul, operands: Sequence[jax.Array], stack: Stack) -> Sums:
     """For one layer."""
-
-    def gram(x: jax.Array) -> jax.Array:
-        options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
-        return jnp.einsum("...mi,...mj->...ij", x, x, **options)
-
     x = operands[1 - matmul.weight_side]
     if is_ragged(matmul):
         x = in_roles(matmul, operands[0], operands[1])[2][0].flatten(x)[0]
         ends, row = jnp.cumsum(operands[2]), jnp.arange(len(x), dtype=operands[2].dtype)[:, None]
-        hessians = lax.map(
-            lambda run: gram(jnp.where((row >= run[0]) & (row < run[1]), x, 0)),
+        sums = lax.map(
+            lambda run: Sums.of(jnp.where((row >= run[0]) & (row < run[1]), x, 0)),
             (ends - operands[2], ends),
         )
-        return Sums(hessians, operands[2].astype(jnp.float32))
+        return sums._replace(tokens=operands[2].astype(jnp.float32))
     batch, contracted = _input_axes(matmul)
     free = (axis for axis in range(x.ndim) if axis not in (*batch, *contracted))
-    x = x.transpose(*batch, *free, *contracted).reshape(stack.experts, -1, stack.k)
-    # Rows of zeros are padding, as in the unused slots of an expert.
-    return Sums(gram(x), (x != 0).any(2).sum(1, dtype=jnp.float32))
+    return Sums.of(x.transpose(*batch, *free, *contracted).reshape(stack.experts, -1, stack.k))
 
 
 def _add(
@@ -146,8 +166,9 @@ def _add(
             wanted[matmul].append((part, ref))
 
     def add(matmul: Matmul, operands: Any, stack: Stack, ref: Sums, slot: jax.Array) -> None:
-        for total, new in zip(ref, _sums_of(matmul, operands, stack), strict=True):
-            total[slot] += new
+        sums = Sums(*(total[slot] for total in ref)).plus(_sums_of(matmul, operands, stack))
+        for total, new in zip(ref, sums, strict=True):
+            total[slot] = new
 
     def run(matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array) -> None:
         source = matmul.weight.sources[0]
@@ -181,9 +202,8 @@ def sum_over_batches(
     def zeros(part: Part) -> Sums:
         stack = stacks[part.leaf]
         shape = len(part.layers), stack.experts
-        return Sums(
-            jnp.zeros((*shape, stack.k, stack.k), jnp.float32), jnp.zeros(shape, jnp.float32)
-        )
+        hessians = jnp.zeros((*shape, stack.k, stack.k), jnp.float32)
+        return Sums(hessians, jnp.zeros(shape, jnp.float32), jnp.full(shape, -127, jnp.int32))
 
     sums = list(map(zeros, parts))
     for batch in batches:

@@ -260,3 +260,23 @@ def test_wider_formats_gain_too(format):
 def test_a_weight_in_a_reference():
     q = mxfp.calibrate(lambda w, x: x @ w[...], jax.new_ref(W[0]), [(XS[0],)])
     assert_array_equal(floats(q), gptq(W[0], XS[0]))
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**-65, 2.0**62, 2.0**100])
+def test_the_size_of_the_inputs_does_not_matter(size):
+    assert_array_equal(floats(mxfp.calibrate(dot, W[0], [(XS[0] * size,)])), gptq(W[0], XS[0]))
+
+
+@pytest.mark.slow
+def test_batches_and_experts_of_very_different_sizes():
+    largest = abs(XS[0]).max()
+    batches = [0 * XS[0], XS[1] / largest * 2.0**31, XS[0] / largest * 2.0**33, XS[1] * 1e-30]
+    fitted = mxfp.calibrate(dot, W[0], [(x,) for x in batches])
+    assert_array_equal(floats(fitted), gptq(W[0], np.concatenate(batches)))
+    xs = XS * np.float32([2.0**-70, 2.0**70])[:, None, None]
+    for model in (
+        jnp.matmul,
+        lambda x, w: lax.ragged_dot(x.reshape(-1, K), w, np.int32([256] * 2)),
+    ):
+        fitted = mxfp.calibrate(lambda w, x, model=model: model(x, w), W, [(xs,)])
+        assert_array_equal(floats(fitted), list(map(gptq, W, XS)))
