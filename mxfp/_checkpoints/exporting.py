@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from mxfp._checkpoints import atomic, writing
+from mxfp._checkpoints import atomic, overwriting, writing
 from mxfp._checkpoints.configs import as_config
 from mxfp._checkpoints.folders import INDEX, SINGLE
 from mxfp._checkpoints.published import DTYPE_KEY, EXPORT_KEY
@@ -178,6 +178,7 @@ def export(
     config: Any = None,
     *,
     max_shard_bytes: int = 5 * 10**9,
+    overwrite: bool = False,
 ) -> None:
     """Writes a model as a compressed-tensors folder, which transformers and `load` read.
 
@@ -191,6 +192,7 @@ def export(
       config: the model's Hugging Face config: a dict, a config object, a `config.json` or its
         folder. By default, the one in `folder`, if any. Its `quantization_config` is replaced.
       max_shard_bytes: a larger model is written as several files and an index.
+      overwrite: replace a model that `export` did not write. Otherwise that is a FileExistsError.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -205,6 +207,8 @@ def export(
         raise TypeError(f"tensors is a {type(tensors).__name__}. Pass a flat dict, as load gives.")
     if not isinstance(max_shard_bytes, numbers.Real):
         raise TypeError(f"max_shard_bytes={max_shard_bytes!r} is no size. Pass a number of bytes.")
+    if not overwrite:
+        overwriting.check_folder(folder)
     if config is None:
         config = atomic.listing(folder).get("config.json", {}) if folder.exists() else {}
     tensors = {name: _checked(name, x) for name, x in tensors.items()}

@@ -5,19 +5,20 @@ import os
 import pathlib
 from typing import Any
 
-from mxfp._checkpoints import atomic, folders, placing, published, trees, writing
+from mxfp._checkpoints import atomic, folders, overwriting, placing, published, trees, writing
 from mxfp._checkpoints.folders import VERSION_KEY
 from mxfp._checkpoints.tensors import parse_json, refuse
 
 _TREE_KEY = "mxfp.tree"
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
     """Writes nested dicts, lists and tuples of arrays, QTensors, KVCaches and scalars.
 
     The file is safetensors, and `load` gives back the same bits. The old file stays whole until the
     new one is. Arrays may be sharded over this process's devices; to save from several processes,
-    use Orbax.
+    use Orbax. The tree may be 100 levels deep. A file that `save` did not write is replaced only
+    with `overwrite=True`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -29,6 +30,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     path, tensors = pathlib.Path(path).resolve(), dict[str, writing.Stored]()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"Cannot save to {path}. Name a file, in a folder that exists.")
+    if path.name.endswith(".json"):
+        raise ValueError(f"Cannot save to {path}: load takes such a file for an index. Rename it.")
+    if not overwrite:
+        overwriting.check_file(path)
     structure = json.dumps({"tree": trees.describe(tree, "", tensors)})
     with atomic.replacing_file(path) as file:
         writing.write(file, tensors, {VERSION_KEY: str(trees.VERSION), _TREE_KEY: structure})

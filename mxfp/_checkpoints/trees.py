@@ -22,6 +22,7 @@ from mxfp._numerics.layout import misfit
 from mxfp._numerics.qtensor import QTensor
 
 VERSION = 1
+_DEEPEST = 100  # Reading takes several of Python's 1000 frames for each level.
 _LEAVES = ("values", "scales", "tensor_scale")
 # Classes of higher layers, by their `saved_as`. Each has `to_saved` and `from_saved`.
 _CLASSES = {"kv_cache": "mxfp.attention:KVCache"}
@@ -39,7 +40,8 @@ def _describe_array(x: Any, path: str, tensors: dict[str, Stored]) -> list[Any]:
         ]
     check_reachable(path, x)
     name, dtype = path, x.dtype.newbyteorder("=")
-    if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b") or dtype.itemsize > 8:
+    is_number = jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m"  # NumPy counts durations.
+    if not (is_number or dtype.kind == "b") or dtype.itemsize > 8:
         raise TypeError(
             f"Cannot save {path!r}: its dtype {dtype} is no number of at most 64 bits. "
             "Convert or drop it."
@@ -51,15 +53,29 @@ def _describe_array(x: Any, path: str, tensors: dict[str, Stored]) -> list[Any]:
     return ["array", [name, x.dtype.name]]
 
 
-def describe(node: Any, path: str, tensors: dict[str, Stored]) -> list[Any]:
+def _flaw(q: QTensor, remedy: str) -> str | None:
+    """What keeps `q` from being saved or loaded, if anything does."""
+    if q.format.scale == "e4m3" and q.tensor_scale is None:
+        return f"its tensor scale is missing. {remedy}"
+    return misfit(q, remedy)
+
+
+def describe(node: Any, path: str, tensors: dict[str, Stored], depth: int = 0) -> list[Any]:
     """The structure of `node`. Its arrays are added to `tensors`."""
+    if depth >= _DEEPEST and isinstance(node, Mapping | list | tuple):
+        raise ValueError(
+            f"Cannot save '{path[:40]}...': a tree may be {_DEEPEST} levels deep, and this one is "
+            "deeper or holds itself. Flatten it."
+        )
 
     def child(key: Any, value: Any) -> list[Any]:
         if not isinstance(key, str | int):
             raise TypeError(f"Cannot save {path!r}: its key {key!r} is no str or int. Convert it.")
-        return describe(value, _join(path, key), tensors)
+        return describe(value, _join(path, key), tensors, depth + 1)
 
     if isinstance(node, QTensor):
+        if problem := _flaw(node, "Save its leaves as plain arrays."):
+            raise ValueError(f"Cannot save {path!r}, a malformed QTensor: {problem}")
         fields = {"format": dataclasses.astuple(node.format), "dtype": np.dtype(node.dtype).name}
         fields |= {name: getattr(node, name) for name in ("axis", "pad", "cross_axis")}
         return ["qtensor", fields | {name: child(name, getattr(node, name)) for name in _LEAVES}]
@@ -94,9 +110,7 @@ def _on_disk(node: Any, checkpoint: Checkpoint) -> Any:
             values, scales, outer = (_on_disk(fields[leaf], checkpoint) for leaf in _LEAVES)
             rest = fields["axis"], np.dtype(fields["dtype"]), fields["pad"], fields["cross_axis"]
             q = QTensor(values, scales, outer, format, *rest)
-            if format.scale == "e4m3" and outer is None:
-                refuse(path, name, "its tensor scale is missing. Save the file again.")
-            if problem := misfit(q, "Save the file again."):
+            if problem := _flaw(q, "Save the file again."):
                 refuse(path, name, problem)
             return q
     raise ValueError(f"The metadata of {path} is damaged at {str(node)[:200]}. Save it again.")

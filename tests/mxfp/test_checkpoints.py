@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import json
 import pathlib
 import subprocess
@@ -81,6 +83,56 @@ def test_a_killed_or_refused_save_leaves_the_old_file(tmp_path):
     die = "import mxfp, os, sys; os.fsync = lambda _: os._exit(9); mxfp.save(sys.argv[1], [])"
     assert subprocess.run([sys.executable, "-c", die, path]).returncode == 9
     assert_same(mxfp.load(path), X)
+
+
+def test_save_replaces_another_programs_file_only_on_request(tmp_path):
+    path = write(tmp_path / "model.safetensors", {"w": X})
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        mxfp.save(path, [1])
+    assert_same(mxfp.load(path), {"w": X})
+    mxfp.save(path, [1], overwrite=True)
+    assert mxfp.load(path) == [1]
+    path.write_bytes(b"")  # As tempfile leaves it.
+    mxfp.save(path, [2])
+    assert mxfp.load(path) == [2]
+
+
+def nested(depth, wrap):
+    return functools.reduce(lambda tree, _: wrap(tree), range(depth), mxfp.quantize(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"a": x}])
+def test_the_deepest_tree_that_is_saved_loads(wrap, tmp_path):
+    mxfp.save(path := tmp_path / "x", nested(100, wrap))
+    for depth in (101, 400, 5000):
+        with pytest.raises(ValueError, match="100 levels"):
+            mxfp.save(path, nested(depth, wrap))
+    assert_same(mxfp.load(path), nested(100, wrap))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda q: dataclasses.replace(q, tensor_scale=None),
+        lambda q: dataclasses.replace(q, scales=q.scales[:1]),
+        lambda q: dataclasses.replace(q, values=None),
+        lambda q: jax.tree.map(lambda x: x.astype(jnp.float32), q),
+        lambda q: jax.tree.map(lambda x: x.size, q),
+    ],
+)
+def test_a_qtensor_that_would_not_load_is_not_saved(spoil, tmp_path):
+    with pytest.raises(ValueError, match="Cannot save 'w'"):
+        mxfp.save(tmp_path / "x", {"w": spoil(mxfp.quantize(X, "nvfp4"))})
+
+
+def test_durations_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="is no number"):
+        mxfp.save(tmp_path / "x", np.ones(2, "timedelta64[s]"))
+
+
+def test_a_name_that_load_takes_for_an_index_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="index"):
+        mxfp.save(tmp_path / "tree.json", X)
 
 
 def test_orbax(tmp_path):

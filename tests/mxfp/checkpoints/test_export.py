@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
 from tests import oracle
+from tests.mxfp.test_checkpoints import DATA
 
 FORMATS = ["fp8", "fp8_tensor", "fp8_block", "fp8_block2d", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 W = np.random.default_rng(0).normal(size=(130, 128)).astype(np.float32)
@@ -80,3 +82,50 @@ def test_what_cannot_be_exported_writes_nothing(make, error, words, tmp_path):
 def test_a_shard_size_in_words_is_refused(tmp_path):
     with pytest.raises(TypeError, match="max_shard_bytes='5GB'"):
         mxfp.export(tmp_path, {"a": W}, max_shard_bytes="5GB")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def in_shards(folder):
+    shutil.copytree(DATA / "llama", folder, dirs_exist_ok=True)
+
+
+def for_pytorch(folder):
+    shutil.copy(DATA / "llama/config.json", folder)
+    (folder / "pytorch_model.bin").write_bytes(b"weights")
+
+
+def partly_ours(folder):
+    in_shards(folder)
+    mxfp.export(folder.parent / "ours", {"a": W})
+    shutil.copy(folder.parent / "ours/model.safetensors", folder)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        in_shards,
+        for_pytorch,
+        partly_ours,
+        lambda folder: mxfp.save(folder / "model.safetensors", W),
+        lambda folder: (folder / "model.safetensors").write_bytes(b"damaged"),
+    ],
+)
+def test_another_model_is_replaced_only_on_request(fill, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    fill(folder)
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        mxfp.export(folder, {"a": W})
+    assert contents(folder) == before
+    mxfp.export(folder, {"a": W}, overwrite=True)
+    mxfp.export(folder, {"b": W})
+    assert set(mxfp.load(folder)) == {"b"}
+
+
+def test_a_config_alone_is_no_model(tmp_path):
+    shutil.copy(DATA / "llama/config.json", tmp_path)
+    mxfp.export(tmp_path, {"a": W})
+    assert json.loads((tmp_path / "config.json").read_bytes())["model_type"] == "llama"

@@ -1,0 +1,43 @@
+"""Refuses to replace weights that another program wrote, which may be their only copy."""
+
+import io
+import pathlib
+
+from mxfp._checkpoints import atomic
+from mxfp._checkpoints.folders import VERSION_KEY
+from mxfp._checkpoints.published import EXPORT_KEY
+from mxfp._checkpoints.tensors import read_header
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx")
+
+
+def _is_foreign(path: pathlib.Path, mark: str) -> bool:
+    """Whether the file holds anything, and lacks `mark` in its metadata."""
+    try:
+        with io.FileIO(path) as stream:
+            return bool(path.stat().st_size) and mark not in read_header(path, stream)[1]
+    except FileNotFoundError:  # There is none, or another export has just moved it.
+        return False
+    except ValueError:
+        return True
+
+
+def check_file(path: pathlib.Path) -> None:
+    if _is_foreign(path, VERSION_KEY):
+        raise FileExistsError(
+            f"{path} exists, and mxfp.save did not write it. Name another file, or pass "
+            "overwrite=True to replace it."
+        )
+
+
+def check_folder(folder: pathlib.Path) -> None:
+    files = atomic.listing(folder) if folder.exists() else {}
+    weights = sorted(name for name in files if name.endswith(_WEIGHTS))
+    at_risk = list(filter(atomic.is_model_file, weights))
+    if not at_risk and any(map(atomic.is_model_file, files)):
+        at_risk = weights  # They would stay, but lose their config or their index.
+    if name := next((name for name in at_risk if _is_foreign(files[name], EXPORT_KEY)), None):
+        raise FileExistsError(
+            f"{folder} holds a model that mxfp.export did not write, in {name}. Name another "
+            "folder, or pass overwrite=True to replace that model."
+        )
