@@ -217,6 +217,11 @@ class KVCache:
 
     def to_saved(self) -> dict[str, Any]:
         """What `mxfp.save` writes. It does not depend on how the tokens are laid out."""
+        if self.lengths.ndim != 1:
+            raise ValueError(
+                f"Cannot save a KVCache whose lengths are {self.lengths.shape}, not [batch]. "
+                "Save a stack of caches as a list, with one for each layer."
+            )
         names = "keys", "values", "lengths", "overflowed", "newest", "oldest", "window"
         return {name: getattr(self, name) for name in (*names, "value_dim", "hadamard")}
 

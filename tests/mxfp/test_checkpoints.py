@@ -14,6 +14,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
+from mxfp.attention import KVCache
 from tests import oracle
 
 DATA = pathlib.Path(__file__).parents[1] / "data/checkpoints"
@@ -123,6 +124,12 @@ def test_the_deepest_tree_that_is_saved_loads(wrap, tmp_path):
 def test_a_qtensor_that_would_not_load_is_not_saved(spoil, tmp_path):
     with pytest.raises(ValueError, match="Cannot save 'w'"):
         mxfp.save(tmp_path / "x", {"w": spoil(mxfp.quantize(X, "nvfp4"))})
+
+
+def test_a_stack_of_caches_is_refused(tmp_path):
+    caches = jax.vmap(lambda _: KVCache.create(2, 4, 8, 32))(jnp.arange(3))
+    with pytest.raises(ValueError, match="one for each layer"):
+        mxfp.save(tmp_path / "x", caches)
 
 
 def test_durations_are_refused(tmp_path):
