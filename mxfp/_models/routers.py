@@ -32,8 +32,9 @@ class _Graph:
     """What each value is made from, across calls. Every matmul and lookup starts afresh.
 
     Attributes:
+      products: the results of the weights' matmuls.
       operands: those of all matmuls.
-      tokens: the indices into embeddings, which are the tables that are read before any matmul.
+      tokens: the indices into embeddings, which are the tables that are read before any product.
       table_lengths: of all the parameters whose rows are looked up.
     """
 
@@ -57,7 +58,7 @@ class _Graph:
                 self._add_lookup(sizes_of(found, side)[3], given[1 - side])
             elif found:
                 self.operands += given
-                self.products |= dict.fromkeys(results, found)
+                self.products |= dict.fromkeys(results if found.weight.sources else (), found)
             else:
                 self.inputs |= dict.fromkeys(results, given)
                 self.makers |= dict.fromkeys(results, eqn.primitive.name)

@@ -129,7 +129,8 @@ def sample(scores):
 def generate(params, ids):
     def step(state, _):
         ids, is_done = state
-        x = jnp.where(is_done[:, None], 0, params["table"][ids])
+        angles = jnp.where(is_done, 0.0, 1)[:, None] @ X[:1]
+        x = jnp.cos(angles) + params["table"][ids]
         ids = sample(hidden(params, x) @ params["head"])
         return (ids, is_done | (ids == 0)), ids
 
