@@ -10,6 +10,7 @@ from mxfp._arrays import map_blocks
 from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._numerics.formats import element_of
 from mxfp._numerics.qtensor import QTensor, blocks_of, multipliers, unpacked
+from mxfp._sharding import meshes
 from mxfp.backends import folding
 from mxfp.backends.problem import CONTRACT_LAST
 
@@ -33,6 +34,11 @@ def exact_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array | None) -> ja
     return lax.dot_general(lhs.astype(dtype), rhs.astype(dtype), CONTRACT_LAST, "highest")
 
 
+def _median(ratios: jax.Array, is_counted: jax.Array) -> jax.Array:
+    ranked = jnp.sort(jnp.where(is_counted, ratios, 0), axis=None, descending=True)
+    return ranked[is_counted.sum() // 2]
+
+
 def _relative(error: jax.Array, exact: jax.Array) -> jax.Array:
     """The ratio of norms over all values, or in the median row if that is larger.
 
@@ -45,9 +51,9 @@ def _relative(error: jax.Array, exact: jax.Array) -> jax.Array:
         noise, signal = (jnp.sqrt(jnp.square(x / unit).sum(axis)) for x in (error, exact))
         return jnp.where(noise == 0, 0, noise / signal)
 
-    rows, is_padding = ratio(-1).ravel(), (exact == 0).all(-1).ravel()
-    ranked = jnp.sort(jnp.where(is_padding, 0, rows), descending=True)
-    return jnp.maximum(ratio(None), ranked[(~is_padding).sum() // 2])
+    mesh = meshes.mesh_of(exact)
+    median = meshes.automatically(_median, mesh, jax.P()) if mesh.explicit_axes else _median
+    return jnp.maximum(ratio(None), median(ratio(-1), (exact != 0).any(-1)))
 
 
 @jax.jit

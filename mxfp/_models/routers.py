@@ -45,6 +45,7 @@ class _Graph:
         self._add(program)
 
     def _add(self, program: Program) -> None:
+        eqn: Equation
         for index, eqn in enumerate(program.jaxpr.eqns):
             found = program.found.get(index)
             given, results = _values(program, eqn.invars), _values(program, eqn.outvars)

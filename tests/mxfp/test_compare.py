@@ -280,3 +280,14 @@ def test_rules_do_not_depend_on_how_many_tokens_were_captured(packed, tokens, rn
     weight_only = mxfp.Recipe((None, "mxfp4"))
     c = compare({"w": (x, w)}, [weight_only, "mxfp8"], packed=packed, timed=False, qwix=False)
     assert c.rules(10) == {"w": weight_only if packed else "mxfp8"}
+
+
+@pytest.mark.slow
+def test_tokens_may_be_sharded_over_an_explicit_mesh(rng):
+    def sqnr(*operands):
+        return compare(operands, ["mxfp8"], timed=False, qwix=False).rows[1].sqnr_db
+
+    x, w = rng.normal(size=(2, 64, 64)).astype("f")
+    expected, kinds = sqnr(x, w), (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), kinds, devices=jax.devices("cpu")[:2])):
+        assert sqnr(jax.device_put(x, jax.P("data")), w) == pytest.approx(expected, 1e-4)
