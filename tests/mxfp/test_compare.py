@@ -285,7 +285,7 @@ def test_rules_do_not_depend_on_how_many_tokens_were_captured(packed, tokens, rn
 @pytest.mark.slow
 def test_tokens_may_be_sharded_over_an_explicit_mesh(rng):
     def sqnr(*operands):
-        return compare(operands, ["mxfp8"], timed=False, qwix=False).rows[1].sqnr_db
+        return compare(operands, ["fp8"], timed=False, qwix=False).rows[1].sqnr_db
 
     x, w = rng.normal(size=(2, 64, 64)).astype("f")
     expected, kinds = sqnr(x, w), (jax.sharding.AxisType.Explicit,)
