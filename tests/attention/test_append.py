@@ -93,7 +93,7 @@ def test_nan_or_infinity_spoils_only_its_block_of_an_nvfp4_token(rng):
     k[0, 0, 0, 4] = 50  # The tensor scale covers this, although its block is lost.
     with hardware.kernels():
         cache = append(KVCache.create(4, 3, 2, 64, "nvfp4"), k, k)
-    actual = cache.keys.dequantize(jnp.float32)[:2]
+    actual = cache.values.dequantize(jnp.float32)[:2]
     expected = oracle.rounded(np.where(is_bad, 0, k)[:2], "nvfp4")
     is_lost = is_bad.reshape(4, 3, 2, 4, 16).any(-1).repeat(16, -1)[:2]
     np.testing.assert_allclose(actual, np.where(is_lost, np.nan, expected), rtol=1e-6)
