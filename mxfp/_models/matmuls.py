@@ -13,6 +13,7 @@ from mxfp._dot.gradient import quantized_product
 from mxfp._dot.plan import Dot, Options
 from mxfp._dot.ragged import axis_numbers, check_sizes, why_unsupported
 from mxfp._dot.recipes import Recipe
+from mxfp._models import scopes
 from mxfp._models.offers import NO_OFFERS, Offer
 from mxfp._models.origins import Source
 from mxfp._models.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
@@ -78,6 +79,8 @@ def _why_no_rule_applies(matmul: Matmul) -> str | None:
         return "convolutions are not quantized"
     if matmul.place.inside == OWN_DOT or matmul.name not in DOTS | KERNELS:
         return "it has a recipe of its own"
+    if scopes.is_reordered(matmul.eqn):
+        return "decoding reorders it, and would round differently"
     if not matmul.weight.sources and not matmul.default:
         return "no operand is a parameter"
     if matmul.name in DOTS and not dimension_numbers(matmul)[0][0]:
@@ -104,7 +107,9 @@ def decide(matmul: Matmul, settings: Settings, steps: Sequence[range] | None = N
         return Verdict(None, reason, "Give them one recipe")
     recipe = recipes.pop() if is_matched else matmul.default and matmul.default.recipe
     if not recipe or not any((*recipe.forward, *recipe.grad_input, *recipe.grad_weight)):
-        return Verdict(None, "its rule is None" if is_matched else "no rule matches")
+        return Verdict(
+            None, settings.why_none(weight.paths[0]) if is_matched else "no rule matches"
+        )
     if reason := obstacle(matmul):
         return Verdict(None, reason, _CALL_THE_DOT)
     if weight.kind == "computed" and not matmul.default:
