@@ -57,6 +57,7 @@ nav:
       - dot.md
       - backends.md
       - api.md
+      - changelog.md
       - mxfp: reference/mxfp.md
       - mxfp.attention: reference/mxfp.attention.md
       - mxfp.rope: reference/mxfp.rope.md

@@ -19,8 +19,9 @@ from safetensors.numpy import save_file
 import mxfp
 from examples import generation, llama, quickstart, train_lm
 from examples.benchmarks import __main__ as benchmarks
-from examples.benchmarks import decoding, harness, models, runner, steps, stopwatch, table
+from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
 from examples.benchmarks import generation as generating
+from mxfp.backends import folding
 
 CHECKPOINTS = pathlib.Path(__file__).parent / "data/checkpoints"
 TINY = steps.Model(models.Sizes(64, 96, 2, 1, batch=2, length=16), layers=2, words=96, rate=1e-3)
@@ -253,6 +254,13 @@ def test_a_decoding_job_carries_its_caches(monkeypatch):
         assert not np.array_equal(step(), firsts[-1])
     unrolled, scanned, packed = firsts
     assert stopwatch._error(scanned, unrolled) < 0.01 < stopwatch._error(packed, unrolled) < 0.1
+
+
+def test_an_outlier_job_keeps_blocks_in_the_operand_that_it_names():
+    operands = outliers.job(outliers.SHARES["lhs"], (128, 256, 256)).inputs()
+    lhs, rhs = (np.asarray(folding.fold(mxfp.quantize(x, "mxfp8")).scales) for x in operands)
+    assert lhs.reshape(128, 2, 4).any(axis=(0, 2)).all()
+    assert not rhs.any()
 
 
 def test_a_ratio_is_over_the_fastest_bf16_form_or_is_left_out():

@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 
 import mxfp
-from examples.benchmarks import attention_jobs, decoding, experts, generation, models, runner, steps
+from examples.benchmarks import (
+    attention_jobs,
+    decoding,
+    experts,
+    generation,
+    models,
+    outliers,
+    runner,
+    steps,
+)
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Entrant, Job
 
@@ -35,6 +44,7 @@ def odd_dot(with_gradients: bool) -> Job:
 JOBS = {
     **steps.JOBS,
     "generation": generation.job,
+    **outliers.JOBS,
     "odd-dot": functools.partial(odd_dot, with_gradients=False),
     "odd-dot-gradients": functools.partial(odd_dot, with_gradients=True),
     "experts-8": functools.partial(experts.training, experts.FEW_LARGE),
