@@ -15,7 +15,7 @@ from mxfp._numerics.qtensor import unpacked
 from mxfp.backends import folding
 from tests import hardware, oracle
 
-M, K, N = (400, 1000, 304) if hardware.ON_HOPPER else (64, 160, 96)
+M, K, N = (400, 1000, 304) if hardware.ON_HOPPER else (160, 160, 96)
 SEEDS = range(12 if hardware.ON_HOPPER else 3)
 
 
@@ -89,7 +89,7 @@ def test_the_product(options, format, stored):
         assert_faithful(ours(x, w), reference(x, w), oracle.f64(x) @ oracle.f64(w))
 
 
-@pytest.mark.parametrize("sizes", [None, [5 * M // 8, 0, 3 * M // 8]], ids=["dense", "ragged"])
+@pytest.mark.parametrize("sizes", [None, [M - 3 * M // 7, 0, 3 * M // 7]], ids=["dense", "ragged"])
 def test_all_three_gemms(options, sizes):
     def gemms(options, x, w, g):
         if sizes is None:
@@ -112,7 +112,10 @@ def test_all_three_gemms(options, sizes):
         jax.jit(functools.partial(gemms, o)) for o in (options, by_reference(options))
     )
     for seed in SEEDS[:2] if sizes and not hardware.ON_HOPPER else SEEDS:
-        (x, w), (g, turned), (tokens, h) = draw(seed), draw(seed, M, N, K), draw(seed, K, M, N)
+        (x, w), (g, turned) = draw(seed), draw(seed, M, N, K)
+        # Each group starts its blocks of tokens afresh.
+        groups = [draw(seed, K, size, N) for size in sizes or [M] if size]
+        tokens, h = np.hstack([a for a, _ in groups]), np.vstack([b for _, b in groups])
         # Each GEMM has its own contraction, and so its own outliers.
         for i, (x_i, w_i, g_i) in enumerate([(x, w, g), (x, turned.T, g), (tokens.T, w, h)]):
             arrays = x_i, np.stack([w_i, -w_i, 2 * w_i]), g_i
