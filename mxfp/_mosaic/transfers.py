@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic.addresses import bounded_pointers, register_coordinates, register_pointers
-from mxfp._mosaic.intrinsics import Layout
+from mxfp._mosaic.intrinsics import Layout, scalars_of
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.wgmma import SWIZZLE
 
@@ -113,6 +113,13 @@ def _patch_pointers(
     return bounded_pointers(memref, axes, coordinates, place[2:])
 
 
+def _load_inside(places: list[tuple[Any, Any]], stored: Any) -> list[Any]:
+    return [
+        arith.select(is_inside, llvm.load(stored, at), llvm.mlir_zero(stored))
+        for at, is_inside in places
+    ]
+
+
 def _grown(x: jax.Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
     """For the interpreter: the matrix, with room for a patch of `shape` anywhere."""
     return jnp.pad(x.transpose(axes), [(0, 2 * shape[0]), (0, 2 * math.prod(shape[1:]))])
@@ -164,13 +171,32 @@ def load_patch(
     def emit(_: Any, memref: Any, *place: Any) -> Any:
         tiled = layout.to_mgpu()
         stored = _transfer_type(memref, tiled)
-        loads = [
-            arith.select(is_inside, llvm.load(stored, at), llvm.mlir_zero(stored))
-            for at, is_inside in _patch_pointers(memref, axes, place, shape, tiled)
-        ]
+        loads = _load_inside(_patch_pointers(memref, axes, place, shape, tiled), stored)
         return _as_array(loads, memref, ref.dtype, shape, tiled)
 
     return emit(ref, *corner, *lines)
+
+
+def gather_patch(ref: Ref, lines: jax.Array, layout: Layout) -> jax.Array:
+    """As `load_patch` of the transposed `ref`, but each column is the line that `lines` names.
+
+    `lines` has the patch's shape, and repeats along its rows.
+    """
+    if _compat.interpreting_kernels():
+        matrix = _grown(ref[...], (1, 0), lines.shape)[: len(lines)]
+        return jnp.take(matrix, lines[0], axis=1, mode="clip")
+
+    @plgpu.inline_mgpu(
+        arg_types=[_compat.inline_ref_type((), write=False), layout],
+        return_type=plgpu.ShapeDtypeStruct(lines.shape, ref.dtype, layout),
+    )
+    def emit(_: Any, memref: Any, lines: Any) -> Any:
+        tiled, stored = lines.layout, _transfer_type(memref, lines.layout)
+        rows = register_coordinates(tiled, lines.shape, (1, 0, 0))
+        places = bounded_pointers(memref, (1, 0), [rows, scalars_of(lines)[:: tiled.vector_length]])
+        return _as_array(_load_inside(places, stored), memref, ref.dtype, lines.shape, tiled)
+
+    return emit(ref, lines)
 
 
 def store_patch(
