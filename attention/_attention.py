@@ -11,12 +11,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp._arrays import iota
-from mxfp._numerics.formats import FORMATS, FormatLike
+from mxfp._numerics.formats import FORMATS, Format, FormatLike
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import DeviceLike, Placement
 from mxfp._routing.precision import asks_for_highest
 from mxfp.attention._cache import KVCache, newest_tokens, through_the_ring
+from mxfp.attention._centers import Centers, centered, centers_at
 from mxfp.attention._inputs import (
     as_count,
     as_heads,
@@ -25,8 +26,10 @@ from mxfp.attention._inputs import (
     for_each_score,
     rotated,
 )
+from mxfp.attention._sharding import sharded_like
 from mxfp.attention._solve import Call, Operands, solve
-from mxfp.attention._tokens import Tokens, as_token_format
+from mxfp.attention._tokens import Tokens, as_token_format, loadable, rotate
+from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.protocol import Visibility
 
 
@@ -116,29 +119,54 @@ def _with_blocks(
     )
 
 
-def _centered(k: Any, lengths: jax.Array | None, softcap: float | None) -> tuple[jax.Array, ...]:
-    """The keys less their mean, and that mean [B, K, H]. Padding does not count."""
-    if isinstance(k, QTensor):
-        raise ValueError("k is quantized, but center=True must come first. Pass floats.")
-    if softcap:
-        raise ValueError(
-            f"center=True shifts the scores, which does not cancel under softcap={softcap}. "
-            "Leave one of them out."
-        )
-    lengths = jnp.full(len(k), k.shape[1], jnp.int32) if lengths is None else lengths
-    is_real = (iota(k.shape[1])[None] < lengths[:, None])[..., None, None]
-    wide = k.astype(jnp.float32)
-    total = jnp.where(is_real, lax.stop_gradient(wide), 0).sum(axis=1)
-    mean = total / jnp.maximum(is_real.sum(axis=1, dtype=jnp.float32), 1)
-    return (wide - mean[:, None]).astype(k.dtype), mean
+def as_visibility(
+    scores: tuple[int, ...],
+    mask: ArrayLike | None,
+    segment_ids: Any,
+    query_seq_lengths: ArrayLike | None,
+    key_value_seq_lengths: ArrayLike | None,
+    is_causal: bool,
+    local_window_size: Any = None,
+) -> Visibility:
+    """Of `dot_product_attention`'s options, for `scores` of [B, N, T, S]."""
+    batch, _, length, keys = scores
+    query_lengths, key_lengths = (
+        None if x is None else as_integers(f"{name}_seq_lengths", x, (batch,))
+        for name, x in (("query", query_seq_lengths), ("key_value", key_value_seq_lengths))
+    )
+    left, right = as_window(local_window_size, is_causal)
+    segments = _segments(segment_ids, batch, length, keys)
+    arrays = _mask(mask, scores), segments, query_lengths, key_lengths
+    shares_ids = segments is not None and not isinstance(segment_ids, tuple)
+    return Visibility(*arrays, left=left, right=right, shares_ids=shares_ids)
 
 
-def _with_mean_score(bias: jax.Array | None, q: Any, mean: jax.Array) -> jax.Array:
-    """A sink's logit does not shift with the scores, so a bias shifts those back."""
-    q = q.dequantize(jnp.float32) if isinstance(q, QTensor) else q.astype(jnp.float32)
-    grouped = q.reshape(*q.shape[:2], mean.shape[1], q.shape[2] // mean.shape[1], q.shape[3])
-    shift = lax.collapse((grouped * mean[:, None, :, None]).sum(axis=4), 2).mT[..., None]
-    return shift if bias is None else bias + shift
+@jax.jit(static_argnums=(3, 4))
+def _find_centers(
+    k: jax.Array, visibility: Visibility, bias: jax.Array | None, length: int, shifts_count: bool
+) -> Centers:
+    def find(k: jax.Array, visibility: Visibility, bias: jax.Array | None) -> Any:
+        groups = find_groups(visibility, bias, (k.shape[0], length, *k.shape[1:3]))
+        return groups.keys, centers_at(k, groups.queries) if shifts_count else None
+
+    firsts, vectors = sharded_like(k, find, *lax.stop_gradient((k, visibility, bias)))
+    return Centers(firsts, None if vectors is None else vectors.swapaxes(1, 2), pending=True)
+
+
+def less_centers(k: jax.Array, visibility: Visibility) -> jax.Array:
+    """The keys of self-attention, as `dot_product_attention` centers them."""
+    if 0 in k.shape:
+        return k
+    firsts = _find_centers(k, visibility, None, k.shape[1], False).firsts
+    return sharded_like(k, centered, k, firsts)
+
+
+def _rotated_keys(k: Any, centers: Centers, format: Format | None) -> tuple[jax.Array, Centers]:
+    """They are centered first, since a rotation is rounded to their dtype."""
+    if not centers.pending:
+        return rotated("k", k, format), centers
+    k, vectors = sharded_like(k, centered, k, centers.firsts), centers.vectors
+    return rotate(k), Centers(vectors=None if vectors is None else rotate(vectors))
 
 
 def dot_product_attention(
@@ -161,7 +189,7 @@ def dot_product_attention(
     format: FormatLike | None = "fp8",
     query_format: FormatLike | EllipsisType | None = ...,
     hadamard: bool = False,
-    center: bool = False,
+    center: bool = True,
     backend: str = "auto",
     device: DeviceLike | None = None,
 ) -> jax.Array:
@@ -181,8 +209,8 @@ def dot_product_attention(
       format: "fp8", "mxfp8", another format with blocks within a head, or None for floats.
       query_format: what q is rounded to, if not `format`. None leaves it alone.
       hadamard: rotate q and k first, which spreads their outliers and cancels in the scores.
-      center: subtract each head's mean key before rounding. That cancels in the softmax, but the
-        rounding error of a token then depends on later ones.
+      center: round each key less the first key of its sequence, so that an offset which they share
+        costs no accuracy. It applies to floats with a `format`.
       backend: "auto", or one that must run: "hopper", "cudnn", "tiled", "reference".
       device: as in `quantized_dot`.
 
@@ -206,25 +234,20 @@ def dot_product_attention(
         )
     scores, format = (batch, heads, length, keys), as_token_format(format)
     if bias is not None:
-        bias = for_each_score("bias", as_floats("bias", bias).astype(jnp.float32), scores)
-    query_lengths, key_lengths = (
-        None if x is None else as_integers(f"{name}_seq_lengths", x, (batch,))
-        for name, x in (("query", query_seq_lengths), ("key_value", key_value_seq_lengths))
-    )
-    left, right = as_window(local_window_size, is_causal)
-    segments = _segments(segment_ids, batch, length, keys)
-    visibility = Visibility(
-        _mask(mask, scores), segments, query_lengths, key_lengths, left=left, right=right
-    )
+        bias = for_each_score("bias", as_floats("bias", bias), scores)
+    lengths = query_seq_lengths, key_value_seq_lengths
+    visibility = as_visibility(scores, mask, segment_ids, *lengths, is_causal, local_window_size)
     visibility = _with_blocks(visibility, blocks, block_size, (batch, length, kv_heads), keys)
-    numbers = _numbers(scale, softcap, head_dim)
+    numbers, sinks = _numbers(scale, softcap, head_dim), as_sinks(sinks, heads)
     query_format = format if query_format is ... else as_token_format(query_format)
-    if center and format:
-        k, mean = _centered(k, key_lengths, numbers[1])
-        bias = bias if sinks is None else _with_mean_score(bias, q, mean * numbers[0])
+    centers = Centers()
+    if center and format and not isinstance(k, QTensor) and 0 not in (*scores, head_dim):
+        k = loadable(k)
+        centers = _find_centers(k, visibility, bias, length, bool(softcap) or sinks is not None)
     if hadamard:
-        q, k = rotated("q", q, format), rotated("k", k, format)
-    operands = Operands(q, k, v, bias, as_sinks(sinks, heads), visibility)
+        q, (k, centers) = rotated("q", q, format), _rotated_keys(k, centers, format)
+    bias = None if bias is None else bias.astype(jnp.float32)
+    operands = Operands(q, k, v, bias, sinks, visibility, centers)
     may_fold = (
         format in (FORMATS["fp8"], FORMATS["mxfp8"])
         and query_format == format
@@ -285,9 +308,11 @@ def cached_attention(
     visibility = _with_blocks(
         visibility, blocks, block_size, (*q.shape[:2], keys.heads), keys.length
     )
-    q = rotated("q", q, cache.format) if cache.hadamard else q
+    center = cache.stored_center
+    if cache.hadamard:
+        q, center = rotated("q", q, cache.format), None if center is None else rotate(center)
     settings = Settings(scale, softcap, query_format, cache.value_dim, backend, device)
-    return attend_to_stored(q, keys, cache.stored_values, sinks, visibility, settings)
+    return attend_to_stored(q, keys, cache.stored_values, center, sinks, visibility, settings)
 
 
 def keys_before(window: int | None) -> int | None:
@@ -309,14 +334,17 @@ def attend_to_stored(
     q: Any,
     keys: Tokens,
     values: Tokens | None,
+    center: jax.Array | None,
     sinks: ArrayLike | None,
     visibility: Visibility,
     settings: Settings,
 ) -> jax.Array:
+    """`center` [B, K, 1, H] is what each row's keys lack."""
     scale, softcap, query_format, value_dim, backend, device = settings
     query_format = keys.format if query_format is ... else as_token_format(query_format)
-    operands = Operands(q, keys, values, None, as_sinks(sinks, q.shape[2]), visibility)
-    numbers = _numbers(scale, softcap, keys.dim)
+    numbers, sinks = _numbers(scale, softcap, keys.dim), as_sinks(sinks, q.shape[2])
+    centers = Centers(vectors=center if softcap or sinks is not None else None)
+    operands = Operands(q, keys, values, None, sinks, visibility, centers)
     placement, precise = Placement.of(device, operands), asks_for_highest(None)
     call = Call(query_format, None, *numbers, value_dim, backend, placement, precise)
     return solve(call, operands)

@@ -22,8 +22,9 @@ from mxfp.attention._inputs import (
     check_rotatable,
     concrete,
 )
+from mxfp.attention._sharding import sharded_like
 from mxfp.attention._storage import TILE
-from mxfp.attention._tokens import Tokens
+from mxfp.attention._tokens import Tokens, rotate
 from mxfp.attention.backends.protocol import PageTable, Visibility
 
 
@@ -56,6 +57,7 @@ class KVCache:
     hadamard: bool = static()
     oldest: jax.Array | None = None
     window: int | None = static(default=None)
+    stored_center: jax.Array | None = None  # [B, Hkv, 1, D], before any rotation.
 
     saved_as: ClassVar[str] = "kv_cache"
 
@@ -72,6 +74,7 @@ class KVCache:
         value_dim: int | None = None,
         values_in_keys: bool = False,
         hadamard: bool = False,
+        center: bool = True,
         window: int | None = None,
         sharding: jax.NamedSharding | jax.P | None = None,
     ) -> "KVCache":
@@ -83,6 +86,7 @@ class KVCache:
           values_in_keys: a value is the first `value_dim` channels of its key, as in latent
             attention, and is not stored again.
           hadamard: as in `dot_product_attention`. The stored keys are then the rotated ones.
+          center: as in `dot_product_attention`. Channels that are values too are not centered.
           window: makes it a ring, which keeps the newest `capacity` tokens and never fills.
             Attention of T tokens at once needs a capacity of `window + T - 1`.
           sharding: of keys of [batch, capacity, kv_heads, head_dim], over rows and heads.
@@ -109,7 +113,9 @@ class KVCache:
             lengths, newest = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 2), jnp.int32)
             state = lengths, jnp.zeros(batch, bool), newest
             oldest = None if window is None else jnp.zeros(batch, jnp.int32)
-            return cls(keys, values, *state, capacity, value_dim, hadamard, oldest, window)
+            is_centered = center and keys.format and not (values_in_keys and value_dim == head_dim)
+            zeros = jnp.zeros((*shape[:2], 1, head_dim), jnp.float32) if is_centered else None
+            return cls(keys, values, *state, capacity, value_dim, hadamard, oldest, window, zeros)
 
         return _storage.placed(make, sharding, axes=(0, 2))
 
@@ -120,8 +126,34 @@ class KVCache:
 
     @property
     def keys(self) -> jax.Array | QTensor:
-        """[B, capacity, Hkv, D]: a copy, to look at. A ring's start with its oldest token."""
+        """[B, capacity, Hkv, D]: a copy, to look at. A ring's start with its oldest token.
+
+        With a `center`, that is added back and the sum is rounded again. So these are less precise
+        than what attention reads, which is `centered_keys`.
+        """
+        keys, center = self.centered_keys, self.center
+        if center is None:
+            return keys
+
+        def whole(keys: QTensor, center: jax.Array, counts: jax.Array) -> jax.Array:
+            is_held = (iota(self.capacity)[None] < counts[:, None])[..., None, None]
+            return keys.dequantize(jnp.float32) + jnp.where(is_held, center, 0)
+
+        floats = sharded_like(keys, whole, keys, center, self.lengths - _rows.first_held(self))
+        tokens = Tokens.of(floats, self.format, Placement.of(None, self), "reference")
+        return dataclasses.replace(tokens, dtype=self.stored_keys.dtype).tensor()
+
+    @property
+    def centered_keys(self) -> jax.Array | QTensor:
+        """As `keys`, but less any `center`, and with the bits that are stored."""
         return self._in_order(self.stored_keys)
+
+    @property
+    def center(self) -> jax.Array | None:
+        """Float32 [B, 1, Hkv, D], which is subtracted from each row's keys, or else None."""
+        if self.stored_center is None:
+            return None
+        return (rotate(self.stored_center) if self.hadamard else self.stored_center).swapaxes(1, 2)
 
     @property
     def values(self) -> jax.Array | QTensor | None:
@@ -193,6 +225,11 @@ class KVCache:
                 f"other has {len(other.lengths)} rows of {other._layout}, but must have one of "
                 f"{self._layout}. Create it as this cache was, or pick a row with take."
             )
+        if self.stored_center is None and other.stored_center is not None:
+            raise ValueError(
+                "other has centered keys, but this cache keeps no center. Create other with "
+                "center=False."
+            )
         if self.window is None:
             check_range("other.lengths", other.lengths, 0, self.capacity, "Create a larger cache.")
         if other.oldest is not None:
@@ -217,17 +254,20 @@ class KVCache:
 
     def to_saved(self) -> dict[str, Any]:
         """What `mxfp.save` writes. It does not depend on how the tokens are laid out."""
-        names = "keys", "values", "lengths", "overflowed", "newest", "oldest", "window"
-        return {name: getattr(self, name) for name in (*names, "value_dim", "hadamard")}
+        names = "values", "lengths", "overflowed", "newest", "oldest", "window", "value_dim"
+        saved = {name: getattr(self, name) for name in (*names, "hadamard")}
+        center = {} if self.stored_center is None else {"center": self.stored_center[:, :, 0]}
+        return {"keys": self.centered_keys, **saved, **center}
 
     @classmethod
-    def from_saved(cls, keys: Any, values: Any, **fields: Any) -> "KVCache":
+    def from_saved(cls, keys: Any, values: Any, center: Any = None, **fields: Any) -> "KVCache":
         """Inverts `to_saved`."""
 
         def stored(x: Any) -> Any:
             tokens = None if x is None else Tokens.holding(x).as_bytes()
             return _rows.as_stored(tokens, fields["oldest"])
 
+        fields["stored_center"] = None if center is None else center[:, :, None]
         return cls(stored(keys), stored(values), capacity=keys.shape[1], **fields)
 
     def _checked(self, name: str, x: Any, stored: Tokens | None, length: int | None = None) -> Any:

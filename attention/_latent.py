@@ -11,7 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.formats import FormatLike
-from mxfp.attention._attention import cached_attention, dot_product_attention
+from mxfp.attention._attention import (
+    as_visibility,
+    cached_attention,
+    dot_product_attention,
+    less_centers,
+)
 from mxfp.attention._cache import KVCache
 from mxfp.attention._layers import LECUN_NORMAL, Attention, projections
 from mxfp.attention._tokens import rounded
@@ -59,12 +64,13 @@ class LatentAttention(Attention):
         rope: Any = None,
         recipe: RecipeLike = "mxfp8",
         format: FormatLike | None = "fp8",
+        center: bool = True,
         backend: str = "auto",
         rngs: nnx.Rngs,
     ):
         yarn = Yarn(40, 4096, mscale=1, mscale_all_dim=1)
         rope = Rope(qk_rope_head_dim, layout="interleaved", scaling=yarn) if rope is None else rope
-        super().__init__(rope, format, decode, True, backend)
+        super().__init__(rope, format, center, decode, True, backend)
         assert self.rope is not None
         if self.rope.dim != qk_rope_head_dim:
             raise ValueError(
@@ -90,7 +96,12 @@ class LatentAttention(Attention):
     def _create_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
         sizes = batch, capacity, 1, self.kv_lora_rank + self.qk_rope_head_dim
         return KVCache.create(
-            *sizes, self.format, dtype, value_dim=self.kv_lora_rank, values_in_keys=True
+            *sizes,
+            self.format,
+            dtype,
+            value_dim=self.kv_lora_rank,
+            values_in_keys=True,
+            center=self.center,
         )
 
     def _project(self, x: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
@@ -100,8 +111,16 @@ class LatentAttention(Attention):
         token = jnp.concatenate([self.kv_ln(latent), rotary], axis=3)
         return self._rotate(self.query(narrow), positions), self._rotate(token, positions)
 
+    def _centered(self, token: jax.Array, heads: int, backend: str, **masks: Any) -> jax.Array:
+        """As the cache has it: the latent gives the values too, so only the rotary key changes."""
+        latent, rotary = jnp.split(token, [self.kv_lora_rank], axis=3)
+        visibility = as_visibility((len(token), heads, token.shape[1], token.shape[1]), **masks)
+        return jnp.concatenate([latent, less_centers(rotary, visibility)], axis=3)
+
     def _forward(self, x: jax.Array, positions: Any, **options: Any) -> jax.Array:
         q, token = self._project(x, positions)
+        if self.center and self.format:
+            token = self._centered(token, q.shape[2], **options)
         latent, rotary = jnp.split(rounded(token, self.format), [self.kv_lora_rank], axis=3)
         plain, v = jnp.split(self.kv_up(latent[:, :, 0]), [self.qk_nope_head_dim], axis=3)
         k = jnp.concatenate(

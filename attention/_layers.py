@@ -63,15 +63,23 @@ def _lengths(positions: jax.Array, is_real: jax.Array | None) -> jax.Array:
 class Attention(nnx.Module):
     """Self-attention that runs on whole sequences or, with `decode`, through a cache."""
 
+    center = False  # A pickle that lacks it holds a cache without one.
+
     def __init__(
-        self, rope: Any, format: FormatLike | None, decode: bool, is_causal: bool, backend: str
+        self,
+        rope: Any,
+        format: FormatLike | None,
+        center: bool,
+        decode: bool,
+        is_causal: bool,
+        backend: str,
     ):
         ATTENTION.check(backend)
         rope = getattr(rope, "rope", rope)
         if not isinstance(rope, Rope | None):
             raise TypeError(f"rope={rope!r} is not a Rope. Pass one from mxfp.rope, or None.")
         self.rope, self.format, self.backend = rope, as_token_format(format), backend
-        self.decode, self.is_causal = decode, is_causal
+        self.center, self.decode, self.is_causal = center, decode, is_causal
         self.cache: Any = nnx.data(None)
 
     def _create_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
@@ -199,7 +207,8 @@ class GroupedQueryAttention(Attention):
       normalize_qk: True for a LayerNorm on each head of q and k, or "rms" for an RMSNorm.
       rope: a `Rope`, or a layer from `mxfp.rope`.
       recipe: for the projections; None leaves them plain. A wrapper's rule replaces it.
-      format, query_format, hadamard, scale, softcap, backend: as in `dot_product_attention`.
+      format, query_format, hadamard, center, scale, softcap, backend: as in
+        `dot_product_attention`.
       window: as in `cached_attention`. The cache is then a ring, unless its capacity is no more.
       use_sinks: learn a sink for each head.
 
@@ -235,6 +244,7 @@ class GroupedQueryAttention(Attention):
         format: FormatLike | None = "fp8",
         query_format: FormatLike | EllipsisType | None = ...,
         hadamard: bool = False,
+        center: bool = True,
         is_causal: bool = True,
         scale: float | None = None,
         window: int | None = None,
@@ -243,7 +253,7 @@ class GroupedQueryAttention(Attention):
         backend: str = "auto",
         rngs: nnx.Rngs,
     ):
-        super().__init__(rope, format, decode, is_causal, backend)
+        super().__init__(rope, format, center, decode, is_causal, backend)
         self.num_heads = as_count("num_heads", num_heads)
         self.num_kv_heads = (
             num_heads if num_kv_heads is None else as_count("num_kv_heads", num_kv_heads)
@@ -294,7 +304,9 @@ class GroupedQueryAttention(Attention):
         window = self._ring_window(capacity)
         capacity = capacity if window is None else round_up(window + _SPARE_TOKENS, TILE)
         sizes = batch, capacity, self.num_kv_heads, self.head_dim
-        return KVCache.create(*sizes, self.format, dtype, hadamard=self.hadamard, window=window)
+        return KVCache.create(
+            *sizes, self.format, dtype, hadamard=self.hadamard, center=self.center, window=window
+        )
 
     def _ring_window(self, capacity: int) -> int | None:
         return self.window if self.window and self.window < capacity else None
@@ -311,7 +323,8 @@ class GroupedQueryAttention(Attention):
         return softmax | {"query_format": self.query_format}
 
     def _forward(self, x: jax.Array, positions: Any, **options: Any) -> jax.Array:
-        options |= {"format": self.format, "hadamard": self.hadamard, **self._options()}
+        options |= {"format": self.format, "hadamard": self.hadamard, "center": self.center}
+        options |= self._options()
         window = None if self.window is None else self.window - 1
         q, k, v = self._project(x, positions)
         return self.out(dot_product_attention(q, k, v, local_window_size=window, **options))

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._arrays import ceil_div, iota, round_up
 from mxfp._numerics.formats import Format, FormatLike
-from mxfp._numerics.inputs import as_operand
+from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._pytrees import static
 from mxfp._routing.devices import DeviceLike, Placement
 from mxfp._sharding import meshes
@@ -40,8 +40,8 @@ from mxfp.attention.backends.protocol import PageTable, Visibility
 class KVPages:
     """A pool of pages of keys and values, which many sequences share. It is a pytree.
 
-    The caller decides which sequence has which page. Donate it to a jitted step, and `write` works
-    in place.
+    The caller decides which sequence has which page, and subtracts a sequence's first key from all
+    its keys if they may share an offset. Donate it to a jitted step, and `write` works in place.
 
     >>> from mxfp.attention import KVPages
     >>> k = jnp.ones((3, 4, 64))
@@ -166,6 +166,7 @@ def _attend(
     pages: KVPages,
     table: jax.Array,
     lengths: jax.Array,
+    center: jax.Array | None,
     sinks: jax.Array | None,
     *,
     left: int | None,
@@ -185,13 +186,11 @@ def _attend(
     visibility = Visibility(key_lengths=lengths, lost=is_lost, newest=queries, left=left, right=0)
     visibility = visibility.from_page(first, PageTable(ids, size))
     stored = pages.stored_keys, pages.stored_values
-    return attend_to_stored(q, *stored, sinks, visibility, settings)
+    return attend_to_stored(q, *stored, center, sinks, visibility, settings)
 
 
-def _for_each_head(
-    attend: Any, q: Any, pages: KVPages, table: jax.Array, lengths: jax.Array, sinks: Any
-) -> jax.Array:
-    """`attend`, where each key head has pages of its own."""
+def _for_each_head(attend: Any, q: Any, pages: KVPages, *rest: Any) -> jax.Array:
+    """`attend(q, pages, *rest)`, where each key head has pages of its own."""
     heads = pages.stored_keys.heads
 
     def by_key_head(axis: int, tree: Any) -> Any:
@@ -201,13 +200,24 @@ def _for_each_head(
 
         return jax.tree.map(split, tree)
 
-    def run(q: Any, pages: KVPages, table: jax.Array, lengths: jax.Array, sinks: Any) -> jax.Array:
-        q, pages, sinks = by_key_head(2, q), by_key_head(1, pages), by_key_head(0, sinks)
-        out = jax.vmap(attend, (2, 1, 1, 1, 0), 2)(q, pages, table, lengths, sinks)
+    def run(q: Any, pages: KVPages, table: Any, lengths: Any, center: Any, sinks: Any) -> jax.Array:
+        q, (pages, center) = by_key_head(2, q), by_key_head(1, (pages, center))
+        each = jax.vmap(attend, (2, 1, 1, 1, 1, 0), 2)
+        out = each(q, pages, table, lengths, center, by_key_head(0, sinks))
         return lax.collapse(out, 2, 4)
 
     # On an Explicit mesh, vmap would insist that the table is sharded as the heads are.
-    return meshes.keeping_sharding(run, q, pages, table, lengths, sinks)
+    return meshes.keeping_sharding(run, q, pages, *rest)
+
+
+def _as_center(center: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    center = as_floats("center", center)
+    if center.shape != shape:
+        raise ValueError(
+            f"center has shape {center.shape}, but must be [batch, 1, kv_heads, head_dim] = "
+            f"{shape}. Pass each sequence's first key."
+        )
+    return lax.stop_gradient(center).astype(jnp.float32).swapaxes(1, 2)
 
 
 def paged_attention(
@@ -220,6 +230,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     *,
+    center: ArrayLike | None = None,
     query_format: FormatLike | EllipsisType | None = ...,
     backend: str = "auto",
     device: DeviceLike | None = None,
@@ -234,6 +245,8 @@ def paged_attention(
       page_table: [B, P], each sequence's pages in order. Entries past its length, or wholly before
         its window, may hold anything.
       lengths: [B], the tokens in each sequence, the newest included.
+      center: [B, 1, Hkv, D], what was subtracted from each sequence's keys before they were
+        written. It matters only with a softcap or sinks.
 
     The other arguments are as in `cached_attention`.
 
@@ -272,13 +285,16 @@ def paged_attention(
     settings = Settings(scale, softcap, query_format, pages.stored_values.dim, backend, device)
     attend = functools.partial(_attend, left=left, settings=settings)
     sinks = as_sinks(sinks, heads)
+    centers = None if center is None else _as_center(center, (batch, 1, keys.heads, dim))
     if rows not in sparse:
-        return attend(q, pages, table, counts, sinks)
+        return attend(q, pages, table, counts, centers, sinks)
+    if centers is not None:
+        centers = lax.collapse(centers[:, None].repeat(queries, axis=1), 0, 2)
     each = keys.heads if rows[2:] > (1,) else 1
     q, counts = q.reshape(batch * queries, 1, heads, dim), counts.reshape(batch * queries, each)
     table = table.reshape(*counts.shape, shape[-1])
     if each == 1:
-        out = attend(q, pages, table[:, 0], counts[:, 0], sinks)
+        out = attend(q, pages, table[:, 0], counts[:, 0], centers, sinks)
     else:
-        out = _for_each_head(attend, q, pages, table, counts, sinks)
+        out = _for_each_head(attend, q, pages, table, counts, centers, sinks)
     return out.reshape(batch, queries, *out.shape[2:])

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import iota, pad_to_multiple, round_up
+from mxfp._numerics.qtensor import QTensor
 from mxfp._routing.devices import Placement
 from mxfp._routing.router import Route
 from mxfp._sharding import meshes
@@ -22,10 +23,10 @@ from mxfp._sharding.labels import Shard
 from mxfp._sharding.layers import LayerRun
 from mxfp._sharding.primitive import Primitive, on_explicit_axes
 from mxfp.attention import _storage
-from mxfp.attention._sharding import labels, results_like, token_labels
+from mxfp.attention._sharding import labels, results_like, sharded_like, token_labels
 from mxfp.attention._storage import TILE
 from mxfp.attention._tokens import Tokens, loadable, rotate
-from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows, rounds
+from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows, center_keys, rounds
 
 Cache = Any  # A KVCache, whose module imports this one.
 append_p = Primitive("append")
@@ -44,7 +45,39 @@ class _Write(LayerRun):
         return self.route.choice(shard).run(dataclasses.replace(problem, new=list(new)))
 
 
-def _problem(cache: Cache, k: Any, v: Any, lengths: Any, placement: Placement) -> Append:
+def _in_keys(cache: Cache) -> int:
+    return cache.value_dim if cache.stored_values is None else 0
+
+
+def _centered(cache: Cache, k: Any, placement: Placement) -> tuple[Any, jax.Array]:
+    """New keys less their rows' centers, and those centers, for where no kernel does it."""
+    center, lengths, k = cache.stored_center, cache.lengths, lax.stop_gradient(k)
+
+    def of_floats(k: jax.Array, center: jax.Array, lengths: jax.Array) -> Any:
+        k, center = center_keys(loadable(k), center, lengths, _in_keys(cache))
+        return k, center.swapaxes(1, 2)
+
+    if not isinstance(k, QTensor):
+        k, center = sharded_like(k, of_floats, k, center, lengths)
+        return k, center.swapaxes(1, 2)
+
+    # They are rounded already, so they start no center, and keep their bits if a row has none.
+    def rest(k: QTensor, center: jax.Array, lengths: jax.Array) -> Any:
+        center = jnp.where(lengths[:, None, None, None] == 0, 0, center.swapaxes(1, 2))
+        return k.dequantize(jnp.float32) - center, center, (center != 0).any(axis=3, keepdims=True)
+
+    def choose(is_centered: jax.Array, *leaves: list[jax.Array]) -> list[jax.Array]:
+        return [jnp.where(is_centered, *pair) for pair in zip(*leaves, strict=True)]
+
+    floats, center, is_centered = sharded_like(k, rest, k, center, lengths)
+    again, given = (_storage.like(cache.stored_keys, x, placement) for x in (floats, k))
+    leaves = sharded_like(k, choose, is_centered, *map(jax.tree.leaves, (again, given)))
+    return jax.tree.unflatten(jax.tree.structure(given), leaves).tensor(), center.swapaxes(1, 2)
+
+
+def _problem(
+    cache: Cache, k: Any, v: Any, center: Any, lengths: Any, placement: Placement
+) -> Append:
     stored, length = [x for x in (cache.stored_keys, cache.stored_values) if x], k.shape[1]
     rotates = bool(cache.hadamard and cache.format)
     if rotates and not rounds(cache.stored_keys, length):
@@ -56,34 +89,39 @@ def _problem(cache: Cache, k: Any, v: Any, lengths: Any, placement: Placement) -
         return _storage.like(old, x, placement)
 
     new, rows = list(map(prepared, stored, (k, v))), Rows(cache.lengths, cache.oldest)
-    state = rows, cache.newest, cache.overflowed
-    return Append(stored, new, *state, lengths, length, cache.capacity, rotates)
+    state = rows, cache.newest, cache.overflowed, center
+    return Append(stored, new, *state, lengths, length, cache.capacity, _in_keys(cache), rotates)
 
 
 @jax.jit(static_argnums=4)
 def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: Placement) -> Cache:
-    problem = _problem(cache, k, v, lengths, placement)
+    center = pending = cache.stored_center
+    is_left_as_floats = isinstance(k, jax.Array) and rounds(cache.stored_keys, k.shape[1])
+    if center is not None and not is_left_as_floats:
+        (k, center), pending = _centered(cache, k, placement), None
+    problem = _problem(cache, k, v, pending, lengths, placement)
     route = APPEND.route(problem, placement, "auto")
     stored, new = (list(map(token_labels, x)) for x in (problem.stored, problem.new))
     # As arguments of their own, the new tokens have a say in how the result is sharded.
     rest = dataclasses.replace(problem, new=[])
-    names = dataclasses.replace(labels(rest, "b"), stored=stored)
+    names = dataclasses.replace(labels(rest, "b"), stored=stored, center=labels(pending, "bn"))
     results = results_like(problem.before, names.before)
     operands = rest, *problem.new
     arguments = _Write(route), operands, (names, *new), results
     if route.choice().backend.opaque:
-        stored, rows, newest, overflowed = append_p(*arguments)
+        after = append_p(*arguments)
     else:  # A primitive could not be differentiated. XLA splits this on Auto axes.
         call = Call.of(*arguments)
         leaves = on_explicit_axes(call, *jax.tree.leaves(operands))
-        stored, rows, newest, overflowed = jax.tree.unflatten(call.out_tree, leaves)
+        after = jax.tree.unflatten(call.out_tree, leaves)
     return dataclasses.replace(
         cache,
-        stored_keys=stored[0],
-        stored_values=cache.stored_values and stored[1],
-        overflowed=overflowed,
-        newest=newest,
-        **rows._asdict(),
+        stored_keys=after.stored[0],
+        stored_values=cache.stored_values and after.stored[1],
+        stored_center=center if pending is None else after.center,
+        overflowed=after.overflowed,
+        newest=after.newest,
+        **after.rows._asdict(),
     )
 
 
@@ -135,10 +173,14 @@ def _relaid(cache: Cache, like: Cache, slots: int) -> Cache:
     # A ring must still have what the next token sees, and a plain cache must have all.
     needed = jnp.maximum(cache.lengths - like.window + 1, 0) if is_ring else 0
     fits = (start <= needed) if is_ring else (first == 0) & (cache.lengths <= like.capacity)
+    center = cache.stored_center
+    if center is None and like.stored_center is not None:
+        center = jnp.zeros((len(first), *like.stored_center.shape[1:]), jnp.float32)
     return dataclasses.replace(
         like,
         stored_keys=keys,
         stored_values=values,
+        stored_center=center,
         lengths=jnp.where(fits, cache.lengths, 0),
         overflowed=cache.overflowed | ~fits,
         newest=cache.newest,
@@ -198,7 +240,6 @@ def _shortened(rows: Cache, lengths: jax.Array) -> Cache:
 
 def truncate(cache: Cache, lengths: jax.Array) -> Cache:
     """The keys and values stay out of the jitted part, which would copy them."""
-    rows = _shortened(dataclasses.replace(cache, stored_keys=None, stored_values=None), lengths)
-    return dataclasses.replace(
-        rows, stored_keys=cache.stored_keys, stored_values=cache.stored_values
-    )
+    stored = {x: getattr(cache, x) for x in ("stored_keys", "stored_values", "stored_center")}
+    rows = _shortened(dataclasses.replace(cache, **dict.fromkeys(stored)), lengths)
+    return dataclasses.replace(rows, **stored)

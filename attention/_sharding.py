@@ -1,12 +1,16 @@
 """The labels of attention's arrays. Each device attends for its own rows and its own heads."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from mxfp._pytrees import Types
+from mxfp._sharding import meshes
 from mxfp._sharding.call import Result
 from mxfp._sharding.labels import Labels
+from mxfp.attention._centers import Centers
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Visibility
 
@@ -29,6 +33,23 @@ def token_labels(x: Any) -> Any:
 def visibility_labels(visibility: Visibility) -> Visibility:
     mask, blocks = labels(visibility.mask, "bn"), labels(visibility.blocks, "b.n")
     return dataclasses.replace(labels(visibility, "b"), mask=mask, blocks=blocks)
+
+
+def center_labels(centers: Centers) -> Centers:
+    return dataclasses.replace(labels(centers, "bn"), firsts=labels(centers.firsts, "b.n"))
+
+
+def sharded_like(x: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
+    """`fn(*arguments)`, whose leaves have the first axes of `x`, and are sharded as those are."""
+    mesh = meshes.mesh_of(arguments)
+    if not mesh.explicit_axes:
+        return fn(*arguments)
+    specs = jax.tree.map(
+        lambda leaf: meshes.leaf_specs(leaf, meshes.spec_of(x)[: leaf.ndim], mesh),
+        jax.eval_shape(fn, *Types.of(arguments).tree),
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return meshes.automatically(fn, mesh, specs)(*arguments)
 
 
 def results_like(tree: Any, names: Any) -> Any:

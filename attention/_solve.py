@@ -23,10 +23,13 @@ from mxfp._sharding.call import Result
 from mxfp._sharding.labels import Labels, Shard
 from mxfp._sharding.layers import LayerRun
 from mxfp._sharding.primitive import Primitive, first_order_only
+from mxfp.attention._centers import Centers, centered, shifts_of
 from mxfp.attention._sharding import (
     BATCH,
     HEADS,
+    center_labels,
     labels,
+    sharded_like,
     token_labels,
     visibility_labels,
 )
@@ -49,6 +52,19 @@ class Operands(NamedTuple):
     bias: jax.Array | None
     sinks: jax.Array | None
     visibility: Visibility
+    centers: Centers
+
+
+def _before_rounding(operands: Operands, scale: float) -> Operands:
+    """Does what the centers need of the floats, unless that is left for a kernel."""
+    q, k, centers, shifts = operands.q, operands.k, operands.centers, None
+    if isinstance(q, Tokens):
+        return operands
+    if centers.pending:
+        k = sharded_like(k, centered, k, centers.firsts)
+    if centers.vectors is not None:
+        shifts = sharded_like(q, functools.partial(shifts_of, scale=scale), q, centers.vectors).mT
+    return operands._replace(k=k, centers=Centers(vectors=centers.vectors, shifts=shifts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,13 +92,14 @@ class Call:
             is_ready = x is None or isinstance(x, Tokens)
             return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
 
+        operands = _before_rounding(operands, self.scale)
         q = tokens(operands.q, self.query_format)
         k, v = (tokens(x, self.format) for x in (operands.k, operands.v))
         pending = self.format if self.may_fold and not self.precise else None
         if k.head_major and isinstance(operands.q, jax.Array):
             pending = self.query_format
         settings = pending, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
-        return Problem(q, k, v, operands.bias, operands.sinks, operands.visibility, *settings)
+        return Problem(q, k, v, *operands[3:], *settings)
 
     def route(self, operands: Operands) -> Route:
         problem = jax.eval_shape(self.problem, Types.of(operands).tree)
@@ -100,9 +117,11 @@ def _with_new_tokens(fn: Callable[[Any], Any], operands: Operands) -> Operands:
 
 
 def _labels(operands: Operands) -> Operands:
-    q, k, v, bias, sinks, visibility = operands
+    q, k, v, bias, sinks, visibility, centers = operands
     others = labels(bias, "bn"), labels(sinks, "n"), visibility_labels(visibility)
-    return Operands(token_labels(q), token_labels(k), token_labels(v), *others)
+    return Operands(
+        token_labels(q), token_labels(k), token_labels(v), *others, center_labels(centers)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +136,8 @@ class _OnShard:
             rounded = functools.partial(
                 Tokens.of, format=pending, placement=self.route.placement, backend="reference"
             )
-            operands, pending = _with_new_tokens(lambda x: rounded(x.values), operands), None
+            floats = _before_rounding(_with_new_tokens(Tokens.tensor, operands), expected.scale)
+            operands, pending = _with_new_tokens(rounded, floats), None
         return dataclasses.replace(expected, **operands._asdict(), pending=pending)
 
 
@@ -218,7 +238,7 @@ def _backward(static: _Static, saved: Any, cotangent: jax.Array) -> Any:
         return dataclasses.replace(tokens, values=gradient) if tokens.head_major else gradient
 
     q, k, v = map(as_given, gradients, arrays, static.is_frozen)
-    return (Operands(q, k, v, bias, sinks, None),)  # type: ignore[arg-type]
+    return (Operands(q, k, v, bias, sinks, None, None),)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -22,12 +22,13 @@ from mxfp._sharding.call import Result
 from mxfp._sharding.labels import Shard
 from mxfp._sharding.primitive import Primitive
 from mxfp.attention._cache import KVCache, newest_tokens
+from mxfp.attention._centers import shifts_of
 from mxfp.attention._inputs import as_count, as_heads, as_integers
-from mxfp.attention._sharding import labels
+from mxfp.attention._sharding import labels, sharded_like
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import hopper
-from mxfp.attention.backends.protocol import Visibility
-from mxfp.attention.backends.tiled import product_dtype, span_at
+from mxfp.attention.backends.protocol import Span, Visibility
+from mxfp.attention.backends.tiled import product_dtype
 from mxfp.backends.hopper.support import declines_target
 
 _SCORES_AT_ONCE = 2**22
@@ -52,7 +53,7 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
     dtype = product_dtype(q.dtype, keys.dtype, target)
 
     def step(index: jax.Array, out: jax.Array) -> jax.Array:
-        start = span_at(index, run, blocks).start
+        start = Span.at(index, run, blocks).start
         values, scales = keys.window(start * size, run * size).tile(dtype)
         scores = jnp.einsum(
             "bthd,bsd->bths",
@@ -139,6 +140,11 @@ def _score(
     return block_scores_p(run, arrays, (names, *labels((keys, visibility), "b")), result)
 
 
+def _with_shifts(scores: jax.Array, q: jax.Array, center: jax.Array) -> jax.Array:
+    shifts = shifts_of(lax.stop_gradient(q), center, 1.0)
+    return jnp.where(scores == -jnp.inf, scores, scores + shifts[..., None])
+
+
 def block_scores(
     index_q: ArrayLike,
     index_k: Any,
@@ -198,4 +204,6 @@ def block_scores(
             "Give them its batch and width, and one head."
         )
     scores = _score(q, keys, visibility, size, Placement.of(device, (q, keys)), backend)
+    if isinstance(index_k, KVCache) and index_k.stored_center is not None:
+        scores = sharded_like(scores, _with_shifts, scores, q, index_k.stored_center)
     return scores[..., : ceil_div(capacity, size)]

@@ -13,6 +13,7 @@ from mxfp._pytrees import static
 from mxfp._routing.devices import Placement, Target
 from mxfp._routing.protocol import Backend, Method
 from mxfp._routing.router import Router
+from mxfp.attention._centers import as_center, less
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
 from mxfp.backends.hopper.support import declines_target
 
@@ -32,6 +33,7 @@ class Appended(NamedTuple):
     rows: Rows
     newest: jax.Array
     overflowed: jax.Array
+    center: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +46,8 @@ class Append:
       new: the tokens for each of `stored`, in its format, or floats if the kernel `rounds` them.
       newest, overflowed: as in `KVCache`. Writing over `newest` spares a donated cache a new
         buffer at each step.
+      center: [B, K, 1, H], if the keys are floats from which it is still to be subtracted.
+      in_keys: how many of a key's first channels are its value too. Those are not centered.
       rotates: the keys are floats, which still need their Hadamard rotation.
     """
 
@@ -52,14 +56,16 @@ class Append:
     rows: Rows
     newest: jax.Array
     overflowed: jax.Array
+    center: jax.Array | None
     counts: Any
     length: int = static()
     capacity: int = static()
+    in_keys: int = static()
     rotates: bool = static()
 
     @property
     def before(self) -> Appended:
-        return Appended(self.stored, self.rows, self.newest, self.overflowed)
+        return Appended(self.stored, self.rows, self.newest, self.overflowed, self.center)
 
     def advanced(self, rows: Rows, counts: Any) -> Rows:
         """A row without room, or with an impossible count, stays as it is."""
@@ -78,6 +84,17 @@ def slots_of(positions: jax.Array, rows: Rows, slots: int) -> tuple[jax.Array, j
     return positions % slots, (positions < rows.lengths) & (positions >= rows.oldest)
 
 
+def center_keys(
+    k: jax.Array, center: jax.Array, lengths: jax.Array, in_keys: int
+) -> tuple[jax.Array, jax.Array]:
+    """New keys less their rows' centers, and those centers. An empty row takes a new one."""
+    if k.shape[1] == 0:
+        return k, center
+    first = jnp.where(iota(k.shape[3])[None, None] < in_keys, 0, k[:, 0])
+    center = jnp.where(lengths[:, None, None, None] == 0, as_center(first)[:, :, None], center)
+    return less(k, center.swapaxes(1, 2)), center
+
+
 def _scatter(problem: Append, target: Target) -> Appended:
     before, length, end = problem.rows, problem.length, problem.stored[0].length
     counts = jnp.full_like(before.lengths, length) if problem.counts is None else problem.counts
@@ -85,16 +102,19 @@ def _scatter(problem: Append, target: Target) -> Appended:
     columns = jax.tree.map(lambda x: x[:, None], rows)
     slots, is_kept = slots_of(before.lengths[:, None] + new, columns, end)
 
-    def written(index: int, old: Tokens) -> Tokens:
-        tokens = problem.new[index]
+    def written(old: Tokens, tokens: Tokens) -> Tokens:
         if tokens.format != old.format:
-            x = rotate(tokens.values) if problem.rotates and index == 0 else tokens.values
-            tokens = Tokens.of(x, old.format, Placement.of(None, tokens), "reference")
+            tokens = Tokens.of(tokens.values, old.format, Placement.of(None, tokens), "reference")
         return old.written(tokens, jnp.where(is_kept, slots, end + new))
 
-    stored, taken = [written(*x) for x in enumerate(problem.stored)], rows.lengths - before.lengths
+    (k, *v), center = problem.new, problem.center
+    if center is not None:
+        floats, center = center_keys(k.values, center, before.lengths, problem.in_keys)
+        k = Tokens.holding(floats)
+    k = Tokens.holding(rotate(k.values)) if problem.rotates else k
+    stored, taken = list(map(written, problem.stored, (k, *v))), rows.lengths - before.lengths
     newest = jnp.stack([jnp.full_like(taken, length), taken], axis=1)
-    return Appended(stored, rows, newest, problem.overflowed | (taken != counts))
+    return Appended(stored, rows, newest, problem.overflowed | (taken != counts), center)
 
 
 def rounds(stored: Tokens, length: int) -> bool:

@@ -1,7 +1,7 @@
 """Attention by cuDNN's 16-bit kernels, on NVIDIA GPUs from sm80.
 
-Plain operands go to the kernels untouched. With lengths, cuDNN multiplies the padding by zero,
-which keeps a NaN, and leaves the padding of its results unwritten, so both are cleared here.
+Plain operands go to the forward kernel untouched. With lengths, cuDNN multiplies the padding by
+zero, which keeps a NaN, and leaves the padding of its results unwritten, so both are cleared here.
 """
 
 import dataclasses
@@ -18,8 +18,10 @@ from mxfp import _compat
 from mxfp._arrays import iota
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
+from mxfp.attention._centers import as_center, less, shifts_of, through_shifts
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
+from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
 
 _BF16, _F16, _F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
@@ -212,6 +214,8 @@ def _run(problem: Problem, target: Target) -> Solution:
     """With a bias, the log-sum-exp is that of the shifted logits. Only `_gradients` reads it."""
     inputs = _inputs(problem)
     out, lse = _compat.cudnn_attention(inputs.operands, **inputs.options)
+    if problem.shifts is not None:
+        lse += problem.shifts
     if inputs.sees is not None:
         lse = jnp.where(inputs.sees, lse, -jnp.inf)
     if problem.sinks is not None:
@@ -228,6 +232,28 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
     return target.sm == 90 and problem.q.dim <= 128 and is_whole and is_shared
 
 
+def _mean_keys(problem: Problem, k: jax.Array, is_real: jax.Array | None) -> list[jax.Array]:
+    """The mean key of the group of each query and key, as [B, length or 1, K, H].
+
+    It is zero in the channels where chance or one outlier would explain it.
+    """
+    shape = problem.batch, problem.q.length, *k.shape[1:3]
+    groups, wide = find_groups(problem.visibility, problem.bias, shape), k.astype(_F32)
+
+    def total(x: jax.Array) -> jax.Array:
+        if groups.keys is None:
+            return x.sum(axis=1, keepdims=True)
+        rows, heads = iota(len(x))[:, None, None], iota(x.shape[2])[None, None]
+        return jnp.zeros_like(x).at[rows, groups.keys, heads].add(x)
+
+    sums, counts = total(wide), total(_only(is_real, jnp.ones_like(wide[..., :1])))
+    means = as_center(jnp.where(sums**2 > 4 * total(wide**2), sums / counts, 0)).astype(k.dtype)
+    return [
+        (means if at is None else jnp.take_along_axis(means, at[..., None], axis=1)).astype(_F32)
+        for at in groups
+    ]
+
+
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
@@ -236,15 +262,26 @@ def _gradients(
         stored, cotangent = lax.optimization_barrier((_tokens(problem), cotangent))
         problem = dataclasses.replace(problem, q=stored[0], k=stored[1], v=stored[2])
     operands, options, queries, keys, sees = _inputs(problem)
+    # cuDNN takes each row's term from the rounded result. That error, times the mean key, would
+    # enter the query's gradient. So the kernel gets keys whose mean is zero.
+    of_queries, of_keys = _mean_keys(problem, operands.k, keys)
+    q, centers = _only(sees, operands.q), of_queries.swapaxes(1, 2)
+    lse = solution.lse - shifts_of(q, centers, problem.scale).mT
+    if problem.shifts is not None:
+        lse, centers = lse - problem.shifts, centers + problem.centers.vectors
     backward = functools.partial(
         _compat.cudnn_attention_backward,
-        operands._replace(q=_only(queries, operands.q)),
-        solution.out.astype(operands.q.dtype),
-        solution.lse if sees is None else jnp.where(sees, solution.lse, _NO_WEIGHTS),
-        _only(queries, cotangent).astype(operands.q.dtype),
+        operands._replace(q=q, k=less(operands.k, of_keys)),
+        solution.out.astype(q.dtype),
+        lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS),
+        _only(queries, cotangent).astype(q.dtype),
         **options,
     )
-    q, k, v = map(_only, (queries, keys, keys), backward())
+    q, k, v = backward()
+    if problem.sinks is not None:
+        slopes = solution.shares_of(problem.sinks) * solution.row_term(cotangent)
+        q = q.astype(_F32) + through_shifts(slopes, centers, problem.scale)
+    q, k, v = map(_only, (queries, keys, keys), (q, k, v))
     # The bias's gradient is computed apart, so that XLA can remove it if nothing uses it.
     if problem.bias is None:
         bias = None

@@ -15,6 +15,7 @@ from mxfp._numerics.formats import Format
 from mxfp._pytrees import static
 from mxfp._routing import protocol
 from mxfp._routing.devices import Target
+from mxfp.attention._centers import Centers, shifts_of, through_shifts
 from mxfp.attention._tokens import Tile, Tokens
 
 
@@ -24,6 +25,11 @@ class Span(NamedTuple):
     start: jax.Array | int
     size: int
     first: jax.Array | int = 0
+
+    @classmethod
+    def at(cls, index: jax.Array, size: int, length: int) -> "Span":
+        """That run of `size`. The last is moved back, to end at `length`."""
+        return cls(jnp.minimum(index * size, length - size), size, index * size)
 
     @property
     def indices(self) -> jax.Array:
@@ -63,6 +69,7 @@ class Visibility:
     Attributes:
       mask: booleans that broadcast to [B, N, T, S].
       segments: of the queries [B, T] and of the keys [B, S].
+      shares_ids: those are the same array.
       query_lengths, key_lengths: [B].
       newest: if the queries are a row's last keys, how many there are, with any padding.
       appended: [B, 2], as `KVCache.newest`. It stands in for `query_lengths`, which would take a
@@ -86,6 +93,7 @@ class Visibility:
     block_size: int = static(default=128)
     left: int | None = static(default=None)
     right: int | None = static(default=None)
+    shares_ids: bool = static(default=False)
 
     @property
     def real_queries(self) -> jax.Array | None:
@@ -171,6 +179,7 @@ class Problem:
     bias: jax.Array | None
     sinks: jax.Array | None
     visibility: Visibility
+    centers: Centers
     pending: Format | None = static()
     precise: bool = static()
     scale: float = static()
@@ -195,6 +204,19 @@ class Problem:
     @property
     def operands(self) -> list[Tokens]:
         return [tokens for tokens in (self.q, self.k, self.v) if tokens]
+
+    @property
+    def shifts(self) -> jax.Array | None:
+        """[B, N, T]: what each query's scores lack, since the keys are centered, if that counts."""
+        vectors, shifts = self.centers.vectors, self.centers.shifts
+        if vectors is None or shifts is not None:
+            return shifts
+        return shifts_of(self.q.values, vectors, self.scale).mT
+
+    def through_shifts(self, slopes: jax.Array, rows: Span) -> jax.Array:
+        """The gradient [B, rows, N, H] in some queries, from that in their shifts."""
+        assert self.centers.vectors is not None
+        return through_shifts(slopes, rows.of(self.centers.vectors, 2), self.scale)
 
     def declines_bf16(self) -> str | None:
         """Why `auto` should not round its weights to bf16."""
@@ -248,11 +270,23 @@ class Problem:
         v = k._replace(values=k.values[..., : self.value_dim]) if self.v is None else read(self.v)
         return k, v
 
-    def adjust(self, scores: jax.Array, bias: jax.Array | None) -> jax.Array:
-        """Caps scaled scores, and then adds their part of the bias."""
+    def adjust(
+        self, scores: jax.Array, shifts: jax.Array | None, bias: jax.Array | None
+    ) -> jax.Array:
+        """Shifts scaled scores, caps them, and then adds their part of the bias."""
+        if shifts is not None:
+            scores += shifts[..., None]
         if self.softcap:
             scores = self.softcap * jnp.tanh(scores / self.softcap)
         return scores if bias is None else scores + bias
+
+
+def finite(x: jax.Array) -> jax.Array:
+    """For the backward pass's queries, since a padded one may hold NaN.
+
+    One that sees a key still spoils the gradients, through its result.
+    """
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 class Solution(NamedTuple):

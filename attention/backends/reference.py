@@ -19,13 +19,21 @@ def _dequantized(problem: Problem) -> list[jax.Array]:
 
 
 def _attend(
-    problem: Problem, q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None
+    problem: Problem,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    shifts: jax.Array | None,
+    bias: jax.Array | None,
 ) -> Solution:
     batch, length, heads, _ = q.shape
+    seen = problem.visibility.sees(Span(0, length), Span(0, k.shape[1]), k.shape[1], heads)
+    is_padding = ~seen.any(axis=3)  # Such a query may hold NaN.
+    q = jnp.where(is_padding.mT[..., None], 0, q)
+    shifts = None if shifts is None else jnp.where(is_padding, 0, shifts)
     grouped = q.reshape(batch, length, -1, problem.group, q.shape[3])
     scores = jnp.einsum("btkgh,bskh->bkgts", grouped, k, precision="highest") * problem.scale
-    logits = problem.adjust(scores.reshape(batch, heads, length, -1), bias)
-    seen = problem.visibility.sees(Span(0, length), Span(0, k.shape[1]), k.shape[1], heads)
+    logits = problem.adjust(scores.reshape(batch, heads, length, -1), shifts, bias)
     logits = jnp.where(seen, logits, -jnp.inf)
     sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None, None]
     top = jnp.maximum(logits.max(axis=3, keepdims=True), sinks)
@@ -41,17 +49,19 @@ def _attend(
 
 def _run(problem: Problem, target: Target) -> Solution:
     q, k, v = _dequantized(problem)
-    return _attend(problem, q, k, v, problem.bias)
+    return _attend(problem, q, k, v, problem.shifts, problem.bias)
 
 
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     attend = functools.partial(_attend, problem)
-    _, vjp, _ = jax.vjp(
-        lambda *xs: tuple(attend(*xs)), *_dequantized(problem), problem.bias, has_aux=True
-    )
-    return Gradients(*vjp(cotangent)).cast_for(problem)
+    operands = *_dequantized(problem), problem.shifts, problem.bias
+    _, vjp, _ = jax.vjp(lambda *xs: tuple(attend(*xs)), *operands, has_aux=True)
+    q, k, v, shifts, bias = vjp(cotangent)
+    if shifts is not None:
+        q += problem.through_shifts(shifts, Span(0, problem.q.length))
+    return Gradients(q, k, v, bias).cast_for(problem)
 
 
 BACKEND = Backend(

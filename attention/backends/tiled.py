@@ -19,7 +19,7 @@ from mxfp._arrays import ceil_div, iota
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
 from mxfp.attention._tokens import Tile
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span, finite
 
 
 class _Tiling(NamedTuple):
@@ -33,14 +33,14 @@ class Softmax(NamedTuple):
 
     top: jax.Array  # [B, N, rows]
     total: jax.Array
-    weighted: jax.Array  # [B, N, rows, value_dim]
+    weighted: jax.Array  # [B, N, rows, width]
 
     @classmethod
-    def start(cls, problem: Problem, rows: int) -> "Softmax":
+    def start(cls, problem: Problem, rows: int, width: int) -> "Softmax":
         shape = (problem.batch, problem.q.heads, rows)
         sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None]
         top = jnp.maximum(jnp.full(shape, sinks, jnp.float32), jnp.finfo(jnp.float32).min)
-        zeros = jnp.zeros((*shape, problem.value_dim), jnp.float32)
+        zeros = jnp.zeros((*shape, width), jnp.float32)
         return _compat.vary_like(cls(top, jnp.exp(sinks - top), zeros), problem)
 
     def add(self, logits: jax.Array, weigh: Callable[[jax.Array], jax.Array]) -> "Softmax":
@@ -67,10 +67,6 @@ def _tiling(problem: Problem, target: Target) -> _Tiling:
     return _Tiling(rows, columns, product_dtype(problem.q.dtype, problem.k.dtype, target))
 
 
-def span_at(index: jax.Array, size: int, length: int) -> Span:
-    return Span(jnp.minimum(index * size, length - size), size, index * size)
-
-
 def _over_keys(
     problem: Problem, rows: Span, size: int, step: Callable[..., Any], state: Any
 ) -> Any:
@@ -79,7 +75,7 @@ def _over_keys(
     return lax.fori_loop(
         low.min() // size,
         ceil_div(high.max(), size),
-        lambda i, state: step(span_at(i, size, problem.key_count), state),
+        lambda i, state: step(Span.at(i, size, problem.key_count), state),
         state,
     )
 
@@ -114,6 +110,10 @@ def _scores(problem: Problem, q: Tile, k: Tile) -> jax.Array:
     return _against(q.values, k) * (q.scales * problem.scale)[..., None]
 
 
+def _shifts(problem: Problem, rows: Span) -> jax.Array | None:
+    return None if problem.shifts is None else rows.of(problem.shifts, 2)
+
+
 def _bias(problem: Problem, rows: Span, columns: Span) -> jax.Array | None:
     return None if problem.bias is None else columns.of(rows.of(problem.bias, 2), 3)
 
@@ -123,7 +123,7 @@ def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) 
     shape = (problem.batch, problem.q.length, problem.q.heads)
 
     def step(index: jax.Array, whole: Solution) -> Solution:
-        rows = span_at(index, size, shape[1])
+        rows = Span.at(index, size, shape[1])
         part = solve(rows).finish(problem)
         out = lax.dynamic_update_slice_in_dim(whole.out, part.out, rows.start, 1)
         return Solution(out, lax.dynamic_update_slice_in_dim(whole.lse, part.lse, rows.start, 2))
@@ -160,25 +160,31 @@ def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
             x.repeat(problem.group, axis=1) for x in (k.scales, v.scales, seen)
         )
         scores = product("bkgth,bktsh->bkgts", q.values, k.values) * k_scales
-        logits = problem.adjust(scores * (q.scales * problem.scale)[..., None], None)
+        scores *= (q.scales * problem.scale)[..., None]
+        logits = problem.adjust(scores, _shifts(problem, rows), None)
         return softmax.add(
             jnp.where(seen, logits, -jnp.inf),
             lambda weights: product("bkgts,bktsh->bkgth", weights * v_scales, v.values),
         )
 
-    return lax.fori_loop(0, (ids >= 0).sum(axis=3).max(), step, Softmax.start(problem, rows.size))
+    empty = Softmax.start(problem, rows.size, problem.value_dim)
+    return lax.fori_loop(0, (ids >= 0).sum(axis=3).max(), step, empty)
 
 
-def _solve_by_tiles(problem: Problem, tiling: _Tiling, rows: Span) -> Softmax:
-    q = _queries(problem, rows, tiling.dtype)
+def _softmax(
+    problem: Problem, tiling: _Tiling, rows: Span, weigh: Callable[..., jax.Array], width: int
+) -> Softmax:
+    """`weigh(values, weights)` gives what a tile adds to the weighted sum, of that `width`."""
+    q, shifts = _queries(problem, rows, tiling.dtype), _shifts(problem, rows)
 
     def step(columns: Span, softmax: Softmax) -> Softmax:
         k, v = problem.keys_and_values(columns, tiling.dtype)
-        logits = problem.adjust(_scores(problem, q, k), _bias(problem, rows, columns))
+        logits = problem.adjust(_scores(problem, q, k), shifts, _bias(problem, rows, columns))
         seen = problem.visibility.sees(rows, columns, problem.key_count, problem.q.heads)
-        return softmax.add(jnp.where(seen, logits, -jnp.inf), functools.partial(_weigh, v))
+        return softmax.add(jnp.where(seen, logits, -jnp.inf), functools.partial(weigh, v))
 
-    return _over_keys(problem, rows, tiling.columns, step, Softmax.start(problem, rows.size))
+    empty = Softmax.start(problem, rows.size, width)
+    return _over_keys(problem, rows, tiling.columns, step, empty)
 
 
 def _run(problem: Problem, target: Target) -> Solution:
@@ -190,7 +196,8 @@ def _run(problem: Problem, target: Target) -> Solution:
         return over_queries(
             problem, size, functools.partial(_solve_by_blocks, problem, tiling.dtype)
         )
-    return over_queries(problem, tiling.rows, functools.partial(_solve_by_tiles, problem, tiling))
+    solve = functools.partial(_softmax, problem, tiling, weigh=_weigh, width=problem.value_dim)
+    return over_queries(problem, tiling.rows, solve)
 
 
 def _add_at(whole: jax.Array, part: jax.Array, spans: dict[int, Span]) -> jax.Array:
@@ -207,40 +214,60 @@ def _onto_keys(weights: jax.Array, x: jax.Array, kv_heads: int) -> jax.Array:
     return jnp.einsum("bkts,bkth->bskh", weights, x, preferred_element_type=jnp.float32)
 
 
+def _measured(
+    problem: Problem, tiling: _Tiling, rows: Span, d_out: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each row's largest logit, the log of its sum below that, and its `row_term`."""
+
+    def weigh(v: Tile, weights: jax.Array) -> jax.Array:
+        return (weights * _against(d_out, v)).sum(axis=3, keepdims=True)
+
+    top, total, weighted = _softmax(problem, tiling, rows, weigh, 1)
+    total = jnp.where(total == 0, 1, total)[..., None]
+    return top[..., None], jnp.log(total), weighted / total
+
+
 def gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
-    """Recomputes each tile's weights from the saved logs of the denominators."""
+    """Recomputes each tile's weights from the logs of the denominators.
+
+    A first pass over the keys measures what the solution may have rounded away: the log of the
+    sum beside a bias of -1e9, and the spread of the values beside their offset.
+    """
     tiling, kv_heads = _tiling(problem, target), problem.k.heads
+    is_exact = target.platform == "cpu" and problem.out_dtype.itemsize >= 4 and problem.bias is None
     row_term = solution.row_term(cotangent)
 
     def add_rows(index: jax.Array, sums: Gradients) -> Gradients:
-        rows = span_at(index, tiling.rows, problem.q.length)
-        q = _queries(problem, rows, tiling.dtype)
+        rows = Span.at(index, tiling.rows, problem.q.length)
+        q, shifts = jax.tree.map(
+            finite, (_queries(problem, rows, tiling.dtype), _shifts(problem, rows))
+        )
         d_out = rows.of(cotangent, 1).swapaxes(1, 2).astype(tiling.dtype)
         lse, mean = (rows.of(x, 2)[..., None] for x in (solution.lse, row_term))
         counts = (rows.indices >= rows.first)[None, None, :, None] & (lse > -jnp.inf)
-        shift, rest = lse, jnp.float32(0)
-        if problem.bias is not None:  # Beside a bias of -1e9, the log of the sum is rounded away.
-            softmax = _solve_by_tiles(problem, tiling, rows)
-            shift, rest = softmax.top[..., None], jnp.log(softmax.total)[..., None]
-        # A padded query may hold NaN.
-        q = Tile(jnp.where(counts, q.values, 0), jnp.where(counts[..., 0], q.scales, 0))
+        top, rest = lse, jnp.float32(0)
+        if not is_exact:
+            top, rest, mean = _measured(problem, tiling, rows, d_out)
 
         def add_tile(columns: Span, sums: Gradients) -> Gradients:
             k, v = problem.keys_and_values(columns, tiling.dtype)
             logits, vjp = jax.vjp(
-                problem.adjust, _scores(problem, q, k), _bias(problem, rows, columns)
+                problem.adjust, _scores(problem, q, k), shifts, _bias(problem, rows, columns)
             )
             seen = (
                 problem.visibility.sees(rows, columns, problem.key_count, problem.q.heads) & counts
             )
-            weights = jnp.where(seen, jnp.exp(logits - shift - rest), 0)
-            scores, bias = vjp(weights * (_against(d_out, v) - mean))
+            weights = jnp.where(seen, jnp.exp(logits - top - rest), 0)
+            scores, of_shifts, bias = vjp(weights * (_against(d_out, v) - mean))
             scores *= problem.scale
+            onto_queries = _weigh(k, scores).swapaxes(1, 2)
+            if of_shifts is not None:
+                onto_queries += problem.through_shifts(of_shifts, rows)
             onto_keys = _onto_keys(scores * q.scales[..., None], q.values, kv_heads)
             return Gradients(
-                _add_at(sums.q, _weigh(k, scores).swapaxes(1, 2), {1: rows}),
+                _add_at(sums.q, onto_queries, {1: rows}),
                 _add_at(sums.k, onto_keys, {1: columns}),
                 _add_at(sums.v, _onto_keys(weights, d_out, kv_heads), {1: columns}),
                 None if sums.bias is None else _add_at(sums.bias, bias, {2: rows, 3: columns}),

@@ -52,7 +52,7 @@ def test_vmap_and_quantized_operands():
     expected = oracle.attention(Q, K, V, "mxfp8")
     attend = functools.partial(dot_product_attention, format="mxfp8")
     assert_allclose(jax.vmap(attend)(Q, K, V), expected, atol=1e-5)
-    k, v = mxfp.quantize(K), mxfp.quantize(V)
+    k, v = mxfp.quantize(K - K[:, :1]), mxfp.quantize(V)
     assert_allclose(jax.jit(lambda: attend(Q, k, v, backend="reference"))(), expected, atol=1e-5)
 
 
@@ -204,7 +204,8 @@ def test_64_bit_lengths_do_not_wrap_and_64_bit_ids_stay_apart():
     "options",
     [
         {"is_causal": True},
-        {"center": True, "key_value_seq_lengths": np.array([5, 9])},
+        {"sinks": np.ones(4, "f"), "segment_ids": np.arange(18).reshape(2, 9) // 4},
+        {"mask": np.arange(9) > 2, "key_value_seq_lengths": np.array([5, 9])},
         {"blocks": np.zeros((2, 9, 1, 1), int), "block_size": 4},
     ],
 )

@@ -30,9 +30,9 @@ def with_gradients(fn, q, k, v, cotangent):
     return out, *pull_back(cotangent)
 
 
-def expected_with_gradients(q, k, v, cotangent, **options):
-    gradients = oracle.attention(q, k, v, None, cotangent, **options)[:3]
-    return oracle.attention(q, k, v, **options), *gradients
+def expected_with_gradients(q, k, v, cotangent, format=None, **options):
+    expected = functools.partial(oracle.attention, q, k, v, format, **options)
+    return expected(), *expected(cotangent)[:3]
 
 
 def normal(rng, length, keys=None, heads=(2, 1), dims=(64, 64), batch=1):
@@ -47,9 +47,8 @@ def check(arrays, dtype, format="fp8", **options):
     actual = with_gradients(functools.partial(attend, format=format, **options), *arrays)
     if (ids := options.pop("blocks", None)) is not None:
         chosen = (ids[..., None] == np.arange(arrays[1].shape[1]) // 128).any(axis=3)
-        options["mask"] = chosen.swapaxes(1, 2).repeat(arrays[0].shape[2] // ids.shape[2], axis=1)
-    rounded = oracle.as_flash_rounds(*arrays[:3], format)
-    expected = expected_with_gradients(*rounded, arrays[3], **options)
+        options["chosen"] = chosen.swapaxes(1, 2).repeat(arrays[0].shape[2] // ids.shape[2], axis=1)
+    expected = expected_with_gradients(*arrays, format, rounds=oracle.as_flash_rounds, **options)
     assert_rows_close(actual[0], expected[0], 0.012 if format in ("nvfp4", None) else 0.12)
     for ours, theirs in zip(actual[1:], expected[1:], strict=True):
         assert ours.dtype == dtype
@@ -118,7 +117,8 @@ def test_stored_operands_keep_their_own_scales(on_kernels, rng):
     q, k, v = operands(rng, 70, 270, dims=(96, 96))
     options = {"local_window_size": (9, 200), "softcap": 4}
     stored = [mxfp.quantize(x, "fp8", backend="reference") for x in (q, k, v)]
-    assert_rows_close(attend(*stored, **options), oracle.attention(q, k, v, "fp8", **options), 0.08)
+    expected = oracle.attention(q, k, v, "fp8", center=False, **options)
+    assert_rows_close(attend(*stored, **options), expected, 0.08)
 
 
 def test_prefill_with_a_window_runs_on_the_flash_kernel(on_kernels, rng):

@@ -77,7 +77,7 @@ def test_query_format(query_format):
     layer = grouped(recipe=None, format="mxfp4", query_format=query_format)
     q, k, v = (project(X) for project in (layer.query, layer.key, layer.value))
     q = oracle.rounded(q, query_format)
-    k, v = (oracle.rounded(x, "mxfp4") for x in (k, v))
+    k, v = (oracle.rounded(x, "mxfp4") for x in (oracle.less_first(k), v))
     expected = layer.out(oracle.attention(q, k, v, None, is_causal=True).astype(np.float32))
     assert_allclose(layer(X), expected, atol=1e-4)
 

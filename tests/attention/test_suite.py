@@ -33,8 +33,6 @@ def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
         return k.page_size % 8 == 0
     if bias_and_mask or {"bias", "mask"} & options.keys() or options.get("block_size", 128) % 128:
         return False
-    if {"center", "sinks"} <= options.keys():
-        return False
     if isinstance(k, KVCache):
         is_narrow = k.format or k.stored_keys.dtype == q.dtype == jnp.bfloat16
         is_wide = q.shape[-1] in range(64, 641, 64) and k.value_dim in (256, 512)
@@ -54,9 +52,8 @@ class Route:
         return 0.12 if self.backend == "hopper" else 1e-4
 
     def expected(self, q, k, v, format="fp8", *cotangent, **options):
-        if self.backend == "hopper":
-            (q, k, v), format = oracle.as_flash_rounds(q, k, v, format), None
-        return oracle.attention(q, k, v, format, *cotangent, **options)
+        rounds = oracle.as_flash_rounds if self.backend == "hopper" else oracle.as_formats_round
+        return oracle.attention(q, k, v, format, *cotangent, rounds=rounds, **options)
 
     def __call__(self, *arguments, **options):
         by_storage = {KVCache: cached_attention, KVPages: paged_attention}
@@ -258,7 +255,7 @@ def test_decode_queries_in_a_format_of_their_own(route, query_format, dtype, is_
     given = mxfp.quantize(q, query_format, backend="reference") if is_rounded else q
     rounded = given.dequantize(jnp.float32) if is_rounded else oracle.rounded(q, query_format)
     actual = route(given, filled(k, v, "fp8", capacity=keys), query_format=query_format)
-    stored = oracle.rounded(k, "fp8"), oracle.rounded(v, "fp8")
+    stored = oracle.rounded(oracle.less_first(k), "fp8"), oracle.rounded(v, "fp8")
     expected = oracle.attention(rounded, *stored, None, offsets=keys - 7, is_causal=True)
     assert actual.dtype == dtype
     assert_rows_close(actual, expected, 0.012)
@@ -278,9 +275,10 @@ def test_decode_wide_heads_and_latents(route, format, dims, in_keys, rng):
     lengths, sizes = np.array([270, 37]), {"value_dim": dims[1], "values_in_keys": in_keys}
     cache = dirty(KVCache.create(2, 300, 1, dims[0], format, **sizes))
     cache = cache.append(k, None if in_keys else v, lengths)
-    expected = oracle.attention(
-        q, k, k if in_keys else v, format, offsets=lengths - 2, is_causal=True
-    )
+    if in_keys and format:
+        k = jnp.concatenate([k[..., : dims[1]], oracle.less_first(k[..., dims[1] :])], axis=3)
+    options = {"offsets": lengths - 2, "is_causal": True, "center": not in_keys}
+    expected = oracle.attention(q, k, k if in_keys else v, format, **options)
     assert_rows_close(route(q, cache), expected[..., : dims[1]], 0.012)
 
 
@@ -313,15 +311,18 @@ def test_only_the_chosen_blocks_are_read(route, rng):
     lengths = np.array([520, 257])
     ids = np.array([[[4, 1, 1, -1, 99], [0, 1, 2, 3, 4]], [[2, 4, -7, 2, 3], [-1] * 5]])
     chosen = (ids[..., None] == np.arange(520) // 128).any(axis=2).repeat(2, axis=1)[:, :, None]
-    expected = oracle.attention(q, k, v, "fp8", offsets=lengths - 2, is_causal=True, mask=chosen)
+    expected = oracle.attention(q, k, v, "fp8", offsets=lengths - 2, is_causal=True, chosen=chosen)
     if route.backend != "reference":
-        k, v = (jnp.where(chosen[:, ::2, 0].swapaxes(1, 2)[..., None], x, np.nan) for x in (k, v))
+        is_read = chosen[:, ::2, 0].swapaxes(1, 2)[..., None]
+        k = jnp.where(is_read, k, np.nan).at[:, 0].set(k[:, 0])  # That is the center.
+        v = jnp.where(is_read, v, np.nan)
     cache = filled(k, v, "fp8", lengths, jnp.bfloat16, 520)
     assert_rows_close(route(q, cache, blocks=ids[:, None].repeat(2, axis=1)), expected, 0.012)
 
 
 def paged(k, v, lengths, format, size, rng, block=None):
     """Dirty pages, with each `block` of tokens at a random place, and the table of those places."""
+    k = oracle.less_first(k) if format else k
     (batch, keys, heads, dim), block = k.shape, block or size
     blocks, at = -(-keys // block), np.arange(keys)
     table = 1 + rng.permutation(batch * blocks).reshape(batch, blocks)
@@ -351,7 +352,8 @@ def test_pages(route, format, size, length, options, rng):
         q, k, v, format, offsets=lengths - length, local_window_size=(window - 1, 0), **options
     )
     tolerance = max(0.012, route.tolerance * (length > 32))
-    assert_rows_close(route(q, pages, table, lengths, **options), expected, tolerance)
+    actual = route(q, pages, table, lengths, center=k[:, :1] if format else None, **options)
+    assert_rows_close(actual, expected, tolerance)
 
 
 @pytest.mark.slow
@@ -363,9 +365,9 @@ def test_pages_from_a_sparse_table(route, index_heads, rng):
     pages, places = paged(k, v, lengths, "fp8", 16, rng, block=128)
     table = mxfp.attention.sparse_table(ids, lengths, places)
     chosen = (ids[..., None] == np.arange(400) // 128).any(axis=3).swapaxes(1, 2)
-    options = {"mask": chosen.repeat(4 // index_heads, axis=1), "sinks": sinks}
+    options = {"chosen": chosen.repeat(4 // index_heads, axis=1), "sinks": sinks}
     expected = oracle.attention(q, k, v, "fp8", offsets=398, is_causal=True, **options)
-    assert_rows_close(route(q, pages, *table, sinks=sinks), expected, 0.012)
+    assert_rows_close(route(q, pages, *table, sinks=sinks, center=k[:, :1]), expected, 0.012)
 
 
 def test_a_traced_page_or_length_that_is_out_of_range_spoils_only_its_sequence(route, rng):
@@ -383,24 +385,6 @@ def test_a_ring_that_has_wrapped(route, rng):
     ring = KVCache.create(2, 256, 1, 64, window=255).append(k, v, lengths)
     expected = oracle.attention(q, k, v, "fp8", offsets=lengths - 2, local_window_size=(254, 0))
     assert_rows_close(route(q, ring), expected, 0.012)
-
-
-def test_centering_removes_the_error_of_a_common_offset(route, rng):
-    q, k, v = (rng.normal(size=(1, 150, 2, 64)).astype(np.float32) for _ in range(3))
-    exact = oracle.attention(q, k + 8, v)
-    plain, centered = (relative_error(route(q, k + 8, v, center=c), exact) for c in (False, True))
-    assert centered < 0.06 < 0.15 < plain
-
-
-def test_centering_keeps_sinks_and_gradients_and_ignores_padding(route, rng):
-    q, k, v = operands(rng, 20, 40, (4, 2), batch=2)
-    options = {"sinks": np.arange(4.0), "key_value_seq_lengths": np.array([40, 9])}
-    expected = oracle.attention(q, k + 1, v, **options)
-    gradients = oracle.attention(q, k + 1, v, None, q, **options)[:3]
-    k[1, 9:] = np.nan
-    actual, pull_back = jax.vjp(functools.partial(route, center=True, **options), q, k + 1, v)
-    for ours, theirs in zip((actual, *pull_back(q)), (expected, *gradients), strict=True):
-        assert relative_error(ours, theirs) < 0.1
 
 
 def test_a_row_whose_bias_is_hugely_negative_has_uniform_weights(route):

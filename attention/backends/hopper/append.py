@@ -1,8 +1,9 @@
 """The kernel that appends a few tokens to a cache. A block copies one row's, and counts them.
 
-It rotates and rounds floats itself.
+It centers, rotates and rounds floats itself.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,6 +22,7 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._routing.devices import Target
+from mxfp.attention._centers import LARGEST_CENTER, difference
 from mxfp.attention._tokens import HADAMARD_WIDTH, Tokens
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of
 from mxfp.attention.backends.hopper import vectors
@@ -61,15 +64,59 @@ def _rounded(x: jax.Array, vector: jax.Array, target: Tokens) -> Iterator[_Piece
         yield _Pieces(target.row_scales, vector, offsets, stack([row_scale]), 4)
 
 
-def _load(source: Tokens, target: Tokens, rotates: bool) -> list[_Pieces]:
+def _as_center(first: jax.Array, dim: int, in_keys: int) -> jax.Array:
+    """As in `center_keys`."""
+    first, starts = jnp.where(jnp.abs(first) < jnp.inf, first, 0), vectors.first_channels(dim)
+    if in_keys:
+        channels = regroup(np.transpose, stack([starts + i for i in range(vectors.PIECE)]))
+        first = jnp.where(channels >= in_keys, first, 0)
+    own = registers.reduce(jnp.maximum, regroup(np.ravel, jnp.abs(first)))
+    largest = registers.across_lanes(jnp.maximum, own, vectors.lanes_of(dim))
+    return jnp.where(spread(largest, first) <= LARGEST_CENTER, first, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Centers:
+    """A row's centers. Only an empty row's are written, and what is read of those is not used."""
+
+    stored: Ref  # [heads, dim]
+    keys: Ref
+    held: jax.Array
+    in_keys: int
+
+    def of(self, vector: jax.Array) -> jax.Array:
+        (heads, dim), held = self.stored.shape, registers.full((), 0, jnp.int32) + self.held
+        first, old = (vectors.load(ref, lax.rem(vector, heads)) for ref in (self.keys, self.stored))
+        return jnp.where(spread(held, old) == 0, _as_center(first, dim, self.in_keys), old)
+
+    def store(self) -> None:
+        heads, dim = self.stored.shape
+        starts = vectors.first_channels(dim)
+        for vector in _own_vectors(heads, dim):
+            head = jnp.minimum(vector, heads - 1)
+            center = _as_center(vectors.load(self.keys, head), dim, self.in_keys)
+            offsets = jnp.where(spread(vector, starts) < heads, starts * 4, -1)
+            accesses.store(self.stored, offsets, center, spread(head, starts))
+
+
+def _own_vectors(count: int, dim: int) -> list[jax.Array]:
+    """Those of which the thread takes pieces. The last may be past the `count`."""
+    lanes = vectors.lanes_of(dim)
+    return [
+        first + lax.div(registers.index(), lanes) for first in range(0, count, THREADS // lanes)
+    ]
+
+
+def _load(source: Tokens, target: Tokens, centers: _Centers | None, rotates: bool) -> list[_Pieces]:
     """The new keys or values, whose leaves are [length * heads, width]."""
     if source.format is not None:
         return list(map(_copied, jax.tree.leaves(source), jax.tree.leaves(target)))
     pieces: list[_Pieces] = []
-    count, lanes = source.values.shape[0], vectors.lanes_of(target.dim)
-    for first in range(0, count, THREADS // lanes):
-        vector = first + lax.div(registers.index(), lanes)
+    count = source.values.shape[0]
+    for vector in _own_vectors(count, target.dim):
         x = vectors.load(source.values, jnp.minimum(vector, count - 1))
+        if centers:
+            x = difference(x, centers.of(vector), source.dtype).astype(x.dtype)
         if rotates:
             x = vectors.rotate(x, target.dim, HADAMARD_WIDTH).astype(source.dtype).astype(x.dtype)
         pieces.extend(_rounded(x, vector, target))
@@ -86,14 +133,20 @@ def _store(problem: Append, pieces: _Pieces, held: jax.Array, rows: Rows) -> Non
 
 
 def _kernel(problem: Append, tree: Any, index: Index, *refs: Ref) -> None:
-    (row,), (stored, rows, newest, overflowed, new, counts) = index, tree.unflatten(refs)
+    (row,), (stored, rows, newest, overflowed, center, new, counts) = index, tree.unflatten(refs)
     before = jax.tree.map(lambda ref: ref[row], rows)
     count = problem.length if counts is None else counts[row]
     new, stored = jax.tree.map(lambda ref: ref.at[row], (new, stored))
-    loaded = [x for each in map(_load, new, stored, (problem.rotates, False)) for x in each]
+    centers = None
+    if center is not None:
+        centers = _Centers(center.at[row], new[0].values, before.lengths, problem.in_keys)
+    each = map(_load, new, stored, (centers, None), (problem.rotates, False))
+    loaded = [x for pieces in each for x in pieces]
     after = problem.advanced(before, count)
     for pieces in loaded:
         _store(problem, pieces, before.lengths, after)
+    if centers:
+        pl.when(before.lengths == 0)(centers.store)
     plgpu.commit_smem()  # A barrier, so that every warp has read the counts before they change.
     taken = after.lengths - before.lengths
     newest[row, 0], newest[row, 1] = jnp.int32(problem.length), taken
@@ -109,8 +162,9 @@ def run(problem: Append, target: Target) -> Appended:
     def by_vectors(x: jax.Array) -> jax.Array:
         return x.reshape((x.shape[0], -1, x.shape[3]))
 
-    flat, new = jax.tree.map(by_vectors, (problem.stored, problem.new))
-    written = problem.before._replace(stored=flat)
+    arrays = problem.stored, problem.center
+    (stored, center), new = jax.tree.map(by_vectors, (arrays, problem.new))
+    written = problem.before._replace(stored=stored, center=center)
     inputs, tree = jax.tree.flatten((*written, new, problem.counts))
     results = launch(
         functools.partial(_kernel, problem, tree),
@@ -121,5 +175,6 @@ def run(problem: Append, target: Target) -> Appended:
         kernel_name="mxfp_append",
     )
     written = jax.tree.unflatten(jax.tree.structure(written), results)
-    stored = jax.tree.map(lambda new, old: new.reshape(old.shape), written.stored, problem.stored)
-    return written._replace(stored=stored)
+    flat = written.stored, written.center
+    stored, center = jax.tree.map(lambda new, old: new.reshape(old.shape), flat, arrays)
+    return written._replace(stored=stored, center=center)

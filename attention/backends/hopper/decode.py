@@ -93,7 +93,7 @@ class _Warp:
     tiles: _Tiles | None
     k: Stream
     v: Stream
-    softcap: float | None
+    problem: Problem
     width: int
     begin: jax.Array
     end: jax.Array
@@ -115,12 +115,14 @@ class _Warp:
         weighted = registers.full((2, self.width // 8, 2), 0)
         return registers.full([2], _LOWEST), registers.full([2], 0), weighted
 
-    def add(self, softmax: Any, scores: jax.Array, q_scales: jax.Array, values: _Values) -> Any:
-        top, total, weighted = softmax
+    def add(self, softmax: Any, scores: jax.Array, terms: list[jax.Array], values: _Values) -> Any:
+        (top, total, weighted), (q_scales, *shifts) = softmax, terms
         logits = _times(regroup(lambda x: x.reshape(2, 8), scores), values.key_scales)
         logits *= spread(q_scales, logits)
-        if self.softcap:
-            logits = self.softcap * jnp.tanh(logits * (1 / self.softcap))
+        if shifts:
+            logits += spread(shifts[0], logits)
+        if cap := self.problem.softcap:
+            logits = cap * jnp.tanh(logits * (1 / cap))
         low, high = (spread(bound, logits) for bound in self.bounds)
         at = spread(values.keys, logits, axis=1)
         seen = (at >= low) & (at < high)
@@ -142,7 +144,7 @@ def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
     first = k.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
     publish_queries()
-    q, q_scales = queries.read(own.q, channels), queries.read_scales(own.q)
+    q, terms = queries.read(own.q, channels), queries.read_terms(own.problem, own.q)
 
     def add_tile(step: jax.Array, state: Any) -> Any:
         """Values load while the keys are multiplied, and the next keys while the values are."""
@@ -155,7 +157,7 @@ def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
         if looks_ahead:
             loaded = k.load_keys(own.start_of(step + 1, warp), channels)
             registers.pin()
-        return own.add(softmax, scores, q_scales, values), loaded
+        return own.add(softmax, scores, terms, values), loaded
 
     return lax.fori_loop(own.begin, own.end, add_tile, (own.empty(), first))[0]
 
@@ -163,7 +165,7 @@ def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
 def _attend_together(own: _Warp, shared: Ref) -> Any:
     """The softmax over all the keys, for the warp's quarter of the values."""
     k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
-    q_scales = queries.read_scales(own.q)
+    terms = queries.read_terms(own.problem, own.q)
 
     def add_tile(step: jax.Array, softmax: Any) -> Any:
         scores = registers.full((2, 4, 2), 0)
@@ -176,7 +178,7 @@ def _attend_together(own: _Warp, shared: Ref) -> Any:
         def add_keys_of(other: jax.Array, softmax: Any) -> Any:
             other = registers.full((), 0, jnp.int32) + other
             values = own.load_values(own.start_of(step, other), warp * own.width)
-            return own.add(softmax, accesses.published_by(other, shared), q_scales, values)
+            return own.add(softmax, accesses.published_by(other, shared), terms, values)
 
         return lax.fori_loop(0, _WARPS, add_keys_of, softmax)
 
@@ -220,7 +222,7 @@ def _kernel(
     bounds = functools.partial(visibility.bounds_by, lambda x: x, keys=problem.key_count)
     steps = _share(list(map(bounds, own.tokens)), tiles, out.shape[2], split)
     seen, width = bounds(own.token(queries.own_members())), problem.value_dim * softmaxes // _WARPS
-    warp = _Warp(q, tiles, k, v, problem.softcap, width, *steps, seen)
+    warp = _Warp(q, tiles, k, v, problem, width, *steps, seen)
 
     if scores is None:
         softmax = _attend_apart(warp, publish_queries)
@@ -245,7 +247,7 @@ def run(problem: Problem, target: Target) -> Solution:
     blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     splits, is_wide = max(1, min(blocks // math.prod(sets), steps)), problem.value_dim > _CHANNELS
     rows, width = (problem.batch, problem.q.length * problem.q.heads), problem.value_dim + TAIL
-    scratch = {"q": queries.scratch_type(problem.q.dim)}
+    scratch = {"q": queries.scratch_type(problem)}
     scratch |= {"scores": plgpu.SMEM((16, THREADS), jnp.float32)} if is_wide else {}
     visibility = dataclasses.replace(problem.visibility, blocks=None, lost=None)
     arrays = queries.as_inputs(problem), problem.k, problem.v, visibility, tiles

@@ -33,7 +33,7 @@ from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
 from mxfp._routing.devices import Target
-from mxfp.attention.backends.hopper.flash_inputs import Arrays, Term, to_arrays
+from mxfp.attention.backends.hopper.flash_inputs import Arrays, Term, load_centers, to_arrays
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, encode
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
 from mxfp.attention.backends.hopper.runs import (
@@ -120,27 +120,43 @@ def _copy_run(block: _Block, run: Run) -> None:
         fill_panels(ring, slot, memory.v, rows, tile * KEYS, stage.v.at[:, : block.channels])
 
 
-def _take_queries(block: _Block, run: Run) -> tuple[Ref, jax.Array]:
-    """The slab's queries as the tensor cores read them, and their scales."""
-    warpgroup, scales = lax.axis_index("warpgroup"), block.memory.q_scales
-    q = block.queries.wait(0).at[:, pl.ds(warpgroup * SLAB, SLAB)]
-    if scales is not None:
-        return q, load_vector(scales.at[run.batch, run.head, pl.ds(run.slab * SLAB, SLAB)], 0)
-    if block.rounded is None:
-        return q, plgpu.layout_cast(jnp.ones(SLAB, jnp.float32), BY_ROW)
-    parts = [
-        load_window(q.at[i], (0, 1), plgpu.Layout.WGMMA, swizzled=True) for i in range(q.shape[0])
+class _Rows(NamedTuple):
+    """What turns the raw scores of a slab's queries into scaled ones."""
+
+    scales: jax.Array
+    shifts: jax.Array | None
+
+
+def _take_queries(block: _Block, run: Run) -> tuple[Ref, _Rows]:
+    """The slab's queries as the tensor cores read them."""
+    warpgroup, memory = lax.axis_index("warpgroup"), block.memory
+    _, count, _, width = block.queries.buffers.shape
+    place = run.batch, run.head, pl.ds(run.slab * SLAB, SLAB)
+    centers = [
+        load_centers(memory.centers, run, i * width, width)
+        for i in range(0 if memory.centers is None else count)
     ]
+    q = block.queries.wait(0).at[:, pl.ds(warpgroup * SLAB, SLAB)]
+    if memory.q_scales is not None:
+        given = memory.q_scales, memory.shifts
+        return q, _Rows(*jax.tree.map(lambda ref: load_vector(ref.at[place], 0), given))
+    parts = [load_window(q.at[i], (0, 1), plgpu.Layout.WGMMA, swizzled=True) for i in range(count)]
+    shifts = None
+    if centers:
+        products = (x.astype(jnp.float32) * y for x, y in zip(parts, centers, strict=True))
+        shifts = functools.reduce(jnp.add, products).sum(axis=1) * block.scale
+    if block.rounded is None:
+        return q, _Rows(plgpu.layout_cast(jnp.ones(SLAB, jnp.float32), BY_ROW), shifts)
     bits = functools.reduce(jnp.maximum, map(rounding.magnitude_bits, parts)).max(axis=1)
     code = rounding.choose_scale_code(rounding.from_magnitude_bits(bits, q.dtype), MXFP8)
     scales = rounding.scale_from_code(code)
-    rounded, width = block.rounded.at[warpgroup], q.shape[2]
+    rounded = block.rounded.at[warpgroup]
     for i, part in enumerate(parts):
         values = encode(part, spread(scales, 0, width))
         store_swizzled(rounded.at[0], values, first=i * width)
     plgpu.commit_smem()
     block.queries.release(0)
-    return rounded, scales
+    return rounded, _Rows(scales, shifts)
 
 
 class _Softmax(NamedTuple):
@@ -162,18 +178,19 @@ def _first(terms: Ref, term: Term) -> jax.Array:
 
 
 def _exponents(
-    block: _Block, terms: Ref, q_scales: jax.Array, seen: jax.Array | None, state: _Softmax
+    block: _Block, terms: Ref, rows: _Rows, seen: jax.Array | None, state: _Softmax
 ) -> tuple[jax.Array, jax.Array]:
     """The logs of a tile's weights times their values' scales, less a level, and that level.
 
     Without `seen`, the whole tile is seen, and its keys share their terms.
     """
     if seen is None:
-        scores, scales = state.scores, q_scales * _first(terms, Term.KEY_SCALE)
+        scores, scales = state.scores, rows.scales * _first(terms, Term.KEY_SCALE)
     else:
-        scores, scales = state.scores * _each(terms, Term.KEY_SCALE), q_scales
+        scores, scales = state.scores * _each(terms, Term.KEY_SCALE), rows.scales
     if block.softcap:
-        scores = jnp.tanh(scores * spread(scales, 0))
+        scores *= spread(scales, 0)
+        scores = jnp.tanh(scores if rows.shifts is None else scores + spread(rows.shifts, 0))
         scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * _LOG2_E, jnp.float32), BY_ROW)
     if seen is None:
         shift = _first(terms, Term.LOG_VALUE_SCALE)
@@ -221,10 +238,12 @@ def _add_values(
     return _Softmax(state.scores, peak, total + sums * spread(factor, 0, _SUMS), level, weighted)
 
 
-def _store(block: _Block, run: Run, state: _Softmax) -> None:
+def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
+    """`shifts` are those that the logits still lack."""
     peak, total, rows = state.peak, state.total.sum(axis=1), pl.ds(run.slab * SLAB, SLAB)
+    shifts = 0 if shifts is None else jnp.where(total == 0, 0, shifts)  # Padding may hold NaN.
     if block.sinks is not None:
-        sink = block.sinks[run.head] * _LOG2_E
+        sink = block.sinks[run.head] * _LOG2_E - shifts
         peak = jnp.maximum(peak, sink)
         total = total * jnp.exp2(state.peak - peak) + jnp.exp2(sink - peak)
     factor = jnp.exp2(state.level - peak) / jnp.where(total != 0, total, 1)
@@ -232,14 +251,15 @@ def _store(block: _Block, run: Run, state: _Softmax) -> None:
     for i, part in enumerate(state.weighted):
         out, where = part * spread(factor, 0, part.shape[1]), (run.batch, rows, run.head)
         warpgroups.store_slab(out, buffers, block.out, where, run.zero + i * COLUMNS)
-    lse = peak * math.log(2) + jnp.log(total)
+    lse = (peak + shifts) * math.log(2) + jnp.log(total)
     store_window(block.lse.at[run.batch, run.head, rows], (0,), BY_ROW, lse)
 
 
 def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     steps = run.slab_steps()
-    q, q_scales = _take_queries(block, run)
-    q_scales *= block.scale / block.softcap if block.softcap else block.scale * _LOG2_E
+    q, (scales, shifts) = _take_queries(block, run)
+    unit = 1 / block.softcap if block.softcap else _LOG2_E
+    rows = _Rows(scales * (block.scale * unit), None if shifts is None else shifts * unit)
     widths = [min(COLUMNS, block.channels - i) for i in range(0, block.channels, COLUMNS)]
     take, give = Relay(relay.own, None), Relay(None, relay.next)
 
@@ -259,7 +279,7 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
         stage, scores = block.values.stage(block.values.ring.slot(turn)), state.scores
         seen = None if is_plain else run.mask.sees(run.slab, stage.mask)
         next_keys = None if is_last else block.keys.wait(turn + 1)
-        exponents, level = _exponents(block, stage.terms, q_scales, seen, state)
+        exponents, level = _exponents(block, stage.terms, rows, seen, state)
         if block.looks_ahead and is_last:
             relay.take()
         elif block.looks_ahead:
@@ -299,7 +319,7 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     block.values.wait(turn)
     state = add_tile(turn, state, is_last=True)
     pl.loop(steps.end, run.end)(sit_out)
-    _store(block, run, state)
+    _store(block, run, None if block.softcap else rows.shifts, state)
 
 
 def _kernel(

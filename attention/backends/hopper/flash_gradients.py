@@ -6,6 +6,7 @@ atomics, so the bits are the same each time.
 A score's gradient is its weight times (dO . v - mean), where the mean is that of dO . v by the
 weights. The forward pass's result gives that mean only for its own rounded weights, which would
 bias every gradient. So the first kernel measures what is left over, and mends it for both.
+Its own gradient it mends by an estimate. Where that could be poor, it runs a second time.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, iota, pad_to_multiple, round_up
+from mxfp._arrays import ceil_div, pad_to_multiple, round_up
 from mxfp._mosaic import warpgroups
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
@@ -30,6 +31,8 @@ from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
 from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
 from mxfp._routing.devices import Target
+from mxfp.attention._centers import centered
+from mxfp.attention.backends.hopper.flash_inputs import load_centers, padded_centers
 from mxfp.attention.backends.hopper.flash_rounding import as_rounded
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
 from mxfp.attention.backends.hopper.runs import (
@@ -39,13 +42,14 @@ from mxfp.attention.backends.hopper.runs import (
     launch_runs,
     most_stages,
 )
-from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span
+from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span, finite
 
 _SLABS = 2
 _RUN = _SLABS * SLAB
 _SUMS = 256  # The columns of gradients that a warpgroup has registers for.
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 _LOG2_E = math.log2(math.e)
+_OFFSET_SHARE = 0.02  # Of the tokens' energy. A smaller offset does not harm the estimate.
 
 
 class _Tokens(NamedTuple):
@@ -58,8 +62,16 @@ class _Tokens(NamedTuple):
 class _Rows(NamedTuple):
     """Of each query, as [B, N, 1, T]."""
 
-    lse: Any  # In base 2.
+    lse: Any  # In base 2. Without a softcap, it is less the shift.
     mean: Any
+    shift: Any  # Over the softcap, if there are both.
+
+
+class _Extras(NamedTuple):
+    """What only the queries' kernel reads."""
+
+    shares: Any = None  # The sinks' weights, as `_Rows`.
+    centers: Any = None
 
 
 class _Stage(NamedTuple):
@@ -125,18 +137,21 @@ def _copy_run(block: _Block, run: Run) -> None:
             stage = block.tiles.stage(slot)
             fill(ring, slot, block.streamed, (tokens, head), stage.tokens)
             run.mask.fill(functools.partial(ring.fill, slot), tile, stage.mask)
-            for source, buffer in () if holds_queries else zip(block.rows, stage.rows, strict=True):
+            for source, buffer in zip(
+                *map(jax.tree.leaves, (block.rows, stage.rows)), strict=False
+            ):
                 ring.fill(slot, source.at[run.batch, head, :, tokens], buffer)
 
 
 def _weights(
-    problem: Problem, scores: jax.Array, lse: jax.Array, seen: jax.Array | None
+    problem: Problem, scores: jax.Array, rows: _Rows, seen: jax.Array | None
 ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """The weights, and the function from the logits' gradient to that of the scaled scores."""
     cap = problem.softcap
     if cap:
-        scores = jnp.tanh(scores * (problem.scale / cap))
-    weights = jnp.exp2(scores * ((cap or problem.scale) * _LOG2_E) - lse)
+        scores *= problem.scale / cap
+        scores = jnp.tanh(scores if rows.shift is None else scores + rows.shift)
+    weights = jnp.exp2(scores * ((cap or problem.scale) * _LOG2_E) - rows.lse)
     weights = weights if seen is None else jnp.where(seen, weights, 0)
     return weights, lambda x: x * (1 - scores * scores) if cap else x
 
@@ -184,60 +199,77 @@ def _over_steps(block: _Block, run: Run, add: Callable[..., Any], state: Any) ->
     return state, steps.end
 
 
-def _sum_queries(block: _Block, shares: Ref | None, outputs: Any, run: Run) -> None:
-    """`shares` are the sinks' weights."""
+class _Sums(NamedTuple):
+    """Over the keys of each query: their weights, and their slopes."""
+
+    weights: Any
+    slopes: Any
+
+    def add(self, weights: jax.Array, slopes: jax.Array) -> "_Sums":
+        return _Sums(self.weights + weights.sum(axis=1), self.slopes + slopes.sum(axis=1))
+
+
+def _sum_queries(block: _Block, extras: _Extras, outputs: Any, run: Run) -> None:
     own, size = block.take_slab(), run.mask.tile
     place = run.batch, run.head, 0, pl.ds(run.slab * SLAB, SLAB)
-    lse, mean = (load_vector(ref.at[place], 0) for ref in block.rows)
+    given = jax.tree.map(lambda ref: load_vector(ref.at[place], 0), block.rows)
+    lse, mean, _ = given
 
     def add(stage: _Stage, sees: Any, state: Any) -> Any:
-        gradient, total, excess = state
+        gradient, of_logits, of_scores = state
         scores, pulls = _products(block, own, stage.tokens)
         assert pulls is not None
-        weights, uncap = _weights(block.problem, scores, spread(lse, 0, size), sees())
-        slopes = weights * (pulls - spread(mean, 0, size))
-        total, excess = total + weights.sum(axis=1), excess + slopes.sum(axis=1)
-        slopes = uncap(slopes).astype(_BF16)
+        rows = jax.tree.map(lambda x: spread(x, 0, size), given)
+        weights, uncap = _weights(block.problem, scores, rows, sees())
+        slopes = weights * (pulls - rows.mean)
+        of_logits, slopes = of_logits.add(weights, slopes), uncap(slopes)
+        of_scores = of_scores and of_scores.add(uncap(weights), slopes)
         gradient = tensor_core_product(
-            slopes, stage.tokens.scored, gradient, by_rows=True, after_adds=True
+            slopes.astype(_BF16), stage.tokens.scored, gradient, by_rows=True, after_adds=True
         )
-        return gradient, total, excess
+        return gradient, of_logits, of_scores
 
     width, zeros = _width(own.scored), plgpu.layout_cast(jnp.zeros(SLAB, _F32), BY_ROW)
-    (gradient, of_keys, excess), end = _over_steps(
-        block, run, add, (warpgroups.zeros(width), zeros, zeros)
+    empty = _Sums(zeros, zeros)
+    (gradient, of_logits, of_scores), end = _over_steps(
+        block, run, add, (warpgroups.zeros(width), empty, empty if block.problem.softcap else None)
     )
-    share = zeros if shares is None else load_vector(shares.at[place], 0)
-    total = jnp.where(of_keys + share > 0, of_keys + share, 1)
-    error = (excess - share * mean) / total
+    of_scores = of_scores or of_logits
+    share = zeros if extras.shares is None else load_vector(extras.shares.at[place], 0)
+    total = jnp.where(of_logits.weights + share > 0, of_logits.weights + share, 1)
+    error = (of_logits.slopes - share * mean) / total
+    surplus = error * of_scores.weights
     # The error has put some of the mean key into the gradient. That matters if the keys share an
     # offset, and then those of the last tile stand for them all.
     last = block.turn(run, end) - 1
     stage = block.tiles.stage(block.tiles.ring.slot(last))
     seen = run.mask.sees(run.slab, stage.mask).astype(_F32)
-    amends = seen * spread(-error * of_keys / jnp.maximum(seen.sum(axis=1), 1), 0, size)
+    amends = seen * spread(-surplus / jnp.maximum(seen.sum(axis=1), 1), 0, size)
     gradient = tensor_core_product(
         amends.astype(_BF16), stage.tokens.scored, gradient, by_rows=True
     )
     block.tiles.release(last)
     block.sit_out(run, end, run.end)
+    if extras.centers is not None:
+        centers = load_centers(extras.centers, run, 0, width)
+        gradient += centers * spread(of_scores.slopes - surplus, 0, width)
     block.store(run, outputs[0], gradient * spread(block.problem.scale / total, 0, width))
     for ref, mended in zip(outputs[1:], (lse + jnp.log2(total), mean + error), strict=True):
         store_window(ref.at[place], (0,), BY_ROW, mended)
 
 
-def _sum_keys(wanted: str, block: _Block, _: None, outputs: Any, run: Run) -> None:
+def _sum_keys(wanted: str, block: _Block, _: _Extras, outputs: Any, run: Run) -> None:
     """`wanted` has "k", "v" or both."""
     own, size = block.take_slab(), run.mask.tile
 
     def add(stage: _Stage, sees: Any, sums: dict[str, jax.Array]) -> Any:
         assert stage.rows is not None
         scores, pulls = _products(block, own, stage.tokens)
-        lse, mean = (spread(load_vector(ref.at[0], 1), 1, size) for ref in stage.rows)
-        weights, uncap = _weights(block.problem, scores, lse, sees())
+        rows = jax.tree.map(lambda ref: spread(load_vector(ref.at[0], 1), 1, size), stage.rows)
+        weights, uncap = _weights(block.problem, scores, rows, sees())
         factors = {"v": (weights.astype(_BF16), stage.tokens.weighed)}
         if pulls is not None:
-            factors["k"] = uncap(weights * (pulls - mean)).astype(_BF16), stage.tokens.scored
+            factors["k"] = uncap(weights * (pulls - rows.mean)).astype(_BF16), stage.tokens.scored
         sums = {
             name: tensor_core_product(
                 *factors[name],
@@ -271,19 +303,19 @@ def _kernel(
     outputs: Any,
     **shared: Any,
 ) -> None:
-    *memory, shares = inputs
+    *memory, extras = inputs
     block = _Block(problem, repeats, *memory, **shared)
 
     def multiply() -> None:
         own = dataclasses.replace(block, relay=Relay.start(lax.axis_index("warpgroup"), _SLABS))
-        for_each_run(functools.partial(body, own, shares, outputs))
+        for_each_run(functools.partial(body, own, extras, outputs))
 
     copy = functools.partial(for_each_run, functools.partial(_copy_run, block))
     warpgroups.specialize(_SLABS, [block.own.ring, block.tiles.ring], copy, multiply)
 
 
 def _scratch(
-    held: _Tokens, streamed: _Tokens, mask: Mask, streams_rows: bool, dtype: np.dtype
+    held: _Tokens, streamed: _Tokens, mask: Mask, streamed_rows: _Rows | None, dtype: np.dtype
 ) -> dict[str, Any] | None:
     """None if two stages do not fit."""
 
@@ -291,7 +323,7 @@ def _scratch(
         return jax.tree.map(lambda x: panels((stages,), rows, x.shape[3], _BF16), tokens)
 
     def tiles(stages: int) -> _Stage:
-        rows = _Rows(*[plgpu.SMEM((stages, 1, mask.tile), _F32)] * 2) if streams_rows else None
+        rows = jax.tree.map(lambda _: plgpu.SMEM((stages, 1, mask.tile), _F32), streamed_rows)
         return _Stage(stacks(streamed, stages, mask.tile), mask.stages(stages), rows)
 
     own, buffers = stacks(held, 1, _RUN), warpgroups.store_buffers(_SLABS, dtype, slots=1)
@@ -305,14 +337,15 @@ def _launch(
     problem: Problem,
     target: Target,
     body: Callable[..., None],
-    inputs: tuple[_Tokens, _Tokens, _Rows, jax.Array | None],
+    inputs: tuple[_Tokens, _Tokens, _Rows, _Extras],
     outputs: list[jax.ShapeDtypeStruct],
     largest_tile: int,
 ) -> list[jax.Array]:
     holds_queries, heads = body is _sum_queries, outputs[0].shape[2]
+    streamed_rows = None if holds_queries else inputs[2]
     for tile in largest_tile, largest_tile // 2:
         mask = make_mask(problem, _SLABS, tile, holds_queries)
-        if scratch := _scratch(*inputs[:2], mask, not holds_queries, outputs[0].dtype):
+        if scratch := _scratch(*inputs[:2], mask, streamed_rows, outputs[0].dtype):
             break
     return launch_runs(
         functools.partial(_kernel, problem, problem.q.heads // heads, body),
@@ -329,14 +362,47 @@ def _launch(
 
 def _operands(problem: Problem) -> list[jax.Array]:
     """q, k and v [B, length, heads, H] in bf16, rounded as the forward pass rounded them."""
+    if problem.centers.pending:
+        k = centered(problem.k.values, problem.centers.firsts)
+        problem = dataclasses.replace(problem, k=dataclasses.replace(problem.k, values=k))
     tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.key_count), _F32)
     q, k, v = (tile.dequantize().swapaxes(1, 2) for tile in tiles)
     floats = as_rounded(q, k, v, problem.pending) if problem.pending else (q, k, v)
     q, k, v = (x.astype(_BF16) for x in floats)
-    if (real := problem.visibility.real_queries) is not None:  # A padded query may hold NaN.
-        is_real = iota(problem.q.length)[None] < real[:, None]
-        q = jnp.where(is_real[..., None, None], q, 0)
-    return [q, k, v]
+    is_copied = problem.pending or problem.q.format
+    return [finite(q) if is_copied or _may_see_nothing(problem) else q, k, v]
+
+
+def _may_see_nothing(problem: Problem) -> bool:
+    """Whether some queries may be padding."""
+    visibility = problem.visibility
+    is_oblong = problem.q.length > problem.key_count and visibility.left is not None
+    others = dataclasses.replace(visibility, segments=None)
+    has_two_ids = visibility.segments is not None and not visibility.shares_ids
+    return is_oblong or has_two_ids or bool(jax.tree.leaves(others))
+
+
+def _trusts_the_estimate(problem: Problem) -> bool:
+    """Whether the last tile of a slab surely mends its queries' gradients well enough.
+
+    Each query must see some of that tile, and rounding to a format must hide the rest of the error.
+    """
+    visibility = problem.visibility
+    if (
+        not (problem.pending or problem.v is None or problem.v.format)
+        or visibility.blocks is not None
+    ):
+        return False
+    if visibility.right == 0 and visibility.newest is None:
+        return visibility.segments is None or visibility.shares_ids
+    return visibility.segments is None and visibility.left is None and visibility.right is None
+
+
+def _has_offset(x: jax.Array) -> jax.Array:
+    """[B, K]: whether neighbours among the tokens [B, S, K, H] resemble each other."""
+    pairs = x[:, : x.shape[1] // 2 * 2].reshape(len(x), -1, 2, *x.shape[2:])
+    even, odd = (pairs[:, :, i].astype(_F32) for i in range(2))
+    return (even * odd).sum(axis=(1, 3)) > _OFFSET_SHARE * (even * even).sum(axis=(1, 3))
 
 
 def _head_splits(problem: Problem, target: Target) -> int:
@@ -361,14 +427,28 @@ def gradients(
         shape = (*x.shape[:2], heads, x.shape[3])
         return jax.ShapeDtypeStruct(shape, dtype if dtype.itemsize == 2 else _F32)
 
-    rows = _Rows(by_row(solution.lse * _LOG2_E), by_row(solution.row_term(cotangent)))
+    lse, shifts = solution.lse, None if problem.shifts is None else finite(problem.shifts)
+    if shifts is not None:
+        lse, shifts = (lse, shifts / problem.softcap) if problem.softcap else (lse - shifts, None)
+    rows = jax.tree.map(by_row, _Rows(lse * _LOG2_E, solution.row_term(cotangent), shifts))
     shares = None if problem.sinks is None else by_row(solution.shares_of(problem.sinks))
-    outputs = [result(q, problem.q.heads, problem.q.dtype), *map(jax.typeof, rows)]
-    outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs]
-    tile = 128 if problem.q.dim <= 128 else 64
-    dq, *mended = _launch(
-        problem, target, _sum_queries, (queries, keys, rows, shares), outputs, tile
-    )
+    extras = _Extras(shares, padded_centers(problem, _RUN))
+
+    def sum_queries(rows: _Rows) -> tuple[jax.Array, _Rows]:
+        outputs = [jax.ShapeDtypeStruct(rows.lse.shape, _F32)] * 2
+        outputs.insert(0, result(q, problem.q.heads, problem.q.dtype))
+        inputs, tile = (queries, keys, rows, extras), 128 if problem.q.dim <= 128 else 64
+        dq, lse, mean = _launch(problem, target, _sum_queries, inputs, outputs, tile)
+        return dq, _Rows(lse, mean, rows.shift)
+
+    def mended_where(heads: jax.Array, rows: _Rows) -> _Rows:
+        each = heads.repeat(problem.group, axis=1)[:, :, None, None]
+        return jax.tree.map(functools.partial(jnp.where, each), sum_queries(rows)[1], rows)
+
+    if not _trusts_the_estimate(problem):
+        heads = _has_offset(k) | _has_offset(v)
+        rows = lax.cond(heads.any(), mended_where, lambda _, rows: rows, heads, rows)
+    dq, mended = sum_queries(rows)
 
     splits, sums = _head_splits(problem, target), dict[str, jax.Array]()
     dtype = problem.k.dtype if splits == 1 else _F32
@@ -376,7 +456,7 @@ def gradients(
     for wanted in ["kv"] if fit_together else ["k", "v"]:
         held = keys if "k" in wanted else keys._replace(weighed=None)
         outputs = [result(k if n == "k" else v, problem.k.heads * splits, dtype) for n in wanted]
-        body, inputs = functools.partial(_sum_keys, wanted), (held, queries, _Rows(*mended), None)
+        body, inputs = functools.partial(_sum_keys, wanted), (held, queries, mended, _Extras())
         sums.update(zip(wanted, _launch(problem, target, body, inputs, outputs, SLAB), strict=True))
     dk, dv = (sums[n].reshape(*k.shape[:3], splits, -1).sum(axis=3) for n in "kv")
     return Gradients(dq, dk, dv, None).cast_for(problem)

@@ -7,14 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import pad_to_multiple
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.sizes import SLAB
+from mxfp._mosaic.transfers import load_window
+from mxfp._mosaic.warpgroups import load_vector, spread
 from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
 from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, round_tiles
+from mxfp.attention.backends.hopper.runs import Run
 from mxfp.attention.backends.protocol import Problem
 from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.problem import Operand
@@ -36,6 +43,8 @@ class Arrays(NamedTuple):
     k: Any  # [B, K, S, H]
     v: Any  # [B, K, H, S]; fp8 is in `register_order`.
     terms: Any  # [B, K, tiles, Term, 128]
+    centers: Any  # As `padded_centers`, if the kernel computes the queries' shifts.
+    shifts: Any  # [B, N, T], if it does not.
 
 
 def _terms(k_scales: jax.Array, v_scales: jax.Array, is_shared: jax.Array) -> list[jax.Array]:
@@ -84,17 +93,34 @@ def _stored_keys_and_values(problem: Problem, dtype: np.dtype) -> list[jax.Array
     return [k, _turned(v), jnp.stack(_terms(k_scales, v_scales, is_shared.astype(jnp.float32)), 3)]
 
 
+def padded_centers(problem: Problem, run: int) -> jax.Array | None:
+    """[B, K, T or 1, H], in whole runs of queries and whole slabs of channels."""
+    if (centers := problem.centers.vectors) is None:
+        return None
+    return pad_to_multiple(centers, {2: run if centers.shape[2] > 1 else 1, 3: SLAB})
+
+
+def load_centers(centers: Ref, run: Run, first: int, width: int) -> jax.Array:
+    """Some channels of the centers of a slab's queries."""
+    own, channels = centers.at[run.batch, run.kv_head], pl.ds(first, width)
+    if own.shape[0] == 1:
+        return spread(load_vector(own.at[0, channels], 1), 1, width)
+    return load_window(own.at[pl.ds(run.slab * SLAB, SLAB), channels], (0, 1), plgpu.Layout.WGMMA)
+
+
 def to_arrays(problem: Problem, dtype: np.dtype, run: int) -> Arrays:
     """For products in `dtype`, and runs of so many queries."""
     assert problem.v is not None
     q = problem.q
     if problem.pending:
-        k, v, terms = round_tiles(problem.k.values, problem.v.values, problem.pending, _terms)
+        floats = problem.k.values, problem.v.values
+        k, v, terms = round_tiles(*floats, problem.centers, problem.pending, _terms)
     else:
         k, v, terms = _stored_keys_and_values(problem, dtype)
     # The kernel rounds the queries itself, if it has room for them as floats.
     has_room = q.dim * q.dtype.itemsize <= 256 and problem.value_dim <= 128
     if q.format is None and (has_room or dtype != E4M3):
-        return Arrays(q.values, None, k, v, terms)
+        return Arrays(q.values, None, k, v, terms, padded_centers(problem, run), None)
     values, scales = _row_scaled(q, dtype)
-    return Arrays(values.swapaxes(1, 2), pad_to_multiple(scales, {2: run}), k, v, terms)
+    scales, shifts = jax.tree.map(lambda x: pad_to_multiple(x, {2: run}), (scales, problem.shifts))
+    return Arrays(values.swapaxes(1, 2), scales, k, v, terms, None, shifts)

@@ -2,26 +2,26 @@
 
 A scale for each key costs the forward pass a quarter more time, so a tile's keys share one where
 they can, and so do its values. It comes from the tile's first token, and so no token's rounding
-depends on a later one.
+depends on a later one. A key that is its own center is zero, and leaves that to the next.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, next_power_of_two, repeat_to
+from mxfp._arrays import ceil_div, next_power_of_two, pad_to_multiple, repeat_to
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.intrinsics import rearrange, round_to_carriers
 from mxfp._mosaic.launch import Ref, launch
-from mxfp._mosaic.transfers import load_patch, store_patch, store_window
+from mxfp._mosaic.transfers import gather_patch, load_patch, load_window, store_patch, store_window
 from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3, Format, Quantizer, element_of
+from mxfp.attention._centers import LARGEST_CENTER, Centers, difference
 from mxfp.backends.hopper.quantize.geometry import ROWS, WITHIN, Geometry
 
 KEYS = 128  # In a tile.
@@ -64,28 +64,61 @@ def _geometry(channels: int) -> Geometry:
     return Geometry((1, 4, 1), (16, 2, 1), (next_power_of_two(channels) // 16, 1, _RUN))
 
 
+def _spread(x: jax.Array, geometry: Geometry) -> jax.Array:
+    """A value for each token, over its channels."""
+    each = lax.broadcast_in_dim(x, geometry.shape, (1, 2))
+    return plgpu.layout_cast(each, geometry.layout(WITHIN))
+
+
+def _load_tile(source: Ref, start: jax.Array) -> jax.Array:
+    geometry, corner = _geometry(source.shape[1]), (jnp.int32(0), start)
+    x = load_patch(source, (1, 0), corner, (), geometry.shape, geometry.layout(ROWS))
+    return rearrange(x, geometry.layout(ROWS), geometry.layout(WITHIN))
+
+
+def _centered(x: jax.Array, keys: Ref, firsts: Ref | None) -> jax.Array:
+    """A tile of `keys`, as `centered` gives it."""
+    geometry = _geometry(keys.shape[1])
+    by_channel, by_token = geometry.layout(ROWS), geometry.layout(WITHIN)
+    if firsts is None:
+        lines = plgpu.layout_cast(jnp.zeros(geometry.shape, jnp.int32), by_channel)
+    else:
+        lines = _spread(load_window(firsts, (0, 1), by_token.reduce(ROWS)), geometry)
+        lines = rearrange(lines, by_token, by_channel)
+    first = rearrange(gather_patch(keys, lines, by_channel), by_channel, by_token)
+    first = first.astype(jnp.float32)
+    first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
+    is_center = _spread(rounding.max_magnitude(first, ROWS), geometry) <= LARGEST_CENTER
+    return difference(x.astype(jnp.float32), jnp.where(is_center, first, 0), x.dtype)
+
+
 def _round_tile(
-    source: Ref, target: Ref, start: jax.Array, turns: bool, has_factor: bool
+    x: jax.Array, target: Ref, start: jax.Array, turns: bool, has_factor: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Rounds a tile of one head. Gives its tokens' scales, and 1 where one is not shared."""
-    geometry, corner = _geometry(source.shape[1]), (jnp.int32(0), start)
-    shape, by_channel, by_token = geometry.shape, geometry.layout(ROWS), geometry.layout(WITHIN)
-
-    def spread(x: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (1, 2)), by_token)
-
-    x = rearrange(load_patch(source, (1, 0), corner, (), shape, by_channel), by_channel, by_token)
-    amax = rounding.max_magnitude(x, ROWS)
+    geometry, corner = _geometry(len(x)), (jnp.int32(0), start)
+    by_channel, by_token = geometry.layout(ROWS), geometry.layout(WITHIN)
+    amax, spread = rounding.max_magnitude(x, ROWS), functools.partial(_spread, geometry=geometry)
     run, token = (
         plgpu.broadcasted_iota(jnp.int32, amax.shape, axis, layout=by_token.reduce(ROWS))
         for axis in (0, 1)
     )
-    bits = jnp.where(run + token == 0, rounding.magnitude_bits(amax), 0).max(axis=1).max()
+
+    def bits_of(place: int) -> jax.Array:
+        return (
+            jnp.where(run * _RUN + token == place, rounding.magnitude_bits(amax), 0)
+            .max(axis=1)
+            .max()
+        )
+
+    bits = bits_of(0)
+    bits = bits if turns else jnp.where(bits == 0, bits_of(1), bits)
     first = lax.bitcast_convert_type(bits, jnp.float32)
     factor = _value_factor(first) if has_factor else 1
     own, anchor = (rounding.choose_scale_code(y * factor, MXFP8) for y in (amax, first))
     shared = jnp.minimum(anchor + _REACH, 254)
     fits = (own <= shared) & (own >= shared - 2 * _REACH)
+    fits = fits if turns else fits | (amax == 0)
     scales = rounding.scale_from_code(jnp.where(fits, shared, own))
     if turns:  # Or a weight of zero would not hide a NaN.
         x = jnp.where(spread(scales == scales), x.astype(jnp.float32) * factor, 0)
@@ -98,7 +131,11 @@ def _round_tile(
 
 
 def round_tiles(
-    k: jax.Array, v: jax.Array, format: Format, terms_of: Callable[..., list[jax.Array]]
+    k: jax.Array,
+    v: jax.Array,
+    centers: Centers,
+    format: Format,
+    terms_of: Callable[..., list[jax.Array]],
 ) -> list[jax.Array]:
     """Keys [B, K, S, H], values [B, K, H, S] and terms [B, K, tiles, terms, 128], in one launch.
 
@@ -106,16 +143,18 @@ def round_tiles(
       terms_of: takes the keys' scales, the values', and 1 where a tile shares both.
     """
 
-    def kernel(index: Index, k: Ref, v: Ref, keys: Ref, values: Ref, terms: Ref) -> None:
-        batch, tile, head = index
-
-        def round_tile(source: Ref, target: Ref, *options: bool) -> Any:
-            return _round_tile(
-                source.at[batch, :, head], target.at[batch, head], tile * KEYS, *options
+    def kernel(index: Index, k: Ref, v: Ref, *refs: Ref) -> None:
+        (batch, tile, head), (*groups, keys, values, terms) = index, refs
+        start, source = tile * KEYS, k.at[batch, :, head]
+        x = _load_tile(source, start)
+        if centers.pending:
+            own = (
+                groups[0].at[batch, head if groups[0].shape[1] > 1 else 0, tile] if groups else None
             )
-
-        k_scales, k_strays = round_tile(k, keys, False, False)
-        v_scales, v_strays = round_tile(v, values, True, format.scale != "e8m0")
+            x = _centered(x, source, own)
+        k_scales, k_strays = _round_tile(x, keys.at[batch, head], start, False, False)
+        x, has_factor = _load_tile(v.at[batch, :, head], start), format.scale != "e8m0"
+        v_scales, v_strays = _round_tile(x, values.at[batch, head], start, True, has_factor)
         is_shared = 1 - (k_strays | v_strays).max(axis=1).max()
         layout = _geometry(k.shape[3]).layout().reduce(ROWS)
         for i, term in enumerate(terms_of(k_scales, v_scales, jnp.full_like(k_scales, is_shared))):
@@ -128,9 +167,13 @@ def round_tiles(
         jax.ShapeDtypeStruct((batch, heads, v.shape[3], tiles * KEYS), E4M3),
         jax.ShapeDtypeStruct((batch, heads, tiles, count, KEYS // _RUN, _RUN), jnp.float32),
     ]
+    groups = [
+        pad_to_multiple(firsts.mT, {2: KEYS}).reshape(batch, -1, tiles, KEYS // _RUN, _RUN)
+        for firsts in jax.tree.leaves(centers.firsts)
+    ]
     keys, values, terms = launch(
         kernel,
-        [k, v],
+        [k, v, *groups],
         types,
         (batch, tiles, heads),
         approx_math=True,

@@ -85,42 +85,59 @@ def own_members() -> jax.Array:
     return stack([g, g + 8])
 
 
-def as_inputs(problem: Problem) -> tuple[jax.Array, jax.Array | None]:
-    """Floats [B, T * N, H], and the scale of each if they are rounded already."""
-    q = problem.q
+def as_inputs(problem: Problem) -> tuple[jax.Array, jax.Array | None, Any]:
+    """Floats [B, T * N, H], each one's scale if they are rounded, and any centers [B, K, H]."""
+    q, centers = problem.q, problem.centers.vectors
+    centers = None if centers is None else centers.reshape((*centers.shape[:2], q.dim))
     if q.format is None:
-        return lax.collapse(loadable(q.values), 1, 3), None
+        return lax.collapse(loadable(q.values), 1, 3), None, centers
     values, scales = (lax.collapse(x.swapaxes(1, 2), 1, 3) for x in q.tile(np.dtype(jnp.bfloat16)))
-    return values, scales
+    return values, scales, centers
 
 
-def scratch_type(dim: int) -> Any:
-    """Each thread's words, and then its query's scale."""
-    return plgpu.SMEM((dim // _LANES // 2 + 1, THREADS), jnp.uint32)
+def scratch_type(problem: Problem) -> Any:
+    """Each thread's words, and then its query's scale and any shift."""
+    terms = 1 + (problem.centers.vectors is not None)
+    return plgpu.SMEM((_word_count(problem) + terms, THREADS), jnp.uint32)
 
 
-def load(own: Set, floats: Ref, scales: Ref | None) -> tuple[jax.Array, jax.Array]:
+def _word_count(problem: Problem) -> int:
+    return problem.q.dim // _LANES // 2
+
+
+def load(own: Set, floats: Ref, scales: Ref | None, centers: Ref | None) -> tuple[Any, ...]:
     vector = own.vector(lax.div(registers.index(), _LANES))
     scale = registers.full((), 1) if scales is None else accesses.take(scales, vector)
-    return vectors.load(floats, vector), scale
+    head = registers.full((), 0, jnp.int32) + own.key_head
+    center = None if centers is None else vectors.load(centers, head)
+    return vectors.load(floats, vector), scale, center
 
 
-def publish(problem: Problem, x: jax.Array, scale: jax.Array, shared: Ref) -> None:
+def publish(problem: Problem, x: jax.Array, scale: jax.Array, center: Any, shared: Ref) -> None:
     """Takes what `load` gave."""
+    shifts = []
+    if center is not None:
+        own = registers.reduce(jnp.add, regroup(np.ravel, x * center))
+        shifts.append(registers.across_lanes(jnp.add, own, _LANES) * scale)
     if format := problem.pending:
         values, block_scales, row_scale = vectors.scale(x, format, problem.q.dim)
         x = rounding.round_to(values, element_of(format))
         x = x if block_scales is None else x * spread(rounding.multiplier(block_scales), x)
         scale = scale if row_scale is None else row_scale
     words = bf16x2.pack(regroup(lambda x: in_decoded_order(x, problem.k).reshape(-1, 2), x))
-    scale = lax.bitcast_convert_type(scale * problem.scale, jnp.uint32)
-    accesses.publish(shared, regroup(np.append, words, scale))
+    terms = lax.bitcast_convert_type(stack([scale, *shifts]) * problem.scale, jnp.uint32)
+    accesses.publish(shared, regroup(np.append, words, terms))
 
 
-def read_scales(shared: Ref) -> jax.Array:
-    last = registers.full([2], shared.shape[0] - 1, jnp.int32)
-    words = accesses.load_shared(shared, last, own_members() * (_LANES * 4), 4)
-    return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
+def read_terms(problem: Problem, shared: Ref) -> list[jax.Array]:
+    """The scales of the thread's two queries, and then any shifts."""
+
+    def read_row(row: int) -> jax.Array:
+        rows = registers.full([2], row, jnp.int32)
+        words = accesses.load_shared(shared, rows, own_members() * (_LANES * 4), 4)
+        return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
+
+    return [read_row(row) for row in range(_word_count(problem), shared.shape[0])]
 
 
 def read(shared: Ref, run: range) -> jax.Array:
