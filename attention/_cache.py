@@ -28,7 +28,6 @@ from mxfp.attention._tokens import Tokens, rotate
 from mxfp.attention.backends.protocol import PageTable, Visibility
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KVCache:
     """Keys and values of fixed capacity, quantized for each token and head. It is a pytree.
@@ -57,6 +56,7 @@ class KVCache:
     hadamard: bool = static()
     oldest: jax.Array | None = None
     window: int | None = static(default=None)
+    is_centered: bool = static(default=False)
     stored_center: jax.Array | None = None  # [B, Hkv, 1, D], before any rotation.
 
     saved_as: ClassVar[str] = "kv_cache"
@@ -113,9 +113,10 @@ class KVCache:
             lengths, newest = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 2), jnp.int32)
             state = lengths, jnp.zeros(batch, bool), newest
             oldest = None if window is None else jnp.zeros(batch, jnp.int32)
-            is_centered = center and keys.format and not (values_in_keys and value_dim == head_dim)
+            is_centered = bool(center and format and not (values_in_keys and value_dim == head_dim))
             zeros = jnp.zeros((*shape[:2], 1, head_dim), jnp.float32) if is_centered else None
-            return cls(keys, values, *state, capacity, value_dim, hadamard, oldest, window, zeros)
+            options = capacity, value_dim, hadamard, oldest, window
+            return cls(keys, values, *state, *options, is_centered, zeros)
 
         return _storage.placed(make, sharding, axes=(0, 2))
 
@@ -225,7 +226,7 @@ class KVCache:
                 f"other has {len(other.lengths)} rows of {other._layout}, but must have one of "
                 f"{self._layout}. Create it as this cache was, or pick a row with take."
             )
-        if self.stored_center is None and other.stored_center is not None:
+        if other.is_centered and not self.is_centered:
             raise ValueError(
                 "other has centered keys, but this cache keeps no center. Create other with "
                 "center=False."
@@ -267,7 +268,8 @@ class KVCache:
             tokens = None if x is None else Tokens.holding(x).as_bytes()
             return _rows.as_stored(tokens, fields["oldest"])
 
-        fields["stored_center"] = None if center is None else center[:, :, None]
+        if center is not None:
+            fields |= {"is_centered": True, "stored_center": center[:, :, None]}
         return cls(stored(keys), stored(values), capacity=keys.shape[1], **fields)
 
     def _checked(self, name: str, x: Any, stored: Tokens | None, length: int | None = None) -> Any:
@@ -309,6 +311,25 @@ class KVCache:
     def __repr__(self) -> str:
         kind, ring = self.stored_keys.kind, f", window={self.window}" if self.window else ""
         return f"KVCache({kind}, capacity={self.capacity}{ring}, lengths={self.lengths})"
+
+
+_STATIC = [field.name for field in dataclasses.fields(KVCache) if field.metadata.get("static")]
+_CHILDREN = [field.name for field in dataclasses.fields(KVCache) if field.name not in _STATIC]
+
+
+def _flatten(cache: KVCache) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    """Orbax counts even a child that is None, and older checkpoints have none for a center."""
+    names = [name for name in _CHILDREN if cache.is_centered or name != "stored_center"]
+    children = [(jax.tree_util.GetAttrKey(name), getattr(cache, name)) for name in names]
+    return children, tuple(getattr(cache, name) for name in _STATIC)
+
+
+def _unflatten(settings: Any, children: Any) -> KVCache:
+    fields = *zip(_STATIC, settings, strict=True), *zip(_CHILDREN, children, strict=False)
+    return KVCache(**dict(fields))
+
+
+jax.tree_util.register_pytree_with_keys(KVCache, _flatten, _unflatten)
 
 
 def newest_tokens(cache: KVCache, length: int) -> Visibility:

@@ -15,15 +15,26 @@ from mxfp._numerics import rounding
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
 
-# A first key with a larger channel is taken for an outlier, which would drown the keys after it.
 LARGEST_CENTER = 2.0**10
+_SINK_SIZE, _SINK_PEAK = 1.25, 4  # Its root mean square at most, and its peak over that at least.
+_SAMPLES = 64
+
+
+def is_center(largest: jax.Array, mean_square: jax.Array) -> jax.Array:
+    """Whether a first key may be taken to resemble those after it. Kernels use this too.
+
+    A huge one is an outlier, which would drown them. A small one with a few peaks is an attention
+    sink, as trained models have, and lies opposite them.
+    """
+    is_no_sink = (mean_square > _SINK_SIZE**2) | (largest * largest < mean_square * _SINK_PEAK**2)
+    return is_no_sink & (largest <= LARGEST_CENTER)
 
 
 def as_center(keys: jax.Array) -> jax.Array:
     """What these first keys [..., H] give as centers, in float32."""
     x = rounding.widen(lax.stop_gradient(keys))
     x = jnp.where(jnp.isfinite(x), x, 0)
-    return jnp.where(jnp.abs(x).max(axis=-1, keepdims=True, initial=0) <= LARGEST_CENTER, x, 0)
+    return jnp.where(is_center(jnp.abs(x).max(axis=-1), (x * x).mean(axis=-1))[..., None], x, 0)
 
 
 def difference(keys: jax.Array, centers: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -60,6 +71,25 @@ def through_shifts(slopes: jax.Array, centers: jax.Array, scale: float) -> jax.A
     """The gradient [B, T, N, H] in the queries, from `slopes` [B, N, T] in their shifts."""
     each = centers.repeat(slopes.shape[1] // centers.shape[1], axis=1)
     return ((slopes * scale)[..., None] * each).swapaxes(1, 2)
+
+
+def sample(x: jax.Array, step: int = 0) -> jax.Array:
+    """Some of the tokens [B, length, ...], or those a `step` later.
+
+    The golden ratio spreads them evenly, and out of step with any length of the segments.
+    """
+    places = np.arange(_SAMPLES, dtype=np.float32) * 0.618034 % 1 * (x.shape[1] - 1)
+    return jnp.take(x, places.astype(np.int32) + step, axis=1, mode="clip")
+
+
+def have_offsets(x: jax.Array, times: float) -> jax.Array:
+    """[B, heads]: whether most tokens [B, length, heads, H] are so many `times` their spread.
+
+    It compares a sample of neighbours, so segments may differ in their offsets. Zeros are padding.
+    """
+    own, others = (sample(x, step).astype(jnp.float32) for step in range(2))
+    size, spread = (own**2).sum(axis=3), ((own - others) ** 2).sum(axis=3) / 2
+    return 2 * (size > times**2 * spread).sum(axis=1) > (size > 0).sum(axis=1)
 
 
 @jax.tree_util.register_dataclass

@@ -90,8 +90,8 @@ def center_keys(
     """New keys less their rows' centers, and those centers. An empty row takes a new one."""
     if k.shape[1] == 0:
         return k, center
-    first = jnp.where(iota(k.shape[3])[None, None] < in_keys, 0, k[:, 0])
-    center = jnp.where(lengths[:, None, None, None] == 0, as_center(first)[:, :, None], center)
+    first = jnp.pad(as_center(k[:, 0, :, in_keys:]), [(0, 0), (0, 0), (in_keys, 0)])
+    center = jnp.where(lengths[:, None, None, None] == 0, first[:, :, None], center)
     return less(k, center.swapaxes(1, 2)), center
 
 

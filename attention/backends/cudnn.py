@@ -16,9 +16,10 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import iota
+from mxfp._numerics.rounding import widen
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
-from mxfp.attention._centers import as_center, less, shifts_of, through_shifts
+from mxfp.attention._centers import LARGEST_CENTER, less, sample, shifts_of, through_shifts
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.groups import find_groups
@@ -232,13 +233,16 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
     return target.sm == 90 and problem.q.dim <= 128 and is_whole and is_shared
 
 
-def _mean_keys(problem: Problem, k: jax.Array, is_real: jax.Array | None) -> list[jax.Array]:
-    """The mean key of the group of each query and key, as [B, length or 1, K, H].
+def _means(
+    problem: Problem, x: jax.Array, is_real: jax.Array | None, tolerance: jax.Array | None = None
+) -> list[jax.Array]:
+    """The mean key or value in the group of each query and key, as [B, length or 1, K, H].
 
-    It is zero in the channels where chance or one outlier would explain it.
+    It is zero in the channels where chance or one outlier would explain it, and where subtracting
+    it would round a token by more than `tolerance`.
     """
-    shape = problem.batch, problem.q.length, *k.shape[1:3]
-    groups, wide = find_groups(problem.visibility, problem.bias, shape), k.astype(_F32)
+    shape = problem.batch, problem.q.length, problem.key_count, problem.k.heads
+    groups, wide = find_groups(problem.visibility, problem.bias, shape), x.astype(_F32)
 
     def total(x: jax.Array) -> jax.Array:
         if groups.keys is None:
@@ -246,12 +250,74 @@ def _mean_keys(problem: Problem, k: jax.Array, is_real: jax.Array | None) -> lis
         rows, heads = iota(len(x))[:, None, None], iota(x.shape[2])[None, None]
         return jnp.zeros_like(x).at[rows, groups.keys, heads].add(x)
 
-    sums, counts = total(wide), total(_only(is_real, jnp.ones_like(wide[..., :1])))
-    means = as_center(jnp.where(sums**2 > 4 * total(wide**2), sums / counts, 0)).astype(k.dtype)
-    return [
-        (means if at is None else jnp.take_along_axis(means, at[..., None], axis=1)).astype(_F32)
-        for at in groups
-    ]
+    def each(means: jax.Array, at: jax.Array | None) -> jax.Array:
+        return means if at is None else jnp.take_along_axis(means, at[..., None], axis=1)
+
+    sums = total(wide)
+    means = sums / total(_only(is_real, jnp.ones_like(wide[..., :1])))
+    means = jnp.where(sums**2 > 4 * (total(wide**2) - sums * means), means, 0)
+    means = widen(jnp.where(jnp.abs(means) <= LARGEST_CENTER, means, 0).astype(x.dtype))
+    if tolerance is not None:
+        rest = _only(is_real, wide - each(means, groups.keys))
+        is_rounded = jnp.abs(widen(rest.astype(x.dtype)) - rest) > tolerance
+        means = jnp.where(total(is_rounded.astype(_F32)) > 0, 0, means)
+    return [each(means, at) for at in groups]
+
+
+def _key_tolerance(problem: Problem, q: jax.Array) -> jax.Array:
+    """[B, 1, K, H]: an error in a key's channel that moves no weight by as much as bf16 does."""
+    sizes = jnp.abs(sample(q).astype(_F32)).mean(axis=1)
+    sizes = sizes.reshape(len(q), 1, problem.k.heads, problem.group, -1).max(axis=3)
+    return 2.0**-10 / (problem.scale * sizes)
+
+
+def _backward(
+    problem: Problem, solution: Solution, cotangent: jax.Array, with_bias: bool = False
+) -> list[jax.Array]:
+    """cuDNN's backward pass, on operands less the means that would magnify its rounding.
+
+    It takes each row's term from the rounded result, and that error enters the query's gradient
+    times the mean key. Where the error is large, the result is computed again, from values less
+    their mean.
+    """
+    operands, options, queries, keys, sees = _inputs(problem)
+    operands, dtype = operands._replace(q=_only(sees, operands.q)), operands.q.dtype
+    lse, centers, shifts = solution.lse, problem.centers.vectors, problem.shifts
+    if problem.k.format is None:  # A format's own error would hide the gain.
+        of_queries, of_keys = _means(problem, operands.k, keys, _key_tolerance(problem, operands.q))
+        operands, centers = (
+            operands._replace(k=less(operands.k, of_keys)),
+            of_queries.swapaxes(1, 2),
+        )
+        shifts = shifts_of(operands.q, centers, problem.scale).mT
+    lse = lse if shifts is None else lse - shifts
+    shares = None if problem.sinks is None else solution.shares_of(problem.sinks)
+    is_blurred = solution.blurs_row_term(problem.k.heads)[:, None, :, None]
+
+    def pull_back(operands: _compat.CudnnOperands, out: jax.Array) -> list[jax.Array]:
+        rows = lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS)
+        arrays = out.astype(dtype), rows, _only(queries, cotangent).astype(dtype)
+        return list(
+            _compat.cudnn_attention_backward(operands, *arrays, with_bias=with_bias, **options)
+        )
+
+    def on_centered_values() -> list[jax.Array]:
+        means = _means(problem, operands.v, keys)
+        of_queries, of_keys = (jnp.where(is_blurred, x, 0) for x in means)
+        centered = operands._replace(v=less(operands.v, of_keys))
+        out = _compat.cudnn_attention(centered, **options)[0].astype(_F32)
+        if shares is not None:  # A sink's value of zero moves with the others.
+            out -= shares.mT[..., None] * (out + of_queries.repeat(problem.group, axis=2))
+        is_new = is_blurred.repeat(problem.group, axis=2)
+        return pull_back(centered, jnp.where(is_new, _only(sees, out), solution.out.astype(_F32)))
+
+    q, k, v, *bias = lax.cond(
+        is_blurred.any(), on_centered_values, lambda: pull_back(operands, solution.out)
+    )
+    if shares is not None and centers is not None:
+        slopes = shares * solution.row_term(cotangent)
+        q = q.astype(_F32) + through_shifts(slopes, centers, problem.scale)
+    return [*map(_only, (queries, keys, keys), (q, k, v)), *bias]
 
 
 def _gradients(
@@ -261,27 +327,8 @@ def _gradients(
         # Or XLA keeps the forward pass's dequantized operands in memory.
         stored, cotangent = lax.optimization_barrier((_tokens(problem), cotangent))
         problem = dataclasses.replace(problem, q=stored[0], k=stored[1], v=stored[2])
-    operands, options, queries, keys, sees = _inputs(problem)
-    # cuDNN takes each row's term from the rounded result. That error, times the mean key, would
-    # enter the query's gradient. So the kernel gets keys whose mean is zero.
-    of_queries, of_keys = _mean_keys(problem, operands.k, keys)
-    q, centers = _only(sees, operands.q), of_queries.swapaxes(1, 2)
-    lse = solution.lse - shifts_of(q, centers, problem.scale).mT
-    if problem.shifts is not None:
-        lse, centers = lse - problem.shifts, centers + problem.centers.vectors
-    backward = functools.partial(
-        _compat.cudnn_attention_backward,
-        operands._replace(q=q, k=less(operands.k, of_keys)),
-        solution.out.astype(q.dtype),
-        lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS),
-        _only(queries, cotangent).astype(q.dtype),
-        **options,
-    )
+    backward = functools.partial(_backward, problem, solution, cotangent)
     q, k, v = backward()
-    if problem.sinks is not None:
-        slopes = solution.shares_of(problem.sinks) * solution.row_term(cotangent)
-        q = q.astype(_F32) + through_shifts(slopes, centers, problem.scale)
-    q, k, v = map(_only, (queries, keys, keys), (q, k, v))
     # The bias's gradient is computed apart, so that XLA can remove it if nothing uses it.
     if problem.bias is None:
         bias = None

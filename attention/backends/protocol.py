@@ -15,7 +15,7 @@ from mxfp._numerics.formats import Format
 from mxfp._pytrees import static
 from mxfp._routing import protocol
 from mxfp._routing.devices import Target
-from mxfp.attention._centers import Centers, shifts_of, through_shifts
+from mxfp.attention._centers import Centers, have_offsets, shifts_of, through_shifts
 from mxfp.attention._tokens import Tile, Tokens
 
 
@@ -296,6 +296,10 @@ class Solution(NamedTuple):
     def row_term(self, cotangent: jax.Array) -> jax.Array:
         """[B, N, T]: each query's mean, by its weights, of the cotangent times a value."""
         return (cotangent.astype(jnp.float32) * self.out.astype(jnp.float32)).sum(axis=3).mT
+
+    def blurs_row_term(self, kv_heads: int, times: float = 6) -> jax.Array:
+        """[B, K]: whether the results are so many `times` their spread, which rounding hides."""
+        return have_offsets(self.out, times).reshape(len(self.out), kv_heads, -1).any(axis=2)
 
     def shares_of(self, sinks: jax.Array) -> jax.Array:
         """[B, N, T]: the weight of each query's sink."""

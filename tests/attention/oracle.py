@@ -15,7 +15,8 @@ def rounded(x, format):
 
 def as_center(k):
     k = np.where(np.isfinite(f64(k)), f64(k), 0)
-    return k * (np.abs(k).max(-1, keepdims=True) <= 1024)
+    peak, size = np.abs(k).max(-1, keepdims=True), np.sqrt((k**2).mean(-1, keepdims=True))
+    return k * (peak <= 1024) * ((size > 1.25) | (peak < 4 * size))
 
 
 def less(k, center):
@@ -28,7 +29,7 @@ def less_first(k):
 
 
 def centers(q, k, **options):
-    """Of each query and each key: the first of the keys that it is linked to by what queries see."""
+    """Of each query and each key: the first key that it is linked to by what queries see."""
     (batch, length, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     if "mask" in options or "bias" in options:
         seen = visible(batch, length, keys, **options | {"chosen": True})

@@ -45,7 +45,9 @@ def test_it_writes_only_each_rows_new_tokens(format, window, value_dim, rng):
     np.testing.assert_array_equal(after.overflowed, taken != COUNTS)
     np.testing.assert_array_equal(after.newest, [[3, n] for n in taken])
     assert after.oldest is None or after.oldest.tolist() == [0, 1, 0, 0]
-    for stored, new in (after.stored_keys, k), (after.stored_values, v):
+    center = oracle.as_center(k[:, :1]) * (HELD == 0)[:, None, None, None]
+    np.testing.assert_array_equal(after.center, center)
+    for stored, new in (after.stored_keys, k - center), (after.stored_values, v):
         expected = np.full((4, CAPACITY, *new.shape[2:]), np.nan)
         for row, (held, count) in enumerate(zip(HELD, taken, strict=True)):
             slots = (held + np.arange(count)) % CAPACITY
@@ -59,8 +61,10 @@ def test_vmap_gives_each_example_its_own_cache(rng):
     with hardware.kernels():
         caches = jax.vmap(lambda k: append(cache, k, k))(ks)
     for i, k in enumerate(ks):
-        keys = jax.tree.map(lambda x, i=i: x[i], caches).keys.dequantize(jnp.float32)
-        np.testing.assert_allclose(keys[0, :3], oracle.rounded(k[0], "fp8"), rtol=1e-6)
+        keys = jax.tree.map(lambda x, i=i: x[i], caches).centered_keys.dequantize(jnp.float32)
+        np.testing.assert_allclose(
+            keys[0, :3], oracle.rounded(oracle.less_first(k[0]), "fp8"), rtol=1e-6
+        )
 
 
 DTYPES = jnp.bfloat16, jnp.float16, jnp.float32
@@ -76,7 +80,7 @@ def test_it_rounds_to_the_bits_that_quantize_gives(format, dim, dtype, rng):
     k = jnp.asarray(k, dtype)
     with hardware.kernels():
         cache = append(KVCache.create(4, 3, 5, dim, format, dtype), k, -k)
-    for actual, x in (cache.keys, k), (cache.values, -k):
+    for actual, x in (cache.centered_keys, oracle.less_first(k)), (cache.values, -k):
         expected = mxfp.quantize(x, format, backend="reference")
         for leaves in (
             (actual.scales, expected.scales),
@@ -91,10 +95,34 @@ def test_it_rotates_only_the_keys(format, dim, rng):
     with hardware.kernels():
         cache = append(KVCache.create(4, 3, 2, dim, format, hadamard=True), k, k)
     matrix = hadamard_signs(32)[:, None] * scipy.linalg.hadamard(32)
-    rotated = np.float32(np.float64(k).reshape(-1, 32) @ matrix) * np.float32(32**-0.5)
-    for stored, x in (cache.keys, rotated.reshape(k.shape).astype(k.dtype)), (cache.values, k):
+    rotated = np.float32(np.float64(oracle.less_first(k)).reshape(-1, 32) @ matrix) * np.float32(
+        32**-0.5
+    )
+    for stored, x in (
+        (cache.centered_keys, rotated.reshape(k.shape).astype(k.dtype)),
+        (cache.values, k),
+    ):
         actual, expected = stored.dequantize(jnp.float32)[0], oracle.rounded(x[0], format)
         np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "in_keys"),
+    [(jnp.float16, 0), (jnp.bfloat16, 36)] + [(jnp.float32, 0)] * hardware.ON_HOPPER,
+)
+def test_a_center_leaves_out_values_outliers_sinks_and_what_is_not_finite(dtype, in_keys, rng):
+    k = rng.normal(size=(4, 3, 18, 64)) + 40
+    k[0, 0, 0, 50], k[0, 0, 1, 51], k[0, 0, 2, 52], k[0, 1, 3] = np.nan, -np.inf, 2000, -65500
+    k[0, 0, 4] = 4.0 * (np.arange(64) == 60)  # A sink.
+    k = jnp.asarray(k, dtype)
+    options = {"value_dim": in_keys, "values_in_keys": True} if in_keys else {}
+    with hardware.kernels():
+        cache = append(KVCache.create(4, 3, 18, 64, **options), k, None if in_keys else k)
+    center = np.pad(oracle.as_center(k[:, :1, :, in_keys:]), [(0, 0)] * 3 + [(in_keys, 0)])
+    assert center[0, 0, :6].any(axis=1).tolist() == [True, True, False, True, False, True]
+    np.testing.assert_array_equal(cache.center, center)
+    rest, keys = np.float64(k) - center, cache.centered_keys.dequantize(jnp.float32)
+    np.testing.assert_allclose(keys[0, 1:], rest[0, 1:], rtol=0.07, atol=1e-3)
 
 
 def test_it_copies_quantized_tokens_whose_scales_are_no_whole_words(rng):
@@ -127,6 +155,6 @@ def test_caches_that_are_scanned_over_keep_their_old_tokens(rng):
         for k in ks:
             caches = step(caches, k, k)
     for layer in range(3):
-        keys = jax.tree.map(lambda x, i=layer: x[i], caches).keys.dequantize(jnp.float32)
-        expected = oracle.rounded(np.concatenate(ks[:, layer, 0]), "fp8")
+        keys = jax.tree.map(lambda x, i=layer: x[i], caches).centered_keys.dequantize(jnp.float32)
+        expected = oracle.rounded(oracle.less_first(np.concatenate(ks[:, layer, 0])), "fp8")
         np.testing.assert_allclose(keys[0, :6], expected, rtol=1e-6)

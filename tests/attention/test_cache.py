@@ -21,11 +21,9 @@ def test_each_token_is_quantized_alone(format):
     small, large = X[:, :1], 1000 * X[:, 1:2]
     cache = create(format).append(small, small).append(large, large)
     both = np.hstack([small, large])
-    for stored in (cache.keys, cache.values):
+    for stored, x in (cache.centered_keys, oracle.less_first(both)), (cache.values, both):
         assert (stored.shape, stored.format.name) == ((2, 6, 2, 32), format)
-        assert_allclose(
-            stored.dequantize("float32")[:, :2], oracle.rounded(both, format), rtol=1e-6
-        )
+        assert_allclose(stored.dequantize("float32")[:, :2], oracle.rounded(x, format), rtol=1e-6)
 
 
 def test_a_step_is_traced_once_and_works_in_place():
@@ -60,8 +58,9 @@ def test_a_full_row_loses_nothing():
 
 
 def test_queries_are_the_newest_tokens_however_those_came():
-    cache = create().append(X[:, :3], X[:, :3]).append(*[mxfp.quantize(X[:, 3:], "fp8")] * 2)
-    expected = oracle.attention(X, X, X, "fp8", is_causal=True)
+    cache = create(center=False).append(X[:, :3], X[:, :3])
+    cache = cache.append(*[mxfp.quantize(X[:, 3:], "fp8")] * 2)
+    expected = oracle.attention(X, X, X, "fp8", is_causal=True, center=False)
     oracle.assert_rows_close(cached_attention(X, cache), expected, 5e-3)
 
 
@@ -124,6 +123,7 @@ def test_gradients_pass_through_an_unquantized_cache():
         (lambda: create().take([0, -1]), r"rows\[1\] is -1"),
         (lambda: create().insert(2, create().take([0])), "row is 2"),
         (lambda: create().insert(0, create()), "2 rows"),
+        (lambda: create(center=False).insert(0, create().take([0])), "center=False"),
         (lambda: create().insert(0, create("mxfp8").take([0])), "mxfp8"),
         (lambda: KVCache.create(1, 3, 2, 32).insert(0, create().append(X, X).take([0])), "is 4"),
         (
@@ -149,7 +149,9 @@ def windowed(q, k, v, window, format="fp8"):
 
 def held(cache, row):
     count = min(int(cache.lengths[row]), cache.capacity)
-    return np.stack([x.dequantize("float32")[row, :count] for x in (cache.keys, cache.values)])
+    return np.stack(
+        [x.dequantize("float32")[row, :count] for x in (cache.centered_keys, cache.values)]
+    )
 
 
 @jax.jit
@@ -170,7 +172,8 @@ def test_a_ring_never_fills(capacity, window, rng):
         cache, out = append_and_attend(cache, *(x[at] for x in tokens), real)
         is_real = np.arange(40)[None, :, None, None] < real[:, None, None, None]
         oracle.assert_rows_close(out, expected[at] * is_real, 1e-4)
-    assert_allclose(held(cache, 0), oracle.rounded(tokens[1:, 0, -capacity:], "fp8"), rtol=1e-6)
+    stored = np.stack([oracle.less_first(k), v])[:, 0, -capacity:]
+    assert_allclose(held(cache, 0), oracle.rounded(stored, "fp8"), rtol=1e-6)
 
 
 def test_a_ring_says_when_it_has_dropped_what_a_query_sees(rng):

@@ -88,13 +88,13 @@ def with_gradients(fn):
     return step
 
 
-def test_plain_operands_meet_only_the_kernels():
+def test_plain_operands_meet_only_the_forward_kernel():
     fn = functools.partial(attend, is_causal=True, local_window_size=9, device=hardware.H100)
     text = hardware.lowered(with_gradients(fn), "cuda", types()[0], *types())
     assert re.findall(r"__cudnn\$(\w+)", text) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
     assert len(re.findall(r"sliding_window_length\W+(?:22: )?10\b", text)) == 2
     # The transposes only name the layout in which the kernels write.
-    others = set(re.findall(r"stablehlo\.(\w+).*x64xbf16>", text))
+    others = set(re.findall(r"stablehlo\.(\w+).*x64xbf16>", hardware.lowered(fn, "cuda", *types())))
     assert others <= {"custom_call", "transpose", "optimization_barrier"}
 
 
@@ -138,9 +138,16 @@ def _written(x, where, dtype):
     return jnp.where(where[..., None, None], x, jnp.nan).astype(dtype)
 
 
+def _narrowed(x, operands):
+    """As the tensor cores take it."""
+    return jax.lax.reduce_precision(x, 8, jnp.finfo(operands.q.dtype).nmant)
+
+
 def _forward(operands, **options):
     logits, _, _, v, queries, _ = _logits(operands, **options)
-    out = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(logits), v)
+    weights = jnp.exp(logits - logits.max(axis=3, keepdims=True))
+    out = jnp.einsum("bnts,bsnh->btnh", _narrowed(weights, operands), v)
+    out /= weights.sum(axis=3).mT[..., None]
     lse = jnp.where(queries[:, None], jax.nn.logsumexp(logits, axis=3), jnp.nan)
     return _written(out, queries, operands.q.dtype), lse
 
@@ -150,6 +157,7 @@ def _backward(operands, out, lse, cotangent, with_bias=False, **options):
     weights, pull = jnp.exp(logits - lse[..., None]), cotangent.astype(jnp.float32)
     mean = (pull * out.astype(jnp.float32)).sum(3).mT[..., None]
     each = weights * (jnp.einsum("btnh,bsnh->bnts", pull, v) - mean)
+    each, weights = _narrowed(each, operands), _narrowed(weights, operands)
     d_q = jnp.einsum("bnts,bsnh->btnh", each * options["scale"], k)
     d_k, d_v = (
         jnp.einsum("bnts,btnh->bsnh", x, y).reshape(*operands.k.shape[:3], -1, y.shape[3]).sum(3)
@@ -159,12 +167,16 @@ def _backward(operands, out, lse, cotangent, with_bias=False, **options):
     return gradients + [each.sum(0, keepdims=True).astype(out.dtype)] * with_bias
 
 
-@pytest.fixture
-def _kernels(monkeypatch):
+def stand_in_for_cudnn(monkeypatch):
     """The stand-ins read the padding of their operands, and leave NaN in that of their results."""
     if not HAS_CUDNN:
         monkeypatch.setattr(_compat, "cudnn_attention", _forward)
         monkeypatch.setattr(_compat, "cudnn_attention_backward", _backward)
+
+
+@pytest.fixture
+def _kernels(monkeypatch):
+    stand_in_for_cudnn(monkeypatch)
 
 
 def normal(*shape, dtype=np.float32):

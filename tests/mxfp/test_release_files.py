@@ -1,4 +1,4 @@
-"""Pickles and an Orbax checkpoint that tests/data/make_release_files.py had release 0.1 write."""
+"""Files that the scripts tests/data/make_release_*.py had earlier releases write."""
 
 import pathlib
 import pickle
@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import mxfp
+from mxfp.attention import KVCache, cached_attention
 from tests import oracle
 
 ROOT = pathlib.Path(__file__).resolve().parents[1] / "data/release"
@@ -45,6 +46,22 @@ def test_a_pickled_cache_goes_on(old):
     np.testing.assert_array_equal(cache.lengths, [4])
     np.testing.assert_array_equal(cache.keys.dequantize(), expected)
     np.testing.assert_array_equal(cache.values.dequantize(), 2 * expected)
+
+
+@pytest.mark.parametrize("kind", ["saved", "pickled", "orbax"])
+def test_a_cache_without_a_center_attends_as_it_did(kind):
+    saved = mxfp.load(ROOT / "cache.safetensors")
+    cache, (q, k, v) = saved["cache"], saved["next"]
+    if kind == "pickled":
+        cache = pickle.loads((ROOT / "cache.pickle").read_bytes())
+    if kind == "orbax":
+        target = {"cache": KVCache.create(1, 8, 1, 32, center=False)}
+        cache = ocp.StandardCheckpointer().restore(ROOT / "orbax_cache", target)["cache"]
+    moved = KVCache.create(1, 8, 1, 32).insert(0, cache)  # Into one whose new rows get centers.
+    for each in cache, moved:
+        with jax.default_matmul_precision("highest"):
+            out = cached_attention(q, each.append(k, v), softcap=5.0, backend="reference")
+        np.testing.assert_allclose(out, saved["result"], atol=1e-5)
 
 
 def test_an_orbax_checkpoint(old):

@@ -22,7 +22,7 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._routing.devices import Target
-from mxfp.attention._centers import LARGEST_CENTER, difference
+from mxfp.attention._centers import difference, is_center
 from mxfp.attention._tokens import HADAMARD_WIDTH, Tokens
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of
 from mxfp.attention.backends.hopper import vectors
@@ -70,9 +70,17 @@ def _as_center(first: jax.Array, dim: int, in_keys: int) -> jax.Array:
     if in_keys:
         channels = regroup(np.transpose, stack([starts + i for i in range(vectors.PIECE)]))
         first = jnp.where(channels >= in_keys, first, 0)
-    own = registers.reduce(jnp.maximum, regroup(np.ravel, jnp.abs(first)))
-    largest = registers.across_lanes(jnp.maximum, own, vectors.lanes_of(dim))
-    return jnp.where(spread(largest, first) <= LARGEST_CENTER, first, 0)
+
+    def over_channels(combine: Any, x: jax.Array) -> jax.Array:
+        own = registers.reduce(combine, regroup(np.ravel, x))
+        return registers.across_lanes(combine, own, vectors.lanes_of(dim))
+
+    largest, squares = (
+        over_channels(jnp.maximum, jnp.abs(first)),
+        over_channels(jnp.add, first * first),
+    )
+    is_kept = is_center(largest, squares * (1 / (dim - in_keys))).astype(jnp.float32)
+    return first * spread(is_kept, first)
 
 
 @dataclasses.dataclass(frozen=True)

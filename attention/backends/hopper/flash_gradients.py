@@ -31,7 +31,8 @@ from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
 from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
 from mxfp._routing.devices import Target
-from mxfp.attention._centers import centered
+from mxfp.attention._centers import Centers, centered, centers_at, have_offsets, less
+from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.hopper.flash_inputs import load_centers, padded_centers
 from mxfp.attention.backends.hopper.flash_rounding import as_rounded
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
@@ -42,14 +43,13 @@ from mxfp.attention.backends.hopper.runs import (
     launch_runs,
     most_stages,
 )
-from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span, finite
+from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span, Visibility, finite
 
 _SLABS = 2
 _RUN = _SLABS * SLAB
 _SUMS = 256  # The columns of gradients that a warpgroup has registers for.
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 _LOG2_E = math.log2(math.e)
-_OFFSET_SHARE = 0.02  # Of the tokens' energy. A smaller offset does not harm the estimate.
 
 
 class _Tokens(NamedTuple):
@@ -222,6 +222,8 @@ def _sum_queries(block: _Block, extras: _Extras, outputs: Any, run: Run) -> None
         rows = jax.tree.map(lambda x: spread(x, 0, size), given)
         weights, uncap = _weights(block.problem, scores, rows, sees())
         slopes = weights * (pulls - rows.mean)
+        if _is_plain(block.problem) and not block.problem.softcap:
+            slopes = slopes.astype(_BF16).astype(_F32)  # So that their rounding is mended too.
         of_logits, slopes = of_logits.add(weights, slopes), uncap(slopes)
         of_scores = of_scores and of_scores.add(uncap(weights), slopes)
         gradient = tensor_core_product(
@@ -382,27 +384,30 @@ def _may_see_nothing(problem: Problem) -> bool:
     return is_oblong or has_two_ids or bool(jax.tree.leaves(others))
 
 
-def _trusts_the_estimate(problem: Problem) -> bool:
-    """Whether the last tile of a slab surely mends its queries' gradients well enough.
+def _is_plain(problem: Problem) -> bool:
+    """Whether the keys have no format, whose error would hide that of bf16."""
+    return not (problem.pending or problem.k.format)
 
-    Each query must see some of that tile, and rounding to a format must hide the rest of the error.
-    """
-    visibility = problem.visibility
-    if (
-        not (problem.pending or problem.v is None or problem.v.format)
-        or visibility.blocks is not None
-    ):
+
+def _sees_last_tile(visibility: Visibility) -> bool:
+    """Whether each query that sees a key surely sees one in the last tile of its slab."""
+    if visibility.blocks is not None:
         return False
     if visibility.right == 0 and visibility.newest is None:
         return visibility.segments is None or visibility.shares_ids
     return visibility.segments is None and visibility.left is None and visibility.right is None
 
 
-def _has_offset(x: jax.Array) -> jax.Array:
-    """[B, K]: whether neighbours among the tokens [B, S, K, H] resemble each other."""
-    pairs = x[:, : x.shape[1] // 2 * 2].reshape(len(x), -1, 2, *x.shape[2:])
-    even, odd = (pairs[:, :, i].astype(_F32) for i in range(2))
-    return (even * odd).sum(axis=(1, 3)) > _OFFSET_SHARE * (even * even).sum(axis=(1, 3))
+def _with_centers(problem: Problem) -> Problem:
+    """Centers plain keys in the heads where they have offsets, and so lose no bits by it."""
+    k, shape = problem.k.values, (problem.batch, problem.q.length, problem.key_count)
+    groups = find_groups(problem.visibility, None, (*shape, problem.k.heads))
+    of_queries, of_keys = (
+        jnp.where(have_offsets(k, 5)[:, None, :, None], centers_at(k, firsts), 0)
+        for firsts in groups
+    )
+    keys = dataclasses.replace(problem.k, values=less(k, of_keys))
+    return dataclasses.replace(problem, k=keys, centers=Centers(vectors=of_queries.swapaxes(1, 2)))
 
 
 def _head_splits(problem: Problem, target: Target) -> int:
@@ -417,6 +422,9 @@ def gradients(
 ) -> Gradients:
     # Or XLA dequantizes during the forward pass, and keeps that in memory.
     problem, cotangent = lax.optimization_barrier((problem, cotangent))
+    is_plain, is_mended = _is_plain(problem), _sees_last_tile(problem.visibility)
+    if is_plain and not (is_mended or problem.k.head_major or problem.q.format):
+        problem = _with_centers(problem)
     q, k, v = _operands(problem)
     queries, keys = _Tokens(q, cotangent.astype(_BF16)), _Tokens(k, v)
 
@@ -445,8 +453,8 @@ def gradients(
         each = heads.repeat(problem.group, axis=1)[:, :, None, None]
         return jax.tree.map(functools.partial(jnp.where, each), sum_queries(rows)[1], rows)
 
-    if not _trusts_the_estimate(problem):
-        heads = _has_offset(k) | _has_offset(v)
+    if is_plain or not is_mended:  # The estimate may then fall short.
+        heads = solution.blurs_row_term(problem.k.heads, 2 if is_plain and not is_mended else 6)
         rows = lax.cond(heads.any(), mended_where, lambda _, rows: rows, heads, rows)
     dq, mended = sum_queries(rows)
 

@@ -21,7 +21,7 @@ from mxfp._mosaic.transfers import gather_patch, load_patch, load_window, store_
 from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3, Format, Quantizer, element_of
-from mxfp.attention._centers import LARGEST_CENTER, Centers, difference
+from mxfp.attention._centers import Centers, difference, is_center
 from mxfp.backends.hopper.quantize.geometry import ROWS, WITHIN, Geometry
 
 KEYS = 128  # In a tile.
@@ -88,8 +88,9 @@ def _centered(x: jax.Array, keys: Ref, firsts: Ref | None) -> jax.Array:
     first = rearrange(gather_patch(keys, lines, by_channel), by_channel, by_token)
     first = first.astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
-    is_center = _spread(rounding.max_magnitude(first, ROWS), geometry) <= LARGEST_CENTER
-    return difference(x.astype(jnp.float32), jnp.where(is_center, first, 0), x.dtype)
+    mean_square = (first * first).sum(axis=ROWS) * (1 / keys.shape[1])
+    is_kept = is_center(rounding.max_magnitude(first, ROWS), mean_square).astype(jnp.float32)
+    return difference(x.astype(jnp.float32), first * _spread(is_kept, geometry), x.dtype)
 
 
 def _round_tile(
