@@ -23,7 +23,15 @@ from mxfp.attention._centers import LARGEST_CENTER, less, sample, shifts_of, thr
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.groups import find_groups
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.attention.backends.protocol import (
+    Backend,
+    Gradients,
+    Problem,
+    Solution,
+    Span,
+    Visibility,
+    anywhere,
+)
 
 _BF16, _F16, _F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 _MAX_GRID = 65535
@@ -233,16 +241,14 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
     return target.sm == 90 and problem.q.dim <= 128 and is_whole and is_shared
 
 
-def _means(
-    problem: Problem, x: jax.Array, is_real: jax.Array | None, tolerance: jax.Array | None = None
-) -> list[jax.Array]:
+def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) -> list[jax.Array]:
     """The mean key or value in the group of each query and key, as [B, length or 1, K, H].
 
     It is zero in the channels where chance or one outlier would explain it, and where subtracting
     it would round a token by more than `tolerance`.
     """
-    shape = problem.batch, problem.q.length, problem.key_count, problem.k.heads
-    groups, wide = find_groups(problem.visibility, problem.bias, shape), x.astype(_F32)
+    (q, *_, bias, _), is_real, wide = inputs.operands, inputs.keys, x.astype(_F32)
+    groups = find_groups(Visibility(), bias, (*q.shape[:2], *x.shape[1:3]))
 
     def total(x: jax.Array) -> jax.Array:
         if groups.keys is None:
@@ -280,11 +286,11 @@ def _backward(
     times the mean key. Where the error is large, the result is computed again, from values less
     their mean.
     """
-    operands, options, queries, keys, sees = _inputs(problem)
+    operands, options, queries, keys, sees = inputs = _inputs(problem)
     operands, dtype = operands._replace(q=_only(sees, operands.q)), operands.q.dtype
     lse, centers, shifts = solution.lse, problem.centers.vectors, problem.shifts
     if problem.k.format is None:  # A format's own error would hide the gain.
-        of_queries, of_keys = _means(problem, operands.k, keys, _key_tolerance(problem, operands.q))
+        of_queries, of_keys = _means(inputs, operands.k, _key_tolerance(problem, operands.q))
         operands, centers = (
             operands._replace(k=less(operands.k, of_keys)),
             of_queries.swapaxes(1, 2),
@@ -302,7 +308,7 @@ def _backward(
         )
 
     def on_centered_values() -> list[jax.Array]:
-        means = _means(problem, operands.v, keys)
+        means = _means(inputs, operands.v)
         of_queries, of_keys = (jnp.where(is_blurred, x, 0) for x in means)
         centered = operands._replace(v=less(operands.v, of_keys))
         out = _compat.cudnn_attention(centered, **options)[0].astype(_F32)
@@ -312,7 +318,7 @@ def _backward(
         return pull_back(centered, jnp.where(is_new, _only(sees, out), solution.out.astype(_F32)))
 
     q, k, v, *bias = lax.cond(
-        is_blurred.any(), on_centered_values, lambda: pull_back(operands, solution.out)
+        anywhere(is_blurred), on_centered_values, lambda: pull_back(operands, solution.out)
     )
     if shares is not None and centers is not None:
         slopes = shares * solution.row_term(cotangent)

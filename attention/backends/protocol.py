@@ -289,6 +289,15 @@ def finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(flags: jax.Array) -> jax.Array:
+    """`flags.any()`, over the examples of a `vmap` too. Or its `cond` would run both branches."""
+    return flags.any()
+
+
+anywhere.def_vmap(lambda _, __, flags: (anywhere(flags), False))
+
+
 class Solution(NamedTuple):
     out: jax.Array  # [B, T, N, value_dim]
     lse: jax.Array  # [B, N, T]: the log of each softmax's denominator, or -inf.

@@ -28,7 +28,7 @@ from tests.attention.test_flash import normal, with_gradients
 from tests.attention.test_gradients import HOPPER, attend  # noqa: F401
 from tests.attention.test_layers import grouped, latent
 from tests.attention.test_suite import DATA
-from tests.oracle import f64, relative_error
+from tests.oracle import relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 OFFSETS = {
@@ -53,8 +53,7 @@ def bf16(*arrays):
 def test_offsets_cost_no_accuracy(attend, hadamard, rng):  # noqa: F811
     q, k, v, _ = normal(rng, 140, heads=(3, 3))
     q, k, v = bf16(q, k + np.stack([OFFSETS["all"], OFFSETS["few"], np.full(64, 40, "f")]), v)
-    actual, exact = f64(attend(q, k, v, hadamard=hadamard)), oracle.attention(q, k, v)
-    assert max(relative_error(actual[:, :, i], exact[:, :, i]) for i in range(3)) < 0.06
+    assert relative_error(attend(q, k, v, hadamard=hadamard), oracle.attention(q, k, v)) < 0.06
 
 
 def test_small_keys_are_centered_too(rng):

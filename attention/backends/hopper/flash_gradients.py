@@ -43,7 +43,15 @@ from mxfp.attention.backends.hopper.runs import (
     launch_runs,
     most_stages,
 )
-from mxfp.attention.backends.protocol import Gradients, Problem, Solution, Span, Visibility, finite
+from mxfp.attention.backends.protocol import (
+    Gradients,
+    Problem,
+    Solution,
+    Span,
+    Visibility,
+    anywhere,
+    finite,
+)
 
 _SLABS = 2
 _RUN = _SLABS * SLAB
@@ -455,7 +463,7 @@ def gradients(
 
     if is_plain or not is_mended:  # The estimate may then fall short.
         heads = solution.blurs_row_term(problem.k.heads, 2 if is_plain and not is_mended else 6)
-        rows = lax.cond(heads.any(), mended_where, lambda _, rows: rows, heads, rows)
+        rows = lax.cond(anywhere(heads), mended_where, lambda _, rows: rows, heads, rows)
     dq, mended = sum_queries(rows)
 
     splits, sums = _head_splits(problem, target), dict[str, jax.Array]()
