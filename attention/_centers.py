@@ -46,7 +46,8 @@ def difference(keys: jax.Array, centers: jax.Array, dtype: np.dtype) -> jax.Arra
 
 
 def less(keys: jax.Array, centers: jax.Array) -> jax.Array:
-    return difference(rounding.widen(keys), centers, keys.dtype)
+    """Rounded to the keys' dtype as the kernels do it, even where XLA would skip the cast."""
+    return rounding.widen(difference(rounding.widen(keys), centers, keys.dtype)).astype(keys.dtype)
 
 
 def centers_at(k: jax.Array, firsts: jax.Array | None) -> jax.Array:

@@ -19,7 +19,14 @@ from mxfp._arrays import iota
 from mxfp._numerics.rounding import widen
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
-from mxfp.attention._centers import LARGEST_CENTER, less, sample, shifts_of, through_shifts
+from mxfp.attention._centers import (
+    LARGEST_CENTER,
+    have_offsets,
+    less,
+    sample,
+    shifts_of,
+    through_shifts,
+)
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.groups import find_groups
@@ -271,10 +278,41 @@ def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) ->
 
 
 def _key_tolerance(problem: Problem, q: jax.Array) -> jax.Array:
-    """[B, 1, K, H]: an error in a key's channel that moves no weight by as much as bf16 does."""
+    """[B, 1, K, H]: an error in a key's channel that moves a weight as rounding to bf16 does."""
     sizes = jnp.abs(sample(q).astype(_F32)).mean(axis=1)
     sizes = sizes.reshape(len(q), 1, problem.k.heads, problem.group, -1).max(axis=3)
-    return 2.0**-10 / (problem.scale * sizes)
+    return 2.0**-9 / (problem.scale * sizes)
+
+
+class _Backward(NamedTuple):
+    """What cuDNN's backward pass reads of the forward one, and what the keys there lack."""
+
+    operands: _compat.CudnnOperands
+    out: jax.Array
+    shifts: jax.Array | None
+    centers: jax.Array | None
+
+    def less_mean_keys(self, problem: Problem, inputs: _Inputs, heads: jax.Array) -> "_Backward":
+        """In those `heads` [B, K]. The keys have no center so far."""
+        q, k, *_ = self.operands
+        means = _means(inputs, k, _key_tolerance(problem, q))
+        of_queries, of_keys = (jnp.where(heads[:, None, :, None], x, 0) for x in means)
+        operands, centers = self.operands._replace(k=less(k, of_keys)), of_queries.swapaxes(1, 2)
+        return _Backward(operands, self.out, shifts_of(q, centers, problem.scale).mT, centers)
+
+    def less_mean_values(
+        self, problem: Problem, inputs: _Inputs, heads: jax.Array, shares: jax.Array | None
+    ) -> "_Backward":
+        """With the result computed again in those `heads`. `shares` are the sinks' weights."""
+        v, heads = self.operands.v, heads[:, None, :, None]
+        of_queries, of_keys = (jnp.where(heads, x, 0) for x in _means(inputs, v))
+        v = less(v, of_keys)
+        out = _compat.cudnn_attention(inputs.operands._replace(v=v), **inputs.options)[0]
+        if shares is not None:  # A sink's value of zero moves with the others.
+            wide, means = out.astype(_F32), of_queries.repeat(problem.group, axis=2)
+            out = (wide - shares.mT[..., None] * (wide + means)).astype(out.dtype)
+        out = jnp.where(heads.repeat(problem.group, axis=2), _only(inputs.sees, out), self.out)
+        return self._replace(operands=self.operands._replace(v=v), out=out)
 
 
 def _backward(
@@ -282,47 +320,37 @@ def _backward(
 ) -> list[jax.Array]:
     """cuDNN's backward pass, on operands less the means that would magnify its rounding.
 
-    It takes each row's term from the rounded result, and that error enters the query's gradient
-    times the mean key. Where the error is large, the result is computed again, from values less
-    their mean.
+    It takes each row's term from the rounded result, whose error grows with the values' offset, and
+    enters the query's gradient times the keys' offset.
     """
     operands, options, queries, keys, sees = inputs = _inputs(problem)
     operands, dtype = operands._replace(q=_only(sees, operands.q)), operands.q.dtype
-    lse, centers, shifts = solution.lse, problem.centers.vectors, problem.shifts
-    if problem.k.format is None:  # A format's own error would hide the gain.
-        of_queries, of_keys = _means(inputs, operands.k, _key_tolerance(problem, operands.q))
-        operands, centers = (
-            operands._replace(k=less(operands.k, of_keys)),
-            of_queries.swapaxes(1, 2),
-        )
-        shifts = shifts_of(operands.q, centers, problem.scale).mT
-    lse = lse if shifts is None else lse - shifts
+    given = _Backward(operands, solution.out.astype(dtype), problem.shifts, problem.centers.vectors)
     shares = None if problem.sinks is None else solution.shares_of(problem.sinks)
-    is_blurred = solution.blurs_row_term(problem.k.heads)[:, None, :, None]
+    is_blurred = solution.blurs_row_term(problem.k.heads)
+    is_plain = problem.k.format is None  # A format's own error hides what the keys' mean adds.
+    is_offset = is_blurred | have_offsets(operands.k, 1.5) if is_plain else is_blurred
 
-    def pull_back(operands: _compat.CudnnOperands, out: jax.Array) -> list[jax.Array]:
-        rows = lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS)
-        arrays = out.astype(dtype), rows, _only(queries, cotangent).astype(dtype)
-        return list(
-            _compat.cudnn_attention_backward(operands, *arrays, with_bias=with_bias, **options)
+    def pull_back(moves_keys: bool, moves_values: bool) -> list[jax.Array]:
+        each = given.less_mean_keys(problem, inputs, is_offset) if moves_keys else given
+        each = each.less_mean_values(problem, inputs, is_blurred, shares) if moves_values else each
+        lse = solution.lse if each.shifts is None else solution.lse - each.shifts
+        q, *others = _compat.cudnn_attention_backward(
+            each.operands,
+            each.out,
+            lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS),
+            _only(queries, cotangent).astype(dtype),
+            with_bias=with_bias,
+            **options,
         )
+        if shares is not None and each.centers is not None:
+            slopes = shares * solution.row_term(cotangent)
+            q = (q.astype(_F32) + through_shifts(slopes, each.centers, problem.scale)).astype(dtype)
+        return [q, *others]
 
-    def on_centered_values() -> list[jax.Array]:
-        means = _means(inputs, operands.v)
-        of_queries, of_keys = (jnp.where(is_blurred, x, 0) for x in means)
-        centered = operands._replace(v=less(operands.v, of_keys))
-        out = _compat.cudnn_attention(centered, **options)[0].astype(_F32)
-        if shares is not None:  # A sink's value of zero moves with the others.
-            out -= shares.mT[..., None] * (out + of_queries.repeat(problem.group, axis=2))
-        is_new = is_blurred.repeat(problem.group, axis=2)
-        return pull_back(centered, jnp.where(is_new, _only(sees, out), solution.out.astype(_F32)))
-
-    q, k, v, *bias = lax.cond(
-        anywhere(is_blurred), on_centered_values, lambda: pull_back(operands, solution.out)
-    )
-    if shares is not None and centers is not None:
-        slopes = shares * solution.row_term(cotangent)
-        q = q.astype(_F32) + through_shifts(slopes, centers, problem.scale)
+    moves = [(False, False), *[(True, False)] * is_plain, (is_plain, True)]
+    case = sum(anywhere(x).astype(jnp.int32) for x in (is_offset, is_blurred))  # It is clamped.
+    q, k, v, *bias = lax.switch(case, [functools.partial(pull_back, *each) for each in moves])
     return [*map(_only, (queries, keys, keys), (q, k, v)), *bias]
 
 

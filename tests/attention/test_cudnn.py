@@ -91,9 +91,10 @@ def with_gradients(fn):
 def test_plain_operands_meet_only_the_forward_kernel():
     fn = functools.partial(attend, is_causal=True, local_window_size=9, device=hardware.H100)
     text = hardware.lowered(with_gradients(fn), "cuda", types()[0], *types())
-    # The backward pass has two branches, and the second computes the result again.
-    assert re.findall(r"__cudnn\$(\w+)", text) == ["fmhaSoftmax", "fmhaSoftmaxBackward"] * 2
-    assert len(re.findall(r"sliding_window_length\W+(?:22: )?10\b", text)) == 4
+    # The backward pass has three branches, and the last computes the result again.
+    kernels = re.findall(r"__cudnn\$fmhaSoftmax(\w*)", text)
+    assert kernels == ["", "Backward", "Backward", "", "Backward"]
+    assert len(re.findall(r"sliding_window_length\W+(?:22: )?10\b", text)) == 5
     # The transposes only name the layout in which the kernels write.
     others = set(re.findall(r"stablehlo\.(\w+).*x64xbf16>", hardware.lowered(fn, "cuda", *types())))
     assert others <= {"custom_call", "transpose", "optimization_barrier"}
@@ -107,7 +108,7 @@ def test_it_lowers_under_vmap_with_every_operand():
     q, k, v = types(dims=(192, 128))
     operands = array(3, 2, 256, 4, 128), array(3, *q.shape), k, v, array(256)
     text = hardware.lowered(with_gradients(fn), "cuda", *operands)
-    assert text.count("__cudnn$fmhaScaleBiasSoftmax") == text.count("PADDING_CAUSAL") == 4
+    assert text.count("__cudnn$fmhaScaleBiasSoftmax") == text.count("PADDING_CAUSAL") == 5
     assert text.count("stablehlo.case") == 1  # Only one branch runs.
 
 
@@ -117,7 +118,7 @@ def test_each_device_runs_its_own_shard():
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
         q, k, v = (x.update(sharding=jax.P("x", None, "y")) for x in types())
         text = hardware.lowered(fn, "cuda", q, q, k, v)
-    assert len(re.findall(r"__cudnn.*: \(tensor<1x256x2x64xbf16>", text)) == 4
+    assert len(re.findall(r"__cudnn.*: \(tensor<1x256x2x64xbf16>", text)) == 5
 
 
 def _logits(operands, scale, is_causal, window):

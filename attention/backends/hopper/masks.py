@@ -128,8 +128,9 @@ class Mask:
 def _tokens(problem: Problem, queries: int, keys: int) -> tuple[_Queries, _Keys]:
     """Padded to these counts. The rest of the last query's slab repeats it, and so stays whole."""
     visibility, length = problem.visibility, problem.q.length
-    # A short job would notice the launches, so NumPy works out a mask that depends on no array.
-    is_constant = not jax.tree.leaves(visibility) and queries * keys <= _MOST_SCORES_ON_HOST
+    # A short job would notice the launches, so NumPy works out bounds that depend on no array.
+    bounding = dataclasses.replace(visibility, segments=None)
+    is_constant = not jax.tree.leaves(bounding) and queries * keys <= _MOST_SCORES_ON_HOST
     xp: Any = np if is_constant else jnp
 
     def padded(x: jax.Array, count: int) -> jax.Array:
@@ -167,8 +168,8 @@ def _coverage(
     if queries.segment is not None:
         least, most = extremes(queries.segment, rows)
         first, last = (x.mT for x in extremes(keys.segment, columns))
-        some &= (least <= last) & (first <= most)
-        every &= (least == last) & (first == most)
+        some = (least <= last) & (first <= most) & some
+        every = (least == last) & (first == most) & every
     if queries.blocks is not None:
         ids = queries.blocks.reshape(*queries.blocks.shape[:3], -1, rows, 1)
         some &= (ids == starts[None, None] // block_size).any(axis=(2, 4))
