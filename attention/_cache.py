@@ -22,12 +22,12 @@ from mxfp.attention._inputs import (
     check_rotatable,
     concrete,
 )
+from mxfp.attention._sharding import sharded_like
 from mxfp.attention._storage import TILE
-from mxfp.attention._tokens import Tokens
+from mxfp.attention._tokens import Tokens, rotate
 from mxfp.attention.backends.protocol import PageTable, Visibility
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KVCache:
     """Keys and values of fixed capacity, quantized for each token and head. It is a pytree.
@@ -56,6 +56,8 @@ class KVCache:
     hadamard: bool = static()
     oldest: jax.Array | None = None
     window: int | None = static(default=None)
+    is_centered: bool = static(default=False)
+    stored_center: jax.Array | None = None  # [B, Hkv, 1, D], before any rotation.
 
     saved_as: ClassVar[str] = "kv_cache"
 
@@ -72,6 +74,7 @@ class KVCache:
         value_dim: int | None = None,
         values_in_keys: bool = False,
         hadamard: bool = False,
+        center: bool = True,
         window: int | None = None,
         sharding: jax.NamedSharding | jax.P | None = None,
     ) -> "KVCache":
@@ -83,6 +86,7 @@ class KVCache:
           values_in_keys: a value is the first `value_dim` channels of its key, as in latent
             attention, and is not stored again.
           hadamard: as in `dot_product_attention`. The stored keys are then the rotated ones.
+          center: as in `dot_product_attention`. Channels that are values too are not centered.
           window: makes it a ring, which keeps the newest `capacity` tokens and never fills.
             Attention of T tokens at once needs a capacity of `window + T - 1`.
           sharding: of keys of [batch, capacity, kv_heads, head_dim], over rows and heads.
@@ -109,7 +113,10 @@ class KVCache:
             lengths, newest = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 2), jnp.int32)
             state = lengths, jnp.zeros(batch, bool), newest
             oldest = None if window is None else jnp.zeros(batch, jnp.int32)
-            return cls(keys, values, *state, capacity, value_dim, hadamard, oldest, window)
+            is_centered = bool(center and format and not (values_in_keys and value_dim == head_dim))
+            zeros = jnp.zeros((*shape[:2], 1, head_dim), jnp.float32) if is_centered else None
+            options = capacity, value_dim, hadamard, oldest, window
+            return cls(keys, values, *state, *options, is_centered, zeros)
 
         return _storage.placed(make, sharding, axes=(0, 2))
 
@@ -120,8 +127,34 @@ class KVCache:
 
     @property
     def keys(self) -> jax.Array | QTensor:
-        """[B, capacity, Hkv, D]: a copy, to look at. A ring's start with its oldest token."""
+        """[B, capacity, Hkv, D]: a copy, to look at. A ring's start with its oldest token.
+
+        With a `center`, that is added back and the sum is rounded again. So these are less precise
+        than what attention reads, which is `centered_keys`.
+        """
+        keys, center = self.centered_keys, self.center
+        if center is None:
+            return keys
+
+        def whole(keys: QTensor, center: jax.Array, counts: jax.Array) -> jax.Array:
+            is_held = (iota(self.capacity)[None] < counts[:, None])[..., None, None]
+            return keys.dequantize(jnp.float32) + jnp.where(is_held, center, 0)
+
+        floats = sharded_like(keys, whole, keys, center, self.lengths - _rows.first_held(self))
+        tokens = Tokens.of(floats, self.format, Placement.of(None, self), "reference")
+        return dataclasses.replace(tokens, dtype=self.stored_keys.dtype).tensor()
+
+    @property
+    def centered_keys(self) -> jax.Array | QTensor:
+        """As `keys`, but less any `center`, and with the bits that are stored."""
         return self._in_order(self.stored_keys)
+
+    @property
+    def center(self) -> jax.Array | None:
+        """Float32 [B, 1, Hkv, D], which is subtracted from each row's keys, or else None."""
+        if self.stored_center is None:
+            return None
+        return (rotate(self.stored_center) if self.hadamard else self.stored_center).swapaxes(1, 2)
 
     @property
     def values(self) -> jax.Array | QTensor | None:
@@ -193,6 +226,11 @@ class KVCache:
                 f"other has {len(other.lengths)} rows of {other._layout}, but must have one of "
                 f"{self._layout}. Create it as this cache was, or pick a row with take."
             )
+        if other.is_centered and not self.is_centered:
+            raise ValueError(
+                "other has centered keys, but this cache keeps no center. Create other with "
+                "center=False."
+            )
         if self.window is None:
             check_range("other.lengths", other.lengths, 0, self.capacity, "Create a larger cache.")
         if other.oldest is not None:
@@ -222,17 +260,21 @@ class KVCache:
                 f"Cannot save a KVCache whose lengths are {self.lengths.shape}, not [batch]. "
                 "Save a stack of caches as a list, with one for each layer."
             )
-        names = "keys", "values", "lengths", "overflowed", "newest", "oldest", "window"
-        return {name: getattr(self, name) for name in (*names, "value_dim", "hadamard")}
+        names = "values", "lengths", "overflowed", "newest", "oldest", "window", "value_dim"
+        saved = {name: getattr(self, name) for name in (*names, "hadamard")}
+        center = {} if self.stored_center is None else {"center": self.stored_center[:, :, 0]}
+        return {"keys": self.centered_keys, **saved, **center}
 
     @classmethod
-    def from_saved(cls, keys: Any, values: Any, **fields: Any) -> "KVCache":
+    def from_saved(cls, keys: Any, values: Any, center: Any = None, **fields: Any) -> "KVCache":
         """Inverts `to_saved`."""
 
         def stored(x: Any) -> Any:
             tokens = None if x is None else Tokens.holding(x).as_bytes()
             return _rows.as_stored(tokens, fields["oldest"])
 
+        if center is not None:
+            fields |= {"is_centered": True, "stored_center": center[:, :, None]}
         return cls(stored(keys), stored(values), capacity=keys.shape[1], **fields)
 
     def _checked(self, name: str, x: Any, stored: Tokens | None, length: int | None = None) -> Any:
@@ -274,6 +316,25 @@ class KVCache:
     def __repr__(self) -> str:
         kind, ring = self.stored_keys.kind, f", window={self.window}" if self.window else ""
         return f"KVCache({kind}, capacity={self.capacity}{ring}, lengths={self.lengths})"
+
+
+_STATIC = [field.name for field in dataclasses.fields(KVCache) if field.metadata.get("static")]
+_CHILDREN = [field.name for field in dataclasses.fields(KVCache) if field.name not in _STATIC]
+
+
+def _flatten(cache: KVCache) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    """Orbax counts even a child that is None, and older checkpoints have none for a center."""
+    names = [name for name in _CHILDREN if cache.is_centered or name != "stored_center"]
+    children = [(jax.tree_util.GetAttrKey(name), getattr(cache, name)) for name in names]
+    return children, tuple(getattr(cache, name) for name in _STATIC)
+
+
+def _unflatten(settings: Any, children: Any) -> KVCache:
+    fields = *zip(_STATIC, settings, strict=True), *zip(_CHILDREN, children, strict=False)
+    return KVCache(**dict(fields))
+
+
+jax.tree_util.register_pytree_with_keys(KVCache, _flatten, _unflatten)
 
 
 def newest_tokens(cache: KVCache, length: int) -> Visibility:

@@ -1,7 +1,7 @@
 """Attention by cuDNN's 16-bit kernels, on NVIDIA GPUs from sm80.
 
-Plain operands go to the kernels untouched. With lengths, cuDNN multiplies the padding by zero,
-which keeps a NaN, and leaves the padding of its results unwritten, so both are cleared here.
+Plain operands go to the forward kernel untouched. With lengths, cuDNN multiplies the padding by
+zero, which keeps a NaN, and leaves the padding of its results unwritten, so both are cleared here.
 """
 
 import dataclasses
@@ -16,11 +16,29 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import iota
+from mxfp._numerics.rounding import widen
 from mxfp._routing.devices import Target
 from mxfp._routing.protocol import Method
+from mxfp.attention._centers import (
+    LARGEST_CENTER,
+    have_offsets,
+    less,
+    sample,
+    shifts_of,
+    through_shifts,
+)
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.attention.backends.groups import find_groups
+from mxfp.attention.backends.protocol import (
+    Backend,
+    Gradients,
+    Problem,
+    Solution,
+    Span,
+    Visibility,
+    anywhere,
+)
 
 _BF16, _F16, _F32 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 _MAX_GRID = 65535
@@ -212,6 +230,8 @@ def _run(problem: Problem, target: Target) -> Solution:
     """With a bias, the log-sum-exp is that of the shifted logits. Only `_gradients` reads it."""
     inputs = _inputs(problem)
     out, lse = _compat.cudnn_attention(inputs.operands, **inputs.options)
+    if problem.shifts is not None:
+        lse += problem.shifts
     if inputs.sees is not None:
         lse = jnp.where(inputs.sees, lse, -jnp.inf)
     if problem.sinks is not None:
@@ -228,6 +248,112 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
     return target.sm == 90 and problem.q.dim <= 128 and is_whole and is_shared
 
 
+def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) -> list[jax.Array]:
+    """The mean key or value in the group of each query and key, as [B, length or 1, K, H].
+
+    It is zero in the channels where chance or one outlier would explain it, and where subtracting
+    it would round a token by more than `tolerance`.
+    """
+    (q, *_, bias, _), is_real, wide = inputs.operands, inputs.keys, x.astype(_F32)
+    groups = find_groups(Visibility(), bias, (*q.shape[:2], *x.shape[1:3]))
+
+    def total(x: jax.Array) -> jax.Array:
+        if groups.keys is None:
+            return x.sum(axis=1, keepdims=True)
+        rows, heads = iota(len(x))[:, None, None], iota(x.shape[2])[None, None]
+        return jnp.zeros_like(x).at[rows, groups.keys, heads].add(x)
+
+    def each(means: jax.Array, at: jax.Array | None) -> jax.Array:
+        return means if at is None else jnp.take_along_axis(means, at[..., None], axis=1)
+
+    sums = total(wide)
+    means = sums / total(_only(is_real, jnp.ones_like(wide[..., :1])))
+    means = jnp.where(sums**2 > 4 * (total(wide**2) - sums * means), means, 0)
+    means = widen(jnp.where(jnp.abs(means) <= LARGEST_CENTER, means, 0).astype(x.dtype))
+    if tolerance is not None:
+        rest = _only(is_real, wide - each(means, groups.keys))
+        is_rounded = jnp.abs(widen(rest.astype(x.dtype)) - rest) > tolerance
+        means = jnp.where(total(is_rounded.astype(_F32)) > 0, 0, means)
+    return [each(means, at) for at in groups]
+
+
+def _key_tolerance(problem: Problem, q: jax.Array) -> jax.Array:
+    """[B, 1, K, H]: an error in a key's channel that moves a weight as rounding to bf16 does."""
+    sizes = jnp.abs(sample(q).astype(_F32)).mean(axis=1)
+    sizes = sizes.reshape(len(q), 1, problem.k.heads, problem.group, -1).max(axis=3)
+    return 2.0**-9 / (problem.scale * sizes)
+
+
+class _Backward(NamedTuple):
+    """What cuDNN's backward pass reads of the forward one, and what the keys there lack."""
+
+    operands: _compat.CudnnOperands
+    out: jax.Array
+    shifts: jax.Array | None
+    centers: jax.Array | None
+
+    def less_mean_keys(self, problem: Problem, inputs: _Inputs, heads: jax.Array) -> "_Backward":
+        """In those `heads` [B, K]. The keys have no center so far."""
+        q, k, *_ = self.operands
+        means = _means(inputs, k, _key_tolerance(problem, q))
+        of_queries, of_keys = (jnp.where(heads[:, None, :, None], x, 0) for x in means)
+        operands, centers = self.operands._replace(k=less(k, of_keys)), of_queries.swapaxes(1, 2)
+        return _Backward(operands, self.out, shifts_of(q, centers, problem.scale).mT, centers)
+
+    def less_mean_values(
+        self, problem: Problem, inputs: _Inputs, heads: jax.Array, shares: jax.Array | None
+    ) -> "_Backward":
+        """With the result computed again in those `heads`. `shares` are the sinks' weights."""
+        v, heads = self.operands.v, heads[:, None, :, None]
+        of_queries, of_keys = (jnp.where(heads, x, 0) for x in _means(inputs, v))
+        v = less(v, of_keys)
+        out = _compat.cudnn_attention(inputs.operands._replace(v=v), **inputs.options)[0]
+        if shares is not None:  # A sink's value of zero moves with the others.
+            wide, means = out.astype(_F32), of_queries.repeat(problem.group, axis=2)
+            out = (wide - shares.mT[..., None] * (wide + means)).astype(out.dtype)
+        out = jnp.where(heads.repeat(problem.group, axis=2), _only(inputs.sees, out), self.out)
+        return self._replace(operands=self.operands._replace(v=v), out=out)
+
+
+def _backward(
+    problem: Problem, solution: Solution, cotangent: jax.Array, with_bias: bool = False
+) -> list[jax.Array]:
+    """cuDNN's backward pass, on operands less the means that would magnify its rounding.
+
+    It takes each row's term from the rounded result, whose error grows with the values' offset, and
+    enters the query's gradient times the keys' offset.
+    """
+    operands, options, queries, keys, sees = inputs = _inputs(problem)
+    operands, dtype = operands._replace(q=_only(sees, operands.q)), operands.q.dtype
+    given = _Backward(operands, solution.out.astype(dtype), problem.shifts, problem.centers.vectors)
+    shares = None if problem.sinks is None else solution.shares_of(problem.sinks)
+    is_blurred = solution.blurs_row_term(problem.k.heads)
+    is_plain = problem.k.format is None  # A format's own error hides what the keys' mean adds.
+    is_offset = is_blurred | have_offsets(operands.k, 1.5) if is_plain else is_blurred
+
+    def pull_back(moves_keys: bool, moves_values: bool) -> list[jax.Array]:
+        each = given.less_mean_keys(problem, inputs, is_offset) if moves_keys else given
+        each = each.less_mean_values(problem, inputs, is_blurred, shares) if moves_values else each
+        lse = solution.lse if each.shifts is None else solution.lse - each.shifts
+        q, *others = _compat.cudnn_attention_backward(
+            each.operands,
+            each.out,
+            lse if sees is None else jnp.where(sees, lse, _NO_WEIGHTS),
+            _only(queries, cotangent).astype(dtype),
+            with_bias=with_bias,
+            **options,
+        )
+        if shares is not None and each.centers is not None:
+            slopes = shares * solution.row_term(cotangent)
+            q = (q.astype(_F32) + through_shifts(slopes, each.centers, problem.scale)).astype(dtype)
+        return [q, *others]
+
+    moves = [(False, False), *[(True, False)] * is_plain, (is_plain, True)]
+    case = sum(anywhere(x).astype(jnp.int32) for x in (is_offset, is_blurred))  # It is clamped.
+    q, k, v, *bias = lax.switch(case, [functools.partial(pull_back, *each) for each in moves])
+    return [*map(_only, (queries, keys, keys), (q, k, v)), *bias]
+
+
 def _gradients(
     problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
@@ -235,16 +361,8 @@ def _gradients(
         # Or XLA keeps the forward pass's dequantized operands in memory.
         stored, cotangent = lax.optimization_barrier((_tokens(problem), cotangent))
         problem = dataclasses.replace(problem, q=stored[0], k=stored[1], v=stored[2])
-    operands, options, queries, keys, sees = _inputs(problem)
-    backward = functools.partial(
-        _compat.cudnn_attention_backward,
-        operands._replace(q=_only(queries, operands.q)),
-        solution.out.astype(operands.q.dtype),
-        solution.lse if sees is None else jnp.where(sees, solution.lse, _NO_WEIGHTS),
-        _only(queries, cotangent).astype(operands.q.dtype),
-        **options,
-    )
-    q, k, v = map(_only, (queries, keys, keys), backward())
+    backward = functools.partial(_backward, problem, solution, cotangent)
+    q, k, v = backward()
     # The bias's gradient is computed apart, so that XLA can remove it if nothing uses it.
     if problem.bias is None:
         bias = None
