@@ -1,16 +1,16 @@
 """Quantized attention, a quantized KV cache, and the layers on top."""
 
 from mxfp.attention._attention import cached_attention, dot_product_attention
-from mxfp.attention._cache import KVCache
 from mxfp.attention._explain import explain
-from mxfp.attention._flax import attention_fn
-from mxfp.attention._latent import LatentAttention
-from mxfp.attention._layers import GroupedQueryAttention
-from mxfp.attention._paged import KVPages, paged_attention
-from mxfp.attention._sparse.layer import BlockSparseAttention
-from mxfp.attention._sparse.pages import sparse_table
-from mxfp.attention._sparse.scores import block_scores
-from mxfp.attention._sparse.selection import select_blocks
+from mxfp.attention.cache.kv_cache import KVCache
+from mxfp.attention.cache.pages import KVPages, paged_attention
+from mxfp.attention.layers.attention_fn import attention_fn
+from mxfp.attention.layers.block_sparse import BlockSparseAttention
+from mxfp.attention.layers.grouped_query import GroupedQueryAttention
+from mxfp.attention.layers.latent import LatentAttention
+from mxfp.attention.sparse.pages import sparse_table
+from mxfp.attention.sparse.scores import block_scores
+from mxfp.attention.sparse.selection import select_blocks
 
 __all__ = [
     "BlockSparseAttention",

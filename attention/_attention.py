@@ -14,9 +14,8 @@ from mxfp._arrays import iota
 from mxfp._numerics.formats import FORMATS, Format, FormatLike
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import DeviceLike, Placement
-from mxfp._routing.precision import asks_for_highest
-from mxfp.attention._cache import KVCache, newest_tokens, through_the_ring
+from mxfp._ops.routing.devices import DeviceLike, Placement
+from mxfp._ops.routing.precision import asks_for_highest
 from mxfp.attention._centers import Centers, centered, centers_at
 from mxfp.attention._inputs import (
     as_count,
@@ -31,6 +30,7 @@ from mxfp.attention._solve import Call, Operands, solve
 from mxfp.attention._tokens import Tokens, as_token_format, loadable, rotate
 from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.protocol import Visibility
+from mxfp.attention.cache.kv_cache import KVCache, newest_tokens, through_the_ring
 
 
 def _numbers(scale: Any, softcap: Any, head_dim: int) -> tuple[float, float | None]:
@@ -300,7 +300,7 @@ def cached_attention(
     check_heads(q.shape, len(cache.lengths), keys.heads, keys.dim)
     left = keys_before(cache.window if window is None else window)
     visibility = newest_tokens(cache, q.shape[1])
-    visibility = dataclasses.replace(visibility, left=left, lost=cache.overflowed)
+    visibility = dataclasses.replace(visibility, left=left, invalid_rows=cache.overflowed)
     if cache.window is not None:
         if blocks is not None:
             raise ValueError(f"blocks cannot index a ring, {cache}. Create it without a window.")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from mxfp._ops.routing.plan import Plan
 from mxfp._pytrees import trace_abstractly
-from mxfp._routing.plan import Plan
 from mxfp.attention import _solve
 from mxfp.attention._attention import cached_attention, dot_product_attention
-from mxfp.attention._cache import KVCache
-from mxfp.attention._paged import KVPages, paged_attention
+from mxfp.attention.cache.kv_cache import KVCache
+from mxfp.attention.cache.pages import KVPages, paged_attention
 
 _BY_STORAGE: dict[type, Any] = {KVCache: cached_attention, KVPages: paged_attention}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from mxfp._ops.sharding import meshes
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Labels
 from mxfp._pytrees import Types
-from mxfp._sharding import meshes
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Labels
 from mxfp.attention._centers import Centers
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Visibility

@@ -15,14 +15,14 @@ from mxfp._arrays import iota
 from mxfp._dot import remat
 from mxfp._numerics.formats import Format
 from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.routing.devices import Placement
+from mxfp._ops.routing.router import Route, Router
+from mxfp._ops.sharding import meshes
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Labels, Shard
+from mxfp._ops.sharding.layers import LayerRun
+from mxfp._ops.sharding.primitive import Primitive, first_order_only
 from mxfp._pytrees import Types
-from mxfp._routing.devices import Placement
-from mxfp._routing.router import Route, Router
-from mxfp._sharding import meshes
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Labels, Shard
-from mxfp._sharding.layers import LayerRun
-from mxfp._sharding.primitive import Primitive, first_order_only
 from mxfp.attention._centers import Centers, centered, shifts_of
 from mxfp.attention._sharding import (
     BATCH,
@@ -165,7 +165,7 @@ class _Differentiate(_OnShard):
     def __call__(self, shard: Shard, solution: Solution, cotangent: jax.Array, *arrays: Any) -> Any:
         choice, is_stored = self.route.choice(shard), Operands(*arrays).k.head_major
         problem = self.problem(arrays, choice.method.prepared and not is_stored)
-        out, cotangent = (problem.visibility.fill_lost(x, 0) for x in (solution.out, cotangent))
+        out, cotangent = (problem.visibility.fill_invalid(x, 0) for x in (solution.out, cotangent))
         solution = solution._replace(out=out)
         q, k, v, bias = choice.backend.gradients(problem, choice.target, solution, cotangent)
         if problem.v is None:
@@ -202,7 +202,7 @@ def _solved(static: _Static, operands: Operands) -> tuple[Operands, Solution]:
 def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:
     arrays, solution = _solved(static, operands)
     if static.route.choice().backend.opaque:
-        solution = remat.once(solution)
+        solution = remat.prevent_duplication(solution)
     return solution.out, (arrays, solution)
 
 

@@ -23,8 +23,8 @@ from mxfp._numerics.formats import (
 )
 from mxfp._numerics.noise import hadamard_transform
 from mxfp._numerics.qtensor import QTensor, carriers
+from mxfp._ops.routing.devices import Placement
 from mxfp._pytrees import static
-from mxfp._routing.devices import Placement
 
 HADAMARD_WIDTH = 32  # It measured better than a whole head of 64.
 # What kernels decode and round in registers.

@@ -20,17 +20,17 @@ from mxfp._dot.quantize import quantize
 from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.capture import capture
+from mxfp._models.flax.modules import quantize_model
 from mxfp._models.functions import quantize_fn
 from mxfp._models.microbatches import accumulate
-from mxfp._models.modules import quantize_model
-from mxfp._models.packing import quantize_params
+from mxfp._models.packing.params import quantize_params
 from mxfp._models.report import Report, report
 from mxfp._numerics.concatenation import concatenate
 from mxfp._numerics.formats import FORMATS, Format, Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import from_qwix, to_qwix
 from mxfp._numerics.shardings import leaf_shardings
-from mxfp._routing.plan import Plan
+from mxfp._ops.routing.plan import Plan
 from mxfp._tuning.calibration import calibrate
 from mxfp._tuning.choosing import choose_rules
 from mxfp._tuning.monitor import monitor

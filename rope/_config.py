@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from mxfp._checkpoints.configs import as_config
-from mxfp._numerics.formats import check_name
+from mxfp._names import check_name
 from mxfp.rope import _schemes
 from mxfp.rope._families import FAMILIES, FULL, UNKNOWN, Config, Family
 from mxfp.rope._schemes import Scheme, check_positive

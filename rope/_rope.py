@@ -12,7 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.quantize import quantize
-from mxfp._numerics.formats import FormatLike, check_name
+from mxfp._names import check_name
+from mxfp._numerics.formats import FormatLike
 from mxfp._numerics.inputs import as_operand, result_dtype
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static

@@ -5,7 +5,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from mxfp._numerics.formats import check_name
+from mxfp._names import check_name
 from mxfp.rope._rope import Rope, rotary_channels
 from mxfp.rope._rotation import LAYOUTS
 

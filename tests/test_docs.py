@@ -13,7 +13,7 @@ import pytest
 
 import mxfp
 from examples.route_table import route_table
-from tests import hardware
+from tests.support import hardware
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

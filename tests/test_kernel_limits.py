@@ -14,7 +14,7 @@ from jax import lax
 import mxfp
 from mxfp import attention
 from mxfp._mosaic import accesses, indices
-from tests import hardware
+from tests.support import hardware
 
 pytestmark = hardware.needs_kernels
 
@@ -55,7 +55,7 @@ def kernels_of(monkeypatch):
 
     monkeypatch.setattr(core, "_run_serde_pass", record)
     # On a Hopper, that would also lower the kernels that `vmap` replaces.
-    monkeypatch.setattr("mxfp._mosaic.compiling._pays", lambda: False)
+    monkeypatch.setattr("mxfp._mosaic.compiling.should_precompile", lambda: False)
     return lower
 
 

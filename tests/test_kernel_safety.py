@@ -10,7 +10,7 @@ import pytest
 import mxfp
 from mxfp import attention
 from mxfp.backends.hopper.tiling import WeightTiling
-from tests import hardware
+from tests.support import hardware
 
 pytestmark = [hardware.needs_kernels, hardware.needs_hopper]
 

@@ -9,7 +9,7 @@ import pytest
 
 import mxfp
 from mxfp.attention import dot_product_attention
-from tests import hardware
+from tests.support import hardware
 
 ROTATING = mxfp.Recipe("mxfp8", hadamard=32)
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from mxfp._arrays import iota, nominal
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
+from mxfp._ops.routing.devices import Placement, Target
+from mxfp._ops.routing.protocol import Backend, Method
+from mxfp._ops.routing.router import Router
 from mxfp._pytrees import static
-from mxfp._routing.devices import Placement, Target
-from mxfp._routing.protocol import Backend, Method
-from mxfp._routing.router import Router
 from mxfp.attention._centers import as_center, less
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
 from mxfp.backends.hopper.support import declines_target

@@ -17,8 +17,8 @@ from jax import lax
 from mxfp import _compat
 from mxfp._arrays import iota
 from mxfp._numerics.rounding import widen
-from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Method
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
 from mxfp.attention._centers import (
     LARGEST_CENTER,
     have_offsets,

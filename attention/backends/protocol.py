@@ -12,9 +12,9 @@ from jax import lax
 
 from mxfp._arrays import iota
 from mxfp._numerics.formats import Format
+from mxfp._ops.routing import protocol
+from mxfp._ops.routing.devices import Target
 from mxfp._pytrees import static
-from mxfp._routing import protocol
-from mxfp._routing.devices import Target
 from mxfp.attention._centers import Centers, have_offsets, shifts_of, through_shifts
 from mxfp.attention._tokens import Tile, Tokens
 
@@ -74,7 +74,7 @@ class Visibility:
       newest: if the queries are a row's last keys, how many there are, with any padding.
       appended: [B, 2], as `KVCache.newest`. It stands in for `query_lengths`, which would take a
         launch to compute.
-      lost: [B], booleans. These rows give NaN.
+      invalid_rows: [B], booleans. These rows give NaN.
       blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read. They
         are distinct, and descend to any padding of -1.
       pages: where the keys lie, if not one after another. Rows may then share one storage.
@@ -86,7 +86,7 @@ class Visibility:
     query_lengths: jax.Array | None = None
     key_lengths: jax.Array | None = None
     appended: jax.Array | None = None
-    lost: jax.Array | None = None
+    invalid_rows: jax.Array | None = None
     blocks: jax.Array | None = None
     pages: PageTable | None = None
     newest: int | None = static(default=None)
@@ -137,9 +137,13 @@ class Visibility:
         lengths = self.key_lengths - first * pages.size
         return dataclasses.replace(self, key_lengths=lengths, pages=pages)
 
-    def fill_lost(self, x: jax.Array, value: float = jnp.nan) -> jax.Array:
-        """`x` [B, T, N, H], with `value` in the `lost` rows."""
-        return x if self.lost is None else jnp.where(self.lost[:, None, None, None], value, x)
+    def fill_invalid(self, x: jax.Array, value: float = jnp.nan) -> jax.Array:
+        """`x` [B, T, N, H], with `value` in the `invalid_rows` rows."""
+        return (
+            x
+            if self.invalid_rows is None
+            else jnp.where(self.invalid_rows[:, None, None, None], value, x)
+        )
 
     def sees(self, rows: Span, columns: Span, keys: int, heads: int) -> jax.Array:
         """Booleans that broadcast to [B, N, rows, columns]."""

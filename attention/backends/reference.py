@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Method
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
 
 _F32 = np.dtype(np.float32)
@@ -44,7 +44,7 @@ def _attend(
     out = jnp.einsum("bkgts,bskh->btkgh", weights, v, precision="highest")
     lse = (top + jnp.log(total))[..., 0]
     out = out.reshape(batch, length, heads, -1).astype(problem.out_dtype)
-    return Solution(problem.visibility.fill_lost(out), lse)
+    return Solution(problem.visibility.fill_invalid(out), lse)
 
 
 def _run(problem: Problem, target: Target) -> Solution:

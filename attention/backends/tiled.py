@@ -16,8 +16,8 @@ from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import ceil_div, iota
-from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Method
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import Tile
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span, finite
 
@@ -52,7 +52,7 @@ class Softmax(NamedTuple):
 
     def finish(self, problem: Problem) -> Solution:
         out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
-        out = problem.visibility.fill_lost(out.swapaxes(1, 2).astype(problem.out_dtype))
+        out = problem.visibility.fill_invalid(out.swapaxes(1, 2).astype(problem.out_dtype))
         return Solution(out, self.top + jnp.log(self.total))
 
 

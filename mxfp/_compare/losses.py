@@ -10,7 +10,7 @@ from mxfp._arrays import map_blocks
 from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._numerics.formats import element_of
 from mxfp._numerics.qtensor import QTensor, blocks_of, multipliers, unpacked
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 from mxfp.backends import folding
 from mxfp.backends.problem import CONTRACT_LAST
 

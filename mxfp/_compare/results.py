@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.capture import paths_in
-from mxfp._numerics.formats import check_name
+from mxfp._names import check_name
 from mxfp._tables import Part, Printable, Table
 
 if TYPE_CHECKING:

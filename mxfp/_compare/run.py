@@ -18,8 +18,8 @@ from mxfp._dot.recipes import RECIPES, Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_floats, narrowed
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import is_qarray
+from mxfp._ops.routing.devices import resolve_target
 from mxfp._progress import with_progress
-from mxfp._routing.devices import resolve_target
 from mxfp.backends import folding
 from mxfp.backends.routers import DOTS
 

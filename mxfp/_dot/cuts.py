@@ -18,7 +18,7 @@ from mxfp._dot.axes import axes_of_a_block
 from mxfp._numerics import encoding, rounding, search
 from mxfp._numerics.formats import Format, block_length
 from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
-from mxfp._sharding.labels import Blocks, Shard
+from mxfp._ops.sharding.labels import Blocks, Shard
 from mxfp.backends import folding
 from mxfp.backends.problem import Operand
 

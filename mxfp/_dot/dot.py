@@ -11,8 +11,8 @@ from mxfp._dot.gradient import quantized_product
 from mxfp._dot.plan import Options
 from mxfp._dot.recipes import RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_key, as_operand, as_result_dtype
-from mxfp._routing.devices import DeviceLike, resolve_target
-from mxfp._routing.precision import asks_for_highest
+from mxfp._ops.routing.devices import DeviceLike, resolve_target
+from mxfp._ops.routing.precision import asks_for_highest
 from mxfp.backends.routers import DOTS
 
 

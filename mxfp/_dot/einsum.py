@@ -15,7 +15,7 @@ from mxfp._dot.plan import Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.inputs import as_key, as_operand, result_dtype
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import DeviceLike
+from mxfp._ops.routing.devices import DeviceLike
 
 
 def _parse(subscripts: str, lhs_rank: int, rhs_rank: int) -> tuple[str, str, str]:

@@ -13,8 +13,8 @@ from mxfp._dot.ragged import axis_numbers, check_sizes
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.inputs import as_operand
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import DeviceLike
-from mxfp._routing.plan import Plan
+from mxfp._ops.routing.devices import DeviceLike
+from mxfp._ops.routing.plan import Plan
 from mxfp.backends.problem import Operand
 
 

@@ -11,11 +11,11 @@ from mxfp._dot.axes import Axes
 from mxfp._dot.groups import in_tiles
 from mxfp._dot.residual import Residual
 from mxfp._numerics.formats import block_length
+from mxfp._ops.routing.router import Route
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Labels, Shard
+from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import Types
-from mxfp._routing.router import Route
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Labels, Shard
-from mxfp._sharding.primitive import Primitive
 from mxfp.backends.problem import Operand
 
 scaled_dot_p = Primitive("scaled_dot")
@@ -49,7 +49,7 @@ class Gemm:
                 Result(self.shape, dtype, Labels(self.axes.names("bmn")), self.spec),
                 sizes=extents,
                 summed=_contraction(lhs),
-                by_xla=sizes is not None,
+                xla_partitions=sizes is not None,
             )
 
     @jax.named_scope("gemm")
@@ -69,7 +69,7 @@ class Gemm:
     def _of_groups(self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array) -> jax.Array:
         """A ragged dot gets whole operands, which only XLA's partitioner may split."""
         problem = self.route.problem.tree
-        groups = dataclasses.replace(problem.groups, by_xla=shard.by_xla)
+        groups = dataclasses.replace(problem.groups, xla_partitions=shard.xla_partitions)
         route = dataclasses.replace(
             self.route, problem=Types.of(dataclasses.replace(problem, groups=groups))
         )

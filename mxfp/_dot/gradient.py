@@ -21,7 +21,7 @@ from mxfp._numerics import rounding
 from mxfp._numerics.noise import derive_seed
 from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
 
 
@@ -138,7 +138,7 @@ def _forward_rule(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
     operands, saved = forward_operands(dot, lhs, rhs, extras, save=True)
     product = _multiply(dot, operands, extras)
     if dot.forward.gemm.route.choice().backend.opaque:
-        product = remat.once(product)
+        product = remat.prevent_duplication(product)
     product = remat.as_a_dot(product, len(dot.out_axes.batch))
     # The cotangent's noise follows the operands as given: their saved forms vary with the back end.
     is_noisy = any(_is_noisy(step.uses[0]) for step in dot.gradients if step)

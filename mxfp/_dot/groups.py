@@ -10,7 +10,7 @@ from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp.backends.groups import Groups, tile_count, usual_tile
 from mxfp.backends.problem import Gathered, Noise, Operand
-from mxfp.backends.reference import exact_dtype
+from mxfp.backends.xla.reference import exact_dtype
 
 
 class Division(NamedTuple):

@@ -15,9 +15,9 @@ from mxfp._dot.gemm import Gemm
 from mxfp._dot.plan import Dot
 from mxfp._dot.residual import Residual
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Labels, Shard
-from mxfp._sharding.primitive import Primitive
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Labels, Shard
+from mxfp._ops.sharding.primitive import Primitive
 
 merged_dots_p = Primitive("merged_dots")
 
@@ -26,7 +26,7 @@ def merge_key(dot: Dot) -> Hashable | None:
     """What dots of one input must have in common to be merged. None if this one cannot be."""
     weight = dot.axes[1]
     is_in_order = (weight.swapped if weight.transposed else weight).order
-    if dot.is_empty or not dot.placement.is_alone or list(is_in_order) != sorted(is_in_order):
+    if dot.is_empty or not dot.placement.single_device or list(is_in_order) != sorted(is_in_order):
         return None
     route = dot.forward.gemm.route
     if dot.forward.swapped or weight.batch or not route.choice().method.run_merged:

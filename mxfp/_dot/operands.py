@@ -23,10 +23,10 @@ from mxfp._numerics.encoding import SharedOver
 from mxfp._numerics.formats import Format, Quantizer, by_rows, element_of
 from mxfp._numerics.producers import Produced, Producer, value_of
 from mxfp._numerics.qtensor import QTensor, packed
-from mxfp._routing.router import Preparation
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Blocks, Labels, Shard
-from mxfp._sharding.primitive import Primitive
+from mxfp._ops.routing.router import Preparation
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Blocks, Labels, Shard
+from mxfp._ops.sharding.primitive import Primitive
 from mxfp.backends import folding
 from mxfp.backends.problem import Noise, Operand
 
@@ -300,7 +300,7 @@ def quantize_for(
             [_residual_type(use, x.shape) for use in work],
             sizes=dict(zip(names, x.shape, strict=True)),
             whole=[blocks for use in work for blocks in _must_stay_whole(use, x.shape)],
-            by_xla=sizes is not None,
+            xla_partitions=sizes is not None,
         )
         results = dict(zip(busy, residuals, strict=True))
     return [results.get(i) or Residual.of(x, use.axes) for i, use in enumerate(uses)]

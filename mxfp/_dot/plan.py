@@ -20,9 +20,9 @@ from mxfp._numerics.formats import block_length, has_tensor_scale
 from mxfp._numerics.inputs import result_dtype
 from mxfp._numerics.producers import Produced, Producer, value_of
 from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.routing.devices import DeviceLike, Placement
+from mxfp._ops.sharding import meshes
 from mxfp._pytrees import Types
-from mxfp._routing.devices import DeviceLike, Placement
-from mxfp._sharding import meshes
 from mxfp.backends.groups import Groups, usual_tile
 from mxfp.backends.problem import Operand, Problem
 from mxfp.backends.routers import ALWAYS_ABLE, DOTS
@@ -82,7 +82,7 @@ class Dot:
             axes = parse_dimension_numbers(options.dimension_numbers, lhs.shape, rhs.shape, weight)
         left, right = map(meshes.cotangent_spec, (lhs, rhs))
         specs = left, right, jax.P()
-        placement = Placement.of(options.device, (lhs, rhs), by_xla=options.ragged)
+        placement = Placement.of(options.device, (lhs, rhs), xla_partitions=options.ragged)
         return cls(options, Types.of((lhs, rhs)), axes, specs, placement, offered)
 
     def sharded_like(self, lhs: Tensor, rhs: Tensor) -> "Dot":
@@ -131,7 +131,7 @@ class Dot:
     @property
     def measures_weight(self) -> bool:
         """Whether a kernel needs rhs's row maxima beforehand, and no shards must agree on them."""
-        is_dense = self.placement.is_alone and not self.options.ragged
+        is_dense = self.placement.single_device and not self.options.ragged
         return is_dense and self.axes[1].transposed and self._is_by_kernel(1)
 
     @property
@@ -141,7 +141,7 @@ class Dot:
         That spares a pass, but it would double what devices send each other.
         """
         is_cast = (producer := self.producers[1]) is not None and producer.is_cast
-        return is_cast and self.placement.is_alone
+        return is_cast and self.placement.single_device
 
     @functools.cached_property
     def gradients(self) -> tuple[Step | None, Step | None]:
@@ -172,7 +172,7 @@ class Dot:
             return None
         (lhs, rhs), (left, right) = self.types.tree, self.axes
         sizes: Any = jax.ShapeDtypeStruct(right.sizes(rhs.shape)[:1], np.int32)
-        return Groups(sizes, left.sizes(lhs.shape)[1], contracted, self.placement.by_xla)
+        return Groups(sizes, left.sizes(lhs.shape)[1], contracted, self.placement.xla_partitions)
 
     def _gradient(self, name: str, side: int, uses: Any) -> Step:
         operands, spec = self.types.tree, self.specs[side]

@@ -10,19 +10,20 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp._dot.operands import quantize_p
+from mxfp._names import check_name
 from mxfp._numerics.encoding import SharedOver
-from mxfp._numerics.formats import FormatLike, Quantizer, block_length, check_name, element_of
+from mxfp._numerics.formats import FormatLike, Quantizer, block_length, element_of
 from mxfp._numerics.inputs import as_floats, as_key
 from mxfp._numerics.noise import derive_seed
 from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.routing.devices import DeviceLike, Placement
+from mxfp._ops.routing.router import Route
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Blocks, Labels, Shard
 from mxfp._pytrees import Types
-from mxfp._routing.devices import DeviceLike, Placement
-from mxfp._routing.router import Route
-from mxfp._sharding.call import Result
-from mxfp._sharding.labels import Blocks, Labels, Shard
-from mxfp.backends import reference
 from mxfp.backends.problem import Encoding
 from mxfp.backends.routers import ENCODERS
+from mxfp.backends.xla import reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def quantize_along(
         sizes=dict(zip(names, x.shape, strict=True)),
         whole=[Blocks((names[i],), length) for i in (q.axis, q.cross_axis) if i],
         # Plain XLA needs no help, and can split blocks that a kernel would have to gather.
-        by_xla=not route.choice().backend.opaque,
+        xla_partitions=not route.choice().backend.opaque,
     )
 
 

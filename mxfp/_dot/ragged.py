@@ -14,7 +14,7 @@ from mxfp._dot.gradient import quantized_product
 from mxfp._dot.plan import Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._numerics.inputs import as_key, as_operand, narrowed
-from mxfp._routing.devices import DeviceLike
+from mxfp._ops.routing.devices import DeviceLike
 
 
 def why_unsupported(numbers: lax.RaggedDotDimensionNumbers) -> str | None:

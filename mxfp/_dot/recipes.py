@@ -4,7 +4,8 @@ import dataclasses
 from types import EllipsisType
 from typing import TypeAlias
 
-from mxfp._numerics.formats import FORMATS, Format, FormatLike, Quantizer, check_name
+from mxfp._names import check_name
+from mxfp._numerics.formats import FORMATS, Format, FormatLike, Quantizer
 
 Entry: TypeAlias = Quantizer | FormatLike | None
 PairLike: TypeAlias = tuple[Entry, Entry] | Entry

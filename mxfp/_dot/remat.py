@@ -8,13 +8,13 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 
 PRODUCT, AMAX = "mxfp.product", "mxfp.amax"
 OPERANDS = ("mxfp.input", "mxfp.weight")
 
 
-def once(result: Any) -> Any:
+def prevent_duplication(result: Any) -> Any:
     """If `scan` stacks a kernel's result and something else reads it, XLA runs the kernel twice."""
     return lax.optimization_barrier(result)
 

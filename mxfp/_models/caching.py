@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from mxfp._models.equations import Equation, open_jaxpr
+from mxfp._jaxpr.equations import Equation, open_jaxpr
 
 # Each trace makes these anew, and only a derivative reads them.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mxfp._models.analysis.provenance import Matmul
+from mxfp._models.flax.modules import as_function
 from mxfp._models.functions import is_module, wrap
 from mxfp._models.matmuls import in_roles
-from mxfp._models.modules import as_function
-from mxfp._models.provenance import Matmul
 from mxfp._models.settings import Settings, Tap, layer_name
 
 Matrices = tuple[np.ndarray, np.ndarray]

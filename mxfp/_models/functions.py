@@ -11,7 +11,7 @@ import jax
 
 from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import call_quantized
-from mxfp._routing.devices import DeviceLike
+from mxfp._ops.routing.devices import DeviceLike
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ def is_module(x: Any, api: str) -> bool:
 def _holds_nnx_state(params: Any, others: Any) -> bool:
     if "flax.nnx" not in sys.modules:
         return False
-    from mxfp._models.nnx_graph import is_stateful
+    from mxfp._models.flax.nnx_graph import is_stateful
 
     nodes = jax.tree.leaves(others, is_stateful)
     return is_module(params, "nnx") or any(map(is_stateful, nodes))
@@ -44,7 +44,7 @@ def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
             raise TypeError("A function from quantize_fn takes its parameters first, but got none.")
         params, *rest = args
         if _holds_nnx_state(params, (rest, kwargs)):
-            from mxfp._models.nnx_state import call_stateful
+            from mxfp._models.flax.nnx_state import call_stateful
 
             return call_stateful(fn, params, rest, kwargs, settings)
         return call_quantized(lambda p: (fn(p, *rest, **kwargs), None), params, settings)[0]

@@ -14,9 +14,9 @@ from mxfp._dot.plan import Dot, Options
 from mxfp._dot.ragged import axis_numbers, check_sizes, why_unsupported
 from mxfp._dot.recipes import Recipe
 from mxfp._models import scopes
-from mxfp._models.offers import NO_OFFERS, Offer
-from mxfp._models.origins import Source
-from mxfp._models.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
+from mxfp._models.analysis.origins import Source
+from mxfp._models.analysis.provenance import CONVOLUTION, DOTS, KERNELS, OWN_DOT, Matmul
+from mxfp._models.passes.hints import NO_HINTS, OperandHints
 from mxfp._models.settings import Settings
 from mxfp._numerics.inputs import as_operand
 from mxfp._numerics.producers import Produced, value_of
@@ -185,7 +185,7 @@ def multiply(
     recipe: Recipe | None,
     settings: Settings,
     operands: Sequence[Any],
-    offers: Sequence[Offer] = NO_OFFERS,
+    offers: Sequence[OperandHints] = NO_HINTS,
     plans: list[Dot] | None = None,
 ) -> jax.Array:
     """The quantized stand-in for `matmul`. Its plan is added to `plans`."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mxfp._models import scopes
-from mxfp._models.origins import ACTIVATION
-from mxfp._models.provenance import Matmul, Program, analyze, matmuls_in
+from mxfp._models.analysis.origins import ACTIVATION
+from mxfp._models.analysis.provenance import Matmul, Program, analyze, matmuls_in
 from mxfp._pytrees import trace_abstractly
 
 

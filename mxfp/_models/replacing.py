@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from mxfp._dot.plan import Dot
+from mxfp._jaxpr.equations import bind
 from mxfp._models import scopes, views
-from mxfp._models.equations import bind
+from mxfp._models.analysis.provenance import Matmul
 from mxfp._models.matmuls import decide, multiply, obstacle
-from mxfp._models.offers import Offer
-from mxfp._models.provenance import Matmul
+from mxfp._models.passes.hints import OperandHints
 from mxfp._models.settings import Settings, Tap
 
 
@@ -56,7 +56,7 @@ def replace(
     steps: Sequence[range],
     counters: Sequence[jax.Array | None],
     operands: Sequence[Any],
-    offers: Sequence[Offer],
+    offers: Sequence[OperandHints],
 ) -> jax.Array | None:
     """The product, or None if the equation is to stay as it is."""
     if tap := settings.tap:

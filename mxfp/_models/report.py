@@ -7,15 +7,15 @@ from typing import Any
 
 from mxfp._dot.explain import describe
 from mxfp._dot.plan import Dot
+from mxfp._models.analysis.origins import is_matrix
+from mxfp._models.analysis.provenance import ATTENTION, CONVOLUTION, DOTS, Matmul
+from mxfp._models.analysis.sizes import flops_of, problem_of, sizes_of
 from mxfp._models.functions import is_module
 from mxfp._models.observing import Observation, observe
-from mxfp._models.origins import is_matrix
-from mxfp._models.provenance import ATTENTION, CONVOLUTION, DOTS, Matmul
 from mxfp._models.scopes import Note
 from mxfp._models.settings import layer_name
-from mxfp._models.sizes import flops_of, problem_of, sizes_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.plan import Plan
+from mxfp._ops.routing.plan import Plan
 from mxfp._tables import Part, Printable, Table
 
 # A weight is large if it has this share of all the parameters' values, or this many.

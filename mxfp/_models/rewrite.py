@@ -17,17 +17,25 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from mxfp._dot.remat import SavingAmax
-from mxfp._models import caching, matmuls, recomputing, scopes, views
-from mxfp._models.equations import bind, context_of, read
-from mxfp._models.merging import Layer, Merger
-from mxfp._models.offers import NO_OFFERS, Offer, Offers
-from mxfp._models.provenance import Found, Matmul, Program, is_rewritable, matmuls_in, scan_counts
+from mxfp._jaxpr.equations import bind, context_of, read
+from mxfp._models import caching, matmuls, scopes, views
+from mxfp._models.analysis.provenance import (
+    Found,
+    Matmul,
+    Program,
+    is_rewritable,
+    matmuls_in,
+    scan_counts,
+)
+from mxfp._models.passes import recomputing
+from mxfp._models.passes.hints import NO_HINTS, Offers, OperandHints
+from mxfp._models.passes.merging import Layer, Merger
+from mxfp._models.passes.stacks import Slices, updated_inputs
 from mxfp._models.replacing import is_wanted, note, replace
 from mxfp._models.settings import Settings
-from mxfp._models.stacks import Slices, updated_inputs
 from mxfp._models.views import as_floats
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding.layers import Layered
+from mxfp._ops.sharding.layers import Layered
 
 Body = Callable[..., list[Any]]
 
@@ -185,7 +193,7 @@ def _apply(
     found: Found | None,
     context: Context,
     operands: list[Any],
-    offers: Sequence[Offer],
+    offers: Sequence[OperandHints],
 ) -> Sequence[Any]:
     (settings, steps, counters, *_), observer = context, scopes.current_observer()
     is_packed = any(map(views.is_packed, operands))
@@ -226,7 +234,7 @@ def evaluate(program: Program, context: Context, *arguments: Any) -> list[Any]:
     for index, eqn in enumerate(jaxpr.eqns):
         with context_of(eqn):
             found = program.found.get(index)
-            offered = offers.of(found, values) if isinstance(found, Matmul) else NO_OFFERS
+            offered = offers.of(found, values) if isinstance(found, Matmul) else NO_HINTS
             if (product := merger.product(index, values)) is not None:
                 offered = offered[0], offered[1]._replace(product=product)
             results = _apply(eqn, found, context, read(values, eqn.invars), offered)

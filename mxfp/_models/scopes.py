@@ -16,8 +16,8 @@ import numpy as np
 
 from mxfp._dot.plan import Dot
 from mxfp._dot.recipes import Recipe
-from mxfp._models.equations import Equation
-from mxfp._routing.devices import DeviceLike
+from mxfp._jaxpr.equations import Equation
+from mxfp._ops.routing.devices import DeviceLike
 
 # These are part of `jit`'s cache key, so a function that has already run is traced again.
 in_wrapper = jax.make_user_context(False)

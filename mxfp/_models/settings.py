@@ -12,7 +12,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_key
-from mxfp._routing.devices import DeviceLike, resolve_target
+from mxfp._ops.routing.devices import DeviceLike, resolve_target
 from mxfp.backends.routers import DOTS
 
 Rules: TypeAlias = RecipeLike | Mapping[str, RecipeLike]

@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from mxfp._models import scopes, views
-from mxfp._models.origins import ACTIVATION, Origin
-from mxfp._models.provenance import DOTS, Program, analyze
+from mxfp._models.analysis.origins import ACTIVATION, Origin
+from mxfp._models.analysis.provenance import DOTS, Program, analyze
 from mxfp._numerics.qtensor import QTensor
 
 

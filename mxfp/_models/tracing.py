@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._models import misses, scopes, views
-from mxfp._models.origins import Origin
-from mxfp._models.provenance import Program, analyze
+from mxfp._models import scopes, unmatched_rules, views
+from mxfp._models.analysis.origins import Origin
+from mxfp._models.analysis.provenance import Program, analyze
+from mxfp._models.analysis.routers import find_routers
 from mxfp._models.rewrite import Context, evaluate
-from mxfp._models.routers import find_routers
 from mxfp._models.settings import Settings, path_name
 from mxfp._models.stepwise import call_stepwise
 from mxfp._numerics.qtensor import QTensor
@@ -152,7 +152,7 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
 
     def run(program: Program, *weights: Any) -> list[Any]:
         if not observer:
-            misses.warn_of_misses(program, settings, flat.shapes)
+            unmatched_rules.warn_of_misses(program, settings, flat.shapes)
         return evaluate(program, Context(settings), *weights)
 
     program = flat.trace(defer=settings.tap is None, until=_NEEDS_VALUES)
@@ -160,5 +160,5 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
     if not flat.is_traced:  # Where there are no values, as under jit, the error comes again here.
         return flat.rebuild(call_stepwise(flat, list(flat.weights.values()), flat.origins, run))
     if settings.has_layer_rules:
-        misses.check_layers(program, settings, flat.all_shapes)
+        unmatched_rules.check_layers(program, settings, flat.all_shapes)
     return flat.rebuild(run(program, *flat.weights.values()))

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._models.equations import Equation
+from mxfp._jaxpr.equations import Equation
 from mxfp._numerics import indexing, layout, reshaping
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 
 _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient"}
 _LEAFWISE = {"broadcast_in_dim", "dynamic_slice", "gather", "split", "unstack"}

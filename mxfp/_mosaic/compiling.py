@@ -11,12 +11,12 @@ from typing import Any
 import jax
 
 from mxfp import _compat
-from mxfp._routing.devices import resolve_target
+from mxfp._ops.routing.devices import resolve_target
 
 _POOL = concurrent.futures.ThreadPoolExecutor(4, "mxfp-compile")
 
 
-def _pays() -> bool:
+def should_precompile() -> bool:
     """A persistent cache may have the whole program, and several processes must compile in step."""
     is_alone = jax.process_count() == 1 and not jax.config.jax_compilation_cache_dir
     return (
@@ -40,7 +40,7 @@ def _compile(exported: jax.export.Exported) -> None:
 
 def call_compiling(kernel: Callable[..., Any], inputs: Sequence[jax.Array]) -> Any:
     """`kernel(*inputs)`. Exporting it lowers it once, for the program and for the background."""
-    if not _pays():
+    if not should_precompile():
         return kernel(*inputs)
     exported = _export(kernel, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs])
     _POOL.submit(_compile, exported)

@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from mxfp import _compat
 from mxfp._mosaic.compiling import call_compiling
 from mxfp._mosaic.indices import Index, check_count, unravel
-from mxfp._sharding.layers import Layered
+from mxfp._ops.sharding.layers import Layered
 
 Ref: TypeAlias = Any  # Pallas has no public type for references.
 

@@ -30,19 +30,19 @@ _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
 _FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
 
 
-class Relay(NamedTuple):
+class PingPongBarrier(NamedTuple):
     """Hardware barriers with which warpgroups take the tensor cores in turn."""
 
     own: jax.Array | None  # None: the warpgroup has its turn already.
     next: jax.Array | None  # None: it keeps the turn.
 
     @classmethod
-    def start(cls, warpgroup: jax.Array, warpgroups: int) -> "Relay":
+    def start(cls, warpgroup: jax.Array, warpgroups: int) -> "PingPongBarrier":
         """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
         own = warpgroup + _FIRST_FREE_BARRIER
-        relay = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
-        pl.when(warpgroup == warpgroups - 1)(lambda: _barrier("arrive", relay.next))
-        return relay
+        ping_pong = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+        pl.when(warpgroup == warpgroups - 1)(lambda: _barrier("arrive", ping_pong.next))
+        return ping_pong
 
     def take(self) -> None:
         _barrier("sync", self.own)
@@ -172,7 +172,7 @@ def tensor_core_product(
     depth: int | None = None,
     first: jax.Array | None = None,
     by_rows: bool = False,
-    relay: Relay | None = None,
+    ping_pong: PingPongBarrier | None = None,
     after_adds: bool = False,
     pending: bool = False,
 ) -> jax.Array:
@@ -201,7 +201,7 @@ def tensor_core_product(
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{types}"
     # The signs of a and b, and for bf16 whether each that lies in memory is transposed.
     flags = [1, 1, *[0] * (not in_registers), int(by_rows)][: None if step == 16 else 2]
-    optional = start, first, *(relay or (None, None))
+    optional = start, first, *(ping_pong or (None, None))
     starts, firsts, own, next = ([] if x is None else [x] for x in optional)
     tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
     scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (firsts, own, next)]

@@ -11,8 +11,8 @@ import numpy as np
 from mxfp._numerics import layout
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding.meshes import spec_of
-from mxfp._sharding.rearranging import rearrange
+from mxfp._ops.sharding.meshes import spec_of
+from mxfp._ops.sharding.rearranging import rearrange
 
 
 def _check(parts: Sequence[QTensor], axis: int) -> None:

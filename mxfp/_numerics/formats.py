@@ -1,13 +1,13 @@
 """Number formats as data: an element type, a block and a scale type."""
 
 import dataclasses
-import difflib
 import math
-from collections.abc import Collection
 from typing import Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
+
+from mxfp._names import check_name
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E5M2 = np.dtype(ml_dtypes.float8_e5m2)
@@ -67,15 +67,6 @@ ELEMENTS = {
 SCALE_DTYPES = {"e8m0": E8M0, "e4m3": E4M3, "f32": np.dtype(np.float32)}
 
 Block: TypeAlias = int | tuple[int, int] | Literal["row", "tensor"]
-
-
-def check_name(kind: str, name: object, known: Collection[str]) -> None:
-    """Raises a ValueError that lists the choices unless `name` is one of them."""
-    if isinstance(name, str) and name in known:
-        return
-    close = difflib.get_close_matches(str(name).lower(), known, n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
-    raise ValueError(f"Unknown {kind} {name!r}.{guess} Choose one of: {', '.join(known)}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,8 @@ from jax import lax
 from mxfp._arrays import ceil_div
 from mxfp._numerics import layout, packing
 from mxfp._numerics.formats import block_length, element_of
-from mxfp._sharding.meshes import Spec, spec_of
-from mxfp._sharding.rearranging import rearrange
+from mxfp._ops.sharding.meshes import Spec, spec_of
+from mxfp._ops.sharding.rearranging import rearrange
 
 if TYPE_CHECKING:
     from mxfp._numerics.qtensor import QTensor

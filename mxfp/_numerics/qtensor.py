@@ -14,8 +14,8 @@ from mxfp._arrays import map_blocks, materialize_on_cpu
 from mxfp._numerics import indexing, layout, packing, reshaping, rounding
 from mxfp._numerics.formats import E5M2, Element, Format, element_of
 from mxfp._numerics.layout import block_shape
+from mxfp._ops.sharding.meshes import keeping_sharding
 from mxfp._pytrees import static
-from mxfp._sharding.meshes import keeping_sharding
 from mxfp._tables import Table, as_html
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from mxfp._arrays import repeat_to
 from mxfp._numerics import layout
 from mxfp._numerics.formats import block_length, element_of
-from mxfp._sharding.meshes import Spec, spec_of
-from mxfp._sharding.rearranging import rearrange
+from mxfp._ops.sharding.meshes import Spec, spec_of
+from mxfp._ops.sharding.rearranging import rearrange
 
 if TYPE_CHECKING:
     from mxfp._numerics.qtensor import QTensor

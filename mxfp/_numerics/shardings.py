@@ -6,7 +6,7 @@ import jax
 from jax.tree_util import keystr
 
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 
 
 def _is_quantized(x: Any) -> bool:

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._models.modules import as_function
-from mxfp._models.packable import Choice
-from mxfp._models.packing import Formats, Job, pack_leaf, placed_as, plan_packing
+from mxfp._models.flax.modules import as_function
+from mxfp._models.packing.packable import Choice
+from mxfp._models.packing.params import Formats, Job, pack_leaf, placed_as, plan_packing
 from mxfp._models.settings import layer_name
 from mxfp._models.tracing import named_leaves
 from mxfp._numerics import search

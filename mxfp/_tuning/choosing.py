@@ -16,13 +16,13 @@ import numpy as np
 
 from mxfp import _compat
 from mxfp._dot.recipes import Recipe
-from mxfp._models.equations import bind
-from mxfp._models.layouts import find_uses
+from mxfp._jaxpr.equations import bind
+from mxfp._models.analysis.provenance import Matmul
 from mxfp._models.matmuls import dimension_numbers, is_ragged, multiply
-from mxfp._models.packing import Job, as_weight_recipe, plan_packing
-from mxfp._models.provenance import Matmul
+from mxfp._models.packing.layouts import find_uses
+from mxfp._models.packing.params import Job, as_weight_recipe, plan_packing
+from mxfp._models.packing.rounding import round_parameter
 from mxfp._models.rewrite import Context, evaluate
-from mxfp._models.rounding import round_parameter
 from mxfp._models.settings import Settings, Tap
 from mxfp._models.tracing import named_leaves
 from mxfp._progress import with_progress

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._models.layouts import Operand, find_uses
+from mxfp._models.analysis.provenance import Matmul, Program
 from mxfp._models.matmuls import in_roles, is_ragged, weight_last
-from mxfp._models.provenance import Matmul, Program
+from mxfp._models.packing.layouts import Operand, find_uses
 from mxfp._models.rewrite import Context, evaluate
 from mxfp._models.settings import Settings, Tap
 from mxfp._models.tracing import FlatFunction

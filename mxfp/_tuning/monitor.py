@@ -17,17 +17,17 @@ from jax import lax
 from mxfp import _compat
 from mxfp._dot.axes import Axes
 from mxfp._dot.recipes import Recipe
+from mxfp._models.analysis.provenance import Matmul, Program
+from mxfp._models.flax.modules import with_full_paths
 from mxfp._models.functions import is_module
 from mxfp._models.matmuls import in_roles, is_ragged
-from mxfp._models.modules import with_full_paths
 from mxfp._models.observing import observe
-from mxfp._models.provenance import Matmul, Program
 from mxfp._models.rewrite import Context, evaluate
 from mxfp._models.scopes import Note, is_backward
 from mxfp._models.settings import Settings, Tap
 from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 from mxfp._tuning.batches import check_loss
 from mxfp._tuning.results import ROLES, Monitoring
 from mxfp._tuning.tallies import Statistics, Tally, merge, tally

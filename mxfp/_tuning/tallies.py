@@ -10,7 +10,7 @@ from mxfp._dot.axes import Axes
 from mxfp._numerics import noise, rounding
 from mxfp._numerics.encoding import encode, sortable_bits
 from mxfp._numerics.formats import Quantizer
-from mxfp._sharding import meshes
+from mxfp._ops.sharding import meshes
 
 _TINY = 2.0**-126
 

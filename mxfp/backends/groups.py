@@ -83,13 +83,13 @@ class Groups:
       contracted: they divide K, and each has a matrix of the result. Both operands then come in
         `tiles`, so that no block spans two groups. Otherwise they divide M, and each has a matrix
         of rhs.
-      by_xla: XLA's partitioner splits the GEMM over devices.
+      xla_partitions: XLA's partitioner splits the GEMM over devices.
     """
 
     sizes: jax.Array
     tokens: int = static()
     contracted: bool = static(default=False)
-    by_xla: bool = static(default=False)
+    xla_partitions: bool = static(default=False)
 
     @property
     def count(self) -> int:

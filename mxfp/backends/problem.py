@@ -15,9 +15,9 @@ from mxfp._numerics.formats import Format, Quantizer, block_length, by_rows, has
 from mxfp._numerics.noise import hadamard_transform, uniform_at
 from mxfp._numerics.producers import Produced
 from mxfp._numerics.qtensor import QTensor, unpacked
+from mxfp._ops.routing import protocol
+from mxfp._ops.routing.devices import Target
 from mxfp._pytrees import static
-from mxfp._routing import protocol
-from mxfp._routing.devices import Target
 from mxfp.backends.groups import Groups, Owners
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))

@@ -1,8 +1,9 @@
 """The back ends of the dot and of `quantize`, in the order that `auto` tries them."""
 
-from mxfp._routing.router import Router
-from mxfp.backends import hopper, reference, scaled_matmul, tiled
-from mxfp.backends.looping import with_groups
+from mxfp._ops.routing.router import Router
+from mxfp.backends import hopper
+from mxfp.backends.xla import reference, scaled_matmul, tiled
+from mxfp.backends.xla.looping import with_groups
 
 _LOOPING = with_groups(scaled_matmul.BACKEND), with_groups(tiled.BACKEND)
 ALWAYS_ABLE = reference.BACKEND.name

@@ -18,9 +18,9 @@ from mxfp.attention import (
     explain,
     select_blocks,
 )
-from tests import hardware
-from tests.attention import oracle
-from tests.oracle import relative_error
+from tests.support import attention_oracle as oracle
+from tests.support import hardware
+from tests.support.oracle import relative_error
 
 Q, K, V = (
     np.random.default_rng(i).normal(size=(2, 9, n, 32)).astype("f") for i, n in enumerate((4, 2, 2))

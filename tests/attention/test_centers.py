@@ -23,12 +23,12 @@ from mxfp.attention import (
 )
 from mxfp.attention.backends import groups
 from mxfp.attention.backends.protocol import Visibility
-from tests.attention import oracle
-from tests.attention.test_flash import normal, with_gradients
-from tests.attention.test_gradients import HOPPER, attend  # noqa: F401
-from tests.attention.test_layers import grouped, latent
-from tests.attention.test_suite import DATA
-from tests.oracle import relative_error
+from tests.attention.backends.test_flash import normal, with_gradients
+from tests.attention.backends.test_gradients import HOPPER, attend  # noqa: F401
+from tests.attention.backends.test_suite import DATA
+from tests.attention.layers.test_layers import grouped, latent
+from tests.support import attention_oracle as oracle
+from tests.support.oracle import relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 OFFSETS = {

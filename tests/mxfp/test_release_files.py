@@ -11,7 +11,7 @@ import pytest
 
 import mxfp
 from mxfp.attention import KVCache, cached_attention
-from tests import oracle
+from tests.support import oracle
 
 ROOT = pathlib.Path(__file__).resolve().parents[1] / "data/release"
 

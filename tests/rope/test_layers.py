@@ -8,8 +8,8 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mxfp.rope import RotaryEmbedding, YarnRotaryEmbedding
-from tests.oracle import f64
-from tests.rope import oracle
+from tests.support import rope_oracle as oracle
+from tests.support.oracle import f64
 
 X = np.random.default_rng(0).normal(size=(2, 8, 4, 16)).astype(np.float32)
 

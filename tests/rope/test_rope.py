@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
 from mxfp.rope import Dynamic, Linear, Llama3, LongRope, Proportional, Rope, Yarn, convert_weights
-from tests.oracle import f64, fake_quantize
-from tests.rope import oracle
+from tests.support import rope_oracle as oracle
+from tests.support.oracle import f64, fake_quantize
 
 LAYOUTS = ["half", "interleaved", "interleaved_to_half"]
 

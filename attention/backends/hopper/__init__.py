@@ -9,8 +9,8 @@ import numpy as np
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.formats import E4M3, FORMATS
-from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Method
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens
 from mxfp.attention.backends import cudnn, tiled
 from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution

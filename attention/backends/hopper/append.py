@@ -21,7 +21,7 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics.formats import block_length, element_of
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 from mxfp.attention._centers import difference, is_center
 from mxfp.attention._tokens import HADAMARD_WIDTH, Tokens
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of

@@ -25,7 +25,7 @@ from mxfp._mosaic import accesses, bf16x2, fragments, registers
 from mxfp._mosaic.indices import Index, div_up, even_share
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.hopper import queries
 from mxfp.attention.backends.hopper.merge import TAIL, merge
@@ -249,7 +249,7 @@ def run(problem: Problem, target: Target) -> Solution:
     rows, width = (problem.batch, problem.q.length * problem.q.heads), problem.value_dim + TAIL
     scratch = {"q": queries.scratch_type(problem)}
     scratch |= {"scores": plgpu.SMEM((16, THREADS), jnp.float32)} if is_wide else {}
-    visibility = dataclasses.replace(problem.visibility, blocks=None, lost=None)
+    visibility = dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None)
     arrays = queries.as_inputs(problem), problem.k, problem.v, visibility, tiles
     inputs, tree = jax.tree.flatten(arrays)
     (parts,) = launch(

@@ -29,10 +29,10 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import COLUMNS, SLAB
 from mxfp._mosaic.transfers import load_window, store_swizzled, store_window
 from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
-from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
+from mxfp._mosaic.wgmma import PingPongBarrier, await_product, tensor_core_product
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 from mxfp.attention.backends.hopper.flash_inputs import Arrays, Term, load_centers, to_arrays
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, encode
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
@@ -211,7 +211,7 @@ def _add_values(
     block: _Block,
     stage: _Values,
     is_plain: bool,
-    relay: Relay,
+    ping_pong: PingPongBarrier,
     exponents: jax.Array,
     level: jax.Array,
     state: _Softmax,
@@ -228,9 +228,13 @@ def _add_values(
     weights, weighted = weights.astype(stage.v.dtype), []
     for i, before in enumerate(state.weighted):
         width, is_final = before.shape[1], i == len(state.weighted) - 1
-        baton = Relay(None if i else relay.own, relay.next if is_final else None)
+        barriers = PingPongBarrier(
+            None if i else ping_pong.own, ping_pong.next if is_final else None
+        )
         rows = pl.ds(i * COLUMNS, width + _SUMS * (is_final and sums is None))
-        product = tensor_core_product(weights, stage.v.at[:, rows], relay=baton, after_adds=True)
+        product = tensor_core_product(
+            weights, stage.v.at[:, rows], ping_pong=barriers, after_adds=True
+        )
         weighted.append(before * spread(decay, 0, width) + product[:, :width])
     if sums is None:
         sums, factor = product[:, width:], factor * (1 / (_SUMS * _CONSTANT))
@@ -255,23 +259,25 @@ def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
     store_window(block.lse.at[run.batch, run.head, rows], (0,), BY_ROW, lse)
 
 
-def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
+def _attend_run(block: _Block, ping_pong: PingPongBarrier, run: Run) -> None:
     steps = run.slab_steps()
     q, (scales, shifts) = _take_queries(block, run)
     unit = 1 / block.softcap if block.softcap else _LOG2_E
     rows = _Rows(scales * (block.scale * unit), None if shifts is None else shifts * unit)
     widths = [min(COLUMNS, block.channels - i) for i in range(0, block.channels, COLUMNS)]
-    take, give = Relay(relay.own, None), Relay(None, relay.next)
+    take, give = PingPongBarrier(ping_pong.own, None), PingPongBarrier(None, ping_pong.next)
 
     def sit_out(step: jax.Array) -> None:
         for stream in block.keys, block.values:
             stream.wait(run.turn_of(step))
             stream.release(run.turn_of(step))
-        relay.sit_out()
+        ping_pong.sit_out()
 
-    def scores_of(k: Ref, relay: Relay, pending: bool = False) -> jax.Array:
+    def scores_of(k: Ref, ping_pong: PingPongBarrier, pending: bool = False) -> jax.Array:
         depth = block.memory.q.shape[3]
-        return tensor_core_product(q, k, depth=depth, relay=relay, after_adds=True, pending=pending)
+        return tensor_core_product(
+            q, k, depth=depth, ping_pong=ping_pong, after_adds=True, pending=pending
+        )
 
     def add_tile(
         turn: jax.Array, state: _Softmax, is_plain: bool = False, is_last: bool = False
@@ -281,11 +287,11 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
         next_keys = None if is_last else block.keys.wait(turn + 1)
         exponents, level = _exponents(block, stage.terms, rows, seen, state)
         if block.looks_ahead and is_last:
-            relay.take()
+            ping_pong.take()
         elif block.looks_ahead:
             scores = scores_of(next_keys, take, pending=True)
-        baton = give if block.looks_ahead else relay if is_last else take
-        state = _add_values(block, stage, is_plain, baton, exponents, level, state)
+        barriers = give if block.looks_ahead else ping_pong if is_last else take
+        state = _add_values(block, stage, is_plain, barriers, exponents, level, state)
         if not is_last:
             scores = await_product(scores) if block.looks_ahead else scores_of(next_keys, give)
             block.keys.release(turn + 1)
@@ -307,7 +313,7 @@ def _attend_run(block: _Block, relay: Relay, run: Run) -> None:
     pl.loop(run.first, steps.first)(sit_out)
     turn, zeros = run.turn_of(steps.first), plgpu.layout_cast(jnp.zeros(SLAB, jnp.float32), BY_ROW)
     first_keys = block.keys.wait(turn)
-    relay.take()
+    ping_pong.take()
     weighted = list(map(warpgroups.zeros, widths))
     lowest, total = zeros + _LOWEST, warpgroups.zeros(_SUMS)
     state = _Softmax(scores_of(first_keys, give), lowest, total, lowest, weighted)
@@ -328,8 +334,8 @@ def _kernel(
     block = _Block(problem.scale, problem.softcap, *inputs, *outputs, **shared)
 
     def attend() -> None:
-        relay = Relay.start(lax.axis_index("warpgroup"), _SLABS)
-        for_each_run(functools.partial(_attend_run, block, relay))
+        ping_pong = PingPongBarrier.start(lax.axis_index("warpgroup"), _SLABS)
+        for_each_run(functools.partial(_attend_run, block, ping_pong))
 
     def copy() -> None:
         if block.sums_weights:
@@ -381,5 +387,5 @@ def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
         scratch_types=_scratch(arrays, mask, out_dtype),
         kernel_name="mxfp_flash",
     )
-    out = problem.visibility.fill_lost(out.astype(problem.out_dtype))
+    out = problem.visibility.fill_invalid(out.astype(problem.out_dtype))
     return Solution(out, lse[..., :length])

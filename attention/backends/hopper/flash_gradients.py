@@ -29,8 +29,8 @@ from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.transfers import store_window
 from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
-from mxfp._mosaic.wgmma import Relay, await_product, tensor_core_product
-from mxfp._routing.devices import Target
+from mxfp._mosaic.wgmma import PingPongBarrier, await_product, tensor_core_product
+from mxfp._ops.routing.devices import Target
 from mxfp.attention._centers import Centers, centered, centers_at, have_offsets, less
 from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.hopper.flash_inputs import load_centers, padded_centers
@@ -100,7 +100,7 @@ class _Block:
     own: Stream
     tiles: Stream
     buffers: Ref
-    relay: Any = None  # Of the warpgroups that multiply.
+    ping_pong: Any = None  # Of the warpgroups that multiply.
 
     def turn(self, run: Run, step: jax.Array) -> jax.Array:
         return run.turn_of(step) * self.repeats
@@ -114,7 +114,7 @@ class _Block:
         def _(turn: jax.Array) -> None:
             self.tiles.wait(turn)
             self.tiles.release(turn)
-            self.relay.sit_out()
+            self.ping_pong.sit_out()
 
     def store(self, run: Run, out: Ref, gradient: jax.Array) -> None:
         rows = run.batch, pl.ds(run.slab * SLAB, SLAB), run.head
@@ -168,20 +168,22 @@ def _products(block: _Block, own: _Tokens, tile: _Tokens) -> tuple[jax.Array, ja
     """q . k, and dO . v if the slab has its side of that."""
     depth = block.held.scored.shape[3]
     if own.weighed is None:
-        return tensor_core_product(own.scored, tile.scored, depth=depth, relay=block.relay), None
+        return tensor_core_product(
+            own.scored, tile.scored, depth=depth, ping_pong=block.ping_pong
+        ), None
     scores = tensor_core_product(
         own.scored,
         tile.scored,
         depth=depth,
         pending=True,
         after_adds=True,
-        relay=Relay(block.relay.own, None),
+        ping_pong=PingPongBarrier(block.ping_pong.own, None),
     )
     pulls = tensor_core_product(
         own.weighed,
         tile.weighed,
         depth=block.held.weighed.shape[3],
-        relay=Relay(None, block.relay.next),
+        ping_pong=PingPongBarrier(None, block.ping_pong.next),
     )
     return await_product(scores), pulls
 
@@ -317,7 +319,9 @@ def _kernel(
     block = _Block(problem, repeats, *memory, **shared)
 
     def multiply() -> None:
-        own = dataclasses.replace(block, relay=Relay.start(lax.axis_index("warpgroup"), _SLABS))
+        own = dataclasses.replace(
+            block, ping_pong=PingPongBarrier.start(lax.axis_index("warpgroup"), _SLABS)
+        )
         for_each_run(functools.partial(body, own, extras, outputs))
 
     copy = functools.partial(for_each_run, functools.partial(_copy_run, block))

@@ -69,7 +69,7 @@ def merge(problem: Problem, parts: jax.Array) -> Solution:
     lanes = min(32, next_power_of_two(ceil_div(count, _PARTS_A_LANE)))
     threads = dim // _CHANNELS * lanes
     dtype = problem.out_dtype if problem.out_dtype == jnp.bfloat16 else np.dtype(np.float32)
-    inputs, tree = jax.tree.flatten((parts, problem.sinks, problem.visibility.lost))
+    inputs, tree = jax.tree.flatten((parts, problem.sinks, problem.visibility.invalid_rows))
     out, lse = launch(
         functools.partial(_kernel, tree, lanes),
         inputs,

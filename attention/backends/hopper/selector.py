@@ -13,7 +13,7 @@ from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import spread, stack
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 from mxfp.attention.backends import selection
 from mxfp.attention.backends.selection import INVISIBLE, Geometry, Problem
 

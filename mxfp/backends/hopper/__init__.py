@@ -8,9 +8,9 @@ import functools
 from mxfp._mosaic import lazy
 from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.formats import block_length, is_mx_float
-from mxfp._routing import protocol
-from mxfp._routing.devices import Target
-from mxfp._routing.protocol import Method
+from mxfp._ops.routing import protocol
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
 from mxfp.backends.hopper import support
 from mxfp.backends.problem import Backend, Problem
 

@@ -29,7 +29,7 @@ from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP, STEP_BLOCKS
 from mxfp._mosaic.warpgroups import load_vector, spread
-from mxfp._mosaic.wgmma import SWIZZLE, Relay, tensor_core_product
+from mxfp._mosaic.wgmma import SWIZZLE, PingPongBarrier, tensor_core_product
 from mxfp.backends.hopper import kept_blocks
 from mxfp.backends.hopper.tiling import Tiling
 from mxfp.backends.hopper.walks import Dense, Shape, Tile, Walk
@@ -172,14 +172,20 @@ def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> 
 
 
 def _add_whole_step(
-    block: _Block, slot: jax.Array, slabs: list[Any], relay: Relay | None, totals: list[jax.Array]
+    block: _Block,
+    slot: jax.Array,
+    slabs: list[Any],
+    ping_pong: PingPongBarrier | None,
+    totals: list[jax.Array],
 ) -> list[jax.Array]:
     new_totals = []
     # A square block's two scales a thread can wait in registers. A row of 32 cannot.
     scales_late = block.block_scaled and not block.config.square_rhs
     for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
         a, b = block.lhs.values.at[slot, rows], block.rhs.values.at[slot]
-        multiply = functools.partial(tensor_core_product, a, b, relay=relay, after_adds=i > 0)
+        multiply = functools.partial(
+            tensor_core_product, a, b, ping_pong=ping_pong, after_adds=i > 0
+        )
         if block.sums_in_tensor_cores:
             total = multiply(total)
         elif not block.block_scaled:
@@ -199,7 +205,7 @@ def _add_block_by_block(
 ) -> list[jax.Array]:
     """`flags` say which operands keep blocks. If only one does, that halves the arithmetic.
 
-    All of a block's warpgroups come here together, so the relay can skip this step.
+    All of a block's warpgroups come here together, so the barriers can skip this step.
     """
     values, table = (
         (block.lhs.values, block.rhs.values),
@@ -229,14 +235,14 @@ def _add_step(
     block: _Block,
     turn: jax.Array,
     slabs: list[Any],
-    relay: Relay | None,
+    ping_pong: PingPongBarrier | None,
     flags: list[jax.Array],
     step: jax.Array,
     totals: list[jax.Array],
 ) -> list[jax.Array]:
     """Adds one step of K to the float32 total of each of a warpgroup's slabs."""
     slot = block.ring.wait_full(turn + step)
-    whole = functools.partial(_add_whole_step, block, slot, slabs, relay)
+    whole = functools.partial(_add_whole_step, block, slot, slabs, ping_pong)
     by_blocks = functools.partial(_add_block_by_block, block, slot, slabs, flags)
     totals = lax.cond(sum(flags) > 0, by_blocks, whole, totals) if flags else whole(totals)
     block.ring.release(slot)
@@ -265,11 +271,16 @@ def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array)
 
 
 def _multiply_tile(
-    block: _Block, relay: Relay | None, buffers: Ref, out: Ref, tile: Tile, turn: jax.Array
+    block: _Block,
+    ping_pong: PingPongBarrier | None,
+    buffers: Ref,
+    out: Ref,
+    tile: Tile,
+    turn: jax.Array,
 ) -> None:
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
-    add_step = functools.partial(_add_step, block, turn, slabs, relay)
+    add_step = functools.partial(_add_step, block, turn, slabs, ping_pong)
     totals = [warpgroups.zeros(COLUMNS)] * count
     totals = kept_blocks.over_steps(tile.steps, block.folds_of(tile), add_step, totals)
     slot = None if block.block_scaled else block.ring.wait_full(turn + tile.steps)
@@ -303,8 +314,8 @@ def _kernel(
 
     def multiply() -> None:
         # Two warpgroups fall into alternation by themselves. Three do not.
-        relay = Relay.start(lax.axis_index("warpgroup"), count) if count > 2 else None
-        block.for_each_tile(functools.partial(_multiply_tile, block, relay, buffers, refs[-1]))
+        ping_pong = PingPongBarrier.start(lax.axis_index("warpgroup"), count) if count > 2 else None
+        block.for_each_tile(functools.partial(_multiply_tile, block, ping_pong, buffers, refs[-1]))
 
     warpgroups.specialize(count, [block.ring], copy, multiply)
 

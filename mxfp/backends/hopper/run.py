@@ -16,7 +16,7 @@ from mxfp._numerics import rounding
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
 from mxfp.backends.groups import Groups
 from mxfp.backends.hopper.gemm import Config, Side, gemm

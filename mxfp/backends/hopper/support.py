@@ -8,10 +8,10 @@ from mxfp._mosaic.indices import declines_count
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
-from mxfp._routing.devices import Target
-from mxfp.backends import reference
+from mxfp._ops.routing.devices import Target
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling, choose_weight_tiling
 from mxfp.backends.problem import Encoding, Operand, Problem, declines_floats
+from mxfp.backends.xla import reference
 
 _TINY_WEIGHT, _LARGE_WEIGHT = 2**16, 2**22  # Values.
 _PACKED = ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block", "fp8_block2d")

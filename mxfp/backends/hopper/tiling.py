@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mxfp._arrays import ceil_div, next_power_of_two
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
-from mxfp._routing.devices import Target
+from mxfp._ops.routing.devices import Target
 
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _FEW_TOKENS = 16  # With 32, a warp's own products are slower than a warpgroup's.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import mxfp
-from tests import hardware, oracle
 from tests.conftest import refused
+from tests.support import hardware, oracle
 
 MX_FLOATS = {"mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4"}
 FP8 = {"fp8", "fp8_e5m2", "fp8_tensor", "fp8_block", "fp8_block2d"}

@@ -12,12 +12,12 @@ import pytest
 import mxfp
 from mxfp._numerics.producers import CAST, Constant, Operation, Produced, Producer
 from mxfp._numerics.qtensor import unpacked
-from mxfp._routing.devices import resolve_target
+from mxfp._ops.routing.devices import resolve_target
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.hopper.tiling import TILINGS, WeightTiling, choose_tiling, choose_weight_tiling
 from mxfp.backends.problem import Noise, Operand
-from tests import hardware, oracle
+from tests.support import hardware, oracle
 
 pytestmark = hardware.needs_kernels
 

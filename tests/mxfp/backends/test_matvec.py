@@ -7,7 +7,7 @@ import pytest
 from jax import P
 
 import mxfp
-from tests import oracle
+from tests.support import oracle
 
 FUSED = "decode the weight while multiplying it by each token"
 

@@ -13,7 +13,7 @@ import pytest
 import mxfp
 from mxfp._numerics.qtensor import unpacked
 from mxfp.backends import folding
-from tests import hardware, oracle
+from tests.support import hardware, oracle
 
 M, K, N = (400, 1000, 304) if hardware.ON_HOPPER else (160, 160, 96)
 SEEDS = range(12 if hardware.ON_HOPPER else 3)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mxfp
-from tests import hardware, oracle
 from tests.mxfp.backends.conftest import Route
+from tests.support import hardware, oracle
 
 M, K, N = 17, 200, 24
 LAST = (((1,), (1,)), ((), ()))

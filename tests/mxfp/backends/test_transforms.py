@@ -9,8 +9,8 @@ import pytest
 from jax import P, lax
 
 import mxfp
-from tests import hardware, oracle
 from tests.mxfp.backends.conftest import HAS_SCALED_MATMUL, Route
+from tests.support import hardware, oracle
 
 M, K, N = 8, 72, 24
 

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
-from tests import oracle
-from tests.mxfp.test_checkpoints import DATA
+from tests.mxfp.checkpoints.test_files import DATA
+from tests.support import oracle
 
 FORMATS = ["fp8", "fp8_tensor", "fp8_block", "fp8_block2d", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 W = np.random.default_rng(0).normal(size=(130, 128)).astype(np.float32)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import mxfp
-from tests.mxfp.test_checkpoints import write
+from tests.mxfp.checkpoints.test_files import write
 
 rng = np.random.default_rng(0)
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -12,7 +12,7 @@ from jax import P
 from numpy.testing import assert_array_equal
 
 import mxfp
-from tests import oracle
+from tests.support import oracle
 
 
 @pytest.fixture

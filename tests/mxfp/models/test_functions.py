@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import mxfp
-from tests import oracle
+from tests.support import oracle
 
 quantize_fn = functools.partial(mxfp.quantize_fn, backend="reference")
 dot = functools.partial(mxfp.quantized_dot, backend="reference")

@@ -17,7 +17,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
-from tests import oracle
+from tests.support import oracle
 
 pytestmark = [pytest.mark.usefixtures("as_flax_expects"), pytest.mark.filterwarnings("error")]
 X = np.random.default_rng(0).normal(size=(4, 32)).astype("f")

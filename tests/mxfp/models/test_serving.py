@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
 from mxfp import QTensor, Recipe, quantize_fn, quantize_params
-from tests import oracle
+from tests.support import oracle
 
 pytestmark = [pytest.mark.usefixtures("as_flax_expects"), pytest.mark.filterwarnings("error")]
 rng = np.random.default_rng(0)

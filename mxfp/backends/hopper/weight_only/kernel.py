@@ -29,7 +29,7 @@ from mxfp._mosaic.sizes import SHARED_BYTES, SLAB, STEP
 from mxfp._mosaic.wgmma import SWIZZLE, await_product, tensor_core_product
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
-from mxfp._sharding.layers import Layered
+from mxfp._ops.sharding.layers import Layered
 from mxfp.backends.groups import tile_count
 from mxfp.backends.hopper.support import scales_each_step
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling

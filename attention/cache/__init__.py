@@ -1,0 +1,1 @@
+"""Stored keys and values, in the rows of a cache or in pages."""

@@ -1,0 +1,1 @@
+"""Reading and rewriting jaxprs. Nothing here knows of quantizing."""

@@ -1,0 +1,1 @@
+"""Which matmul reads which weight, and what kind of matmul it is."""

@@ -1,0 +1,1 @@
+"""Wrapping the modules of NNX and Linen."""

@@ -1,0 +1,160 @@
+"""`quantize_model`: a copy of a Flax model, whose class has `quantize_fn` around its methods."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import jax
+
+from mxfp._models.flax.classes import (
+    Wrapping,
+    plain_class,
+    set_class,
+    subclass,
+    wrapped_class,
+    wrapping_of,
+)
+from mxfp._models.functions import is_module, wrap
+from mxfp._models.settings import Rules, Settings
+from mxfp._models.tracing import shapes_of
+from mxfp._ops.routing.devices import DeviceLike
+
+Model = TypeVar("Model")
+
+
+def as_function(
+    caller: str, fn: Any, args: Sequence[Any]
+) -> tuple[Callable[..., Any], Any, Sequence[Any]]:
+    """A call of a function or a module as `fn(params, *rest)`. In NNX, the module is `params`."""
+    if is_module(fn, "nnx"):
+        return lambda model, /, *args, **kwargs: model(*args, **kwargs), fn, args
+    fn = fn.apply if is_module(fn, "linen") else fn
+    if not callable(fn) or not args:
+        raise TypeError(
+            f"{caller} got a {type(fn).__name__} and {len(args)} arguments, but needs a call. "
+            "Pass a function or a Flax module, and then its arguments, parameters first."
+        )
+    return fn, args[0], args[1:]
+
+
+def _computes(name: str, member: Any) -> bool:
+    """Whether a method may multiply, unlike `train`, `append` and the rest of Flax's own."""
+    if (
+        not callable(member)
+        or isinstance(member, type | staticmethod | classmethod)
+        or not hasattr(member, "__get__")
+        or inspect.isgeneratorfunction(member)  # It would run after its trace had ended.
+    ):
+        return False
+    is_users = not name.startswith("__") and not member.__module__.startswith("flax.")
+    return is_users or name in ("__call__", "attend")
+
+
+def _nnx_class(cls: type, settings: Settings) -> type:
+    members = inspect.getmembers_static(cls)
+    methods = {name: wrap(member, settings) for name, member in members if _computes(name, member)}
+    is_pytree = getattr(cls, "_pytree__is_pytree", True)
+    return (
+        subclass(Wrapping(_nnx_class, cls, settings), methods, pytree=is_pytree) if methods else cls
+    )
+
+
+def _prefix(path: Sequence[Any]) -> str:
+    return "".join(f"{part}/" for part in path)
+
+
+def _quantize_nnx(model: Any, settings: Settings) -> Any:
+    from flax import nnx
+
+    from mxfp._models.flax import nnx_graph
+
+    nnx_graph.check_variables(model)
+    settings = nnx_graph.with_aliases(settings, model)
+    settings.check_patterns(shapes_of(nnx.state(model, nnx_graph.WEIGHTS)))
+    model, classes = nnx.clone(model), dict[tuple[type, str], type]()
+    for path, module in nnx_graph.modules(model):
+        prefix = _prefix(path) if settings.has_patterns else ""
+        if (kind := (plain_class(module), prefix)) not in classes:
+            own = dataclasses.replace(settings, prefix=prefix)
+            classes[kind] = wrapped_class(_nnx_class, kind[0], own)
+        set_class(module, classes[kind])
+    return model
+
+
+def with_full_paths(model: Any) -> Any:
+    """A copy of an NNX model whose parts know their paths, which only patterns need otherwise."""
+    from flax import nnx
+
+    from mxfp._models.flax import nnx_graph
+
+    model = nnx.clone(model)
+    for path, module in nnx_graph.modules(model):
+        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.has_patterns:
+            settings = dataclasses.replace(wrapping.settings, prefix=_prefix(path))
+            set_class(module, wrapped_class(_nnx_class, wrapping.plain, settings))
+    return model
+
+
+def _recast(module: Any, cls: type) -> Any:
+    module = copy.copy(module)
+    set_class(module, cls)
+    return module
+
+
+def _linen_class(plain: type, settings: Settings) -> type:
+    def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply_params(params: Any) -> Any:
+            merged = {**variables, "params": params} if "params" in variables else variables
+            return _recast(self, plain).apply(merged, *args, **kwargs)
+
+        return wrap(apply_params, settings)(variables.get("params", {}))
+
+    def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _recast(self, plain).init_with_output(*args, **kwargs)
+
+    def refuse_binding(self: Any) -> NoReturn:
+        raise TypeError(
+            f"A quantized {type(self).__name__} runs only through apply, not bound or inside "
+            "another module. Wrap the outermost module, with rules for the parts to quantize."
+        )
+
+    cls = subclass(Wrapping(_linen_class, plain, settings), {})
+    # Set afterwards, so that Linen does not take these for the module's own methods.
+    for name, method in {
+        "apply": apply,
+        "init_with_output": init_with_output,
+        "setup": refuse_binding,
+    }.items():
+        setattr(cls, name, method)
+    return cls
+
+
+def quantize_model(
+    model: Model,
+    recipe: Rules = "mxfp8",
+    *,
+    backend: str = "auto",
+    device: DeviceLike | None = None,
+    key: jax.Array | None = None,
+) -> Model:
+    """A copy of a Flax NNX or Linen model whose parameters' matmuls are quantized.
+
+    It has the same parameter tree and the same calls, and the original is untouched. Wrapping it
+    again replaces the recipe. The other arguments are as in `quantize_fn`.
+
+    >>> from flax import nnx
+    >>> model = mxfp.quantize_model(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "fp8")
+    >>> model(jnp.ones((2, 64))).shape
+    (2, 8)
+    """
+    settings = Settings.of(recipe, backend, device, key)
+    if is_module(model, "nnx"):
+        return _quantize_nnx(model, settings)
+    if is_module(model, "linen"):
+        return _recast(model, wrapped_class(_linen_class, plain_class(model), settings))
+    raise TypeError(
+        f"model is a {type(model).__name__}, not a Flax NNX or Linen module. "
+        "For any function of a parameter pytree, use mxfp.quantize_fn."
+    )

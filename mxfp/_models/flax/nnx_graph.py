@@ -1,0 +1,81 @@
+"""What the wrappers need to know of an NNX model: its modules, its weights and their paths."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from mxfp._models.settings import Settings
+from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.sharding import meshes
+
+
+def _leaf_specs(q: QTensor, spec: jax.P, mesh: Any) -> Any:
+    axes = meshes.as_spec(spec, q.ndim)
+    if {name for names in axes for name in names} <= set(mesh.axis_names):
+        return meshes.leaf_specs(q, axes, mesh)
+
+    def fit(leaf: Any) -> jax.P:  # Without the mesh, only an axis of one entry is known not to fit.
+        return jax.P(*(a or None if n > 1 else None for n, a in zip(leaf.shape, axes, strict=True)))
+
+    return jax.tree.map(fit, q)
+
+
+class Packed(nnx.Variable):
+    """Holds a QTensor in place of an `nnx.Param`, so that no gradient or optimizer reaches it."""
+
+    def replace(self, *args: Any, **kwargs: Any) -> Any:
+        """`nnx.get_partition_spec` passes the weight's spec, and gets one that fits each leaf."""
+        q = self.get_raw_value()
+        if args and isinstance(args[0], jax.P) and isinstance(q, QTensor) and any(args[0]):
+            placed = getattr(getattr(q.values, "sharding", None), "mesh", None)
+            mesh = self.get_metadata("mesh", None) or placed or jax.sharding.get_abstract_mesh()
+            args = (_leaf_specs(q, args[0], mesh), *args[1:])
+        return super().replace(*args, **kwargs)
+
+
+WEIGHTS = nnx.Any(nnx.Param, Packed)
+
+
+def is_stateful(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def modules(model: Any) -> list[tuple[tuple[Any, ...], nnx.Module]]:
+    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
+
+
+def check_variables(model: Any) -> None:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable) and (node.hijax or (node.ref and WEIGHTS(path, node))):
+            raise TypeError(
+                f"The Variable {'/'.join(map(str, path))!r} has "
+                f"{'hijax' if node.hijax else 'ref'}=True, but a wrapper must trace plain arrays. "
+                "Convert the model first, with nnx.with_vars(model, hijax=False, ref=False)."
+            )
+
+
+def _variables(node: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tuple[str, Any]]:
+    """Unlike Flax's own walk, this goes to a shared node by each of its paths."""
+    name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
+    for key, attribute in vars(node).items():
+        for keys, child in jax.tree.leaves_with_path({key: attribute}, is_stateful):
+            if isinstance(child, nnx.Variable):
+                yield prefix + name(keys), child
+            elif is_stateful(child) and id(child) not in ancestors:
+                yield from _variables(child, f"{prefix}{name(keys)}/", ancestors | {id(child)})
+
+
+def with_aliases(settings: Settings, model: Any) -> Settings:
+    """`jax.jit` unties shared weights and `nnx.jit` does not, so the ties are noted beforehand."""
+    if not settings.has_patterns or settings.aliases or settings.prefix:
+        return settings
+    paths = collections.defaultdict(list)
+    for path, variable in _variables(model, "", frozenset([id(model)])):
+        paths[id(variable)].append(path)
+    shared = (tuple(sorted(each)) for each in paths.values() if len(each) > 1)
+    return dataclasses.replace(settings, aliases=tuple(sorted(shared)))

@@ -1,0 +1,99 @@
+"""Carries NNX objects into a traced call, and their updates out of it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from mxfp._models.flax.classes import plain_class, set_class
+from mxfp._models.flax.nnx_graph import WEIGHTS, Packed, check_variables, is_stateful, with_aliases
+from mxfp._models.settings import Settings
+from mxfp._models.tracing import call_quantized
+from mxfp._models.views import is_packed
+from mxfp._pytrees import replaced
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """In a result, this stands for the module or Variable at `path` among the arguments."""
+
+    path: tuple[Any, ...]
+
+
+def _with_references(result: Any, nodes: Any) -> Any:
+    if not any(map(is_stateful, jax.tree.leaves(result, is_stateful))):
+        return result
+    paths = {id(node): path for path, node in nnx.iter_graph(nodes) if is_stateful(node)}
+    return jax.tree.map(
+        lambda x: _Reference(paths[id(x)]) if id(x) in paths else x,
+        result,
+        is_leaf=lambda x: id(x) in paths,
+    )
+
+
+def _resolved(result: Any, nodes: Any, weights: Any) -> Any:
+    """`result` with the caller's own objects. A weight that a method returns is floats."""
+    leaves, tree = jax.tree.flatten(result, is_packed)
+    packed = {id(x) for x in jax.tree.leaves(weights, is_packed) if is_packed(x)}
+    leaves = [x.dequantize() if id(x) in packed else x for x in leaves]
+    if any(isinstance(x, _Reference) for x in leaves):
+        by_path = dict(nnx.iter_graph(nodes))
+        leaves = [by_path[x.path] if isinstance(x, _Reference) else x for x in leaves]
+    return jax.tree.unflatten(tree, leaves)
+
+
+def call_stateful(
+    fn: Callable[..., Any], params: Any, args: Any, kwargs: Any, settings: Settings
+) -> Any:
+    """`call_quantized`, where `params` may be a module, and other arguments may hold state."""
+    is_module = isinstance(params, nnx.Module)
+    leaves, tree = jax.tree.flatten((args, kwargs), is_stateful)
+    stateful = [i for i, leaf in enumerate(leaves) if is_stateful(leaf)]
+    nodes, tag = [params if is_module else None, *(leaves[i] for i in stateful)], object()
+    check_variables(nodes[0])
+    settings = with_aliases(settings, params) if is_module else settings
+
+    def pure_fn(weights: Any) -> tuple[Any, Any, Any]:
+        with nnx.merge_context(tag, True) as context:
+            model, *others = copies = context.merge(graphdef, state)
+        if is_module:
+            nnx.update(model, weights)
+        structure, before = nnx.split(copies)
+        values = {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(before)}
+        # The model's parts run plainly here, as this call quantizes them all.
+        classes = [
+            (node, type(node))
+            for _, node in nnx.iter_graph(model)
+            if isinstance(node, nnx.Module | Packed)
+        ]
+        for node, cls in classes:  # A packed weight is floats here, and filters must find it.
+            set_class(node, nnx.Param if cls is Packed else plain_class(node))
+        args, kwargs = jax.tree.unflatten(tree, replaced(leaves, stateful, others))
+        result = _with_references(fn(model if is_module else weights, *args, **kwargs), copies)
+        for node, cls in classes:
+            set_class(node, cls)
+        new_structure, after = nnx.split(copies)
+        if new_structure != structure:
+            with nnx.split_context(tag) as context:
+                return result, None, context.split(copies)
+        # Only what changed is written back, so a jitted function may close over the model.
+        changes = [
+            (path, v)
+            for path, v in nnx.to_flat_state(after)
+            if list(map(id, jax.tree.leaves(v))) != list(map(id, values[path]))
+        ]
+        return result, nnx.from_flat_state(changes), None
+
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as context:
+            graphdef, state = context.split(nodes)
+        weights = nnx.state(params, WEIGHTS) if is_module else params
+        result, changes, rebuilt = call_quantized(pure_fn, weights, settings)
+        if rebuilt:
+            with nnx.merge_context(tag, False) as merging:
+                merging.merge(*rebuilt)
+        else:
+            nnx.update(nodes, changes)
+    return _resolved(result, nodes, weights if is_module else None)

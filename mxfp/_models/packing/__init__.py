@@ -1,0 +1,1 @@
+"""Packing a model's weights as its matmuls read them."""

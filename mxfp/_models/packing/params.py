@@ -1,0 +1,182 @@
+"""`quantize_params`: packs each weight as its matmuls read it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from mxfp._dot.recipes import RECIPES, Recipe
+from mxfp._models.flax.classes import plain_class, set_class
+from mxfp._models.flax.modules import as_function, quantize_model
+from mxfp._models.functions import is_module
+from mxfp._models.packing.packable import Choice, Request, choose_packing
+from mxfp._models.packing.rounding import round_parameter
+from mxfp._models.settings import Settings
+from mxfp._models.tracing import FlatFunction, named_leaves
+from mxfp._numerics.formats import FORMATS, FormatLike, Quantizer
+from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.shardings import leaf_shardings
+from mxfp._pytrees import replaced, trace_abstractly
+
+Formats: TypeAlias = FormatLike | Quantizer | Recipe | Mapping[str, Any]
+
+
+class Job(NamedTuple):
+    """A model, and the leaves of its `params` that are to be packed.
+
+    Attributes:
+      flatten: `flatten(params, inputs[i])` is the model, as a function of those leaves.
+      rebuild: makes what the user passed from a tree like `params`.
+    """
+
+    flatten: Callable[[Any, Any], FlatFunction]
+    params: Any
+    inputs: Sequence[Any]
+    choices: Mapping[int, Choice]
+    rebuild: Callable[[Any], Any] = lambda params: params
+
+    def result(self, packed: Mapping[int, QTensor]) -> Any:
+        _, leaves, tree = named_leaves(self.params)
+        leaves = replaced(leaves, list(packed), list(packed.values()))
+        return self.rebuild(jax.tree.unflatten(tree, leaves))
+
+
+def placed_as(x: Any, q: QTensor) -> QTensor:
+    """`q`, sharded as `x` is."""
+    leaf = jax.tree.leaves(x)[0]
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(
+        sharding := getattr(leaf, "sharding", None), jax.NamedSharding
+    ):
+        return q
+    shardings = leaf_shardings(q, sharding)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.tree.map(lambda leaf, to: leaf.update(sharding=to), q, shardings)
+    return jax.device_put(q, shardings)
+
+
+def pack_leaf(x: Any, choice: Choice) -> QTensor:
+    """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
+    x = x[...] if isinstance(x, jax.Ref) else x
+    is_abstract = isinstance(jax.tree.leaves(x)[0], jax.ShapeDtypeStruct)
+    pack: Any = round_parameter.eval_shape if is_abstract else round_parameter
+    return placed_as(x, pack(x, choice.quantizer, choice.layout))
+
+
+def _plan(fn: Callable[..., Any], params: Any, inputs: Sequence[Any], request: Request) -> Job:
+    choices: dict[int, Choice] = {}
+
+    def flatten(params: Any, inputs: Any) -> FlatFunction:
+        return FlatFunction(lambda params: (fn(params, inputs), None), params, request.settings)
+
+    def choose(params: Any, inputs: Any) -> None:
+        choices.update(choose_packing(flatten(params, inputs), request))
+
+    trace_abstractly(choose, params, inputs[0])
+    return Job(flatten, params, inputs, choices)
+
+
+def _plan_nnx(
+    fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request: Request, recipes: Any
+) -> Job:
+    """The packed model will be wrapped in `recipes`."""
+    from flax import nnx
+
+    from mxfp._models.flax import nnx_graph
+
+    nnx_graph.check_variables(model)
+    model, settings = nnx.clone(model), nnx_graph.with_aliases(request.settings, model)
+    for _, module in nnx_graph.modules(model):
+        set_class(module, plain_class(module))
+    graphdef, state = nnx.split(model)
+    weights, rest = nnx.split_state(state, nnx_graph.WEIGHTS, ...)
+
+    def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.
+        if not isinstance(variable, nnx_graph.Packed):
+            return variable
+        return nnx.Param.from_metadata(variable.get_raw_value(), variable.get_metadata())
+
+    def call(weights: Any, others: Any) -> Any:
+        return fn(
+            nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True), others[1]
+        )
+
+    def freeze(_: Any, variable: Any) -> Any:
+        if not isinstance(q := variable.get_raw_value(), QTensor):
+            return variable
+        return nnx_graph.Packed.from_metadata(q, variable.get_metadata())
+
+    def rebuild(weights: Any) -> Any:
+        return quantize_model(nnx.merge(graphdef, nnx.map_state(freeze, weights), rest), recipes)
+
+    others, request = [(rest, each) for each in inputs], Request(settings, request.exact)
+    return _plan(call, weights, others, request)._replace(rebuild=rebuild)
+
+
+def as_weight_recipe(entry: FormatLike | Quantizer | Recipe | None) -> Recipe | None:
+    """A format stands for the recipe that rounds only the weight.
+
+    A name that only a recipe has stands for the way in which that recipe rounds its weight.
+    """
+    if isinstance(entry, str) and entry in RECIPES.keys() - FORMATS.keys():
+        entry = RECIPES[entry].forward[1]
+    return entry if isinstance(entry, Recipe | None) else Recipe((None, entry))
+
+
+def plan_packing(fn: Callable[..., Any], params: Any, calls: Sequence[Any], format: Formats) -> Job:
+    """Each call is the other arguments of `fn`, as `(args, kwargs)`."""
+
+    def each_rule(convert: Callable[[Any], Any]) -> Any:
+        if isinstance(format, Mapping):
+            return {pattern: convert(entry) for pattern, entry in format.items()}
+        return convert(format)
+
+    rules = each_rule(as_weight_recipe)
+    entries = list(format.values()) if isinstance(format, Mapping) else [format]
+    exact = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Recipe))
+    request = Request(Settings.of(rules, "auto", None, None), exact)
+
+    def call(params: Any, inputs: Any) -> Any:
+        return fn(params, *inputs[0], **inputs[1])
+
+    if not is_module(params, "nnx"):
+        return _plan(call, params, calls, request)
+    recipes = each_rule(lambda f: f if isinstance(f, Recipe) else None) if exact else None
+    return _plan_nnx(call, params, calls, request, recipes)
+
+
+def quantize_params(
+    fn: Any,
+    /,
+    *args: Any,
+    format: Formats = "mxfp4",
+    **kwargs: Any,
+) -> Any:
+    """The parameters, with each matmul's weight packed along the axis that it is contracted on.
+
+    Run them with `quantize_fn(fn, recipe=None)`, or with the `Recipe` that packed them. A weight
+    that is also used otherwise, such as a tied embedding, stays as it is unless a pattern matches
+    it. A router, an `nnx.LoRAParam` and an embedding that is only looked up need a pattern that
+    names them, unlike `.*`.
+
+    Args:
+      fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
+      *args, **kwargs: one call of `fn`, which is only traced: `params` or Linen's variables, and
+        then example inputs. For an NNX module, only the inputs. Arrays may be
+        `jax.ShapeDtypeStruct`s.
+      format: a format, a `Recipe`, or `{regex: either, or None}` as in `quantize_fn`. A Recipe
+        packs exactly the values that its forward pass rounds to. A weight for which it cannot
+        stays floats, with a warning.
+
+    Returns:
+      The tree of `params`. For an NNX module, a copy that is ready to call.
+
+    >>> layer = lambda params, x: x @ params["w"] + params["b"]
+    >>> params, x = {"w": jnp.ones((64, 2)), "b": jnp.ones(2)}, jnp.ones(64)
+    >>> packed = mxfp.quantize_params(layer, params, x)
+    >>> packed["w"], mxfp.quantize_fn(layer, recipe=None)(packed, x)
+    (QTensor(mxfp4, float32[64,2], axis=-2), Array([65., 65.], dtype=float32))
+    """
+    fn, params, rest = as_function("quantize_params", fn, args)
+    job = plan_packing(fn, params, [(rest, kwargs)], format)
+    leaves = named_leaves(job.params)[1]
+    return job.result({i: pack_leaf(leaves[i], choice) for i, choice in job.choices.items()})

@@ -1,0 +1,1 @@
+"""The rewrites that make a wrapped model fast and small."""

@@ -1,0 +1,1 @@
+"""What every operation shares: the choice of a back end, and its split over devices."""

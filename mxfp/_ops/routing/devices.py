@@ -1,0 +1,136 @@
+"""What each kind of device can do, and which kind a call will run on."""
+
+import dataclasses
+import math
+import re
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend.backend import get_default_device
+
+from mxfp._ops.sharding import meshes
+
+DeviceLike: TypeAlias = Any  # A jax.Device, or a kind such as "NVIDIA H100".
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A kind of device.
+
+    Attributes:
+      sm: its CUDA compute capability times ten, where that is known.
+      fp8: it multiplies OCP's e4m3 natively. Other devices widen it first.
+      block_scales: it applies MX and NVFP4 scales inside its matmul.
+      multiprocessors: this sizes persistent grids, so a wrong count changes only the speed.
+      bandwidth: the bytes that it reads in a nanosecond, which guides the choice of tiles.
+    """
+
+    platform: str
+    kind: str
+    sm: int | None = None
+    fp8: bool = False
+    block_scales: bool = False
+    multiprocessors: int = 132
+    bandwidth: int = 3000
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in ("cuda", "rocm")
+
+
+def _cuda(sm: int | None) -> Target:
+    """A GPU that is not in the table is taken to be newer than those that are."""
+    return Target("cuda", "", sm, fp8=(sm or 100) >= 89, block_scales=(sm or 100) >= 100)
+
+
+# The first row whose words are in a device's name describes it.
+_DEVICES = {
+    r"V100S?": _cuda(70),
+    r"T4G?|RTX 20\d\d": _cuda(75),
+    r"A100|A800|A30": _cuda(80),
+    r"A10G?|A16|A40|RTX 30\d\d|RTX A\d+": _cuda(86),
+    r"L4|L20|L40S?|RTX 40[5-9]0|ADA": _cuda(89),
+    r"H200": dataclasses.replace(_cuda(90), bandwidth=4400),
+    r"H100|H800|H20|GH200|SM90": _cuda(90),
+    r"G?B[123]00|SM100": _cuda(100),
+    r"RTX 50[5-9]0|RTX PRO|GB10": _cuda(120),
+    r"MI35\dX?": Target("rocm", "", fp8=True),
+    r"MI\d+\w?|AMD|ROCM": Target("rocm", ""),  # MI300's fp8 types are not OCP's.
+    r"TPU ?V?([7-9]|\d\d)\w*": Target("tpu", "", fp8=True),
+    r"TPU\w*": Target("tpu", ""),
+    r"CPU": Target("cpu", ""),
+    r"NVIDIA|TESLA|CUDA|GPU": _cuda(None),
+}
+
+
+def _look_up(kind: str) -> Target | None:
+    rows = (row for words, row in _DEVICES.items() if re.search(rf"\b({words})\b", kind.upper()))
+    return next((dataclasses.replace(row, kind=kind) for row in rows), None)
+
+
+def _from_device(device: Any) -> Target:
+    kind = device.device_kind
+    listed = _look_up(kind) or Target(device.platform, kind)
+    if capability := re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", "")):
+        row = _cuda(int("".join(capability.groups())))
+        sizes = {"multiprocessors": device.core_count, "bandwidth": listed.bandwidth}
+        return dataclasses.replace(row, kind=kind, **sizes)
+    return listed
+
+
+def resolve_target(device: DeviceLike | None, arrays: Any = ()) -> Target:
+    """The target that `device` names, else the mesh's, else the default device's."""
+    if isinstance(device, jax.Device):
+        return _from_device(device)
+    if device is not None:
+        target = _look_up(device) if isinstance(device, str) else None
+        if target is None:
+            raise ValueError(
+                f"Unknown device {device!r}. Pass a jax.Device, or a kind such as "
+                "'NVIDIA H100', 'NVIDIA B200', 'TPU7x' or 'cpu'."
+            )
+        return target
+    default, expected = get_default_device(), meshes.mesh_of(arrays).abstract_device
+    if expected and expected.device_kind != default.device_kind:
+        return _look_up(expected.device_kind) or Target(expected.platform, expected.device_kind)
+    return _from_device(default)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a call is expected to run.
+
+    Attributes:
+      named: the caller named the target.
+      may_be_sharded: as far as tracing can tell, several devices may share the call.
+      xla_partitions: only XLA can split the call, as in a `shard_map` that leaves Auto axes.
+      single_device: the whole program runs on one device.
+    """
+
+    target: Target
+    named: bool
+    may_be_sharded: bool
+    xla_partitions: bool
+    single_device: bool
+
+    @classmethod
+    def of(
+        cls, device: DeviceLike | None, arrays: Any, xla_partitions: bool = False
+    ) -> "Placement":
+        """With `xla_partitions`, the operation has no rule of its own for splitting it."""
+        mesh = meshes.mesh_of(arrays)
+        shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+        # `jit(in_shardings=...)` can shard operands without a visible mesh.
+        is_unknown = mesh.empty and device is None and jax.device_count() > 1
+        is_partly_manual = bool(mesh.manual_axes) and meshes.shard_count(mesh, mesh.auto_axes) > 1
+        xla_partitions = is_partly_manual or (xla_partitions and shards > 1)
+        target, single_device = resolve_target(device, arrays), mesh.size <= 1 and not is_unknown
+        return cls(
+            target, device is not None, shards > 1 or is_unknown, xla_partitions, single_device
+        )
+
+    def target_on(self, platform: str | None) -> Target:
+        """The target if the program is lowered for `platform`."""
+        if platform in (None, self.target.platform):
+            return self.target
+        return _look_up(str(platform)) or self.target

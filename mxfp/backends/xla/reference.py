@@ -1,0 +1,138 @@
+"""The meaning of the dot: dequantize, multiply, and sum in float32."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mxfp._arrays import nominal
+from mxfp._numerics import noise, rounding
+from mxfp._numerics.encoding import encode
+from mxfp._numerics.formats import Format, block_length, element_of
+from mxfp._numerics.qtensor import QTensor, multipliers, packed
+from mxfp._ops.routing import protocol
+from mxfp._ops.routing.devices import Target
+from mxfp._ops.routing.protocol import Method
+from mxfp.backends.problem import CONTRACT_LAST, Backend, Encoding, Operand, Problem
+from mxfp.backends.xla import looping, matvec
+
+_RAGGED_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+_RAGGED_CONTRACTION = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+
+
+def exact_dtype(format: Format) -> np.dtype:
+    """The narrowest float that holds every value of `format`."""
+    return np.dtype(jnp.bfloat16 if format.scale == "e8m0" else jnp.float32)
+
+
+def _factors(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two exact factors of each scale, both near its square root."""
+    exponent = ((rounding.magnitude_bits(scales) >> 23) + 127) >> 1
+    return rounding.power_of_two(exponent), scales * rounding.power_of_two(254 - exponent)
+
+
+def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """Scales a float32 [B, M, N] `product` by [B, M, 1] and [B, N, 1] scales."""
+    # The two scales' product can underflow, and one scale alone can overflow the sum. So each is
+    # applied in two steps. The select keeps XLA from multiplying the steps together again.
+    first, second = (a * b.mT for a, b in zip(_factors(lhs), _factors(rhs), strict=True))
+    return jnp.where(product == 0, product, product * first) * second
+
+
+def fuses_best(problem: Problem) -> str | None:
+    """Why this is the fastest back end on an H100, if it is: others need more launches."""
+    m, weight = problem.sizes[1], problem.rhs.data
+    if nominal(m) > 1 or not isinstance(weight, QTensor):
+        return None
+    # XLA decodes fp4 slowly, and float tokens spare the kernel a quantizing pass.
+    favours_kernel = element_of(weight.format).bits == 4 and not problem.lhs.format
+    is_small = weight.size <= (2**21 if favours_kernel else 2**22)
+    # Llama's k and v have this size. XLA fuses the two, and then writes out their float32 terms.
+    is_small &= bool(problem.lhs.format) or weight.size < 2**22
+    return "XLA fuses one token's dot with decoding a small weight" if is_small else None
+
+
+def _split_row_scale(q: QTensor) -> tuple[QTensor, jax.Array]:
+    """Takes out the float32 scale that is constant along K. What is left fits in bf16."""
+    if q.tensor_scale is not None:
+        return dataclasses.replace(q, tensor_scale=None), q.tensor_scale
+    return dataclasses.replace(q, scales=jnp.ones_like(q.scales)), multipliers(q)
+
+
+def _widen(operand: Operand, target: Target) -> tuple[jax.Array, jax.Array | None]:
+    """The operand's values, in bf16 where that is exact and faster, and a row scale if any."""
+    format = operand.format
+    if format is None:
+        assert not isinstance(operand.data, QTensor)
+        return operand.data, None
+    q = operand.quantized()
+    if target.platform == "cpu" or (format.scale == "f32" and block_length(format)):
+        return q.dequantize(jnp.float32), None
+    if format.scale == "e8m0":
+        return q.dequantize(jnp.bfloat16), None
+    q, row_scale = _split_row_scale(q)
+    return q.dequantize(jnp.bfloat16), row_scale
+
+
+def _in_one_dtype(lhs: jax.Array, rhs: jax.Array, target: Target) -> tuple[Any, Any, Any]:
+    """Operands and a precision under which every product is exact in float32, unlike TF32's."""
+    if lhs.dtype == rhs.dtype and lhs.dtype.itemsize == 2 and target.platform != "cpu":
+        return lhs, rhs, lax.Precision.DEFAULT
+    return lhs.astype(jnp.float32), rhs.astype(jnp.float32), lax.Precision.HIGHEST
+
+
+def _run_groups(problem: Problem, target: Target) -> jax.Array:
+    lhs, rhs = (
+        x.quantized().dequantize(exact_dtype(x.format)) if x.format else jnp.asarray(x.data)
+        for x in (problem.lhs, problem.rhs)
+    )
+    (lhs, rhs, precision), groups = _in_one_dtype(lhs, rhs, target), problem.groups
+    assert groups is not None
+    if groups.contracted:  # Empty tiles hold zeros, so they can join the group before them.
+        tiles, _, _, length = problem.sizes
+        sizes = jnp.diff(groups.first_tiles(length), append=jnp.int32(tiles)) * length
+        lhs, rhs, numbers = *(lax.collapse(x.mT, 0, 2) for x in (lhs, rhs)), _RAGGED_CONTRACTION
+    else:
+        lhs, rhs, numbers, sizes = lhs[0], rhs.mT, _RAGGED_ROWS, jnp.diff(groups.edges)
+    product = lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, jnp.float32)
+    product = product if groups.contracted else groups.masked(product, 0)[None]
+    return product.astype(problem.out_dtype)
+
+
+def run(problem: Problem, target: Target) -> jax.Array:
+    (lhs, lhs_scale), (rhs, rhs_scale) = _widen(problem.lhs, target), _widen(problem.rhs, target)
+    lhs, rhs, precision = _in_one_dtype(lhs, rhs, target)
+    if lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
+        # This sums in float32 too, and spares a pass that would only round the result.
+        return lax.dot_general(lhs, rhs, CONTRACT_LAST, precision)
+    product = lax.dot_general(lhs, rhs, CONTRACT_LAST, precision, jnp.float32)
+    if lhs_scale is not None and rhs_scale is not None:
+        product = apply_row_scales(product, lhs_scale, rhs_scale)
+    elif lhs_scale is not None:
+        product *= lhs_scale
+    elif rhs_scale is not None:
+        product *= rhs_scale.mT
+    return product.astype(problem.out_dtype)
+
+
+def _method(problem: Problem, target: Target) -> Method:
+    if looping.why_no_loop(problem, target):
+        return Method("dequantize, then one ragged_dot", _run_groups)
+    dense = Method("dequantize, then one dot_general", run)
+    dense = matvec.METHOD if matvec.suits(problem, target) else dense
+    return looping.over_tiles(dense) if problem.groups else dense
+
+
+BACKEND = Backend("reference", _method, takes_any_block=lambda *_: True)
+
+
+def encode_packed(problem: Encoding, target: Target | None = None) -> QTensor:
+    x, axis = problem.x, problem.axis
+    draws = None if problem.seed is None else noise.uniform(problem.seed, x.shape, axis)
+    return packed(encode(x, problem.quantizer, axis, draws, problem.shared_over))
+
+
+ENCODER = protocol.Backend("reference", lambda *_: Method("plain XLA", encode_packed))

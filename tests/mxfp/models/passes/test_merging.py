@@ -1,0 +1,103 @@
+"""Packed dots that share a launch, and stacks that the kernel reads in place."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import mxfp
+from tests.support import hardware, oracle
+
+pytestmark = hardware.needs_kernels
+K, WIDTHS = 256, (144, 32, 272)
+
+
+def project(weights, x):
+    return [x @ w.astype(x.dtype) for w in weights]
+
+
+def project_by_rows(weights, x):
+    return [x @ w.astype(x.dtype).T for w in weights]
+
+
+def scanned(layer):
+    return lambda stacks, x: lax.scan(lambda x, w: (x, layer(w, x)), x, stacks, reverse=True)[1]
+
+
+def packed(model, weights, x, format, by_rows=False):
+    weights = [w.mT if by_rows else w for w in weights]
+    return mxfp.quantize_params(model, weights, x, format=format)
+
+
+def wrapped(model, **options):
+    return jax.jit(mxfp.quantize_fn(model, recipe=None, device=hardware.H100, **options))
+
+
+def draw(rng, *layers, widths=WIDTHS):
+    x = jnp.asarray(rng.uniform(size=(3, K)), jnp.bfloat16)
+    return x, [rng.normal(size=(*layers, K, n)).astype(jnp.bfloat16) for n in widths]
+
+
+def check(products, x, weights, format):
+    for product, stack in zip(products, weights, strict=True):
+        for y, w in zip(
+            product.reshape(-1, 3, stack.shape[-1]),
+            stack.reshape(-1, *stack.shape[-2:]),
+            strict=True,
+        ):
+            oracle.assert_product(y, oracle.f64(x), oracle.fake_quantize(w, format, 0), 4e-3)
+
+
+CASES = [("mxfp4", False, (2,)), ("fp8", True, ())] + hardware.ON_HOPPER * [
+    (format, by_rows, (3,))
+    for format in ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block2d")
+    for by_rows in (False, True)
+]
+
+
+@pytest.mark.parametrize(("format", "by_rows", "layers"), CASES, ids=str)
+def test_each_product_has_its_own_weight(format, by_rows, layers, rng):
+    model, (x, weights) = project_by_rows if by_rows else project, draw(rng, *layers)
+    model = scanned(model) if layers else model
+    stored = packed(model, weights, x, format, by_rows)
+    with hardware.kernels():
+        check(wrapped(model)(stored, x), x, weights, format)
+
+
+def launches(model, weights, x, format="mxfp4", **options):
+    stored = jax.eval_shape(lambda: packed(model, weights, x, format))
+    text = hardware.lowered(wrapped(model, **options), "cuda", stored, x)
+    return re.findall(r"@mosaic_gpu\w*\(.* : \((.*)\) ->", text)
+
+
+def test_one_launch_reads_every_stack_whole(rng):
+    x, weights = draw(rng, 5)
+    (operands,) = launches(scanned(project), weights, x)
+    assert all(f"<5x1x{K // 2}x{n}xui8>" in operands for n in WIDTHS)
+
+
+def test_only_dots_of_one_format_and_one_input_merge(rng):
+    def model(weights, x):
+        return project(weights[:3], x), project(weights[3:], -x)
+
+    x, weights = draw(rng, widths=(16, 32, 48, 64))
+    assert len(launches(model, weights, x, {"1": "nvfp4", ".*": "mxfp4"})) == 3
+
+
+def test_it_has_a_gradient_and_runs_on_a_cpu_too(rng):
+    x, weights = draw(rng, 2)
+    stored = packed(model := scanned(project), weights, x, "mxfp8")
+
+    @jax.jit
+    def with_gradient(stored, x):
+        products, pull_back = jax.vjp(lambda x: wrapped(model)(stored, x), x)
+        return products, pull_back(jax.tree.map(jnp.ones_like, products))[0]
+
+    assert "merged_dots" in str(with_gradient.trace(stored, x).jaxpr)
+    products, gradient = with_gradient(*jax.device_put((stored, x), jax.devices("cpu")[0]))
+    check(products, x, weights, "mxfp8")
+    expected = sum(oracle.fake_quantize(w, "mxfp8", 1).sum(axis=(0, 2)) for w in weights)
+    assert oracle.relative_error(gradient, np.tile(expected, (3, 1))) < 0.02
