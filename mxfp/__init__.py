@@ -74,3 +74,4 @@ __all__ = [
     "save",
     "to_qwix",
 ]
+_pickles.use_public_names(__name__)

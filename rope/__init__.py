@@ -1,5 +1,6 @@
 """Rotary position embeddings that match a checkpoint's pairing and frequencies."""
 
+from mxfp import _pickles
 from mxfp.rope._layers import RotaryEmbedding, YarnRotaryEmbedding
 from mxfp.rope._rope import CosSin, Rope
 from mxfp.rope._schemes import Dynamic, Linear, Llama3, LongRope, Proportional, Yarn
@@ -18,3 +19,4 @@ __all__ = [
     "YarnRotaryEmbedding",
     "convert_weights",
 ]
+_pickles.use_public_names(__name__)

@@ -1,10 +1,10 @@
 """Executes the examples in the docs and in docstrings."""
 
+import ast
 import doctest
 import importlib
 import json
 import pathlib
-import pkgutil
 import re
 
 import jax
@@ -19,12 +19,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NAMES = {"jax": jax, "jnp": jnp, "mxfp": mxfp}
 PACKAGES = ["mxfp", "mxfp.rope", "mxfp.attention"]
-MODULES = set(PACKAGES) | {
-    module.name
-    for package in PACKAGES
-    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
-    if ".backends" not in module.name
-}
+SOURCES = sorted(p for name in ("mxfp", "rope", "attention") for p in (ROOT / name).rglob("*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +42,16 @@ def test_page(page):
 
 @pytest.mark.slow
 def test_docstrings():
-    results = [doctest.testmod(importlib.import_module(name), globs=NAMES) for name in MODULES]
-    assert sum(result.attempted for result in results) > 0
-    assert not any(result.failed for result in results)
+    """They are read from the source, since doctest's finder goes by `__module__`."""
+    kinds = ast.Module | ast.ClassDef | ast.FunctionDef
+    parser, runner = doctest.DocTestParser(), doctest.DocTestRunner()
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, kinds) and (text := ast.get_docstring(node)):
+                name, line = getattr(node, "name", path.stem), node.body[0].lineno - 1
+                runner.run(parser.get_doctest(text, NAMES, name, str(path), line))
+    assert runner.tries > 0
+    assert not runner.failures
 
 
 @hardware.needs_kernels
