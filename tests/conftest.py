@@ -33,23 +33,11 @@ def pytest_runtest_setup(item):
         pytest.skip("the kernels need jax 0.11")
 
 
-class _Refused(BaseException):
-    pass
-
-
 def refused(name, fn, /, *args, **options):
-    """Ends a test, which passes if the back end `name` refuses the call as its table says."""
+    """Skips a test, but fails it unless the back end `name` refuses the call as its table says."""
     with pytest.raises(ValueError, match=f"backend='{name}' cannot run this"):
         fn(*args, **options)
-    raise _Refused
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call():
-    try:
-        return (yield)
-    except _Refused:
-        return True
+    pytest.skip(f"{name} declines the case, as its table says")
 
 
 def pytest_sessionfinish():
