@@ -1,5 +1,6 @@
 """Quantized attention, a quantized KV cache, and the layers on top."""
 
+from mxfp import _pickles
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._explain import explain
 from mxfp.attention.cache.kv_cache import KVCache
@@ -27,3 +28,4 @@ __all__ = [
     "select_blocks",
     "sparse_table",
 ]
+_pickles.use_public_names(__name__)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -30,14 +31,11 @@ _FORMER_MODULES = {
 }
 
 
-class _FormerModules:
+class _FormerModules(MetaPathFinder, Loader):
     """Imports a module by its former name, and only on demand, since some of them import Flax."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in _FORMER_MODULES else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True) if name in _FORMER_MODULES else None
 
     def exec_module(self, module: ModuleType) -> None:
         present = importlib.import_module(_FORMER_MODULES[module.__name__])
@@ -45,7 +43,7 @@ class _FormerModules:
 
 
 def register_former_modules() -> None:
-    sys.meta_path.insert(0, _FormerModules())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _FormerModules())
     # This module has become a package, which the finder cannot stand in for.
     vars(sys.modules["mxfp._models.packing"]).update(
         quantize_params=sys.modules["mxfp"].quantize_params

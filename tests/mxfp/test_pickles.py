@@ -59,7 +59,7 @@ def test_every_public_name_opens():
             assert member is present or member.items() <= present.items()
 
 
-@pytest.mark.parametrize("package", [mxfp, rope])
+@pytest.mark.parametrize("package", PACKAGES.values(), ids=PACKAGES)
 def test_public_classes_and_functions_pickle_under_their_public_names(package):
     for name in (name for name in package.__all__ if not name.isupper()):
         written = pickle.dumps(getattr(package, name), protocol=0)
