@@ -189,7 +189,8 @@ def ballot(x: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=[LAYOUT], return_type=result)
     def emit(_: Any, x: Any) -> Any:
-        return mgpu.FragmentedArray.splat(*ptx(template, scalars_of(x)), (), is_signed=True)
+        (bits,) = ptx(template, scalars_of(x))
+        return mgpu.FragmentedArray.splat(bits, (), is_signed=True)
 
     return emit(x)
 
