@@ -15,8 +15,8 @@ from mxfp._arrays import iota
 from mxfp._dot import remat
 from mxfp._numerics.formats import Format
 from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.operation import Operation, Route, Run
 from mxfp._ops.routing.devices import Placement
-from mxfp._ops.routing.router import Route, Router
 from mxfp._ops.sharding import meshes
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels, Shard
@@ -37,10 +37,11 @@ from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import cudnn, hopper, reference, tiled
 from mxfp.attention.backends.protocol import PageTable, Problem, Solution, Span, Visibility
 
-ATTENTION = Router("attention", (hopper.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND))
+_BACKENDS = hopper.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND
+ATTENTION = Operation("attention", Primitive("attention"), _BACKENDS)
+attention_gradients_p = Primitive("attention_gradients")
 # While `explain` traces a call, its route is noted here.
 observer = contextvars.ContextVar[list[Any] | None]("observer", default=None)
-attention_p, attention_gradients_p = Primitive("attention"), Primitive("attention_gradients")
 
 
 class Operands(NamedTuple):
@@ -87,10 +88,11 @@ class Call:
 
     def problem(self, operands: Operands) -> Problem:
         """With each token quantized by itself."""
+        encoder = "auto" if self.backend == "auto" else ATTENTION[self.backend].encoder
 
         def tokens(x: Any, format: Format | None) -> Any:
             is_ready = x is None or isinstance(x, Tokens)
-            return x if is_ready else Tokens.of(x, format, self.placement, self.backend)
+            return x if is_ready else Tokens.of(x, format, self.placement, encoder)
 
         operands = _before_rounding(operands, self.scale)
         q = tokens(operands.q, self.query_format)
@@ -124,10 +126,7 @@ def _labels(operands: Operands) -> Operands:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _OnShard:
-    route: Route
-
+class _OnShard(Run):
     def problem(self, arrays: tuple[Any, ...], is_prepared: bool) -> Problem:
         """Rounds floats that were left for a kernel, unless what runs `is_prepared` for them."""
         operands, expected = Operands(*arrays), self.route.problem.tree
@@ -196,7 +195,7 @@ def _solved(static: _Static, operands: Operands) -> tuple[Operands, Solution]:
     if route.choice().method.prepared:
         operands = _with_new_tokens(Tokens.holding, operands)
     arrays = _arrays(call.problem(operands))
-    return arrays, attention_p(_Attend(route), arrays, _labels(arrays), results)
+    return arrays, _Attend(route).bind(arrays, _labels(arrays), results)
 
 
 def _forward(static: _Static, operands: Operands) -> tuple[jax.Array, Any]:

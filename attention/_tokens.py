@@ -95,14 +95,13 @@ class Tokens:
     def of(
         cls, x: jax.Array | QTensor, format: Format | None, placement: Placement, backend: str
     ) -> "Tokens":
-        """Quantizes floats. A QTensor is used as it is."""
+        """Quantizes floats, by that back end of `quantize`. A QTensor is used as it is."""
         if isinstance(x, QTensor):
             q = lax.optimization_barrier(x)  # See sortable_bits.
         elif format is None:
             return cls.holding(x)
         else:
-            may_use_kernel = backend in ("auto", "hopper")
-            q = _quantize(x, format, placement, "auto" if may_use_kernel else "reference")
+            q = _quantize(x, format, placement, backend)
         return cls.holding(q).as_bytes()
 
     def as_bytes(self) -> "Tokens":

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from mxfp._arrays import iota, nominal
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
+from mxfp._ops.operation import Operation
 from mxfp._ops.routing.devices import Placement, Target
-from mxfp._ops.routing.protocol import Backend, Method
-from mxfp._ops.routing.router import Router
+from mxfp._ops.routing.protocol import in_xla, of_a_kernel
+from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import static
 from mxfp.attention._centers import as_center, less
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
@@ -133,13 +134,13 @@ def _kernel_declines(problem: Append, target: Target) -> str | None:
     return declines_target(target) or declines_count(heads * problem.stored[0].length, "slots")
 
 
-_KERNEL = Method(
-    "a kernel", lazy("mxfp.attention.backends.hopper.append", "run"), reads_layers=True
-)
-APPEND = Router(
+_KERNEL = lazy("mxfp.attention.backends.hopper.append", "run")
+APPEND = Operation(
     "append",
+    Primitive("append"),
     (
-        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True, symbolic=False),
-        Backend("reference", lambda *_: Method("a scatter for each array", _scatter)),
+        of_a_kernel("hopper", _KERNEL, _kernel_declines, reads_layers=True),
+        in_xla("reference", "a scatter for each array", _scatter),
     ),
+    inlines_xla=True,
 )

@@ -335,6 +335,11 @@ class Gradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend(protocol.Backend):
-    """A back end whose methods give a `Solution`, with its backward pass."""
+    """A back end whose methods give a `Solution`, with its backward pass.
+
+    Attributes:
+      encoder: if it is asked for by name, the back end of `quantize` that rounds its tokens.
+    """
 
     gradients: Callable[[Problem, Target, Solution, jax.Array], Gradients]
+    encoder: str = "reference"

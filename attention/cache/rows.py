@@ -16,12 +16,9 @@ from jax import lax
 from mxfp._arrays import iota, pad_to_multiple, round_up
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Placement
-from mxfp._ops.routing.router import Route
 from mxfp._ops.sharding import meshes
-from mxfp._ops.sharding.call import Call
 from mxfp._ops.sharding.labels import Shard
 from mxfp._ops.sharding.layers import LayerRun
-from mxfp._ops.sharding.primitive import Primitive, on_explicit_axes
 from mxfp.attention._sharding import labels, results_like, sharded_like, token_labels
 from mxfp.attention._tokens import Tokens, loadable, rotate
 from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows, center_keys, rounds
@@ -29,16 +26,13 @@ from mxfp.attention.cache import storage as _storage
 from mxfp.attention.cache.storage import TILE
 
 Cache = Any  # A KVCache, whose module imports this one.
-append_p = Primitive("append")
 
 
 def first_held(cache: Cache) -> jax.Array:
     return jnp.zeros_like(cache.lengths) if cache.oldest is None else cache.oldest
 
 
-@dataclasses.dataclass(frozen=True)
 class _Write(LayerRun):
-    route: Route
     updates = True
 
     def __call__(self, shard: Shard, problem: Append, *new: Tokens) -> Appended:
@@ -106,14 +100,7 @@ def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: P
     rest = dataclasses.replace(problem, new=[])
     names = dataclasses.replace(labels(rest, "b"), stored=stored, center=labels(pending, "bn"))
     results = results_like(problem.before, names.before)
-    operands = rest, *problem.new
-    arguments = _Write(route), operands, (names, *new), results
-    if route.choice().backend.opaque:
-        after = append_p(*arguments)
-    else:  # A primitive could not be differentiated. XLA splits this on Auto axes.
-        call = Call.of(*arguments)
-        leaves = on_explicit_axes(call, *jax.tree.leaves(operands))
-        after = jax.tree.unflatten(call.out_tree, leaves)
+    after = _Write(route).bind((rest, *problem.new), (names, *new), results)
     return dataclasses.replace(
         cache,
         stored_keys=after.stored[0],

@@ -1,7 +1,6 @@
 """`block_scores`."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -13,9 +12,9 @@ from jax.typing import ArrayLike
 from mxfp import _compat
 from mxfp._arrays import ceil_div, iota, pad_to_multiple
 from mxfp._numerics.inputs import as_floats, as_operand
+from mxfp._ops.operation import Operation, Run
 from mxfp._ops.routing.devices import DeviceLike, Placement, Target
-from mxfp._ops.routing.protocol import Backend, Method
-from mxfp._ops.routing.router import Route, Router
+from mxfp._ops.routing.protocol import in_xla, of_a_kernel
 from mxfp._ops.sharding import meshes
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Shard
@@ -91,37 +90,23 @@ def _kernel_is_slower(problem: Problem, target: Target) -> str | None:
     return "it is for a few queries" if problem.q.shape[1] * problem.q.shape[2] > 64 else None
 
 
-_KERNEL = Method("a kernel", _by_kernel)
-_SCORES = Router(
+_SCORES = Operation(
     "scoring",
+    Primitive("block_scores"),
     (
-        Backend(
-            "hopper",
-            lambda *_: _KERNEL,
-            _kernel_declines,
-            _kernel_is_slower,
-            opaque=True,
-            symbolic=False,
-        ),
-        Backend("tiled", lambda *_: Method("runs of blocks", _by_xla)),
+        of_a_kernel("hopper", _by_kernel, _kernel_declines, _kernel_is_slower),
+        in_xla("tiled", "runs of blocks", _by_xla),
     ),
 )
-block_scores_p = Primitive("block_scores")
 
 
-def _problem(size: int, q: jax.Array, keys: Tokens, visibility: Visibility) -> Problem:
-    return Problem(q, keys, visibility.bounds(iota(q.shape[1]), keys.length)[1], size)
+def _limits(q: jax.Array, keys: Tokens, visibility: Visibility) -> jax.Array:
+    return visibility.bounds(iota(q.shape[1]), keys.length)[1]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Score:
-    """What a device does with its rows and heads."""
-
-    route: Route
-    block_size: int
-
-    def __call__(self, shard: Shard, *arrays: Any) -> jax.Array:
-        return self.route.choice(shard).run(_problem(self.block_size, *arrays))
+class _Score(Run):
+    def __call__(self, shard: Shard, q: jax.Array, keys: Tokens, visibility: Visibility) -> Any:
+        return self.route.solve(shard, q=q, keys=keys, limits=_limits(q, keys, visibility))
 
 
 @jax.jit(static_argnums=(3, 4, 5))
@@ -134,10 +119,10 @@ def _score(
     shape, arrays = (*q.shape[:3], ceil_div(keys.length, size)), (q, keys, visibility)
     if not q.size or not keys.length:
         return meshes.zeros(shape, jnp.float32, jax.P(*meshes.spec_of(q)[:3]), arrays) - jnp.inf
-    problem = jax.eval_shape(functools.partial(_problem, size), *Types.of(arrays).tree)
-    run, names = _Score(_SCORES.route(problem, placement, name), size), labels(q, "b.n")
+    problem = Problem(q, keys, jax.eval_shape(_limits, *Types.of(arrays).tree), size)
+    run, names = _Score(_SCORES.route(problem, placement, name)), labels(q, "b.n")
     result = Result(shape, np.dtype(np.float32), names)
-    return block_scores_p(run, arrays, (names, *labels((keys, visibility), "b")), result)
+    return run.bind(arrays, (names, *labels((keys, visibility), "b")), result)
 
 
 def _with_shifts(scores: jax.Array, q: jax.Array, center: jax.Array) -> jax.Array:

@@ -1,8 +1,5 @@
 """`select_blocks`: an exact top-k, in one total order on every back end."""
 
-import dataclasses
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +9,9 @@ from jax.typing import ArrayLike
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.inputs import as_floats
+from mxfp._ops.operation import Operation, Run
 from mxfp._ops.routing.devices import DeviceLike, Placement, Target
-from mxfp._ops.routing.protocol import Backend, Method
-from mxfp._ops.routing.router import Route, Router
+from mxfp._ops.routing.protocol import in_xla, of_a_kernel
 from mxfp._ops.sharding import meshes
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels, Shard
@@ -46,33 +43,24 @@ def _kernel_declines(problem: Problem, target: Target) -> str | None:
     )
 
 
-_KERNEL = Method("a kernel", lazy("mxfp.attention.backends.hopper.selector", "run"))
-_SELECTORS = Router(
+_KERNEL = lazy("mxfp.attention.backends.hopper.selector", "run")
+_SELECTORS = Operation(
     "selection",
-    (
-        Backend("hopper", lambda *_: _KERNEL, _kernel_declines, opaque=True, symbolic=False),
-        Backend("reference", lambda *_: Method("lax.top_k", _by_xla)),
-    ),
+    Primitive("select_blocks"),
+    (of_a_kernel("hopper", _KERNEL, _kernel_declines), in_xla("reference", "lax.top_k", _by_xla)),
 )
-select_blocks_p = Primitive("select_blocks")
 
 
-def _problem(counts: tuple[int, int, int], scores: jax.Array, visible: jax.Array) -> Problem:
+def _in_rows(scores: jax.Array, visible: jax.Array) -> tuple[jax.Array, jax.Array]:
     *rows, blocks = scores.shape
     visible = jnp.broadcast_to(jnp.clip(visible, 0, blocks), rows)
-    return Problem(scores.reshape(-1, blocks), visible.ravel(), *counts)
+    return scores.reshape(-1, blocks), visible.ravel()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Select:
-    """What a device does with its rows."""
-
-    route: Route
-    counts: tuple[int, int, int]
-
+class _Select(Run):
     def __call__(self, shard: Shard, scores: jax.Array, visible: jax.Array) -> jax.Array:
-        ids = self.route.choice(shard).run(_problem(self.counts, scores, visible))
-        return ids.reshape(*scores.shape[:-1], -1)
+        rows, visible = _in_rows(scores, visible)
+        return self.route.solve(shard, scores=rows, visible=visible).reshape(*scores.shape[:-1], -1)
 
 
 @jax.jit(static_argnums=(2, 3, 4))
@@ -88,10 +76,11 @@ def _select(
         return meshes.zeros(shape, jnp.int32, jax.P(*meshes.spec_of(scores)[:-1]), scores) - 1
     # For the barrier, see sortable_bits.
     scores = lax.optimization_barrier(lax.stop_gradient(scores).astype(jnp.float32))
-    problem = jax.eval_shape(functools.partial(_problem, counts), *Types.of((scores, visible)).tree)
-    run, labels = _Select(_SELECTORS.route(problem, placement, name), counts), Labels((*rows, None))
+    flat, limits = jax.eval_shape(_in_rows, *Types.of((scores, visible)).tree)
+    problem = Problem(flat, limits, *counts)
+    run, labels = _Select(_SELECTORS.route(problem, placement, name)), Labels((*rows, None))
     result = Result(shape, np.dtype(np.int32), labels)
-    return select_blocks_p(run, (scores, visible), (labels, Labels(rows)), result)
+    return run.bind((scores, visible), (labels, Labels(rows)), result)
 
 
 def select_blocks(

@@ -11,22 +11,18 @@ from mxfp._dot.axes import Axes
 from mxfp._dot.groups import in_tiles
 from mxfp._dot.residual import Residual
 from mxfp._numerics.formats import block_length
-from mxfp._ops.routing.router import Route
+from mxfp._ops.operation import Run
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels, Shard
-from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import Types
 from mxfp.backends.problem import Operand
 
-scaled_dot_p = Primitive("scaled_dot")
-
 
 @dataclasses.dataclass(frozen=True)
-class Gemm:
+class Gemm(Run):
     """A GEMM's route, and its result's axes, shape and sharding over Explicit mesh axes."""
 
     name: str
-    route: Route
     axes: Axes
     shape: tuple[int, ...]
     spec: jax.P | None
@@ -42,8 +38,7 @@ class Gemm:
             labels.append(x.labels([(name,) for name in names]))
         dtype: np.dtype = self.route.problem.tree.out_dtype
         with jax.named_scope(self.name):
-            return scaled_dot_p(
-                self,
+            return self.bind(
                 (lhs, rhs, sizes),
                 (*labels, None if sizes is None else Labels([None])),
                 Result(self.shape, dtype, Labels(self.axes.names("bmn")), self.spec),
@@ -63,7 +58,7 @@ class Gemm:
         operands = [x.flatten(shard, names) for x, names in _named(lhs, rhs)]
         if not choice.backend.takes_any_block(problem, choice.target):
             operands = _in_whole_blocks(shard, operands, lhs, rhs)
-        product = choice.run(dataclasses.replace(problem, lhs=operands[0], rhs=operands[1]))
+        product = self.route.solve(shard, lhs=operands[0], rhs=operands[1])
         return self.axes.unflatten(product, shard.shape(self.shape, Labels(self.axes.names("bmn"))))
 
     def _of_groups(self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array) -> jax.Array:
@@ -79,8 +74,8 @@ class Gemm:
             tile = next((x.shape[2] for x in (lhs, rhs) if x.in_tiles), None)
             left = left if lhs.in_tiles else in_tiles(left, groups, tile)
             right = right if rhs.in_tiles else in_tiles(right, groups, tile)
-        problem = dataclasses.replace(problem, lhs=left, rhs=right, groups=groups)
-        return self.axes.unflatten(route.choice(shard).run(problem), self.shape)
+        product = route.solve(shard, lhs=left, rhs=right, groups=groups)
+        return self.axes.unflatten(product, self.shape)
 
 
 def _named(lhs: Residual, rhs: Residual) -> list[tuple[Residual, tuple[str, ...]]]:

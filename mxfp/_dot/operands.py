@@ -23,14 +23,12 @@ from mxfp._numerics.encoding import SharedOver
 from mxfp._numerics.formats import Format, Quantizer, by_rows, element_of
 from mxfp._numerics.producers import Produced, Producer, value_of
 from mxfp._numerics.qtensor import QTensor, packed
-from mxfp._ops.routing.router import Preparation
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
-from mxfp._ops.sharding.primitive import Primitive
 from mxfp.backends import folding
-from mxfp.backends.problem import Noise, Operand
+from mxfp.backends.problem import Noise, Operand, OperandLayout, Preparation
+from mxfp.backends.routers import ENCODERS
 
-quantize_p = Primitive("quantize")
 _F32, _BYTES = np.dtype(np.float32), np.dtype(np.uint8)
 
 
@@ -136,7 +134,7 @@ def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
     if format.scale == "e4m3":
         shared = () if use.division and use.division.along == "rows" else axes.free
         leaves["tensor_scale"] = plain(_F32, dict.fromkeys(shared + axes.contracted, 1))
-    if use.preparation and folding.can_fold(format):
+    if use.preparation and use.preparation.layout.folds(format):
         leaves["folded_scales"] = scales(folding.row_format(format))
     return dataclasses.replace(bare, **leaves, format=format, scales=scales(format))
 
@@ -214,7 +212,7 @@ class _Quantize:
         for prepare, group in itertools.groupby(jobs, lambda job: job.prepare):
             same = list(group)
             if prepare:
-                results += map(_Job.from_prepared, same, prepare(*(job.operand for job in same)))
+                results += map(_Job.holding, same, prepare(*(job.operand for job in same)))
             else:
                 results += [job.by_xla() for job in same]
         return results
@@ -235,27 +233,28 @@ class _Job:
         return cuts.find_cuts(self.shard, self.operand.format, rows, k)
 
     @property
-    def _wanted_by(self) -> Any:
-        return self.use.preparation and self.use.preparation.on(self.shard)
+    def _layout(self) -> OperandLayout | None:
+        return self.use.preparation.on(self.shard) if self.use.preparation else None
 
     @property
     def prepare(self) -> Any:
         """The back end's own way to quantize, if it has one and the shard is a plain block of K."""
         is_scattered = self.operand.noise is not None and self.operand.noise.positions is not None
         searches = self.operand.quantizer and self.operand.quantizer.searches  # Only XLA can.
-        return None if self._cuts or is_scattered or searches else self._wanted_by
+        layout = None if self._cuts or is_scattered or searches else self._layout
+        return layout and layout.prepare
 
     def by_xla(self) -> Residual:
         if self.operand.quantizer is None:
             return self._unflatten(values=self.operand.data)
         q = cuts.encode(self.operand, self._cuts) if self._cuts else self.operand.quantized()
-        if self.type.folded_scales and self._wanted_by:
-            return self.from_prepared(cuts.fold(q, self._cuts, self.operand))
-        values = packed(q).values if self.type.is_packed else q.values
-        return self._unflatten(values=values, scales=q.scales, tensor_scale=q.tensor_scale)
+        if self.type.folded_scales and self._layout:
+            q = cuts.fold(q, self._cuts, self.operand)
+        return self.holding(packed(q) if self.type.is_packed else q)
 
-    def from_prepared(self, q: QTensor) -> Residual:
-        return self._unflatten(values=q.values, scales=q.scales, folded_scales=q.tensor_scale)
+    def holding(self, q: QTensor) -> Residual:
+        outer = "folded_scales" if folding.is_folded(q) else "tensor_scale"
+        return self._unflatten(values=q.values, scales=q.scales, **{outer: q.tensor_scale})
 
     def _unflatten(self, **flat: Any) -> Residual:
         """From [batch, rows, K] leaves. One that is not given is never read."""
@@ -290,7 +289,7 @@ def quantize_for(
         work, names = tuple(uses[i] for i in busy), _names(range(x.ndim))
         seeds, sizes = [seeds[i] for i in busy], sizes if any(u.division for u in work) else None
         arrays = inputs, [None if i else amax for i in busy]
-        residuals = quantize_p(
+        residuals = ENCODERS.primitive(
             _Quantize(x.shape, work, producer),
             (arrays, seeds, sizes),
             (

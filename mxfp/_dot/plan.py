@@ -24,7 +24,7 @@ from mxfp._ops.routing.devices import DeviceLike, Placement
 from mxfp._ops.sharding import meshes
 from mxfp._pytrees import Types
 from mxfp.backends.groups import Groups, usual_tile
-from mxfp.backends.problem import Operand, Problem
+from mxfp.backends.problem import Operand, Preparation, Problem
 from mxfp.backends.routers import ALWAYS_ABLE, DOTS
 
 Tensor: TypeAlias = jax.Array | QTensor
@@ -113,8 +113,8 @@ class Dot:
     def _is_by_kernel(self, side: int) -> bool:
         """Whether the forward pass quantizes that operand in a kernel of the back end's."""
         use = self.forward.uses[side]
-        fuses = self.forward.gemm.route.choice().backend.fuses
-        return bool(use.preparation and use.quantizer and fuses(use.quantizer))
+        layout = use.preparation and use.preparation.layout
+        return bool(layout and use.quantizer and layout.fuses(use.quantizer))
 
     @functools.cached_property
     def producers(self) -> list[Producer | None]:
@@ -202,11 +202,11 @@ class Dot:
         # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
         is_free = self.is_empty or (name != "forward" and len(problem.formats) < 2)
         route = DOTS.route(problem, self.placement, ALWAYS_ABLE if is_free else options.backend)
-        if preparation := route.preparation:
+        if preparation := Preparation.of(route):
             uses = [dataclasses.replace(use, preparation=preparation, pack=False) for use in uses]
         if groups and not self.is_empty:
             uses = _divided(uses, groups, route.choice().backend.tile)
-        return Step(Gemm(name, route, axes, out.shape, spec), (uses[0], uses[1]), swapped)
+        return Step(Gemm(route, name, axes, out.shape, spec), (uses[0], uses[1]), swapped)
 
 
 def _divided(uses: list[Use], groups: Groups, tile: int | None) -> list[Use]:

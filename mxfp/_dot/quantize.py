@@ -1,6 +1,5 @@
 """`quantize`."""
 
-import dataclasses
 import math
 import operator
 from typing import Any
@@ -9,39 +8,27 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from mxfp._dot.operands import quantize_p
 from mxfp._names import check_name
 from mxfp._numerics.encoding import SharedOver
 from mxfp._numerics.formats import FormatLike, Quantizer, block_length, element_of
 from mxfp._numerics.inputs import as_floats, as_key
 from mxfp._numerics.noise import derive_seed
 from mxfp._numerics.qtensor import QTensor
+from mxfp._ops.operation import Run
 from mxfp._ops.routing.devices import DeviceLike, Placement
-from mxfp._ops.routing.router import Route
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
-from mxfp._pytrees import Types
 from mxfp.backends.problem import Encoding
 from mxfp.backends.routers import ENCODERS
 from mxfp.backends.xla import reference
 
 
-@dataclasses.dataclass(frozen=True)
-class _Encode:
-    """What a device does with its shard, whose axes are labelled `names`."""
-
-    route: Route
-    names: tuple[str, ...]
-
+class _Encode(Run):
     @jax.named_scope("quantize")
     def __call__(self, shard: Shard, x: jax.Array, seed: jax.Array | None) -> QTensor:
-        problem = self.route.problem.tree
-        shared = SharedOver(
-            shard.mesh_axes([self.names[problem.axis]]), shard.mesh_axes(self.names)
-        )
-        return self.route.choice(shard).run(
-            dataclasses.replace(problem, x=x, seed=seed, shared_over=shared)
-        )
+        names, axis = [f"axis{i}" for i in range(x.ndim)], self.route.problem.tree.axis
+        shared = SharedOver(shard.mesh_axes([names[axis]]), shard.mesh_axes(names))
+        return self.route.solve(shard, x=x, seed=seed, shared_over=shared)
 
 
 @jax.jit(static_argnums=(2, 3, 4, 5))
@@ -53,13 +40,10 @@ def quantize_along(
     if quantizer.stochastic:
         seed = derive_seed(key, x if key is None else ())
     problem, names = Encoding(x, seed, quantizer, axis), tuple(f"axis{i}" for i in range(x.ndim))
-    route, q = (
-        ENCODERS.route(problem, placement, backend),
-        jax.eval_shape(reference.encode_packed, Types.of(problem).tree),
-    )
+    route = ENCODERS.route(problem, placement, backend)
+    q = jax.eval_shape(reference.encode_packed, route.problem.tree)
     length = math.lcm(block_length(format) or 1, element_of(format).group)
-    return quantize_p(
-        _Encode(route, names),
+    return _Encode(route).bind(
         (x, seed),
         (Labels(names), None if seed is None else Labels()),
         jax.tree.map(lambda leaf: Result(leaf.shape, leaf.dtype, Labels(names)), q),

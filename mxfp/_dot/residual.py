@@ -15,12 +15,11 @@ from mxfp._dot.axes import Axes, axes_of_a_block
 from mxfp._numerics import packing
 from mxfp._numerics.formats import SCALE_DTYPES, Element, Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor
-from mxfp._ops.routing.router import Preparation
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
 from mxfp._ops.sharding.meshes import keeping_sharding
 from mxfp._pytrees import static
 from mxfp.backends import folding
-from mxfp.backends.problem import Operand
+from mxfp.backends.problem import Operand, Preparation
 from mxfp.backends.xla.reference import exact_dtype
 
 Names = Sequence[tuple[str, ...]]  # For each axis, the labels of the axes that it merges.

@@ -1,7 +1,7 @@
 """The problems that back ends solve: a GEMM, and quantizing an array."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,8 +15,10 @@ from mxfp._numerics.formats import Format, Quantizer, block_length, by_rows, has
 from mxfp._numerics.noise import hadamard_transform, uniform_at
 from mxfp._numerics.producers import Produced
 from mxfp._numerics.qtensor import QTensor, unpacked
+from mxfp._ops.operation import Operation, Route
 from mxfp._ops.routing import protocol
 from mxfp._ops.routing.devices import Target
+from mxfp._ops.sharding.labels import Shard
 from mxfp._pytrees import static
 from mxfp.backends.groups import Groups, Owners
 
@@ -171,23 +173,66 @@ class Encoding:
     shared_over: SharedOver = static(default=ONE_SHARD)
 
 
+class OperandLayout(NamedTuple):
+    """How a back end's kernels read operands: each element in a byte, with K contiguous.
+
+    Attributes:
+      prepare: quantizes one `Operand`, or two views of one array, into QTensors in this layout.
+      folds: the formats that are folded. Any other keeps its own scales.
+      fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.
+    """
+
+    prepare: Callable[..., Sequence[QTensor]]
+    folds: Callable[[Format], bool] = lambda format: False
+    fuses: Callable[[Quantizer], bool] = lambda quantizer: False
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend(protocol.Backend):
     """A back end of the dot.
 
-    Its `prepare` takes one `Operand`, or two views of one array, and gives fp8 QTensors with K
-    contiguous. They have float32 scales, or for an MX format they are folded.
-
     Attributes:
-      fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.
+      layout: that of the operands of its `prepared` methods.
       tile: in a contraction over groups, the length of tile that suits it, if one does.
       takes_any_block: whether it runs a problem's formats with shorter blocks too, which a shard's
         edge can make. If not, such a shard is padded to whole blocks.
     """
 
-    fuses: Callable[[Quantizer], bool] = lambda quantizer: False
+    layout: OperandLayout | None = None
     tile: int | None = None
     takes_any_block: Callable[[Problem, Target], bool] = lambda problem, target: False
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation:
+    """A back end's wish to have operands in its own layout.
+
+    It says nothing of the problem, so that dots which share an operand share its quantization.
+
+    Attributes:
+      platform: where the back end runs. None is everywhere.
+    """
+
+    operation: Operation
+    name: str
+    platform: str | None
+
+    @classmethod
+    def of(cls, route: Route) -> "Preparation | None":
+        choice = route.choice()
+        platform = None if route.is_pinned else choice.target.platform
+        own = cls(route.operation, choice.backend.name, platform)
+        return own if choice.method.prepared else None
+
+    @property
+    def layout(self) -> OperandLayout:
+        return self.operation[self.name].layout
+
+    def on(self, shard: Shard) -> OperandLayout | None:
+        """The layout, unless another back end takes this one's place on the shard."""
+        is_elsewhere = self.platform and shard.platform not in (None, self.platform)
+        cannot_split = shard.xla_partitions and self.operation[self.name].opaque
+        return None if is_elsewhere or cannot_split else self.layout
 
 
 def declines_floats(problem: Problem) -> str | None:

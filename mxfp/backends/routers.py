@@ -1,11 +1,12 @@
-"""The back ends of the dot and of `quantize`, in the order that `auto` tries them."""
+"""The dot and `quantize`, with their back ends in the order that `auto` tries them."""
 
-from mxfp._ops.routing.router import Router
+from mxfp._ops.operation import Operation
+from mxfp._ops.sharding.primitive import Primitive
 from mxfp.backends import hopper
 from mxfp.backends.xla import reference, scaled_matmul, tiled
 from mxfp.backends.xla.looping import with_groups
 
 _LOOPING = with_groups(scaled_matmul.BACKEND), with_groups(tiled.BACKEND)
 ALWAYS_ABLE = reference.BACKEND.name
-DOTS = Router("dot", (hopper.BACKEND, *_LOOPING, reference.BACKEND))
-ENCODERS = Router("quantization", (hopper.ENCODER, reference.ENCODER))
+DOTS = Operation("dot", Primitive("scaled_dot"), (hopper.BACKEND, *_LOOPING, reference.BACKEND))
+ENCODERS = Operation("quantization", Primitive("quantize"), (hopper.ENCODER, reference.ENCODER))

@@ -130,4 +130,5 @@ BACKEND = Backend(
     opaque=True,
     symbolic=False,
     gradients=_gradients,
+    encoder="auto",
 )

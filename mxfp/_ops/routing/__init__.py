@@ -1,1 +1,1 @@
-"""What each device can do, what a back end is, and which one takes a problem."""
+"""What each device can do, and what a back end declares."""

@@ -13,7 +13,7 @@ class Method(NamedTuple):
     Attributes:
       run: takes the problem, or one shard of it, and the target.
       folds: it folds scales in a way that can lose low bits.
-      prepared: it wants float operands quantized by its back end's `prepare`.
+      prepared: its back end quantizes float operands itself, into the layout that it reads.
       gain: what makes it faster than bf16, if anything: narrow "arithmetic", or the "bandwidth"
         that a packed weight saves.
       run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
@@ -41,7 +41,6 @@ class Backend:
     Attributes:
       declines: why it cannot take a problem, or None.
       slower: why `auto` should pass it over although it could, or None.
-      prepare: quantizes float operands into the form that its kernels read.
       opaque: XLA cannot split it over devices, so it must be given its shard.
       exports: `jax.export` accepts its programs.
       symbolic: it takes sizes that `jax.export` leaves symbolic.
@@ -51,7 +50,19 @@ class Backend:
     method: Callable[[Any, Target], Method]
     declines: Callable[[Any, Target], str | None] = _no_reason
     slower: Callable[[Any, Target], str | None] = _no_reason
-    prepare: Callable[..., Any] | None = None
     opaque: bool = False
     exports: bool = True
     symbolic: bool = True
+
+
+def in_xla(name: str, description: str, run: Callable[[Any, Target], Any]) -> Backend:
+    """A back end that takes every problem, with one method."""
+    return Backend(name, lambda *_: Method(description, run))
+
+
+def of_a_kernel(
+    name: str, run: Any, declines: Any, slower: Any = _no_reason, *, reads_layers: bool = False
+) -> Backend:
+    """A back end that is one kernel."""
+    method = Method("a kernel", run, reads_layers=reads_layers)
+    return Backend(name, lambda *_: method, declines, slower, opaque=True, symbolic=False)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from mxfp._ops.operation import Run
 from mxfp._ops.sharding.call import Call
 from mxfp._ops.sharding.labels import Labels, Shard
 
@@ -35,14 +36,13 @@ class Layered:
         return lax.dynamic_update_index_in_dim(self.stack, x, self.number, 0)
 
 
-class LayerRun:
-    """A `Call`'s `run` whose method may take `Layered` inputs.
+class LayerRun(Run):
+    """A run whose method may take `Layered` inputs.
 
     Attributes:
       updates: its results are new versions of its first inputs.
     """
 
-    route: Any
     updates = False
 
 

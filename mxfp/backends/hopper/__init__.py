@@ -8,11 +8,11 @@ import functools
 from mxfp._mosaic import lazy
 from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.formats import block_length, is_mx_float
-from mxfp._ops.routing import protocol
 from mxfp._ops.routing.devices import Target
-from mxfp._ops.routing.protocol import Method
+from mxfp._ops.routing.protocol import Method, of_a_kernel
+from mxfp.backends import folding
 from mxfp.backends.hopper import support
-from mxfp.backends.problem import Backend, Problem
+from mxfp.backends.problem import Backend, OperandLayout, Problem
 
 _RUN = f"{__name__}.run"
 
@@ -40,16 +40,9 @@ BACKEND = Backend(
     _method,
     support.declines,
     support.slower,
-    prepare=lazy(_RUN, "prepare"),
+    layout=OperandLayout(lazy(_RUN, "prepare"), folding.can_fold, support.fuses),
     opaque=True,
     symbolic=False,
-    fuses=support.fuses,
     tile=STEP,
 )
-ENCODER = protocol.Backend(
-    "hopper",
-    lambda *_: Method("a kernel", lazy(_RUN, "encode")),
-    support.declines_encoding,
-    opaque=True,
-    symbolic=False,
-)
+ENCODER = of_a_kernel("hopper", lazy(_RUN, "encode"), support.declines_encoding)

@@ -13,9 +13,8 @@ from mxfp._numerics import noise, rounding
 from mxfp._numerics.encoding import encode
 from mxfp._numerics.formats import Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, multipliers, packed
-from mxfp._ops.routing import protocol
 from mxfp._ops.routing.devices import Target
-from mxfp._ops.routing.protocol import Method
+from mxfp._ops.routing.protocol import Method, in_xla
 from mxfp.backends.problem import CONTRACT_LAST, Backend, Encoding, Operand, Problem
 from mxfp.backends.xla import looping, matvec
 
@@ -135,4 +134,4 @@ def encode_packed(problem: Encoding, target: Target | None = None) -> QTensor:
     return packed(encode(x, problem.quantizer, axis, draws, problem.shared_over))
 
 
-ENCODER = protocol.Backend("reference", lambda *_: Method("plain XLA", encode_packed))
+ENCODER = in_xla("reference", "plain XLA", encode_packed)

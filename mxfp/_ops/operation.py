@@ -1,15 +1,23 @@
-"""Which back end takes a problem, and why the others do not. Every operation shares this."""
+"""An operation, such as the dot or attention, from the choice of its back end to its primitive.
+
+`Operation.route` chooses a back end for a whole problem. A `Run` of that route is then bound to
+labelled arrays, and when the program is lowered, it solves each device's shard of the problem.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from mxfp._names import check_name
 from mxfp._ops.routing.devices import Placement, Target
 from mxfp._ops.routing.plan import Plan
 from mxfp._ops.routing.protocol import Backend, Method
+from mxfp._ops.sharding.call import Call
 from mxfp._ops.sharding.labels import Shard
+from mxfp._ops.sharding.primitive import Primitive, on_explicit_axes
 from mxfp._pytrees import Types, has_symbolic_sizes
 
 _OPAQUE = (
@@ -34,19 +42,27 @@ class Choice(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Router:
-    """The back ends of an operation, in the order that `auto` tries them."""
+class Operation:
+    """A primitive, and its back ends in the order that `auto` tries them.
 
-    operation: str
+    Attributes:
+      name: what an error calls it.
+      inlines_xla: a back end in plain XLA is traced in place of the primitive, so that JAX can
+        differentiate it.
+    """
+
+    name: str
+    primitive: Primitive
     backends: tuple[Backend, ...]
+    inlines_xla: bool = False
 
     def __repr__(self) -> str:
-        return self.operation
+        return self.name
 
     @property
     def fingerprint(self) -> tuple[str, ...]:
         """Its functions are part of the source, which every fingerprint covers."""
-        return self.operation, *self.names
+        return self.name, *self.names
 
     @property
     def names(self) -> list[str]:
@@ -64,32 +80,6 @@ class Router:
         route.choice()
         return route
 
-    def choose(
-        self, problem: Any, target: Target, name: str, xla_partitions: bool, for_export: bool
-    ) -> Choice:
-        is_symbolic = has_symbolic_sizes(problem)
-        reasons = {
-            b.name: (_SYMBOLIC if is_symbolic and not b.symbolic else None)
-            or b.declines(problem, target)
-            or (_OPAQUE if xla_partitions and b.opaque else None)
-            or ("jax.export refuses its kernels" if for_export and not b.exports else None)
-            for b in self.backends
-        }
-        able = tuple(n for n, reason in reasons.items() if reason is None)
-        if name == "auto":
-            reasons |= {n: self[n].slower(problem, target) for n in able}
-            name = next(n for n, reason in reasons.items() if reason is None)
-            otherwise = f"it could run, but {name} comes first"
-        else:
-            otherwise = f"it could run, but backend={name!r} was asked for"
-        if reason := reasons.pop(name):
-            raise ValueError(
-                f"backend={name!r} cannot run this {self.operation} on {target.kind}: {reason}. "
-                f"Pass backend='auto', or one that can: {', '.join(map(repr, able))}."
-            )
-        declined = {n: reason or otherwise for n, reason in reasons.items()}
-        return Choice(self[name], self[name].method(problem, target), target, declined, able)
-
 
 @dataclasses.dataclass(frozen=True)
 class Route:
@@ -99,7 +89,7 @@ class Route:
     another platform than the expected one.
     """
 
-    router: Router
+    operation: Operation
     problem: Types
     placement: Placement
     name: str
@@ -115,13 +105,9 @@ class Route:
         for_export = bool(shard and shard.for_export)
         return _choose(self, self.placement.target_on(platform), xla_partitions, for_export)
 
-    @property
-    def preparation(self) -> "Preparation | None":
-        choice = self.choice()
-        if not choice.method.prepared:
-            return None
-        platform = None if self.is_pinned else choice.target.platform
-        return Preparation(self.router, choice.backend.name, platform)
+    def solve(self, shard: Shard, **arrays: Any) -> Any:
+        """Runs the back end on the problem, with a shard's `arrays` in place of the whole ones."""
+        return self.choice(shard).run(dataclasses.replace(self.problem.tree, **arrays))
 
     def plan(self, operands: tuple[str, str], sizes: dict[str, int]) -> Plan:
         backend, method, target, declined, able = self.choice()
@@ -131,27 +117,45 @@ class Route:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(route: Route, target: Target, xla_partitions: bool, for_export: bool) -> Choice:
-    return route.router.choose(route.problem.tree, target, route.name, xla_partitions, for_export)
+    operation, problem, name = route.operation, route.problem.tree, route.name
+    is_symbolic = has_symbolic_sizes(problem)
+    reasons = {
+        b.name: (_SYMBOLIC if is_symbolic and not b.symbolic else None)
+        or b.declines(problem, target)
+        or (_OPAQUE if xla_partitions and b.opaque else None)
+        or ("jax.export refuses its kernels" if for_export and not b.exports else None)
+        for b in operation.backends
+    }
+    able = tuple(n for n, reason in reasons.items() if reason is None)
+    if name == "auto":
+        reasons |= {n: operation[n].slower(problem, target) for n in able}
+        name = next(n for n, reason in reasons.items() if reason is None)
+        otherwise = f"it could run, but {name} comes first"
+    else:
+        otherwise = f"it could run, but backend={name!r} was asked for"
+    if reason := reasons.pop(name):
+        raise ValueError(
+            f"backend={name!r} cannot run this {operation.name} on {target.kind}: {reason}. "
+            f"Pass backend='auto', or one that can: {', '.join(map(repr, able))}."
+        )
+    declined = {n: reason or otherwise for n, reason in reasons.items()}
+    return Choice(operation[name], operation[name].method(problem, target), target, declined, able)
 
 
 @dataclasses.dataclass(frozen=True)
-class Preparation:
-    """A back end's wish to quantize its own operands.
+class Run:
+    """A call of an operation. A subclass says what a device does with its shards."""
 
-    It says nothing of the problem, so that dots which share an operand share its quantization.
+    route: Route
 
-    Attributes:
-      platform: where the back end runs. None is everywhere.
-    """
+    def __call__(self, shard: Shard, *arguments: Any, **_: Any) -> Any:
+        raise NotImplementedError
 
-    router: Router
-    name: str
-    platform: str | None
-
-    def on(self, shard: Shard) -> Callable[..., Any] | None:
-        """The back end's `prepare`, unless another back end takes its place on this shard."""
-        backend = self.router[self.name]
-        is_elsewhere = self.platform and shard.platform not in (None, self.platform)
-        return (
-            None if is_elsewhere or (shard.xla_partitions and backend.opaque) else backend.prepare
-        )
+    def bind(self, arguments: Sequence[Any], labels: Any, results: Any, **options: Any) -> Any:
+        """Runs on every device. The arguments are those of `Call.of`."""
+        operation = self.route.operation
+        if not operation.inlines_xla or self.route.choice().backend.opaque:
+            return operation.primitive(self, arguments, labels, results, **options)
+        call = Call.of(self, arguments, labels, results, **options)  # XLA splits it on Auto axes.
+        leaves = on_explicit_axes(call, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(call.out_tree, leaves)
