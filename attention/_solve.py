@@ -35,7 +35,7 @@ from mxfp.attention._sharding import (
 )
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import cudnn, hopper, reference, tiled
-from mxfp.attention.backends.protocol import PageTable, Problem, Solution, Span, Visibility
+from mxfp.attention.backends.protocol import AttentionProblem, PageTable, Solution, Span, Visibility
 
 _BACKENDS = hopper.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND
 ATTENTION = Operation("attention", Primitive("attention"), _BACKENDS)
@@ -45,7 +45,7 @@ observer = contextvars.ContextVar[list[Any] | None]("observer", default=None)
 
 
 class Operands(NamedTuple):
-    """As in `Problem`, but q, k and v are floats, QTensors or a cache's Tokens."""
+    """As in `AttentionProblem`, but q, k and v are floats, QTensors or a cache's Tokens."""
 
     q: Any
     k: Any
@@ -86,7 +86,7 @@ class Call:
     precise: bool
     may_fold: bool = False
 
-    def problem(self, operands: Operands) -> Problem:
+    def problem(self, operands: Operands) -> AttentionProblem:
         """With each token quantized by itself."""
         encoder = "auto" if self.backend == "auto" else ATTENTION[self.backend].encoder
 
@@ -97,18 +97,18 @@ class Call:
         operands = _before_rounding(operands, self.scale)
         q = tokens(operands.q, self.query_format)
         k, v = (tokens(x, self.format) for x in (operands.k, operands.v))
-        pending = self.format if self.may_fold and not self.precise else None
+        in_kernel = self.format if self.may_fold and not self.precise else None
         if k.head_major and isinstance(operands.q, jax.Array):
-            pending = self.query_format
-        settings = pending, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
-        return Problem(q, k, v, *operands[3:], *settings)
+            in_kernel = self.query_format
+        settings = in_kernel, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
+        return AttentionProblem(q, k, v, *operands[3:], *settings)
 
     def route(self, operands: Operands) -> Route:
         problem = jax.eval_shape(self.problem, Types.of(operands).tree)
         return ATTENTION.route(problem, self.placement, self.backend)
 
 
-def _arrays(problem: Problem) -> Operands:
+def _arrays(problem: AttentionProblem) -> Operands:
     return Operands(*(getattr(problem, name) for name in Operands._fields))
 
 
@@ -127,17 +127,17 @@ def _labels(operands: Operands) -> Operands:
 
 
 class _OnShard(Run):
-    def problem(self, arrays: tuple[Any, ...], is_prepared: bool) -> Problem:
+    def problem(self, arrays: tuple[Any, ...], is_prepared: bool) -> AttentionProblem:
         """Rounds floats that were left for a kernel, unless what runs `is_prepared` for them."""
         operands, expected = Operands(*arrays), self.route.problem.tree
-        pending = None if operands.q.format else expected.pending
-        if pending and not is_prepared:
+        in_kernel = None if operands.q.format else expected.quantize_in_kernel
+        if in_kernel and not is_prepared:
             rounded = functools.partial(
-                Tokens.of, format=pending, placement=self.route.placement, backend="reference"
+                Tokens.of, format=in_kernel, placement=self.route.placement, backend="reference"
             )
             floats = _before_rounding(_with_new_tokens(Tokens.tensor, operands), expected.scale)
-            operands, pending = _with_new_tokens(rounded, floats), None
-        return dataclasses.replace(expected, **operands._asdict(), pending=pending)
+            operands, in_kernel = _with_new_tokens(rounded, floats), None
+        return dataclasses.replace(expected, **operands._asdict(), quantize_in_kernel=in_kernel)
 
 
 class _Attend(_OnShard, LayerRun):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from mxfp import _compat
-from mxfp._arrays import iota
+from mxfp._arrays import iota, prevent_constant_folding
 from mxfp._dot.quantize import quantize_along
 from mxfp._numerics.formats import (
     FORMATS,
@@ -97,7 +97,7 @@ class Tokens:
     ) -> "Tokens":
         """Quantizes floats, by that back end of `quantize`. A QTensor is used as it is."""
         if isinstance(x, QTensor):
-            q = lax.optimization_barrier(x)  # See sortable_bits.
+            q = prevent_constant_folding(x)
         elif format is None:
             return cls.holding(x)
         else:

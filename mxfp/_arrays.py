@@ -1,7 +1,7 @@
 """Shape helpers: padding, and moving between an array and its blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -71,8 +71,8 @@ def map_blocks(
     fn: Callable[..., jax.Array], x: jax.Array, block: Sequence[int], *per_block: jax.Array
 ) -> jax.Array:
     """Applies elementwise `fn(x, *per_block)`, giving each value of `x` its block's entries."""
-    spread = (jnp.expand_dims(entry, within_block_axes(x.ndim)) for entry in per_block)
-    blocks = fn(split_blocks(x, block), *spread)
+    entries = (jnp.expand_dims(entry, within_block_axes(x.ndim)) for entry in per_block)
+    blocks = fn(split_blocks(x, block), *entries)
     sizes = zip(blocks.shape[::2], blocks.shape[1::2], strict=True)
     return crop(blocks.reshape([count * extent for count, extent in sizes]), x.shape)
 
@@ -85,3 +85,8 @@ def repeat_to(x: jax.Array, repeats: int, axis: int, length: int) -> jax.Array:
 def materialize_on_cpu(x: jax.Array) -> jax.Array:
     """Keeps XLA from fusing the making of `x` into a CPU loop that it cannot vectorize."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def prevent_constant_folding(x: Any) -> Any:
+    """XLA's constant folding scrambles a transposed array that is then bitcast."""
+    return lax.optimization_barrier(x)

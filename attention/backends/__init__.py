@@ -1,1 +1,1 @@
-"""The back ends of attention. Each solves `protocol.Problem`."""
+"""The back ends of attention. Each solves `protocol.AttentionProblem`."""

@@ -31,9 +31,9 @@ from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.protocol import (
+    AttentionProblem,
     Backend,
     Gradients,
-    Problem,
     Solution,
     Span,
     Visibility,
@@ -49,41 +49,41 @@ _DROWNING = 2.0**25  # In float32, a bias of this size rounds the scores away.
 _NO_WEIGHTS = 2.0**60  # A log-sum-exp under which every weight is zero.
 
 
-def _tokens(problem: Problem) -> tuple[Tokens, Tokens, Tokens]:
+def _tokens(problem: AttentionProblem) -> tuple[Tokens, Tokens, Tokens]:
     assert problem.v is not None
     return problem.q, problem.k, problem.v
 
 
-def _dtypes(problem: Problem) -> set[np.dtype]:
+def _dtypes(problem: AttentionProblem) -> set[np.dtype]:
     return {_BF16 if tokens.format else tokens.dtype for tokens in _tokens(problem)}
 
 
-def _is_causal(problem: Problem) -> bool:
+def _is_causal(problem: AttentionProblem) -> bool:
     return problem.visibility.right == 0
 
 
-def _is_dense(problem: Problem) -> bool:
+def _is_dense(problem: AttentionProblem) -> bool:
     return problem.bias is not None or problem.visibility.mask is not None
 
 
-def _has_padding(problem: Problem) -> bool:
+def _has_padding(problem: AttentionProblem) -> bool:
     """Whether some last queries or keys may take no part."""
     lengths = problem.visibility.query_lengths, problem.visibility.key_lengths
     is_oblong = _is_causal(problem) and problem.q.length != problem.key_count
     return is_oblong or any(x is not None for x in lengths)
 
 
-def _seen(problem: Problem) -> jax.Array:
+def _seen(problem: AttentionProblem) -> jax.Array:
     rows, columns = Span(0, problem.q.length), Span(0, problem.key_count)
     return problem.visibility.sees(rows, columns, problem.key_count, problem.q.heads)
 
 
-def _dense_shape(problem: Problem) -> tuple[int, ...]:
+def _dense_shape(problem: AttentionProblem) -> tuple[int, ...]:
     bias = () if problem.bias is None else problem.bias.shape
     return np.broadcast_shapes(jax.eval_shape(_seen, problem).shape, bias)
 
 
-def _declines_options(problem: Problem) -> str | None:
+def _declines_options(problem: AttentionProblem) -> str | None:
     visibility = problem.visibility
     is_stored = problem.k.head_major or visibility.pages or visibility.newest is not None
     if is_stored or problem.v is None:
@@ -103,7 +103,7 @@ def _declines_options(problem: Problem) -> str | None:
     return None
 
 
-def _declines_operands(problem: Problem, target: Target) -> str | None:
+def _declines_operands(problem: AttentionProblem, target: Target) -> str | None:
     if _dtypes(problem) not in ({_BF16}, {_F16}):
         kinds = ", ".join(tokens.kind for tokens in _tokens(problem))
         return f"q, k and v must each be bfloat16 or quantized, or all be float16, not {kinds}"
@@ -122,7 +122,7 @@ def _declines_operands(problem: Problem, target: Target) -> str | None:
     return _declines_dense(problem) if _is_dense(problem) else None
 
 
-def _declines_dense(problem: Problem) -> str | None:
+def _declines_dense(problem: AttentionProblem) -> str | None:
     shape = _dense_shape(problem)
     if shape[2] % 2 or shape[3] % 2:
         return f"with a bias or a mask it needs even lengths, not {shape[2]} and {shape[3]}"
@@ -132,7 +132,7 @@ def _declines_dense(problem: Problem) -> str | None:
     return None
 
 
-def declines(problem: Problem, target: Target) -> str | None:
+def declines(problem: AttentionProblem, target: Target) -> str | None:
     """Why cuDNN cannot take `problem`, or None."""
     if target.platform != "cuda" or (target.sm or 0) < 80:
         return "it needs an NVIDIA GPU that is known to be sm80 or later"
@@ -140,7 +140,7 @@ def declines(problem: Problem, target: Target) -> str | None:
     return reason or _declines_operands(problem, target)
 
 
-def _lengths(problem: Problem) -> tuple[jax.Array, jax.Array]:
+def _lengths(problem: AttentionProblem) -> tuple[jax.Array, jax.Array]:
     """Of the queries and of the keys, less those that a causal mask or its window leaves out."""
 
     def within(given: jax.Array | None, size: int) -> jax.Array:
@@ -167,7 +167,7 @@ def _only(kept: jax.Array | None, x: jax.Array) -> jax.Array:
     return x if kept is None else jnp.where(kept.mT[..., None], x, 0)
 
 
-def _dense_bias(problem: Problem, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+def _dense_bias(problem: AttentionProblem, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """The bias and all masks as one bias in `dtype`, less its rows' maxima, and those maxima.
 
     After that shift, 16 bits are precise for the keys that carry weight, and the log-sum-exp
@@ -204,7 +204,7 @@ def _floats(tokens: Tokens) -> jax.Array:
     return tokens.tile(_F32).dequantize().astype(_BF16).swapaxes(1, 2)
 
 
-def _inputs(problem: Problem) -> _Inputs:
+def _inputs(problem: AttentionProblem) -> _Inputs:
     q, k, v = map(_floats, _tokens(problem))
     bias = lengths = queries = keys = sees = window = None
     if _has_padding(problem):
@@ -226,7 +226,7 @@ def _inputs(problem: Problem) -> _Inputs:
     return _Inputs(_compat.CudnnOperands(q, k, v, bias, lengths), options, queries, keys, sees)
 
 
-def _run(problem: Problem, target: Target) -> Solution:
+def _run(problem: AttentionProblem, target: Target) -> Solution:
     """With a bias, the log-sum-exp is that of the shifted logits. Only `_gradients` reads it."""
     inputs = _inputs(problem)
     out, lse = _compat.cudnn_attention(inputs.operands, **inputs.options)
@@ -240,7 +240,7 @@ def _run(problem: Problem, target: Target) -> Solution:
     return Solution(_only(inputs.sees, out).astype(problem.out_dtype), lse)
 
 
-def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
+def _gives_bias_gradient(problem: AttentionProblem, target: Target) -> bool:
     """Only for the shape that every version of cuDNN supports."""
     shape = _dense_shape(problem)
     is_whole = not _has_padding(problem) and shape[2] % 128 == shape[3] % 128 == 0
@@ -277,7 +277,7 @@ def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) ->
     return [each(means, at) for at in groups]
 
 
-def _key_tolerance(problem: Problem, q: jax.Array) -> jax.Array:
+def _key_tolerance(problem: AttentionProblem, q: jax.Array) -> jax.Array:
     """[B, 1, K, H]: an error in a key's channel that moves a weight as rounding to bf16 does."""
     sizes = jnp.abs(sample(q).astype(_F32)).mean(axis=1)
     sizes = sizes.reshape(len(q), 1, problem.k.heads, problem.group, -1).max(axis=3)
@@ -292,7 +292,9 @@ class _Backward(NamedTuple):
     shifts: jax.Array | None
     centers: jax.Array | None
 
-    def less_mean_keys(self, problem: Problem, inputs: _Inputs, heads: jax.Array) -> "_Backward":
+    def less_mean_keys(
+        self, problem: AttentionProblem, inputs: _Inputs, heads: jax.Array
+    ) -> "_Backward":
         """In those `heads` [B, K]. The keys have no center so far."""
         q, k, *_ = self.operands
         means = _means(inputs, k, _key_tolerance(problem, q))
@@ -301,7 +303,7 @@ class _Backward(NamedTuple):
         return _Backward(operands, self.out, shifts_of(q, centers, problem.scale).mT, centers)
 
     def less_mean_values(
-        self, problem: Problem, inputs: _Inputs, heads: jax.Array, shares: jax.Array | None
+        self, problem: AttentionProblem, inputs: _Inputs, heads: jax.Array, shares: jax.Array | None
     ) -> "_Backward":
         """With the result computed again in those `heads`. `shares` are the sinks' weights."""
         v, heads = self.operands.v, heads[:, None, :, None]
@@ -316,7 +318,7 @@ class _Backward(NamedTuple):
 
 
 def _backward(
-    problem: Problem, solution: Solution, cotangent: jax.Array, with_bias: bool = False
+    problem: AttentionProblem, solution: Solution, cotangent: jax.Array, with_bias: bool = False
 ) -> list[jax.Array]:
     """cuDNN's backward pass, on operands less the means that would magnify its rounding.
 
@@ -355,7 +357,7 @@ def _backward(
 
 
 def _gradients(
-    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+    problem: AttentionProblem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     if any(tokens.format for tokens in _tokens(problem)):
         # Or XLA keeps the forward pass's dequantized operands in memory.
@@ -375,7 +377,7 @@ def _gradients(
     return Gradients(q, k, v, bias).cast_for(problem)
 
 
-def _method(problem: Problem, target: Target) -> Method:
+def _method(problem: AttentionProblem, target: Target) -> Method:
     description = f"cuDNN's {_dtypes(problem).pop()} kernels"
     if any(tokens.format for tokens in _tokens(problem)):
         description = f"dequantize, then {description}"

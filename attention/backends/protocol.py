@@ -116,19 +116,19 @@ class Visibility:
         return self.bounds_by(lambda x: x[:, None], queries[None], keys)
 
     def bounds_by(
-        self, spread: Callable[[jax.Array], jax.Array], queries: jax.Array, keys: int
+        self, line_up: Callable[[jax.Array], jax.Array], queries: jax.Array, keys: int
     ) -> tuple[jax.Array, jax.Array]:
-        """`bounds` in any shape: `spread` lines up a number for each row with `queries`."""
+        """`bounds` in any shape: `line_up` broadcasts a number for each row to `queries`."""
         xp, offsets, real = queries.__array_namespace__(), self.offsets, self.real_queries
-        at = queries if offsets is None else queries + spread(offsets)
+        at = queries if offsets is None else queries + line_up(offsets)
         low = xp.zeros_like(at) if self.left is None else xp.maximum(at - self.left, 0)
         high = (
             xp.full_like(at, keys) if self.right is None else xp.clip(at + self.right + 1, 0, keys)
         )
         if self.key_lengths is not None:
-            high = xp.minimum(high, spread(self.key_lengths))
+            high = xp.minimum(high, line_up(self.key_lengths))
         if real is not None:
-            high = xp.where(queries < spread(real), high, 0)
+            high = xp.where(queries < line_up(real), high, 0)
         return xp.where(low < high, low, keys), xp.where(low < high, high, 0)
 
     def from_page(self, first: jax.Array, pages: PageTable) -> "Visibility":
@@ -164,16 +164,16 @@ class Visibility:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class AttentionProblem:
     """Attention of q [B, T, N, H] over K heads of S keys. A back end never sees an empty one.
 
     Attributes:
       v: None if the values are the first `value_dim` channels of the keys.
       bias: float32 that broadcasts to [B, N, T, S].
       sinks: [N] logits that join each softmax, and have no value.
-      pending: q, and k and v unless they are stored, are floats still, which a `prepared` method
-        rounds to this format itself. While a back end is being chosen they are rounded, and this
-        says that they need not be.
+      quantize_in_kernel: q, and k and v unless they are stored, are floats still, which a
+        `prepared` method rounds to this format itself. While a back end is being chosen they are
+        rounded, and this says that they need not be.
       precise: the caller has asked for the highest precision.
     """
 
@@ -184,7 +184,7 @@ class Problem:
     sinks: jax.Array | None
     visibility: Visibility
     centers: Centers
-    pending: Format | None = static()
+    quantize_in_kernel: Format | None = static()
     precise: bool = static()
     scale: float = static()
     softcap: float | None = static()
@@ -233,7 +233,7 @@ class Problem:
             return tokens.take(pages.slots(columns))
         return tokens.window(columns.start, columns.size)
 
-    def without_pages(self) -> "Problem":
+    def without_pages(self) -> "AttentionProblem":
         """The same problem, on a copy of each row's keys and values in their order."""
         if self.visibility.pages is None:
             return self
@@ -327,7 +327,7 @@ class Gradients(NamedTuple):
     v: jax.Array
     bias: jax.Array | None
 
-    def cast_for(self, problem: Problem) -> "Gradients":
+    def cast_for(self, problem: AttentionProblem) -> "Gradients":
         operands = problem.q, problem.k, problem.v or problem.k
         q, k, v = (x.astype(tokens.dtype) for x, tokens in zip(self[:3], operands, strict=True))
         return Gradients(q, k, v, self.bias)
@@ -341,5 +341,5 @@ class Backend(protocol.Backend):
       encoder: if it is asked for by name, the back end of `quantize` that rounds its tokens.
     """
 
-    gradients: Callable[[Problem, Target, Solution, jax.Array], Gradients]
+    gradients: Callable[[AttentionProblem, Target, Solution, jax.Array], Gradients]
     encoder: str = "reference"

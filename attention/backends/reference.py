@@ -8,18 +8,18 @@ import numpy as np
 
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span
+from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradients, Solution, Span
 
 _F32 = np.dtype(np.float32)
 
 
-def _dequantized(problem: Problem) -> list[jax.Array]:
+def _dequantized(problem: AttentionProblem) -> list[jax.Array]:
     tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.key_count), _F32)
     return [tile.dequantize().swapaxes(1, 2) for tile in tiles]
 
 
 def _attend(
-    problem: Problem,
+    problem: AttentionProblem,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -47,13 +47,13 @@ def _attend(
     return Solution(problem.visibility.fill_invalid(out), lse)
 
 
-def _run(problem: Problem, target: Target) -> Solution:
+def _run(problem: AttentionProblem, target: Target) -> Solution:
     q, k, v = _dequantized(problem)
     return _attend(problem, q, k, v, problem.shifts, problem.bias)
 
 
 def _gradients(
-    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+    problem: AttentionProblem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     attend = functools.partial(_attend, problem)
     operands = *_dequantized(problem), problem.shifts, problem.bias

@@ -16,7 +16,7 @@ MAX_KERNEL_K = 32  # A lane of a warp keeps each winner.
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Selection:
     scores: jax.Array  # float32 [rows, blocks]
     visible: jax.Array  # [rows]
     k: int = static()

@@ -19,7 +19,14 @@ from mxfp._arrays import ceil_div, iota
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import Tile
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution, Span, finite
+from mxfp.attention.backends.protocol import (
+    AttentionProblem,
+    Backend,
+    Gradients,
+    Solution,
+    Span,
+    finite,
+)
 
 
 class _Tiling(NamedTuple):
@@ -36,7 +43,7 @@ class Softmax(NamedTuple):
     weighted: jax.Array  # [B, N, rows, width]
 
     @classmethod
-    def start(cls, problem: Problem, rows: int, width: int) -> "Softmax":
+    def start(cls, problem: AttentionProblem, rows: int, width: int) -> "Softmax":
         shape = (problem.batch, problem.q.heads, rows)
         sinks = -jnp.inf if problem.sinks is None else problem.sinks[None, :, None]
         top = jnp.maximum(jnp.full(shape, sinks, jnp.float32), jnp.finfo(jnp.float32).min)
@@ -50,7 +57,7 @@ class Softmax(NamedTuple):
         weighted = self.weighted * decay[..., None] + weigh(weights)
         return Softmax(top, self.total * decay + weights.sum(axis=3), weighted)
 
-    def finish(self, problem: Problem) -> Solution:
+    def finish(self, problem: AttentionProblem) -> Solution:
         out = self.weighted / jnp.where(self.total == 0, 1, self.total)[..., None]
         out = problem.visibility.fill_invalid(out.swapaxes(1, 2).astype(problem.out_dtype))
         return Solution(out, self.top + jnp.log(self.total))
@@ -61,14 +68,14 @@ def product_dtype(q: np.dtype, k: np.dtype, target: Target) -> np.dtype:
     return np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
 
 
-def _tiling(problem: Problem, target: Target) -> _Tiling:
+def _tiling(problem: AttentionProblem, target: Target) -> _Tiling:
     side = 128 if target.platform == "cpu" else 1024  # A CPU's tile should stay in its cache.
     rows, columns = (jax.core.min_dim(side, n) for n in (problem.q.length, problem.key_count))
     return _Tiling(rows, columns, product_dtype(problem.q.dtype, problem.k.dtype, target))
 
 
 def _over_keys(
-    problem: Problem, rows: Span, size: int, step: Callable[..., Any], state: Any
+    problem: AttentionProblem, rows: Span, size: int, step: Callable[..., Any], state: Any
 ) -> Any:
     """Folds `step(columns, state)` over the tiles that `rows` can see."""
     low, high = problem.visibility.bounds(rows.indices, problem.key_count)
@@ -80,7 +87,7 @@ def _over_keys(
     )
 
 
-def _queries(problem: Problem, rows: Span, dtype: np.dtype) -> Tile:
+def _queries(problem: AttentionProblem, rows: Span, dtype: np.dtype) -> Tile:
     # If XLA sees that both operands were fp8, a GPU sums in its short accumulator.
     return lax.optimization_barrier(problem.q.window(rows.start, rows.size).tile(dtype))
 
@@ -106,19 +113,21 @@ def _weigh(tile: Tile, weights: jax.Array) -> jax.Array:
     return _product("bkts,bksh->bkth", weights, tile.values)
 
 
-def _scores(problem: Problem, q: Tile, k: Tile) -> jax.Array:
+def _scores(problem: AttentionProblem, q: Tile, k: Tile) -> jax.Array:
     return _against(q.values, k) * (q.scales * problem.scale)[..., None]
 
 
-def _shifts(problem: Problem, rows: Span) -> jax.Array | None:
+def _shifts(problem: AttentionProblem, rows: Span) -> jax.Array | None:
     return None if problem.shifts is None else rows.of(problem.shifts, 2)
 
 
-def _bias(problem: Problem, rows: Span, columns: Span) -> jax.Array | None:
+def _bias(problem: AttentionProblem, rows: Span, columns: Span) -> jax.Array | None:
     return None if problem.bias is None else columns.of(rows.of(problem.bias, 2), 3)
 
 
-def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) -> Solution:
+def over_queries(
+    problem: AttentionProblem, size: int, solve: Callable[[Span], Softmax]
+) -> Solution:
     """Puts together the results of tiles of `size` queries."""
     shape = (problem.batch, problem.q.length, problem.q.heads)
 
@@ -133,13 +142,13 @@ def over_queries(problem: Problem, size: int, solve: Callable[[Span], Softmax]) 
     return lax.fori_loop(0, ceil_div(shape[1], size), step, _compat.vary_like(empty, problem))
 
 
-def _gathers(problem: Problem) -> bool:
+def _gathers(problem: AttentionProblem) -> bool:
     visibility = problem.visibility
     per_score = problem.bias, visibility.mask, visibility.segments
     return visibility.blocks is not None and all(x is None for x in per_score)
 
 
-def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
+def _solve_by_blocks(problem: AttentionProblem, dtype: np.dtype, rows: Span) -> Softmax:
     """Gathers one of each query's own blocks at a time, as a batch of B x K x rows."""
     visibility, length = problem.visibility, problem.key_count
     assert visibility.blocks is not None
@@ -172,7 +181,11 @@ def _solve_by_blocks(problem: Problem, dtype: np.dtype, rows: Span) -> Softmax:
 
 
 def _softmax(
-    problem: Problem, tiling: _Tiling, rows: Span, weigh: Callable[..., jax.Array], width: int
+    problem: AttentionProblem,
+    tiling: _Tiling,
+    rows: Span,
+    weigh: Callable[..., jax.Array],
+    width: int,
 ) -> Softmax:
     """`weigh(values, weights)` gives what a tile adds to the weighted sum, of that `width`."""
     q, shifts = _queries(problem, rows, tiling.dtype), _shifts(problem, rows)
@@ -187,7 +200,7 @@ def _softmax(
     return _over_keys(problem, rows, tiling.columns, step, empty)
 
 
-def _run(problem: Problem, target: Target) -> Solution:
+def _run(problem: AttentionProblem, target: Target) -> Solution:
     tiling = _tiling(problem, target)
     if _gathers(problem):
         size = min(
@@ -215,7 +228,7 @@ def _onto_keys(weights: jax.Array, x: jax.Array, kv_heads: int) -> jax.Array:
 
 
 def _measured(
-    problem: Problem, tiling: _Tiling, rows: Span, d_out: jax.Array
+    problem: AttentionProblem, tiling: _Tiling, rows: Span, d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each row's largest logit, the log of its sum below that, and its `row_term`."""
 
@@ -228,7 +241,7 @@ def _measured(
 
 
 def gradients(
-    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+    problem: AttentionProblem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     """Recomputes each tile's weights from the logs of the denominators.
 
@@ -286,7 +299,7 @@ def gradients(
     return lax.fori_loop(0, tiles, add_rows, _compat.vary_like(zeros, problem)).cast_for(problem)
 
 
-def _method(problem: Problem, target: Target) -> Method:
+def _method(problem: AttentionProblem, target: Target) -> Method:
     rows, columns, dtype = _tiling(problem, target)
     parts = "the chosen blocks" if _gathers(problem) else f"tiles of {rows} x {columns}"
     caveat = "; it is slow on a GPU" if target.is_gpu else ""

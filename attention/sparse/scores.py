@@ -35,14 +35,14 @@ _SCORES_AT_ONCE = 2**22
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Scoring:
     q: jax.Array  # [B, T, H, D]
     keys: Tokens  # One head, head-major.
     limits: jax.Array  # [B, T]: one past each query's last key.
     block_size: int = static()
 
 
-def _by_xla(problem: Problem, target: Target) -> jax.Array:
+def _by_xla(problem: Scoring, target: Target) -> jax.Array:
     """A run of blocks at a time, up to the live length."""
     q, size = problem.q, problem.block_size
     keys = jax.tree.map(lambda leaf: pad_to_multiple(leaf, {2: size}), problem.keys)
@@ -72,13 +72,13 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
     return lax.fori_loop(0, ceil_div(problem.limits.max(), run * size), step, out)
 
 
-def _by_kernel(problem: Problem, target: Target) -> jax.Array:
+def _by_kernel(problem: Scoring, target: Target) -> jax.Array:
     from mxfp.attention.backends.hopper import scores
 
     return scores.run(problem.q, problem.keys, problem.limits, problem.block_size)
 
 
-def _kernel_declines(problem: Problem, target: Target) -> str | None:
+def _kernel_declines(problem: Scoring, target: Target) -> str | None:
     q, size = problem.q, problem.block_size
     if q.dtype != jnp.bfloat16 or q.shape[3] not in (64, 128) or size % 32:
         found = f"{q.dtype}, {q.shape[3]} and {size}"
@@ -86,7 +86,7 @@ def _kernel_declines(problem: Problem, target: Target) -> str | None:
     return declines_target(target) or hopper.declines_stream(problem.keys)
 
 
-def _kernel_is_slower(problem: Problem, target: Target) -> str | None:
+def _kernel_is_slower(problem: Scoring, target: Target) -> str | None:
     return "it is for a few queries" if problem.q.shape[1] * problem.q.shape[2] > 64 else None
 
 
@@ -119,7 +119,7 @@ def _score(
     shape, arrays = (*q.shape[:3], ceil_div(keys.length, size)), (q, keys, visibility)
     if not q.size or not keys.length:
         return meshes.zeros(shape, jnp.float32, jax.P(*meshes.spec_of(q)[:3]), arrays) - jnp.inf
-    problem = Problem(q, keys, jax.eval_shape(_limits, *Types.of(arrays).tree), size)
+    problem = Scoring(q, keys, jax.eval_shape(_limits, *Types.of(arrays).tree), size)
     run, names = _Score(_SCORES.route(problem, placement, name)), labels(q, "b.n")
     result = Result(shape, np.dtype(np.float32), names)
     return run.bind(arrays, (names, *labels((keys, visibility), "b")), result)

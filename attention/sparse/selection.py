@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from mxfp._arrays import prevent_constant_folding
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.inputs import as_floats
@@ -18,11 +19,11 @@ from mxfp._ops.sharding.labels import Labels, Shard
 from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import Types
 from mxfp.attention._inputs import as_count, as_integers
-from mxfp.attention.backends.selection import INVISIBLE, MAX_KERNEL_K, Problem, selector_geometry
+from mxfp.attention.backends.selection import INVISIBLE, MAX_KERNEL_K, Selection, selector_geometry
 from mxfp.backends.hopper.support import declines_target
 
 
-def _by_xla(problem: Problem, target: Target) -> jax.Array:
+def _by_xla(problem: Selection, target: Target) -> jax.Array:
     bits = lax.bitcast_convert_type(problem.scores, jnp.int32)
     ranks = problem.rank(
         bits, lax.broadcasted_iota(jnp.int32, bits.shape, 1), problem.visible[:, None]
@@ -32,7 +33,7 @@ def _by_xla(problem: Problem, target: Target) -> jax.Array:
     return jnp.pad(ids, ((0, 0), (0, problem.k - ids.shape[1])), constant_values=-1)
 
 
-def _kernel_declines(problem: Problem, target: Target) -> str | None:
+def _kernel_declines(problem: Selection, target: Target) -> str | None:
     rows, length = problem.scores.shape
     if problem.k > MAX_KERNEL_K:
         return f"it takes k up to {MAX_KERNEL_K}"
@@ -74,10 +75,9 @@ def _select(
     shape, rows = (*scores.shape[:-1], counts[0]), [f"axis{i}" for i in range(visible.ndim)]
     if not scores.size:
         return meshes.zeros(shape, jnp.int32, jax.P(*meshes.spec_of(scores)[:-1]), scores) - 1
-    # For the barrier, see sortable_bits.
-    scores = lax.optimization_barrier(lax.stop_gradient(scores).astype(jnp.float32))
+    scores = prevent_constant_folding(lax.stop_gradient(scores).astype(jnp.float32))
     flat, limits = jax.eval_shape(_in_rows, *Types.of((scores, visible)).tree)
-    problem = Problem(flat, limits, *counts)
+    problem = Selection(flat, limits, *counts)
     run, labels = _Select(_SELECTORS.route(problem, placement, name)), Labels((*rows, None))
     result = Result(shape, np.dtype(np.int32), labels)
     return run.bind((scores, visible), (labels, Labels(rows)), result)

@@ -13,7 +13,7 @@ from mxfp._checkpoints.schemes import (
     COMPANION,
     FOREIGN,
     REMEDY,
-    Layout,
+    Naming,
     Scheme,
     StatedBlocks,
     recognize,
@@ -47,38 +47,38 @@ def _for_each_matrix(scale: Entry, values: Entry) -> Entry | None:
     return None
 
 
-def _narrow(layout: Layout, values: Entry, scales: Entry, outer: Entry | None) -> _Parts:
+def _narrow(naming: Naming, values: Entry, scales: Entry, outer: Entry | None) -> _Parts:
     """4- or 6-bit elements, packed into bytes."""
-    if layout.values.endswith("blocks"):
+    if naming.values.endswith("blocks"):
         if values.shape != (*scales.shape, 16) or not scales.ndim:
             values.refuse(
                 f"blocks {values.shape} need 16 bytes for each of the scales {scales.shape}."
             )
         values = values.reshape(resized(scales.shape, -1, 16 * scales.shape[-1]))
-    is_transposed = layout.may_be_transposed and values.shape[-1:] == scales.shape[-1:]
+    is_transposed = naming.may_be_transposed and values.shape[-1:] == scales.shape[-1:]
     axis, values = -2 if is_transposed else -1, values.view(np.uint8)
     if scales.dtype in (np.uint8, E8M0):
-        has_six_bits = layout.divides and values.size == 24 * scales.size
+        has_six_bits = naming.divides and values.size == 24 * scales.size
         return FORMATS["mxfp6" if has_six_bits else "mxfp4"], axis, values, scales.view(E8M0), None
-    if scales.dtype != E4M3 or layout.tensor_scale is None:
+    if scales.dtype != E4M3 or naming.tensor_scale is None:
         values.refuse(
             f"integers with {scales.dtype} scales in {scales.name!r} are an unknown quantization "
             f"scheme. {REMEDY}"
         )
     if outer is None:
-        name = values.name.removesuffix(layout.values) + layout.tensor_scale
+        name = values.name.removesuffix(naming.values) + naming.tensor_scale
         values.refuse(f"its scale {name!r} is missing. Load the whole folder, with every shard.")
     if (fitted := _for_each_matrix(outer, values)) is None:
         if outer.shape not in (values.shape[:-1], (*values.shape[:-1], 1)):
             values.refuse(f"its tensor scale {outer.shape} does not fit {values.shape}.")
         fitted = outer.reshape((*values.shape[:-1], 1))
-    convert = (lambda x: 1 / _as_float32(x)) if layout.divides else _as_float32
+    convert = (lambda x: 1 / _as_float32(x)) if naming.divides else _as_float32
     return FORMATS["nvfp4"], axis, values, scales, fitted.map(convert)
 
 
-def _row_axis(layout: Layout, values: Entry, scales: Entry) -> int | None:
+def _row_axis(naming: Naming, values: Entry, scales: Entry) -> int | None:
     """The axis that a scale spans whole, if there is one for each row or each column."""
-    axes = (-1, -2) if layout.may_be_transposed and values.ndim > 1 else (-1,)
+    axes = (-1, -2) if naming.may_be_transposed and values.ndim > 1 else (-1,)
     fitting = [
         axis
         for axis in axes
@@ -92,7 +92,7 @@ def _row_axis(layout: Layout, values: Entry, scales: Entry) -> int | None:
     return fitting[0] if fitting else None
 
 
-def _fp8(layout: Layout, values: Entry, scales: Entry, stated: StatedBlocks) -> _Parts:
+def _fp8(naming: Naming, values: Entry, scales: Entry, stated: StatedBlocks) -> _Parts:
     element = _FP8[values.dtype]
     scales = scales.view(E8M0) if scales.dtype == np.uint8 else scales
     if not jnp.issubdtype(scales.dtype, jnp.floating) or not values.ndim:
@@ -111,7 +111,7 @@ def _fp8(layout: Layout, values: Entry, scales: Entry, stated: StatedBlocks) -> 
         block = (1, 32)
     elif whole := _for_each_matrix(scales, values):
         return Format(element, "tensor", "f32"), -1, values, whole.map(_as_float32), None
-    elif axis := _row_axis(layout, values, scales):
+    elif axis := _row_axis(naming, values, scales):
         rows = scales.reshape(resized(values.shape, axis, 1)).map(_as_float32)
         return Format(element, "row", "f32"), axis, values, rows, None
     blocks = stated.all or _USUAL_BLOCKS
@@ -178,19 +178,19 @@ def _model_dtype(config: Mapping[str, Any]) -> str:
 
 
 def _take_weight(
-    values: Entry, layout: Layout, left: dict[str, Entry], stated: StatedBlocks, dtype: str
+    values: Entry, naming: Naming, left: dict[str, Entry], stated: StatedBlocks, dtype: str
 ) -> tuple[str, QTensor]:
     """Takes `values` and its scales out of `left`, as a QTensor and its name."""
-    stem = values.name.removesuffix(layout.values)
-    name, scales = stem + layout.loaded_as, left.pop(stem + layout.scales)
+    stem = values.name.removesuffix(naming.values)
+    name, scales = stem + naming.loaded_as, left.pop(stem + naming.scales)
     del left[values.name]
     if name in left:
         values.refuse(f"the checkpoint has {name!r} as well. Keep only one of them.")
     if values.dtype in _FP8:
-        format, axis, values, scales, outer = _fp8(layout, values, scales, stated)
+        format, axis, values, scales, outer = _fp8(naming, values, scales, stated)
     else:
-        outer = left.get(stem + layout.tensor_scale) if layout.tensor_scale else None
-        format, axis, values, scales, outer = _narrow(layout, values, scales, outer)
+        outer = left.get(stem + naming.tensor_scale) if naming.tensor_scale else None
+        format, axis, values, scales, outer = _narrow(naming, values, scales, outer)
     if outer is not None:
         del left[outer.name]
     dtype = values.file.metadata.get(DTYPE_KEY + name, dtype)
@@ -211,13 +211,13 @@ def assemble(checkpoint: Checkpoint) -> dict[str, Entry | QTensor]:
     left, weights = dict(entries), dict[str, QTensor]()
     for name, entry in entries.items():
         fitting = (
-            layout
-            for layout in scheme.layouts
-            if name.endswith(layout.values)
-            and name.removesuffix(layout.values) + layout.scales in left
+            naming
+            for naming in scheme.namings
+            if name.endswith(naming.values)
+            and name.removesuffix(naming.values) + naming.scales in left
         )
-        if name in left and entry.dtype in (*_FP8, *_BYTES) and (layout := next(fitting, None)):
-            weights.update([_take_weight(entry, layout, left, stated, dtype)])
+        if name in left and entry.dtype in (*_FP8, *_BYTES) and (naming := next(fitting, None)):
+            weights.update([_take_weight(entry, naming, left, stated, dtype)])
     for entry in left.values():
         if EXPORT_KEY not in entry.file.metadata:  # There, it was handed over as a plain array.
             _check_leftover(entry, entries, bool(settings))

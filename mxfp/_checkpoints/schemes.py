@@ -14,7 +14,7 @@ SETTINGS_KEYS = ("quantization_config", "compression_config", "quantization")
 Rules: TypeAlias = Mapping[str, Any]
 
 
-class Layout(NamedTuple):
+class Naming(NamedTuple):
     """The endings that the names of one weight's tensors have."""
 
     values: str
@@ -30,7 +30,7 @@ class Scheme:
     name: str
     methods: tuple[str, ...]
     rules: Rules
-    layouts: tuple[Layout, ...]
+    namings: tuple[Naming, ...]
 
 
 def _anything(_: Any) -> bool:
@@ -65,8 +65,8 @@ _ALGORITHMS = {
 }  # fmt: skip
 _ALGORITHM = {"quant_algo": _ALGORITHMS, "group_size": _anything}
 
-_PLAIN = Layout("weight", "weight_scale", "weight")
-_INVERSE = Layout("", "_scale_inv", "")  # The scale multiplies, despite its name.
+_PLAIN = Naming("weight", "weight_scale", "weight")
+_INVERSE = Naming("", "_scale_inv", "")  # The scale multiplies, despite its name.
 
 SCHEMES = (
     Scheme(
@@ -86,15 +86,15 @@ SCHEMES = (
         (
             _INVERSE,
             _PLAIN,
-            Layout(".weight", ".scale", ".weight"),  # DeepSeek-V4
-            Layout("weight", "qscale_weight", "weight"),  # Mistral
+            Naming(".weight", ".scale", ".weight"),  # DeepSeek-V4
+            Naming("weight", "qscale_weight", "weight"),  # Mistral
         ),
     ),
     Scheme(
         "gpt-oss",
         ("mxfp4",),
         _COMMON,
-        (Layout("_blocks", "_scales", ""), Layout(".blocks", ".scales", ""), _PLAIN),
+        (Naming("_blocks", "_scales", ""), Naming(".blocks", ".scales", ""), _PLAIN),
     ),
     Scheme(
         "ModelOpt",
@@ -105,8 +105,8 @@ SCHEMES = (
         | _free("kv_cache_deployment_supported")
         | {"config_groups": _GROUPS, "quantized_layers": {"*": _ALGORITHM}},
         (
-            Layout("weight", "weight_scale", "weight", "weight_scale_2"),
-            Layout("", "_weight_scale", "", "_weight_scale_2", may_be_transposed=True),
+            Naming("weight", "weight_scale", "weight", "weight_scale_2"),
+            Naming("", "_weight_scale", "", "_weight_scale_2", may_be_transposed=True),
             _INVERSE,
         ),
     ),
@@ -124,18 +124,18 @@ SCHEMES = (
             ),
         },
         (
-            Layout("weight_packed", "weight_scale", "weight", "weight_global_scale", divides=True),
+            Naming("weight_packed", "weight_scale", "weight", "weight_global_scale", divides=True),
             _PLAIN,
             _INVERSE,
         ),
     ),
 )
-# A file without a config can be told by its tensors alone. Fuller layouts come first.
+# A file without a config can be told by its tensors alone. Fuller namings come first.
 UNNAMED = Scheme(
     "unnamed",
     (),
     {key: rule for scheme in SCHEMES for key, rule in scheme.rules.items()},
-    tuple(sorted((x for s in SCHEMES for x in s.layouts), key=lambda x: not x.tensor_scale)),
+    tuple(sorted((x for s in SCHEMES for x in s.namings), key=lambda x: not x.tensor_scale)),
 )
 # Parts of tensors' names that give away a scheme which we cannot read.
 FOREIGN = {

@@ -24,7 +24,7 @@ from mxfp._ops.routing.devices import DeviceLike, Placement
 from mxfp._ops.sharding import meshes
 from mxfp._pytrees import Types
 from mxfp.backends.groups import Groups, usual_tile
-from mxfp.backends.problem import Operand, Preparation, Problem
+from mxfp.backends.problem import GemmProblem, Operand, Preparation
 from mxfp.backends.routers import ALWAYS_ABLE, DOTS
 
 Tensor: TypeAlias = jax.Array | QTensor
@@ -198,7 +198,7 @@ class Dot:
         if swapped := axes.transposed and not (groups and not groups.contracted):
             lhs, rhs, axes = rhs, lhs, axes.swapped  # It is computed as it will lie in memory.
         fast = options.recipe.fast_accumulate and not options.highest
-        problem = Problem(lhs, rhs, out.dtype, options.highest, fast, groups)
+        problem = GemmProblem(lhs, rhs, out.dtype, options.highest, fast, groups)
         # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
         is_free = self.is_empty or (name != "forward" and len(problem.formats) < 2)
         route = DOTS.route(problem, self.placement, ALWAYS_ABLE if is_free else options.backend)

@@ -55,7 +55,7 @@ def load_vector(ref: Ref, axis: int) -> jax.Array:
     return load_window(ref, (0,), plgpu.Layout.WGMMA.reduce(1 - axis))
 
 
-def spread(vector: jax.Array, axis: int, columns: int = COLUMNS) -> jax.Array:
+def over_slab(vector: jax.Array, axis: int, columns: int = COLUMNS) -> jax.Array:
     """Broadcasts such a vector over the slab."""
     matrix = lax.broadcast_in_dim(vector, (SLAB, columns), [axis])
     return plgpu.layout_cast(matrix, plgpu.Layout.WGMMA)

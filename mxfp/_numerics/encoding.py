@@ -7,7 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
-from mxfp._arrays import map_blocks, materialize_on_cpu, split_blocks, within_block_axes
+from mxfp._arrays import (
+    map_blocks,
+    materialize_on_cpu,
+    prevent_constant_folding,
+    split_blocks,
+    within_block_axes,
+)
 from mxfp._numerics import packing, rounding, search
 from mxfp._numerics.formats import Format, Quantizer, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape
@@ -33,10 +39,9 @@ def default_cross_axis(format: Format, axis: int) -> int | None:
 def sortable_bits(x: jax.Array) -> jax.Array:
     """`magnitude_bits` in an XLA program, where `x` may be a constant.
 
-    XLA's constant folding scrambles a transposed array that is then bitcast. A factor that it
-    cannot see stops the folding, and unlike a barrier on `x` still lets it fuse.
+    A factor that XLA cannot see stops its folding of `x`, and still lets it fuse.
     """
-    return rounding.magnitude_bits(x * lax.optimization_barrier(jnp.ones((), x.dtype)))
+    return rounding.magnitude_bits(x * prevent_constant_folding(jnp.ones((), x.dtype)))
 
 
 def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:

@@ -70,7 +70,7 @@ def must_keep(
     quarters: jax.Array,
     shift: jax.Array,
     format: Format,
-    spread: Callable[[jax.Array], jax.Array] = lambda x: x[..., None],
+    to_quarters: Callable[[jax.Array], jax.Array] = lambda x: x[..., None],
 ) -> jax.Array:
     """Whether sliding would overflow each block, or leave half of it faint.
 
@@ -78,10 +78,10 @@ def must_keep(
 
     Args:
       quarters: [..., 4], the largest even and odd element of each half of a block, as magnitudes.
-      spread: broadcasts an entry for each block to `quarters`.
+      to_quarters: broadcasts an entry for each block to `quarters`.
     """
     faint = 2.0 ** (element_of(row_format(format)).min_exponent + _SPARE_BINADES)
-    is_faint = quarters * spread(factor_of(shift)) < faint
+    is_faint = quarters * to_quarters(factor_of(shift)) < faint
     # Zeros lose nothing, so all four of them count as much as one faint quarter.
     votes = jnp.where(is_faint, jnp.where(quarters == 0, 1, 4), 0)
     return (votes.sum(axis=-1, dtype=jnp.int32) > 4) | (shift > _headroom(format))

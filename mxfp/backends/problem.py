@@ -7,9 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from mxfp._arrays import pad_to_multiple
+from mxfp._arrays import pad_to_multiple, prevent_constant_folding
 from mxfp._numerics.encoding import ONE_SHARD, SharedOver, block_amax, encode, widen_for_rounding
 from mxfp._numerics.formats import Format, Quantizer, block_length, by_rows, has_tensor_scale
 from mxfp._numerics.noise import hadamard_transform, uniform_at
@@ -119,8 +118,7 @@ class Operand:
             return self.rotated().quantized()
         x, axis = (self.data.mT, -2) if self.transposed else (self.data, -1)
         if isinstance(x, QTensor):
-            # If it is a constant, XLA would dequantize it while compiling, and can scramble it.
-            q = unpacked(lax.optimization_barrier(x) if self.stored else x)
+            q = unpacked(prevent_constant_folding(x) if self.stored else x)
         else:
             assert self.quantizer is not None, "Back ends that call this decline float operands."
             draws = None if self.noise is None else self.noise.draws(x.shape[axis], self.transposed)
@@ -134,7 +132,7 @@ class Operand:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class GemmProblem:
     """[B, M, K] x [B, N, K] -> [B, M, N]. A back end never sees an empty one.
 
     Attributes:
@@ -200,7 +198,7 @@ class Backend(protocol.Backend):
 
     layout: OperandLayout | None = None
     tile: int | None = None
-    takes_any_block: Callable[[Problem, Target], bool] = lambda problem, target: False
+    takes_any_block: Callable[[GemmProblem, Target], bool] = lambda problem, target: False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,7 +233,7 @@ class Preparation:
         return None if is_elsewhere or cannot_split else self.layout
 
 
-def declines_floats(problem: Problem) -> str | None:
+def declines_floats(problem: GemmProblem) -> str | None:
     for name, operand in (("lhs", problem.lhs), ("rhs", problem.rhs)):
         if operand.format is None:
             return f"{name} is not quantized along the contraction"

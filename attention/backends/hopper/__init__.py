@@ -13,7 +13,7 @@ from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens
 from mxfp.attention.backends import cudnn, tiled
-from mxfp.attention.backends.protocol import Backend, Gradients, Problem, Solution
+from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradients, Solution
 from mxfp.backends.hopper.support import declines_target
 
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
@@ -22,18 +22,18 @@ _FEW_WIDE_QUERIES = 256  # With more, `tiled` reads a latent faster.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
-def _product_dtype(problem: Problem) -> np.dtype:
+def _product_dtype(problem: AttentionProblem) -> np.dtype:
     is_fp8 = all(tokens.format in _FP8_FORMATS for tokens in problem.operands)
     return np.dtype(E4M3 if is_fp8 else jnp.bfloat16)
 
 
-def _blocks_decline(problem: Problem) -> str | None:
+def _blocks_decline(problem: AttentionProblem) -> str | None:
     if (blocks := problem.visibility.blocks) is not None and blocks.shape[3] > _MAX_BLOCKS:
         return f"its flash kernels take up to {_MAX_BLOCKS} blocks a query, not {blocks.shape[3]}"
     return None
 
 
-def _flash_declines(problem: Problem) -> str | None:
+def _flash_declines(problem: AttentionProblem) -> str | None:
     if problem.v is None:
         return "its flash kernel needs values that are stored apart from the keys"
     for tokens in problem.operands:
@@ -56,7 +56,7 @@ def declines_stream(tokens: Tokens) -> str | None:
     return declines_count(tokens.length, "tokens")
 
 
-def _decode_declines(problem: Problem) -> str | None:
+def _decode_declines(problem: AttentionProblem) -> str | None:
     dims = problem.q.dim, problem.value_dim
     if not {*dims} <= {64, 128} and not (dims[0] in range(64, 641, 64) and dims[1] in (256, 512)):
         return (
@@ -68,13 +68,13 @@ def _decode_declines(problem: Problem) -> str | None:
     return next(filter(None, map(declines_stream, problem.operands)), None)
 
 
-def _decodes(problem: Problem) -> bool:
+def _decodes(problem: AttentionProblem) -> bool:
     has_few = problem.q.length * problem.group <= _FEW_QUERIES
     is_sparse = problem.visibility.blocks is not None and not _decode_declines(problem)
     return problem.k.head_major and (has_few or is_sparse or bool(_flash_declines(problem)))
 
 
-def _declines(problem: Problem, target: Target) -> str | None:
+def _declines(problem: AttentionProblem, target: Target) -> str | None:
     if reason := declines_target(target):
         return reason
     visibility = problem.visibility
@@ -85,7 +85,7 @@ def _declines(problem: Problem, target: Target) -> str | None:
     return _decode_declines(problem) if _decodes(problem) else _flash_declines(problem)
 
 
-def _slower(problem: Problem, target: Target) -> str | None:
+def _slower(problem: AttentionProblem, target: Target) -> str | None:
     has_many = problem.q.length > _FEW_QUERIES or (
         problem.value_dim > 128 and problem.q.length * problem.group > _FEW_WIDE_QUERIES
     )
@@ -99,7 +99,7 @@ def _slower(problem: Problem, target: Target) -> str | None:
 
 
 def _gradients(
-    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+    problem: AttentionProblem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     kernels = lazy(f"{__name__}.flash_gradients", "gradients")
     is_too_wide = max(problem.q.dim, problem.value_dim) > 256
@@ -107,16 +107,18 @@ def _gradients(
     return run(problem, target, solution, cotangent)
 
 
-def _method(problem: Problem, target: Target) -> Method:
+def _method(problem: AttentionProblem, target: Target) -> Method:
     if _decodes(problem):
         description = "a split-key kernel that decodes the cache in registers"
         run = lazy(f"{__name__}.decode", "run")
-        return Method(description, run, prepared=problem.pending is not None, reads_layers=True)
+        return Method(
+            description, run, prepared=problem.quantize_in_kernel is not None, reads_layers=True
+        )
     dtype = _product_dtype(problem)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)
     if dtype != E4M3:
         return Method("a bf16 flash kernel", run)
-    rounds = problem.pending is not None and not problem.k.head_major
+    rounds = problem.quantize_in_kernel is not None and not problem.k.head_major
     scales = "rounds its operands itself" if rounds else "applies each token's scale"
     folds = rounds or any(tokens.row_scales is None for tokens in problem.operands)
     return Method(f"an fp8 flash kernel that {scales}; backward, bf16", run, folds, rounds)

@@ -31,7 +31,7 @@ from mxfp.attention.backends.hopper import queries
 from mxfp.attention.backends.hopper.merge import TAIL, merge
 from mxfp.attention.backends.hopper.queries import Set, Sets
 from mxfp.attention.backends.hopper.streams import Stream
-from mxfp.attention.backends.protocol import Problem, Solution
+from mxfp.attention.backends.protocol import AttentionProblem, Solution
 
 _KEYS, _WARPS, _CHANNELS = 128, 4, 128
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
@@ -93,7 +93,7 @@ class _Warp:
     tiles: _Tiles | None
     k: Stream
     v: Stream
-    problem: Problem
+    problem: AttentionProblem
     width: int
     begin: jax.Array
     end: jax.Array
@@ -208,7 +208,12 @@ def _streams(k: Tokens, v: Tokens | None, pages: Any, sequence: jax.Array, head:
 
 
 def _kernel(
-    problem: Problem, tree: Any, index: Index, *refs: Ref, q: Ref, scores: Ref | None = None
+    problem: AttentionProblem,
+    tree: Any,
+    index: Index,
+    *refs: Ref,
+    q: Ref,
+    scores: Ref | None = None,
 ) -> None:
     (floats, k, v, visibility, tiles), out = tree.unflatten(refs[:-1]), refs[-1]
     sequence, head, run, number, split = index
@@ -232,7 +237,7 @@ def _kernel(
     _store(out.at[sequence, :, split], own, softmaxes, *softmax)
 
 
-def _chosen_tiles(problem: Problem) -> _Tiles | None:
+def _chosen_tiles(problem: AttentionProblem) -> _Tiles | None:
     if (blocks := problem.visibility.blocks) is None:
         return None
     each = problem.visibility.block_size // _KEYS
@@ -241,7 +246,7 @@ def _chosen_tiles(problem: Problem) -> _Tiles | None:
     return _Tiles(ids, (ids >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32))
 
 
-def run(problem: Problem, target: Target) -> Solution:
+def run(problem: AttentionProblem, target: Target) -> Solution:
     sets, tiles = (problem.batch, problem.k.heads, *Sets.of(problem).shape), _chosen_tiles(problem)
     steps = problem.key_count // _KEYS if tiles is None else tiles.ids.shape[3]
     blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors

@@ -28,7 +28,7 @@ from mxfp._mosaic import warpgroups
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import COLUMNS, SLAB
 from mxfp._mosaic.transfers import load_window, store_swizzled, store_window
-from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
+from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, over_slab, panels
 from mxfp._mosaic.wgmma import PingPongBarrier, await_product, tensor_core_product
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
@@ -43,7 +43,7 @@ from mxfp.attention.backends.hopper.runs import (
     launch_runs,
     most_stages,
 )
-from mxfp.attention.backends.protocol import Problem, Solution
+from mxfp.attention.backends.protocol import AttentionProblem, Solution
 
 _SLABS = 2  # A third would leave each too few registers, and is no faster.
 _HEADROOM = 8  # A tile's largest weight is 2^8, so that small ones stay within fp8's range.
@@ -152,7 +152,7 @@ def _take_queries(block: _Block, run: Run) -> tuple[Ref, _Rows]:
     scales = rounding.scale_from_code(code)
     rounded = block.rounded.at[warpgroup]
     for i, part in enumerate(parts):
-        values = encode(part, spread(scales, 0, width))
+        values = encode(part, over_slab(scales, 0, width))
         store_swizzled(rounded.at[0], values, first=i * width)
     plgpu.commit_smem()
     block.queries.release(0)
@@ -170,7 +170,7 @@ class _Softmax(NamedTuple):
 
 
 def _each(terms: Ref, term: Term) -> jax.Array:
-    return spread(load_vector(terms.at[term.value], 1), 1)
+    return over_slab(load_vector(terms.at[term.value], 1), 1)
 
 
 def _first(terms: Ref, term: Term) -> jax.Array:
@@ -189,17 +189,17 @@ def _exponents(
     else:
         scores, scales = state.scores * _each(terms, Term.KEY_SCALE), rows.scales
     if block.softcap:
-        scores *= spread(scales, 0)
-        scores = jnp.tanh(scores if rows.shifts is None else scores + spread(rows.shifts, 0))
+        scores *= over_slab(scales, 0)
+        scores = jnp.tanh(scores if rows.shifts is None else scores + over_slab(rows.shifts, 0))
         scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * _LOG2_E, jnp.float32), BY_ROW)
     if seen is None:
         shift = _first(terms, Term.LOG_VALUE_SCALE)
         level = jnp.maximum(state.peak - _DEPTH, scores.max(axis=1) * scales + (shift - _HEADROOM))
-        return scores * spread(scales, 0) + spread(shift - level, 0), level
-    logits = scores * spread(scales, 0) + _each(terms, Term.LOG_VALUE_SCALE)
+        return scores * over_slab(scales, 0) + over_slab(shift - level, 0), level
+    logits = scores * over_slab(scales, 0) + _each(terms, Term.LOG_VALUE_SCALE)
     logits = jnp.where(seen, logits, -jnp.inf)
     level = jnp.maximum(state.peak - _DEPTH, logits.max(axis=1) - _HEADROOM)
-    return logits - spread(level, 0), level
+    return logits - over_slab(level, 0), level
 
 
 def _partial_sums(x: jax.Array) -> jax.Array:
@@ -235,11 +235,11 @@ def _add_values(
         product = tensor_core_product(
             weights, stage.v.at[:, rows], ping_pong=barriers, after_adds=True
         )
-        weighted.append(before * spread(decay, 0, width) + product[:, :width])
+        weighted.append(before * over_slab(decay, 0, width) + product[:, :width])
     if sums is None:
         sums, factor = product[:, width:], factor * (1 / (_SUMS * _CONSTANT))
-    total = state.total * spread(jnp.exp2(state.peak - peak), 0, _SUMS)
-    return _Softmax(state.scores, peak, total + sums * spread(factor, 0, _SUMS), level, weighted)
+    total = state.total * over_slab(jnp.exp2(state.peak - peak), 0, _SUMS)
+    return _Softmax(state.scores, peak, total + sums * over_slab(factor, 0, _SUMS), level, weighted)
 
 
 def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
@@ -253,7 +253,7 @@ def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
     factor = jnp.exp2(state.level - peak) / jnp.where(total != 0, total, 1)
     buffers = block.buffers.at[lax.axis_index("warpgroup")]
     for i, part in enumerate(state.weighted):
-        out, where = part * spread(factor, 0, part.shape[1]), (run.batch, rows, run.head)
+        out, where = part * over_slab(factor, 0, part.shape[1]), (run.batch, rows, run.head)
         warpgroups.store_slab(out, buffers, block.out, where, run.zero + i * COLUMNS)
     lse = (peak + shifts) * math.log(2) + jnp.log(total)
     store_window(block.lse.at[run.batch, run.head, rows], (0,), BY_ROW, lse)
@@ -329,7 +329,7 @@ def _attend_run(block: _Block, ping_pong: PingPongBarrier, run: Run) -> None:
 
 
 def _kernel(
-    problem: Problem, for_each_run: ForEachRun, inputs: Any, outputs: Any, **shared: Any
+    problem: AttentionProblem, for_each_run: ForEachRun, inputs: Any, outputs: Any, **shared: Any
 ) -> None:
     block = _Block(problem.scale, problem.softcap, *inputs, *outputs, **shared)
 
@@ -368,7 +368,7 @@ def _scratch(arrays: Arrays, mask: Mask, out_dtype: np.dtype) -> dict[str, Any]:
     return streams | {"rounded": rounded, "buffers": buffers}
 
 
-def run(problem: Problem, target: Target, dtype: np.dtype) -> Solution:
+def run(problem: AttentionProblem, target: Target, dtype: np.dtype) -> Solution:
     """With products in `dtype`."""
     problem = problem.without_pages()
     length, heads = problem.q.length, (problem.batch, problem.q.heads)

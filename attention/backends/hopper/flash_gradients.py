@@ -28,7 +28,7 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.transfers import store_window
-from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, panels, spread
+from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, over_slab, panels
 from mxfp._mosaic.wgmma import PingPongBarrier, await_product, tensor_core_product
 from mxfp._ops.routing.devices import Target
 from mxfp.attention._centers import Centers, centered, centers_at, have_offsets, less
@@ -44,8 +44,8 @@ from mxfp.attention.backends.hopper.runs import (
     most_stages,
 )
 from mxfp.attention.backends.protocol import (
+    AttentionProblem,
     Gradients,
-    Problem,
     Solution,
     Span,
     Visibility,
@@ -92,7 +92,7 @@ class _Stage(NamedTuple):
 class _Block:
     """`repeats` is how many heads of the streamed tokens each step takes."""
 
-    problem: Problem
+    problem: AttentionProblem
     repeats: int
     held: _Tokens
     streamed: _Tokens
@@ -152,7 +152,7 @@ def _copy_run(block: _Block, run: Run) -> None:
 
 
 def _weights(
-    problem: Problem, scores: jax.Array, rows: _Rows, seen: jax.Array | None
+    problem: AttentionProblem, scores: jax.Array, rows: _Rows, seen: jax.Array | None
 ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """The weights, and the function from the logits' gradient to that of the scaled scores."""
     cap = problem.softcap
@@ -229,7 +229,7 @@ def _sum_queries(block: _Block, extras: _Extras, outputs: Any, run: Run) -> None
         gradient, of_logits, of_scores = state
         scores, pulls = _products(block, own, stage.tokens)
         assert pulls is not None
-        rows = jax.tree.map(lambda x: spread(x, 0, size), given)
+        rows = jax.tree.map(lambda x: over_slab(x, 0, size), given)
         weights, uncap = _weights(block.problem, scores, rows, sees())
         slopes = weights * (pulls - rows.mean)
         if _is_plain(block.problem) and not block.problem.softcap:
@@ -256,7 +256,7 @@ def _sum_queries(block: _Block, extras: _Extras, outputs: Any, run: Run) -> None
     last = block.turn(run, end) - 1
     stage = block.tiles.stage(block.tiles.ring.slot(last))
     seen = run.mask.sees(run.slab, stage.mask).astype(_F32)
-    amends = seen * spread(-surplus / jnp.maximum(seen.sum(axis=1), 1), 0, size)
+    amends = seen * over_slab(-surplus / jnp.maximum(seen.sum(axis=1), 1), 0, size)
     gradient = tensor_core_product(
         amends.astype(_BF16), stage.tokens.scored, gradient, by_rows=True
     )
@@ -264,8 +264,8 @@ def _sum_queries(block: _Block, extras: _Extras, outputs: Any, run: Run) -> None
     block.sit_out(run, end, run.end)
     if extras.centers is not None:
         centers = load_centers(extras.centers, run, 0, width)
-        gradient += centers * spread(of_scores.slopes - surplus, 0, width)
-    block.store(run, outputs[0], gradient * spread(block.problem.scale / total, 0, width))
+        gradient += centers * over_slab(of_scores.slopes - surplus, 0, width)
+    block.store(run, outputs[0], gradient * over_slab(block.problem.scale / total, 0, width))
     for ref, mended in zip(outputs[1:], (lse + jnp.log2(total), mean + error), strict=True):
         store_window(ref.at[place], (0,), BY_ROW, mended)
 
@@ -277,7 +277,7 @@ def _sum_keys(wanted: str, block: _Block, _: _Extras, outputs: Any, run: Run) ->
     def add(stage: _Stage, sees: Any, sums: dict[str, jax.Array]) -> Any:
         assert stage.rows is not None
         scores, pulls = _products(block, own, stage.tokens)
-        rows = jax.tree.map(lambda ref: spread(load_vector(ref.at[0], 1), 1, size), stage.rows)
+        rows = jax.tree.map(lambda ref: over_slab(load_vector(ref.at[0], 1), 1, size), stage.rows)
         weights, uncap = _weights(block.problem, scores, rows, sees())
         factors = {"v": (weights.astype(_BF16), stage.tokens.weighed)}
         if pulls is not None:
@@ -307,7 +307,7 @@ def _width(stack: Ref) -> int:
 
 
 def _kernel(
-    problem: Problem,
+    problem: AttentionProblem,
     repeats: int,
     body: Callable[..., None],
     for_each_run: ForEachRun,
@@ -348,7 +348,7 @@ def _scratch(
 
 
 def _launch(
-    problem: Problem,
+    problem: AttentionProblem,
     target: Target,
     body: Callable[..., None],
     inputs: tuple[_Tokens, _Tokens, _Rows, _Extras],
@@ -374,20 +374,22 @@ def _launch(
     )
 
 
-def _operands(problem: Problem) -> list[jax.Array]:
+def _operands(problem: AttentionProblem) -> list[jax.Array]:
     """q, k and v [B, length, heads, H] in bf16, rounded as the forward pass rounded them."""
     if problem.centers.pending:
         k = centered(problem.k.values, problem.centers.firsts)
         problem = dataclasses.replace(problem, k=dataclasses.replace(problem.k, values=k))
     tiles = problem.q.tile(_F32), *problem.keys_and_values(Span(0, problem.key_count), _F32)
     q, k, v = (tile.dequantize().swapaxes(1, 2) for tile in tiles)
-    floats = as_rounded(q, k, v, problem.pending) if problem.pending else (q, k, v)
+    floats = (
+        as_rounded(q, k, v, problem.quantize_in_kernel) if problem.quantize_in_kernel else (q, k, v)
+    )
     q, k, v = (x.astype(_BF16) for x in floats)
-    is_copied = problem.pending or problem.q.format
+    is_copied = problem.quantize_in_kernel or problem.q.format
     return [finite(q) if is_copied or _may_see_nothing(problem) else q, k, v]
 
 
-def _may_see_nothing(problem: Problem) -> bool:
+def _may_see_nothing(problem: AttentionProblem) -> bool:
     """Whether some queries may be padding."""
     visibility = problem.visibility
     is_oblong = problem.q.length > problem.key_count and visibility.left is not None
@@ -396,9 +398,9 @@ def _may_see_nothing(problem: Problem) -> bool:
     return is_oblong or has_two_ids or bool(jax.tree.leaves(others))
 
 
-def _is_plain(problem: Problem) -> bool:
+def _is_plain(problem: AttentionProblem) -> bool:
     """Whether the keys have no format, whose error would hide that of bf16."""
-    return not (problem.pending or problem.k.format)
+    return not (problem.quantize_in_kernel or problem.k.format)
 
 
 def _sees_last_tile(visibility: Visibility) -> bool:
@@ -410,7 +412,7 @@ def _sees_last_tile(visibility: Visibility) -> bool:
     return visibility.segments is None and visibility.left is None and visibility.right is None
 
 
-def _with_centers(problem: Problem) -> Problem:
+def _with_centers(problem: AttentionProblem) -> AttentionProblem:
     """Centers plain keys in the heads where they have offsets, and so lose no bits by it."""
     k, shape = problem.k.values, (problem.batch, problem.q.length, problem.key_count)
     groups = find_groups(problem.visibility, None, (*shape, problem.k.heads))
@@ -422,7 +424,7 @@ def _with_centers(problem: Problem) -> Problem:
     return dataclasses.replace(problem, k=keys, centers=Centers(vectors=of_queries.swapaxes(1, 2)))
 
 
-def _head_splits(problem: Problem, target: Target) -> int:
+def _head_splits(problem: AttentionProblem, target: Target) -> int:
     """Into how many parts a key head's query heads go, so that there are runs enough for all."""
     runs = problem.batch * problem.k.heads * ceil_div(problem.key_count, _RUN)
     divisors = [n for n in range(1, problem.group + 1) if problem.group % n == 0]
@@ -430,7 +432,7 @@ def _head_splits(problem: Problem, target: Target) -> int:
 
 
 def gradients(
-    problem: Problem, target: Target, solution: Solution, cotangent: jax.Array
+    problem: AttentionProblem, target: Target, solution: Solution, cotangent: jax.Array
 ) -> Gradients:
     # Or XLA dequantizes during the forward pass, and keeps that in memory.
     problem, cotangent = lax.optimization_barrier((problem, cotangent))

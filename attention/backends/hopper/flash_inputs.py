@@ -14,7 +14,7 @@ from mxfp._arrays import pad_to_multiple
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import SLAB
 from mxfp._mosaic.transfers import load_window
-from mxfp._mosaic.warpgroups import load_vector, spread
+from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3
@@ -22,7 +22,7 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, round_tiles
 from mxfp.attention.backends.hopper.runs import Run
-from mxfp.attention.backends.protocol import Problem
+from mxfp.attention.backends.protocol import AttentionProblem
 from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.problem import Operand
 
@@ -78,7 +78,7 @@ def _turned(values: jax.Array) -> jax.Array:
     return passes.make_contiguous(flat, register_order(passes.MX_BLOCK)).reshape(values.mT.shape)
 
 
-def _stored_keys_and_values(problem: Problem, dtype: np.dtype) -> list[jax.Array]:
+def _stored_keys_and_values(problem: AttentionProblem, dtype: np.dtype) -> list[jax.Array]:
     """`Arrays.k`, `v` and `terms` from tokens that are not to be rounded again."""
     assert problem.v is not None
     (k, k_scales), (v, v_scales) = (_row_scaled(x, dtype) for x in (problem.k, problem.v))
@@ -93,7 +93,7 @@ def _stored_keys_and_values(problem: Problem, dtype: np.dtype) -> list[jax.Array
     return [k, _turned(v), jnp.stack(_terms(k_scales, v_scales, is_shared.astype(jnp.float32)), 3)]
 
 
-def padded_centers(problem: Problem, run: int) -> jax.Array | None:
+def padded_centers(problem: AttentionProblem, run: int) -> jax.Array | None:
     """[B, K, T or 1, H], in whole runs of queries and whole slabs of channels."""
     if (centers := problem.centers.vectors) is None:
         return None
@@ -104,17 +104,17 @@ def load_centers(centers: Ref, run: Run, first: int, width: int) -> jax.Array:
     """Some channels of the centers of a slab's queries."""
     own, channels = centers.at[run.batch, run.kv_head], pl.ds(first, width)
     if own.shape[0] == 1:
-        return spread(load_vector(own.at[0, channels], 1), 1, width)
+        return over_slab(load_vector(own.at[0, channels], 1), 1, width)
     return load_window(own.at[pl.ds(run.slab * SLAB, SLAB), channels], (0, 1), plgpu.Layout.WGMMA)
 
 
-def to_arrays(problem: Problem, dtype: np.dtype, run: int) -> Arrays:
+def to_arrays(problem: AttentionProblem, dtype: np.dtype, run: int) -> Arrays:
     """For products in `dtype`, and runs of so many queries."""
     assert problem.v is not None
     q = problem.q
-    if problem.pending:
+    if problem.quantize_in_kernel:
         floats = problem.k.values, problem.v.values
-        k, v, terms = round_tiles(*floats, problem.centers, problem.pending, _terms)
+        k, v, terms = round_tiles(*floats, problem.centers, problem.quantize_in_kernel, _terms)
     else:
         k, v, terms = _stored_keys_and_values(problem, dtype)
     # The kernel rounds the queries itself, if it has room for them as floats.

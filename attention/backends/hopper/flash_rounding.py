@@ -64,7 +64,7 @@ def _geometry(channels: int) -> Geometry:
     return Geometry((1, 4, 1), (16, 2, 1), (next_power_of_two(channels) // 16, 1, _RUN))
 
 
-def _spread(x: jax.Array, geometry: Geometry) -> jax.Array:
+def _over_tile(x: jax.Array, geometry: Geometry) -> jax.Array:
     """A value for each token, over its channels."""
     each = lax.broadcast_in_dim(x, geometry.shape, (1, 2))
     return plgpu.layout_cast(each, geometry.layout(WITHIN))
@@ -83,14 +83,14 @@ def _centered(x: jax.Array, keys: Ref, firsts: Ref | None) -> jax.Array:
     if firsts is None:
         lines = plgpu.layout_cast(jnp.zeros(geometry.shape, jnp.int32), by_channel)
     else:
-        lines = _spread(load_window(firsts, (0, 1), by_token.reduce(ROWS)), geometry)
+        lines = _over_tile(load_window(firsts, (0, 1), by_token.reduce(ROWS)), geometry)
         lines = rearrange(lines, by_token, by_channel)
     first = rearrange(gather_patch(keys, lines, by_channel), by_channel, by_token)
     first = first.astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
     mean_square = (first * first).sum(axis=ROWS) * (1 / keys.shape[1])
     is_kept = is_center(rounding.max_magnitude(first, ROWS), mean_square).astype(jnp.float32)
-    return difference(x.astype(jnp.float32), first * _spread(is_kept, geometry), x.dtype)
+    return difference(x.astype(jnp.float32), first * _over_tile(is_kept, geometry), x.dtype)
 
 
 def _round_tile(
@@ -99,7 +99,8 @@ def _round_tile(
     """Rounds a tile of one head. Gives its tokens' scales, and 1 where one is not shared."""
     geometry, corner = _geometry(len(x)), (jnp.int32(0), start)
     by_channel, by_token = geometry.layout(ROWS), geometry.layout(WITHIN)
-    amax, spread = rounding.max_magnitude(x, ROWS), functools.partial(_spread, geometry=geometry)
+    amax = rounding.max_magnitude(x, ROWS)
+    over_tile = functools.partial(_over_tile, geometry=geometry)
     run, token = (
         plgpu.broadcasted_iota(jnp.int32, amax.shape, axis, layout=by_token.reduce(ROWS))
         for axis in (0, 1)
@@ -122,11 +123,11 @@ def _round_tile(
     fits = fits if turns else fits | (amax == 0)
     scales = rounding.scale_from_code(jnp.where(fits, shared, own))
     if turns:  # Or a weight of zero would not hide a NaN.
-        x = jnp.where(spread(scales == scales), x.astype(jnp.float32) * factor, 0)
-        values = rearrange(encode(x, spread(scales)), by_token, by_token, register_order(_RUN))
+        x = jnp.where(over_tile(scales == scales), x.astype(jnp.float32) * factor, 0)
+        values = rearrange(encode(x, over_tile(scales)), by_token, by_token, register_order(_RUN))
         store_patch(target, (0, 1), corner, (), by_token, values)
     else:
-        values = rearrange(encode(x, spread(scales)), by_token, by_channel)
+        values = rearrange(encode(x, over_tile(scales)), by_token, by_channel)
         store_patch(target, (1, 0), corner, (), by_channel, values)
     return scales / factor, 1 - fits.astype(jnp.int32)
 

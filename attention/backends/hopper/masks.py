@@ -19,9 +19,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import SLAB
-from mxfp._mosaic.warpgroups import load_vector, spread
+from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._pytrees import static
-from mxfp.attention.backends.protocol import Problem
+from mxfp.attention.backends.protocol import AttentionProblem
 
 _MOST_SCORES_ON_HOST = 2**28
 
@@ -110,14 +110,14 @@ class Mask:
         queries, keys = (stage, own) if axis else (own, stage)
 
         def each(ref: Ref, axis: int) -> jax.Array:
-            return spread(load_vector(ref.at[0], axis), axis, self.tile)
+            return over_slab(load_vector(ref.at[0], axis), axis, self.tile)
 
         position, high = each(keys.position, 1 - axis), load_vector(queries.high.at[0], axis)
         if queries.blocks is not None:
             block, count = lax.div(keys.position[0, 0], self.block_size), queries.blocks.shape[0]
             matches = (load_vector(queries.blocks.at[i], axis) == block for i in range(count))
             high = jnp.where(functools.reduce(jnp.logical_or, matches), high, 0)
-        seen = position < spread(high, axis, self.tile)
+        seen = position < over_slab(high, axis, self.tile)
         if queries.low is not None:
             seen &= position >= each(queries.low, axis)
         if queries.segment is not None:
@@ -125,7 +125,7 @@ class Mask:
         return seen
 
 
-def _tokens(problem: Problem, queries: int, keys: int) -> tuple[_Queries, _Keys]:
+def _tokens(problem: AttentionProblem, queries: int, keys: int) -> tuple[_Queries, _Keys]:
     """Padded to these counts. The rest of the last query's slab repeats it, and so stays whole."""
     visibility, length = problem.visibility, problem.q.length
     # A short job would notice the launches, so NumPy works out bounds that depend on no array.
@@ -189,7 +189,7 @@ def _steps(some: jax.Array, every: jax.Array) -> Steps:
     return Steps(first, whole, xp.where(has_no_gap, partial, 0), end)
 
 
-def make_mask(problem: Problem, slabs: int, tile: int, owns_queries: bool = True) -> Mask:
+def make_mask(problem: AttentionProblem, slabs: int, tile: int, owns_queries: bool = True) -> Mask:
     """For runs of so many `slabs`, and tiles of `tile` tokens."""
     run, block_size = slabs * SLAB, problem.visibility.block_size
     counts = problem.q.length, problem.key_count

@@ -17,7 +17,7 @@ from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
-from mxfp.attention.backends.protocol import Problem, Solution
+from mxfp.attention.backends.protocol import AttentionProblem, Solution
 
 TAIL = 4  # A part has the weighted sum of the values, and then the total, the top and padding.
 _CHANNELS, _PARTS_A_LANE = 4, 8
@@ -63,7 +63,7 @@ def _kernel(tree: Any, lanes: int, index: Index, *refs: Ref) -> None:
     accesses.store(lse.at[sequence], offsets, stack([top + jnp.log(total)]), query)
 
 
-def merge(problem: Problem, parts: jax.Array) -> Solution:
+def merge(problem: AttentionProblem, parts: jax.Array) -> Solution:
     """Of float32 [B, T * N, parts, value_dim + TAIL]."""
     (batch, queries, count, _), dim = parts.shape, problem.value_dim
     lanes = min(32, next_power_of_two(ceil_div(count, _PARTS_A_LANE)))

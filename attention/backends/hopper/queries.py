@@ -21,7 +21,7 @@ from mxfp._numerics.formats import element_of
 from mxfp.attention._tokens import loadable
 from mxfp.attention.backends.hopper import vectors
 from mxfp.attention.backends.hopper.streams import in_decoded_order
-from mxfp.attention.backends.protocol import Problem
+from mxfp.attention.backends.protocol import AttentionProblem
 
 QUERIES = 16
 _LANES = THREADS // QUERIES
@@ -41,7 +41,7 @@ class Sets:
     tokens: int  # Of a run.
 
     @classmethod
-    def of(cls, problem: Problem) -> "Sets":
+    def of(cls, problem: AttentionProblem) -> "Sets":
         runs = 1 if problem.visibility.blocks is None else problem.q.length
         return cls(problem.q.heads, problem.group, runs, problem.q.length // runs)
 
@@ -85,7 +85,7 @@ def own_members() -> jax.Array:
     return stack([g, g + 8])
 
 
-def as_inputs(problem: Problem) -> tuple[jax.Array, jax.Array | None, Any]:
+def as_inputs(problem: AttentionProblem) -> tuple[jax.Array, jax.Array | None, Any]:
     """Floats [B, T * N, H], each one's scale if they are rounded, and any centers [B, K, H]."""
     q, centers = problem.q, problem.centers.vectors
     centers = None if centers is None else centers.reshape((*centers.shape[:2], q.dim))
@@ -95,13 +95,13 @@ def as_inputs(problem: Problem) -> tuple[jax.Array, jax.Array | None, Any]:
     return values, scales, centers
 
 
-def scratch_type(problem: Problem) -> Any:
+def scratch_type(problem: AttentionProblem) -> Any:
     """Each thread's words, and then its query's scale and any shift."""
     terms = 1 + (problem.centers.vectors is not None)
     return plgpu.SMEM((_word_count(problem) + terms, THREADS), jnp.uint32)
 
 
-def _word_count(problem: Problem) -> int:
+def _word_count(problem: AttentionProblem) -> int:
     return problem.q.dim // _LANES // 2
 
 
@@ -113,13 +113,15 @@ def load(own: Set, floats: Ref, scales: Ref | None, centers: Ref | None) -> tupl
     return vectors.load(floats, vector), scale, center
 
 
-def publish(problem: Problem, x: jax.Array, scale: jax.Array, center: Any, shared: Ref) -> None:
+def publish(
+    problem: AttentionProblem, x: jax.Array, scale: jax.Array, center: Any, shared: Ref
+) -> None:
     """Takes what `load` gave."""
     shifts = []
     if center is not None:
         own = registers.reduce(jnp.add, regroup(np.ravel, x * center))
         shifts.append(registers.across_lanes(jnp.add, own, _LANES) * scale)
-    if format := problem.pending:
+    if format := problem.quantize_in_kernel:
         values, block_scales, row_scale = vectors.scale(x, format, problem.q.dim)
         x = rounding.round_to(values, element_of(format))
         x = x if block_scales is None else x * spread(rounding.multiplier(block_scales), x)
@@ -129,7 +131,7 @@ def publish(problem: Problem, x: jax.Array, scale: jax.Array, center: Any, share
     accesses.publish(shared, regroup(np.append, words, terms))
 
 
-def read_terms(problem: Problem, shared: Ref) -> list[jax.Array]:
+def read_terms(problem: AttentionProblem, shared: Ref) -> list[jax.Array]:
     """The scales of the thread's two queries, and then any shifts."""
 
     def read_row(row: int) -> jax.Array:

@@ -15,7 +15,7 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import spread, stack
 from mxfp._ops.routing.devices import Target
 from mxfp.attention.backends import selection
-from mxfp.attention.backends.selection import INVISIBLE, Geometry, Problem
+from mxfp.attention.backends.selection import INVISIBLE, Geometry, Selection
 
 _WARPS = 4
 
@@ -39,7 +39,9 @@ def _take_best(ranks: jax.Array, places: jax.Array, k: int) -> tuple[jax.Array, 
     return lax.fori_loop(0, k, take, (ranks, lane, lane))[1:]
 
 
-def _kernel(settings: Problem, geometry: Geometry, merges: bool, block: Index, *refs: Ref) -> None:
+def _kernel(
+    settings: Selection, geometry: Geometry, merges: bool, block: Index, *refs: Ref
+) -> None:
     """Reads scores and `visible`, or if it `merges`, the ranks and ids of chunks' winners."""
     (entries, extras, *outputs), k = refs, settings.k
     (rows, length), lane = entries.shape, registers.index() & 31
@@ -58,7 +60,7 @@ def _kernel(settings: Problem, geometry: Geometry, merges: bool, block: Index, *
         accesses.store(ref, offset, stack([x]), rows=chunk)
 
 
-def run(problem: Problem, target: Target) -> jax.Array:
+def run(problem: Selection, target: Target) -> jax.Array:
     settings = dataclasses.replace(problem, scores=None, visible=None)  # type: ignore[arg-type]
     inputs, merges = [problem.scores, problem.visible], False
     while True:

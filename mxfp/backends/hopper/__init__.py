@@ -12,12 +12,12 @@ from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method, of_a_kernel
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
-from mxfp.backends.problem import Backend, OperandLayout, Problem
+from mxfp.backends.problem import Backend, GemmProblem, OperandLayout
 
 _RUN = f"{__name__}.run"
 
 
-def _method(problem: Problem, target: Target) -> Method:
+def _method(problem: GemmProblem, target: Target) -> Method:
     grouped = ", over groups" if problem.groups else ""
     if operands := support.tokens_and_weight(problem):
         run = functools.partial(lazy(_RUN, "weight_only"), weight_first=operands[1] is problem.lhs)

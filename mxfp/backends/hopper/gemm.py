@@ -28,7 +28,7 @@ from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, SLAB, STEP, STEP_BLOCKS
-from mxfp._mosaic.warpgroups import load_vector, spread
+from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import SWIZZLE, PingPongBarrier, tensor_core_product
 from mxfp.backends.hopper import kept_blocks
 from mxfp.backends.hopper.tiling import Tiling
@@ -166,9 +166,9 @@ def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> 
 
     row_scales = lifted(load_vector(block.lhs.scales.at[slot, rows], 0))
     if block.config.square_rhs:
-        return spread(row_scales * lifted(block.rhs.scales[slot, 0]), 0)
+        return over_slab(row_scales * lifted(block.rhs.scales[slot, 0]), 0)
     column_scales = lifted(load_vector(block.rhs.scales.at[slot], 1))
-    return spread(row_scales, 0) * spread(column_scales, 1)
+    return over_slab(row_scales, 0) * over_slab(column_scales, 1)
 
 
 def _add_whole_step(

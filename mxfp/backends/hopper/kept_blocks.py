@@ -21,8 +21,7 @@ from mxfp._mosaic.indices import Index, div_up
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._mosaic.sizes import COLUMNS, DEPTH, SLAB, STEP_BLOCKS
-from mxfp._mosaic.warpgroups import load_vector
-from mxfp._mosaic.warpgroups import spread as over_slab
+from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import tensor_core_product
 from mxfp.backends import folding
 

@@ -25,7 +25,7 @@ from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weigh
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
 from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
-from mxfp.backends.problem import Encoding, Operand, Problem
+from mxfp.backends.problem import Encoding, GemmProblem, Operand
 
 _SHORT_GROUP = 12  # Tiles, on average.
 
@@ -145,13 +145,13 @@ def weights_only(
     return [x.reshape(1, m, terms, -1).sum(axis=2).astype(out_dtype) for x in products]
 
 
-def weight_only(problem: Problem, target: Target, weight_first: bool) -> jax.Array:
+def weight_only(problem: GemmProblem, target: Target, weight_first: bool) -> jax.Array:
     tokens, stored = (problem.rhs, problem.lhs) if weight_first else (problem.lhs, problem.rhs)
     (product,) = weights_only(tokens, [stored], problem.out_dtype, target, groups=problem.groups)
     return product.mT if weight_first else product
 
 
-def _plan(problem: Problem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:
+def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:
     (_, m, n, _), groups = problem.sizes, problem.groups
     if groups is None:
         tiling, splits = choose_tiling(problem.sizes, target, scales_steps)
@@ -164,7 +164,7 @@ def _plan(problem: Problem, target: Target, scales_steps: bool) -> tuple[Tiling,
     return tiling, GroupedRows(groups.count)
 
 
-def fp8_gemm(problem: Problem, target: Target, folds: bool) -> jax.Array:
+def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> jax.Array:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
     block_scaled, groups = steps > 1, problem.groups

@@ -10,7 +10,7 @@ from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, 
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling, choose_weight_tiling
-from mxfp.backends.problem import Encoding, Operand, Problem, declines_floats
+from mxfp.backends.problem import Encoding, GemmProblem, Operand, declines_floats
 from mxfp.backends.xla import reference
 
 _TINY_WEIGHT, _LARGE_WEIGHT = 2**16, 2**22  # Values.
@@ -65,7 +65,7 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     return None
 
 
-def _declines_weight_only(problem: Problem, weight: Operand) -> str | None:
+def _declines_weight_only(problem: GemmProblem, weight: Operand) -> str | None:
     if str(weight.format) not in _PACKED:
         return f"its weight-only kernel decodes {', '.join(_PACKED)}, but not {weight.format}"
     if problem.groups and weight is problem.lhs:
@@ -78,7 +78,7 @@ def _declines_sizes(batch: int, m: int, n: int, k: int) -> str | None:
     return declines_count(k, "values of K") or declines_count(scales, f"runs of {STEP} along K")
 
 
-def _largest_sizes(problem: Problem) -> tuple[int, int, int, int]:
+def _largest_sizes(problem: GemmProblem) -> tuple[int, int, int, int]:
     """Those of a dense GEMM whose indices reach as far."""
     (batch, m, n, k), groups = problem.sizes, problem.groups
     if groups is None:
@@ -86,7 +86,7 @@ def _largest_sizes(problem: Problem) -> tuple[int, int, int, int]:
     return (1, m, n, k + groups.count * STEP) if groups.contracted else (1, m, groups.count * n, k)
 
 
-def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> bool:
+def _folding_costs_more(problem: GemmProblem, tokens: Operand, weight: Operand) -> bool:
     """A few MX tokens are exact in bf16, and decoding a large weight beats a pass to fold it."""
     matrices, n, k = weight.data.shape
     few = 256 if n * k >= 8 * _LARGE_WEIGHT else 128
@@ -98,7 +98,7 @@ def _folding_costs_more(problem: Problem, tokens: Operand, weight: Operand) -> b
     )
 
 
-def tokens_and_weight(problem: Problem) -> tuple[Operand, Operand] | None:
+def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
     """The operands in that order, if the problem is one for the weight-only kernel."""
     for tokens, weight in ((problem.lhs, problem.rhs), (problem.rhs, problem.lhs)):
         is_stored = isinstance(weight.data, QTensor)
@@ -107,7 +107,7 @@ def tokens_and_weight(problem: Problem) -> tuple[Operand, Operand] | None:
     return None
 
 
-def declines(problem: Problem, target: Target) -> str | None:
+def declines(problem: GemmProblem, target: Target) -> str | None:
     if reason := declines_target(target) or _declines_sizes(*_largest_sizes(problem)):
         return reason
     if operands := tokens_and_weight(problem):
@@ -156,7 +156,7 @@ def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) ->
     return dequantizing + by_cublas + scaling < by_kernel
 
 
-def slower(problem: Problem, target: Target) -> str | None:
+def slower(problem: GemmProblem, target: Target) -> str | None:
     if problem.groups:
         return None
     if reason := reference.fuses_best(problem):

@@ -20,7 +20,7 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.backends.groups import Groups, usual_tile
-from mxfp.backends.problem import Backend, Operand, Problem
+from mxfp.backends.problem import Backend, GemmProblem, Operand
 
 Product = Callable[[Operand, Operand], jax.Array]
 
@@ -46,7 +46,7 @@ def _cutter(operand: Operand, axis: int, size: int) -> Callable[[jax.Array], Ope
     return cut
 
 
-def _by_rows(multiply: Product, problem: Problem, groups: Groups) -> jax.Array:
+def _by_rows(multiply: Product, problem: GemmProblem, groups: Groups) -> jax.Array:
     (_, m, n, _), edges = problem.sizes, groups.edges
     length = jax.core.min_dim(usual_tile(m, groups.count), m)
     rows_from, matrix_of = _cutter(problem.lhs, 1, length), _cutter(problem.rhs, 0, 1)
@@ -68,7 +68,7 @@ def _by_rows(multiply: Product, problem: Problem, groups: Groups) -> jax.Array:
     return lax.fori_loop(0, groups.count, add_group, zeros)
 
 
-def _by_contraction(multiply: Product, problem: Problem, groups: Groups) -> jax.Array:
+def _by_contraction(multiply: Product, problem: GemmProblem, groups: Groups) -> jax.Array:
     _, m, n, length = problem.sizes
     left, right = (_cutter(x, 0, 1) for x in (problem.lhs, problem.rhs))
     zeros = _compat.vary_like(jnp.zeros((m, n), jnp.float32), problem)
@@ -84,7 +84,7 @@ def _by_contraction(multiply: Product, problem: Problem, groups: Groups) -> jax.
     return lax.map(of_group, (firsts, firsts + ceil_div(jnp.diff(groups.edges), length)))
 
 
-def _run(dense: Callable[..., jax.Array], problem: Problem, target: Target) -> jax.Array:
+def _run(dense: Callable[..., jax.Array], problem: GemmProblem, target: Target) -> jax.Array:
     groups = problem.groups
     assert groups is not None
     dtype = np.dtype(np.float32) if groups.contracted else problem.out_dtype
@@ -101,7 +101,7 @@ def over_tiles(dense: Method) -> Method:
     return dense._replace(description=description, run=functools.partial(_run, dense.run))
 
 
-def why_no_loop(problem: Problem, target: Target) -> str | None:
+def why_no_loop(problem: GemmProblem, target: Target) -> str | None:
     """Why `lax.ragged_dot` serves better, although only a TPU spares it the other groups' rows."""
     if problem.groups and problem.groups.xla_partitions:
         return "XLA cannot split a loop over groups among devices, but shard_map can"
@@ -112,11 +112,11 @@ def why_no_loop(problem: Problem, target: Target) -> str | None:
 def with_groups(backend: Backend) -> Backend:
     """A back end of dense GEMMs, as one that runs ragged dots too."""
 
-    def method(problem: Problem, target: Target) -> Method:
+    def method(problem: GemmProblem, target: Target) -> Method:
         dense = backend.method(problem, target)
         return over_tiles(dense) if problem.groups else dense
 
-    def slower(problem: Problem, target: Target) -> str | None:
+    def slower(problem: GemmProblem, target: Target) -> str | None:
         return why_no_loop(problem, target) or backend.slower(problem, target)
 
     return dataclasses.replace(backend, method=method, slower=slower)

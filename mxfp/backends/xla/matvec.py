@@ -17,14 +17,14 @@ from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor, scale_factors, scaled, unpacked
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
-from mxfp.backends.problem import Problem
+from mxfp.backends.problem import GemmProblem
 
 _RUN = 8  # Bytes, or 6-bit values. A longer run reads more rows at once than a cache has ways.
 _MOST_TOKENS = 4  # Each token decodes the weight again.
 _FEWEST_VALUES = 2**16
 
 
-def suits(problem: Problem, target: Target) -> bool:
+def suits(problem: GemmProblem, target: Target) -> bool:
     weight, (_, m, n, k) = problem.rhs, problem.sizes
     return (
         target.platform == "cpu"
@@ -60,7 +60,7 @@ def _times_token(q: QTensor, x: jax.Array) -> jax.Array:
     return lax.dot_general(ones, sum(terms[1:], terms[0]), numbers, lax.Precision.HIGHEST)
 
 
-def _run(problem: Problem, target: Target) -> jax.Array:
+def _run(problem: GemmProblem, target: Target) -> jax.Array:
     q, x = problem.rhs.data, jnp.asarray(problem.lhs.data, jnp.float32)
     assert isinstance(q, QTensor)
     q = q.mT if problem.rhs.transposed else q

@@ -15,7 +15,7 @@ from mxfp._numerics.formats import Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, multipliers, packed
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method, in_xla
-from mxfp.backends.problem import CONTRACT_LAST, Backend, Encoding, Operand, Problem
+from mxfp.backends.problem import CONTRACT_LAST, Backend, Encoding, GemmProblem, Operand
 from mxfp.backends.xla import looping, matvec
 
 _RAGGED_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
@@ -41,7 +41,7 @@ def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.
     return jnp.where(product == 0, product, product * first) * second
 
 
-def fuses_best(problem: Problem) -> str | None:
+def fuses_best(problem: GemmProblem) -> str | None:
     """Why this is the fastest back end on an H100, if it is: others need more launches."""
     m, weight = problem.sizes[1], problem.rhs.data
     if nominal(m) > 1 or not isinstance(weight, QTensor):
@@ -83,7 +83,7 @@ def _in_one_dtype(lhs: jax.Array, rhs: jax.Array, target: Target) -> tuple[Any, 
     return lhs.astype(jnp.float32), rhs.astype(jnp.float32), lax.Precision.HIGHEST
 
 
-def _run_groups(problem: Problem, target: Target) -> jax.Array:
+def _run_groups(problem: GemmProblem, target: Target) -> jax.Array:
     lhs, rhs = (
         x.quantized().dequantize(exact_dtype(x.format)) if x.format else jnp.asarray(x.data)
         for x in (problem.lhs, problem.rhs)
@@ -101,7 +101,7 @@ def _run_groups(problem: Problem, target: Target) -> jax.Array:
     return product.astype(problem.out_dtype)
 
 
-def run(problem: Problem, target: Target) -> jax.Array:
+def run(problem: GemmProblem, target: Target) -> jax.Array:
     (lhs, lhs_scale), (rhs, rhs_scale) = _widen(problem.lhs, target), _widen(problem.rhs, target)
     lhs, rhs, precision = _in_one_dtype(lhs, rhs, target)
     if lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
@@ -117,7 +117,7 @@ def run(problem: Problem, target: Target) -> jax.Array:
     return product.astype(problem.out_dtype)
 
 
-def _method(problem: Problem, target: Target) -> Method:
+def _method(problem: GemmProblem, target: Target) -> Method:
     if looping.why_no_loop(problem, target):
         return Method("dequantize, then one ragged_dot", _run_groups)
     dense = Method("dequantize, then one dot_general", run)

@@ -15,7 +15,7 @@ from mxfp._numerics.formats import E5M2, E8M0, FORMATS, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
-from mxfp.backends.problem import Backend, Problem, declines_floats
+from mxfp.backends.problem import Backend, GemmProblem, declines_floats
 from mxfp.backends.xla.reference import apply_row_scales
 
 _NVFP4 = FORMATS["nvfp4"]
@@ -23,7 +23,7 @@ _NVFP4 = FORMATS["nvfp4"]
 _ROW_MULTIPLE, _BLOCK_MULTIPLE = 128, 4
 
 
-def declines(problem: Problem, target: Target) -> str | None:
+def declines(problem: GemmProblem, target: Target) -> str | None:
     if reason := declines_floats(problem):
         return reason
     lhs, rhs = problem.formats
@@ -34,7 +34,7 @@ def declines(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def slower(problem: Problem, target: Target) -> str | None:
+def slower(problem: GemmProblem, target: Target) -> str | None:
     if not target.is_gpu:
         return f"on {target.kind} it expands to dequantize and a wide dot"
     if target.sm == 90:
@@ -42,12 +42,12 @@ def slower(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def _is_fused(problem: Problem, target: Target) -> bool:
+def _is_fused(problem: GemmProblem, target: Target) -> bool:
     """cuBLASLt has no product of e5m2 by e5m2."""
     return target.block_scales and any(element_of(f).carrier != E5M2 for f in problem.formats)
 
 
-def method(problem: Problem, target: Target) -> Method:
+def method(problem: GemmProblem, target: Target) -> Method:
     if _is_fused(problem, target):
         return Method("jax.nn.scaled_matmul", run, gain="arithmetic")
     return Method("jax.nn.scaled_matmul, which XLA expands to dequantize and a wide dot", run)
@@ -81,7 +81,7 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
     return wrapped
 
 
-def run(problem: Problem, target: Target) -> jax.Array:
+def run(problem: GemmProblem, target: Target) -> jax.Array:
     lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
     (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (_arguments(q, target) for q in (lhs, rhs))
     # An unfused call dequantizes to the result's type, and float16 cannot hold MX scales.

@@ -14,13 +14,13 @@ from mxfp._numerics.qtensor import QTensor, multipliers
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.backends import folding
-from mxfp.backends.problem import CONTRACT_LAST, Backend, Operand, Problem, declines_floats
+from mxfp.backends.problem import CONTRACT_LAST, Backend, GemmProblem, Operand, declines_floats
 from mxfp.backends.xla import reference
 
 _SHORTEST_FAST_TILE = 256  # qwix's bound on TPUs. A loop over tiles of 128 gives 0.05x on an H100.
 
 
-def declines(problem: Problem, target: Target) -> str | None:
+def declines(problem: GemmProblem, target: Target) -> str | None:
     for format in problem.formats:
         if not element_of(format).is_float:
             return f"{format} has integer elements, which fp8 cannot hold"
@@ -31,18 +31,18 @@ def _folds(format: Format) -> bool:
     return folding.can_fold(format) and isinstance(format.block, int)
 
 
-def tile_length(problem: Problem) -> int | None:
+def tile_length(problem: GemmProblem) -> int | None:
     """The longest run of K over which no scale changes, after folding; None for all of K."""
     blocks = (block_length(format) for format in problem.formats if not _folds(format))
     return math.gcd(*filter(None, blocks)) or None
 
 
-def _must_be_exact(problem: Problem, target: Target) -> bool:
+def _must_be_exact(problem: GemmProblem, target: Target) -> bool:
     """A device that widens fp8 gains nothing from a fold, so it should lose nothing by one."""
     return problem.highest or not target.fp8
 
 
-def slower(problem: Problem, target: Target) -> str | None:
+def slower(problem: GemmProblem, target: Target) -> str | None:
     if target.is_gpu and not target.fp8:
         return f"{target.kind} has no tensor cores for OCP's fp8"
     if target.is_gpu and all(element_of(f).carrier == E5M2 for f in problem.formats):
@@ -61,7 +61,7 @@ def slower(problem: Problem, target: Target) -> str | None:
     return None
 
 
-def method(problem: Problem, target: Target) -> Method:
+def method(problem: GemmProblem, target: Target) -> Method:
     tile = tile_length(problem)
     dots = f"an fp8 dot_general for each {tile} of K" if tile else "one fp8 dot_general"
     gain: Any = "arithmetic" if target.fp8 else None
@@ -83,7 +83,7 @@ def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
     return repeat_to(scales, block // tile, 2, ceil_div(k, tile))
 
 
-def _multiply(lhs: QTensor, rhs: QTensor, problem: Problem, target: Target) -> jax.Array:
+def _multiply(lhs: QTensor, rhs: QTensor, problem: GemmProblem, target: Target) -> jax.Array:
     k = problem.sizes[3]
     tile = tile_length(problem) or k
     # At the default precision, cuBLAS keeps the whole sum in a 14-bit accumulator.
@@ -105,7 +105,7 @@ def _multiply(lhs: QTensor, rhs: QTensor, problem: Problem, target: Target) -> j
     return total.astype(problem.out_dtype)
 
 
-def run(problem: Problem, target: Target) -> jax.Array:
+def run(problem: GemmProblem, target: Target) -> jax.Array:
     operands = problem.lhs.quantized(), problem.rhs.quantized()
 
     def fold_and_multiply() -> jax.Array:

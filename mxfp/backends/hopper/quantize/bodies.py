@@ -43,9 +43,9 @@ def _store_blocks(
 ) -> None:
     format, largest = quantizer.format, chunk.block_amax(x)
     if isinstance(format.block, tuple):
-        largest = chunk.spread(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
+        largest = chunk.broadcast(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
     stored = rounding.choose_scale(largest, quantizer, tensor_scale)
-    carriers = _encode(x, chunk.spread(rounding.multiplier(stored, tensor_scale)), format)
+    carriers = _encode(x, chunk.broadcast(rounding.multiplier(stored, tensor_scale)), format)
     for buffer in values:
         chunk.store(buffer, chunk.pack(carriers, element_of(format)))
     chunk.store(scales, stored)
@@ -60,7 +60,7 @@ def quantize_blocks(
     tensor_scale: Buffer | None = None,
 ) -> None:
     for chunk, x in zip(chunks, [chunk.load(source) for chunk in chunks], strict=True):
-        outer = None if tensor_scale is None else chunk.spread(chunk.load(tensor_scale), rank=2)
+        outer = None if tensor_scale is None else chunk.broadcast(chunk.load(tensor_scale), rank=2)
         _store_blocks(quantizer, chunk, x, [values], scales, outer)
 
 
@@ -80,7 +80,7 @@ def quantize_both_ways(
         return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
     _store_blocks(quantizer, chunk, x, [values], scales)
     scale = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
-    chunk.store(cross_values, _encode(x, chunk.spread(scale, first=BLOCKS), quantizer.format))
+    chunk.store(cross_values, _encode(x, chunk.broadcast(scale, first=BLOCKS), quantizer.format))
     chunk.store(cross_scales, scale)
 
 
@@ -105,7 +105,7 @@ def quantize_rows(
         top = rounding.from_magnitude_bits(bits, jnp.float32)
     scale = rounding.choose_scale(top, quantizer)
     for chunk, x in _in_turn(chunks, loaded):
-        chunk.store(values, _encode(x, chunk.spread(scale), quantizer.format))
+        chunk.store(values, _encode(x, chunk.broadcast(scale), quantizer.format))
     chunks[0].store(scales, scale)
 
 
@@ -139,15 +139,15 @@ def _store_folded(
     shifts: Buffer | None,
 ) -> None:
     """Without `shifts`, every block slides."""
-    shift = folding.shift_of(code, chunk.spread(row, rank=2))
+    shift = folding.shift_of(code, chunk.broadcast(row, rank=2))
     if shifts is None:
         factor = folding.factor_of(shift)
     else:
         quarters = chunk.quarter_amax(elements.astype(jnp.float16))
-        is_kept = folding.must_keep(quarters, shift, format, chunk.spread_over_quarters)
+        is_kept = folding.must_keep(quarters, shift, format, chunk.broadcast_to_quarters)
         factor, left = folding.share(shift, is_kept)
         chunk.store(shifts, left)
-    folded = folding.slide(elements, chunk.spread(factor.astype(elements.dtype)), format)
+    folded = folding.slide(elements, chunk.broadcast(factor.astype(elements.dtype)), format)
     chunk.store(values, round_to_carriers(folded, element_of(folding.row_format(format))))
 
 
@@ -170,9 +170,9 @@ def quantize_and_fold(
     if largest:
         top = rounding.choose_scale_code(chunks[0].load(largest), quantizer)
     row = folding.row_code(top if largest else _row_max(codes), format, bool(shifts))
-    row_seed = None if seeds is None else chunks[0].spread(chunks[0].load(seeds))
+    row_seed = None if seeds is None else chunks[0].broadcast(chunks[0].load(seeds))
     for chunk, x, code in _in_turn(chunks, loaded, codes):
-        scale = chunk.spread(rounding.scale_from_code(code))
+        scale = chunk.broadcast(rounding.scale_from_code(code))
         normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
         if row_seed is None and element.is_fp8:
             elements = _elements(round_to_carriers(normalized, element), element)

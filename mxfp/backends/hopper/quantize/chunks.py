@@ -155,7 +155,7 @@ class Chunk:
 
     def _compute(self, source: Fused) -> jax.Array:
         def whole(x: jax.Array) -> jax.Array:
-            return x if x.ndim == 3 else self.spread(x, first=ROWS if x.ndim == 1 else BLOCKS)
+            return x if x.ndim == 3 else self.broadcast(x, first=ROWS if x.ndim == 1 else BLOCKS)
 
         overrides = {"logistic": functools.partial(logistic, layout=self.geometry.layout())}
         x = source.producer(*(whole(self.load(b)) for b in source.inputs), overrides=overrides)
@@ -165,7 +165,7 @@ class Chunk:
         rows = self.iota(ROWS) + jnp.uint32(self.index[1].start)
         return jnp.where((rows < self.edges[0]) & (self.positions() < self.edges[1]), x, 0)
 
-    def spread(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
+    def broadcast(self, x: jax.Array, rank: int = 3, first: int = ROWS) -> jax.Array:
         """Broadcasts `x`, whose axes start at `first`, to the chunk's first `rank` axes."""
         layout = self.geometry.layout()
         x = lax.broadcast_in_dim(x, self.geometry.shape[:rank], range(first, first + x.ndim))
@@ -193,7 +193,7 @@ class Chunk:
         pairs = largest_pairs(x, self.geometry.layout(), self.geometry.layout(width=4))
         return jnp.abs(pairs.astype(jnp.float32))
 
-    def spread_over_quarters(self, x: jax.Array) -> jax.Array:
+    def broadcast_to_quarters(self, x: jax.Array) -> jax.Array:
         x = lax.broadcast_in_dim(x, (*x.shape, 4), (ROWS, BLOCKS))
         return plgpu.layout_cast(x, self.geometry.layout(width=4))
 

@@ -10,9 +10,8 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from mxfp._arrays import ceil_div, crop, round_up
+from mxfp._arrays import ceil_div, crop, prevent_constant_folding, round_up
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import (
     finite_amax,
@@ -264,7 +263,7 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
 def fold(q: QTensor, transposed: bool, may_keep: bool = True) -> QTensor:
     """`folding.fold`, for a stored MX operand. `may_keep` is as in `quantize_to_rows`."""
     source = Buffer(q.values, MX_BLOCK * element_of(q.format).bits // 8, transposed)
-    codes = lax.optimization_barrier(q.scales.mT if transposed else q.scales)  # See sortable_bits.
+    codes = prevent_constant_folding(q.scales.mT if transposed else q.scales)
     codes = codes.mT if transposed else codes
     inputs = {"source": source, "block_scales": Buffer(codes, 1, transposed)}
     holds_rows = _holds_rows(q, transposed)

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, crop, pad_to_multiple, round_up
+from mxfp._arrays import ceil_div, crop, pad_to_multiple, prevent_constant_folding, round_up
 from mxfp._mosaic import accesses, bf16x2, fragments, registers, schedulers, warpgroups
 from mxfp._mosaic.indices import Index, div_up
 from mxfp._mosaic.launch import Ref
@@ -34,7 +34,7 @@ from mxfp.backends.groups import tile_count
 from mxfp.backends.hopper.support import scales_each_step
 from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling
 from mxfp.backends.hopper.weight_only import panels
-from mxfp.backends.hopper.weight_only.panels import PANEL, Layout
+from mxfp.backends.hopper.weight_only.panels import PANEL, WeightLayout
 
 _SCALE_BYTES = 16  # The narrowest strip that TMA reads.
 _SHARED_BYTES = SHARED_BYTES - 2048  # Less the barriers and a spare strip of scales.
@@ -43,7 +43,7 @@ _WEIGHT_BYTES_AHEAD = 96 * 1024  # With more in flight, the kernel measured up t
 
 @dataclasses.dataclass(frozen=True)
 class _Config:
-    layout: Layout
+    layout: WeightLayout
     tiling: WeightTiling
     steps: int  # Of each split of K.
     one_tile_a_block: bool
@@ -222,7 +222,7 @@ def _multiply(config: _Config, stages: _Stages, place: _Place) -> jax.Array:
 
 
 def _store(
-    layout: Layout, total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place
+    layout: WeightLayout, total: jax.Array, row_scales: Ref | None, out: Ref, place: _Place
 ) -> None:
     """Writes the thread's two rows as neighbours in `out` [M, N]."""
     n, size = out.shape[1], out.dtype.itemsize
@@ -312,14 +312,14 @@ def _stages(config: _Config) -> _Stages:
     )
 
 
-def _tokens(layout: Layout, x: jax.Array) -> jax.Array:
+def _tokens(layout: WeightLayout, x: jax.Array) -> jax.Array:
     if layout.by_quarters:
         steps = pad_to_multiple(x, {1: layout.step}).reshape(len(x), -1, layout.step)
         x = steps[..., panels.quarter_order(layout)].reshape(len(x), -1)
     return pad_to_multiple(x, {1: 8})
 
 
-def _arrays(layout: Layout, weight: QTensor, layer: jax.Array | None) -> _Arrays:
+def _arrays(layout: WeightLayout, weight: QTensor, layer: jax.Array | None) -> _Arrays:
     """TMA needs rows to start every 16 bytes. Of a stack, XLA copies no more than the `layer`."""
 
     def of_layer(leaf: jax.Array) -> jax.Array:
@@ -332,7 +332,7 @@ def _arrays(layout: Layout, weight: QTensor, layer: jax.Array | None) -> _Arrays
     def as_stored(leaf: jax.Array, least: int = 1) -> jax.Array:
         leaf = leaf.mT if layout.transposed else leaf
         is_short = layout.transposed and leaf.shape[-2] < least
-        leaf = lax.optimization_barrier(leaf)  # See sortable_bits.
+        leaf = prevent_constant_folding(leaf)
         return padded(leaf, {-2: least if is_short else 1, -1: 16})
 
     row_scales = weight.tensor_scale if block_length(weight.format) else weight.scales
@@ -379,7 +379,7 @@ def weight_only_gemm(
     """
     (m, k), splits, widths = x.shape, tiling.splits, [weight.shape[1] for weight in weights]
     may_branch = tiling.by_warps or tiling.warpgroups > 2  # A branch delays pending products.
-    layout = Layout(weights[0].format, transposed, tiling.by_quarters, may_branch)
+    layout = WeightLayout(weights[0].format, transposed, tiling.by_quarters, may_branch)
     rows = sum(round_up(n, tiling.rows) for n in widths)
     order = _order(tiling, m, rows, None if sizes is None else len(sizes))
     is_one_wave = sizes is None and order.count <= multiprocessors

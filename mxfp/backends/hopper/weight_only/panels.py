@@ -26,7 +26,7 @@ _E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """How a weight lies in memory, and how the threads share it.
 
     Attributes:
@@ -66,7 +66,7 @@ class Layout:
         return 2.0**_E4M3_RANGE if self.format.scale == "e4m3" else 1.0
 
 
-def quarter_order(layout: Layout) -> np.ndarray:
+def quarter_order(layout: WeightLayout) -> np.ndarray:
     """For each column of a step as the tensor cores see it, its place along K."""
     (word, t, half), codes = np.indices((layout.step // 8, 4, 2)), 16 // layout.element.bits
     return np.ravel(t * layout.step // 4 + (word // codes * 2 + half) * codes + word % codes)
@@ -78,7 +78,7 @@ def own_row(warpgroup: jax.Array) -> jax.Array:
     return warpgroup * SLAB + warp * 16 + g * 2
 
 
-def _read_lines(layout: Layout, values: Ref, row: jax.Array, panel: int) -> jax.Array:
+def _read_lines(layout: WeightLayout, values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """A [K, N] weight, whose lines of bytes run across the rows."""
     lane, count = registers.index() & 31, STEP // layout.panels
     if layout.element.bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
@@ -110,7 +110,7 @@ def _read_e4m3_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     return bf16x2.join(selector, regroup(lambda x: x.swapaxes(1, 2).reshape(8, 2), words))
 
 
-def _in_order(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
+def _in_order(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
     read_rows = _read_e2m1_rows if layout.element.bits == 4 else _read_e4m3_rows
     read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
     for panel in range(layout.panels):
@@ -119,13 +119,13 @@ def _in_order(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Array
         yield regroup(lambda x: x.reshape(8, 2).T, words)
 
 
-def _share(layout: Layout, words: jax.Array, panel: int) -> jax.Array:
+def _share(layout: WeightLayout, words: jax.Array, panel: int) -> jax.Array:
     """A panel's part of a step's [2 rows, n] registers. If they are few, panels share one."""
     copies = ceil_div(layout.panels, words.shape[1])
     return regroup(lambda x: x.repeat(copies, 1).reshape(2, layout.panels, -1)[:, panel], words)
 
 
-def _by_quarters(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
+def _by_quarters(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
     first = registers.place()[2] * 32
     columns = stack([stack([first, first + 16])] * 2)
     rows = spread(stack([row, row + 1]), columns)
@@ -136,7 +136,7 @@ def _by_quarters(layout: Layout, values: Ref, row: jax.Array) -> Iterator[jax.Ar
 
 
 def _read_scales(
-    layout: Layout, scales: Ref, row: jax.Array, step: jax.Array
+    layout: WeightLayout, scales: Ref, row: jax.Array, step: jax.Array
 ) -> tuple[jax.Array, jax.Array | bool]:
     """Those of the blocks that the thread's values are in, as words [2 rows, blocks].
 
@@ -167,7 +167,7 @@ def _read_scales(
 
 
 def decode(
-    layout: Layout, values: Ref, scales: Ref | None, row: jax.Array, step: jax.Array
+    layout: WeightLayout, values: Ref, scales: Ref | None, row: jax.Array, step: jax.Array
 ) -> Iterator[jax.Array]:
     """Each panel of the warpgroup's slab, as words [2, 8] for `fragments.as_matrix`.
 
