@@ -101,7 +101,8 @@ class Call:
         if k.head_major and isinstance(operands.q, jax.Array):
             in_kernel = self.query_format
         settings = in_kernel, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
-        return AttentionProblem(q, k, v, *operands[3:], *settings)
+        bias, sinks, visibility, centers = operands[3:]
+        return AttentionProblem(q, k, v, bias, sinks, visibility, centers, *settings)
 
     def route(self, operands: Operands) -> Route:
         problem = jax.eval_shape(self.problem, Types.of(operands).tree)

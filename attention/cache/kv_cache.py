@@ -112,12 +112,12 @@ class KVCache:
             keys = _storage.empty((*shape, head_dim), format, dtype)
             values = None if values_in_keys else _storage.empty((*shape, value_dim), format, dtype)
             lengths, newest = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, 2), jnp.int32)
-            state = lengths, jnp.zeros(batch, bool), newest
+            overflowed = jnp.zeros(batch, bool)
             oldest = None if window is None else jnp.zeros(batch, jnp.int32)
             is_centered = bool(center and format and not (values_in_keys and value_dim == head_dim))
             zeros = jnp.zeros((*shape[:2], 1, head_dim), jnp.float32) if is_centered else None
-            options = capacity, value_dim, hadamard, oldest, window
-            return cls(keys, values, *state, *options, is_centered, zeros)
+            options = capacity, value_dim, hadamard, oldest, window, is_centered, zeros
+            return cls(keys, values, lengths, overflowed, newest, *options)
 
         return _storage.placed(make, sharding, axes=(0, 2))
 

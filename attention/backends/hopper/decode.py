@@ -219,8 +219,8 @@ def _kernel(
     sequence, head, run, number, split = index
     own, softmaxes = Set(Sets.of(problem), head, run, number), _WARPS if scores is None else 1
     visibility = jax.tree.map(lambda x: x[sequence] if x.ndim == 1 else x.at[sequence], visibility)
-    loaded = queries.load(own, *jax.tree.map(lambda ref: ref.at[sequence], floats))
-    publish_queries = functools.partial(queries.publish, problem, *loaded, q)
+    x, scale, center = queries.load(own, *jax.tree.map(lambda ref: ref.at[sequence], floats))
+    publish_queries = functools.partial(queries.publish, problem, x, scale, center, q)
 
     k, v = _streams(k, v, visibility.pages, sequence, head)
     tiles = jax.tree.map(lambda ref: ref.at[sequence, head, run], tiles)
