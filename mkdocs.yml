@@ -35,6 +35,7 @@ nav:
       - training.md
       - experts.md
       - sharding.md
+      - stacks.md
   - Fine-tune:
       - finetuning.md
   - Quantize and export:
