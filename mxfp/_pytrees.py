@@ -1,7 +1,7 @@
 """Helpers for pytrees."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,40 @@ class Types:
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
+def reorder(mapping: dict[Any, Any], keys: Iterable[Any]) -> None:
+    """Gives those of `keys` that `mapping` has that order, in place."""
+    for key in keys:
+        if key in mapping:
+            mapping[key] = mapping.pop(key)
+
+
+def _dicts_in(tree: Any) -> list[dict[Any, Any]]:
+    found: list[dict[Any, Any]] = []
+
+    def note(x: Any) -> bool:
+        found.extend([x] if isinstance(x, dict) else [])
+        return False
+
+    jax.tree.leaves(tree, note)
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyOrder:
+    """The order of each dict in a pytree. JAX sorts the keys whenever it rebuilds one."""
+
+    keys: tuple[tuple[Any, ...], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "KeyOrder":
+        return cls(tuple(map(tuple, _dicts_in(tree))))
+
+    def restore(self, rebuilt: Any) -> Any:
+        for mapping, keys in zip(_dicts_in(rebuilt), self.keys, strict=True):
+            reorder(mapping, keys)
+        return rebuilt
+
+
 def has_symbolic_sizes(tree: Any) -> bool:
     """Whether it is being exported for any size."""
     return any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(tree) for n in x.shape)
@@ -42,11 +76,11 @@ def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any
 
 def trace_abstractly(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The jaxpr of a call whose arrays may be ShapeDtypeStructs. NNX state is not updated."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    (leaves, tree), order = jax.tree.flatten((args, kwargs)), KeyOrder.of((args, kwargs))
     abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
 
     def call(*values: Any) -> list[Any]:
-        args, kwargs = jax.tree.unflatten(tree, replaced(leaves, abstract, values))
+        args, kwargs = order.restore(jax.tree.unflatten(tree, replaced(leaves, abstract, values)))
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.core.Tracer)]
 
     return jax.make_jaxpr(call)(*(leaves[i] for i in abstract))
@@ -57,13 +91,14 @@ def jit_over_arrays(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @jax.jit(static_argnums=0, donate_argnums=2)
     def run(structure: Any, arrays: list[jax.Array], state: dict[str, Any]) -> Any:
-        tree, others, places = structure
-        return fn(*jax.tree.unflatten(tree, replaced(others, places, arrays)), **state)
+        tree, order, others, places = structure
+        args = order.restore(jax.tree.unflatten(tree, replaced(others, places, arrays)))
+        return fn(*args, **state)
 
     def call(*args: Any, **state: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         places = tuple(i for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray))
         others = tuple(replaced(leaves, places, [None] * len(places)))
-        return run((tree, others, places), [leaves[i] for i in places], state)
+        return run((tree, KeyOrder.of(args), others, places), [leaves[i] for i in places], state)
 
     return call

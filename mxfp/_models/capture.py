@@ -80,9 +80,9 @@ def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
         raise TypeError("capture keeps real values, but got traced ones. Call it outside jit.")
     if is_module(params, "nnx"):
-        from flax import nnx
+        from mxfp._models.flax import nnx_graph
 
-        params = nnx.clone(params)
+        params = nnx_graph.clone(params)
     operands = {
         layer_name(path, i) if len(pairs) > 1 else path: (lhs, rhs)
         for path, pairs in _run(fn, (params, *rest), kwargs).items()

@@ -4,16 +4,18 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from mxfp._models.arguments import Arguments
 from mxfp._models.settings import Rules, Settings
 from mxfp._models.tracing import call_quantized
 from mxfp._ops.routing.devices import DeviceLike
+from mxfp._pytrees import KeyOrder
 
-Arguments = ParamSpec("Arguments")
+Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 # An attribute would not do: `functools.wraps` copies it to whatever decorates a wrapper.
@@ -25,13 +27,17 @@ def is_module(x: Any, api: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
 
 
-def _holds_nnx_state(params: Any, others: Any) -> bool:
-    if "flax.nnx" not in sys.modules:
-        return False
-    from mxfp._models.flax.nnx_graph import is_stateful
+def _call(fn: Callable[..., Any], params: Any, given: Arguments, settings: Settings) -> Any:
+    order = None if is_module(params, "nnx") else KeyOrder.of(params)
 
-    nodes = jax.tree.leaves(others, is_stateful)
-    return is_module(params, "nnx") or any(map(is_stateful, nodes))
+    def call(traced: Any, copies: Sequence[Any] = ()) -> list[Any]:
+        return given.call(fn, order.restore(traced) if order else traced, copies)
+
+    if given.nnx_objects or is_module(params, "nnx"):
+        from mxfp._models.flax.nnx_state import call_stateful
+
+        return call_stateful(call, params, given.nnx_objects, settings)
+    return call_quantized(lambda traced: (call(traced), None), params, settings)[0]
 
 
 def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
@@ -42,24 +48,21 @@ def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
             args, kwargs = bound.args, bound.kwargs
         if not args:
             raise TypeError("A function from quantize_fn takes its parameters first, but got none.")
-        params, *rest = args
-        if _holds_nnx_state(params, (rest, kwargs)):
-            from mxfp._models.flax.nnx_state import call_stateful
-
-            return call_stateful(fn, params, rest, kwargs, settings)
-        return call_quantized(lambda p: (fn(p, *rest, **kwargs), None), params, settings)[0]
+        given = Arguments(args[1:], kwargs)
+        with given.restored_on_error():
+            return given.result(_call(fn, args[0], given, settings))
 
     return quantized
 
 
 def quantize_fn(
-    fn: Callable[Arguments, Result],
+    fn: Callable[Parameters, Result],
     recipe: Rules = "mxfp8",
     *,
     backend: str = "auto",
     device: DeviceLike | None = None,
     key: jax.Array | None = None,
-) -> Callable[Arguments, Result]:
+) -> Callable[Parameters, Result]:
     """`fn(params, ...)`, with every matmul that a parameter feeds quantized, gradients too.
 
     Only `params`, which may be any pytree, is traced. Other arguments reach `fn` as they are.

@@ -73,7 +73,7 @@ def _quantize_nnx(model: Any, settings: Settings) -> Any:
     nnx_graph.check_variables(model)
     settings = nnx_graph.with_aliases(settings, model)
     settings.check_patterns(shapes_of(nnx.state(model, nnx_graph.WEIGHTS)))
-    model, classes = nnx.clone(model), dict[tuple[type, str], type]()
+    model, classes = nnx_graph.clone(model), dict[tuple[type, str], type]()
     for path, module in nnx_graph.modules(model):
         prefix = _prefix(path) if settings.has_patterns else ""
         if (kind := (plain_class(module), prefix)) not in classes:
@@ -85,11 +85,9 @@ def _quantize_nnx(model: Any, settings: Settings) -> Any:
 
 def with_full_paths(model: Any) -> Any:
     """A copy of an NNX model whose parts know their paths, which only patterns need otherwise."""
-    from flax import nnx
-
     from mxfp._models.flax import nnx_graph
 
-    model = nnx.clone(model)
+    model = nnx_graph.clone(model)
     for path, module in nnx_graph.modules(model):
         if (wrapping := wrapping_of(type(module))) and not wrapping.settings.has_patterns:
             settings = dataclasses.replace(wrapping.settings, prefix=_prefix(path))
@@ -105,11 +103,11 @@ def _recast(module: Any, cls: type) -> Any:
 
 def _linen_class(plain: type, settings: Settings) -> type:
     def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
-        def apply_params(params: Any) -> Any:
+        def apply_params(params: Any, /, *args: Any, **kwargs: Any) -> Any:
             merged = {**variables, "params": params} if "params" in variables else variables
             return _recast(self, plain).apply(merged, *args, **kwargs)
 
-        return wrap(apply_params, settings)(variables.get("params", {}))
+        return wrap(apply_params, settings)(variables.get("params", {}), *args, **kwargs)
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _recast(self, plain).init_with_output(*args, **kwargs)

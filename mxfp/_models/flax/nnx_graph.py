@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from flax import nnx
 from mxfp._models.settings import Settings
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
+from mxfp._pytrees import reorder
 
 
 def _leaf_specs(q: QTensor, spec: jax.P, mesh: Any) -> Any:
@@ -47,6 +48,27 @@ def is_stateful(x: Any) -> bool:
 
 def modules(model: Any) -> list[tuple[tuple[Any, ...], nnx.Module]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
+
+
+def _as_dict(node: Any) -> dict[Any, Any] | None:
+    return vars(node) if isinstance(node, nnx.Dict) else node if isinstance(node, dict) else None
+
+
+def key_orders(model: Any) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+    """The keys of each dict in a model, by its path. Flax sorts them whenever it rebuilds one."""
+    dicts = ((path, _as_dict(node)) for path, node in nnx.iter_graph(model))
+    return {path: tuple(entries) for path, entries in dicts if entries}
+
+
+def with_key_orders(model: Any, orders: Mapping[tuple[Any, ...], tuple[Any, ...]]) -> Any:
+    for path, node in list(nnx.iter_graph(model)) if orders else ():
+        if entries := _as_dict(node):
+            reorder(entries, orders.get(path, ()))
+    return model
+
+
+def clone(model: Any) -> Any:
+    return with_key_orders(nnx.clone(model), key_orders(model))
 
 
 def check_variables(model: Any) -> None:

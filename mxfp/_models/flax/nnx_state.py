@@ -1,18 +1,25 @@
 """Carries NNX objects into a traced call, and their updates out of it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
 from mxfp._models.flax.classes import plain_class, set_class
-from mxfp._models.flax.nnx_graph import WEIGHTS, Packed, check_variables, is_stateful, with_aliases
+from mxfp._models.flax.nnx_graph import (
+    WEIGHTS,
+    Packed,
+    check_variables,
+    is_stateful,
+    key_orders,
+    with_aliases,
+    with_key_orders,
+)
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import call_quantized
 from mxfp._models.views import is_packed
-from mxfp._pytrees import replaced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +52,18 @@ def _resolved(result: Any, nodes: Any, weights: Any) -> Any:
 
 
 def call_stateful(
-    fn: Callable[..., Any], params: Any, args: Any, kwargs: Any, settings: Settings
+    fn: Callable[[Any, Sequence[Any]], Any], params: Any, objects: Sequence[Any], settings: Settings
 ) -> Any:
-    """`call_quantized`, where `params` may be a module, and other arguments may hold state."""
+    """`call_quantized` of `fn(params, objects)`, where `params` may be a module too."""
     is_module = isinstance(params, nnx.Module)
-    leaves, tree = jax.tree.flatten((args, kwargs), is_stateful)
-    stateful = [i for i, leaf in enumerate(leaves) if is_stateful(leaf)]
-    nodes, tag = [params if is_module else None, *(leaves[i] for i in stateful)], object()
+    nodes, tag = [params if is_module else None, *objects], object()
+    orders = key_orders(nodes)
     check_variables(nodes[0])
     settings = with_aliases(settings, params) if is_module else settings
 
     def pure_fn(weights: Any) -> tuple[Any, Any, Any]:
         with nnx.merge_context(tag, True) as context:
-            model, *others = copies = context.merge(graphdef, state)
+            model, *others = copies = with_key_orders(context.merge(graphdef, state), orders)
         if is_module:
             nnx.update(model, weights)
         structure, before = nnx.split(copies)
@@ -70,12 +76,12 @@ def call_stateful(
         ]
         for node, cls in classes:  # A packed weight is floats here, and filters must find it.
             set_class(node, nnx.Param if cls is Packed else plain_class(node))
-        args, kwargs = jax.tree.unflatten(tree, replaced(leaves, stateful, others))
-        result = _with_references(fn(model if is_module else weights, *args, **kwargs), copies)
+        result = _with_references(fn(model if is_module else weights, others), copies)
         for node, cls in classes:
             set_class(node, cls)
         new_structure, after = nnx.split(copies)
         if new_structure != structure:
+            orders.update(key_orders(copies))
             with nnx.split_context(tag) as context:
                 return result, None, context.split(copies)
         # Only what changed is written back, so a jitted function may close over the model.
@@ -94,6 +100,7 @@ def call_stateful(
         if rebuilt:
             with nnx.merge_context(tag, False) as merging:
                 merging.merge(*rebuilt)
+            with_key_orders(nodes, orders)
         else:
             nnx.update(nodes, changes)
     return _resolved(result, nodes, weights if is_module else None)

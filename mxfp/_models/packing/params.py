@@ -16,7 +16,7 @@ from mxfp._models.tracing import FlatFunction, named_leaves
 from mxfp._numerics.formats import FORMATS, FormatLike, Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.shardings import leaf_shardings
-from mxfp._pytrees import replaced, trace_abstractly
+from mxfp._pytrees import KeyOrder, replaced, trace_abstractly
 
 Formats: TypeAlias = FormatLike | Quantizer | Recipe | Mapping[str, Any]
 
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     def result(self, packed: Mapping[int, QTensor]) -> Any:
         _, leaves, tree = named_leaves(self.params)
         leaves = replaced(leaves, list(packed), list(packed.values()))
-        return self.rebuild(jax.tree.unflatten(tree, leaves))
+        return self.rebuild(KeyOrder.of(self.params).restore(jax.tree.unflatten(tree, leaves)))
 
 
 def placed_as(x: Any, q: QTensor) -> QTensor:
@@ -63,10 +63,12 @@ def pack_leaf(x: Any, choice: Choice) -> QTensor:
 
 
 def _plan(fn: Callable[..., Any], params: Any, inputs: Sequence[Any], request: Request) -> Job:
-    choices: dict[int, Choice] = {}
+    choices, order = dict[int, Choice](), KeyOrder.of(params)
 
     def flatten(params: Any, inputs: Any) -> FlatFunction:
-        return FlatFunction(lambda params: (fn(params, inputs), None), params, request.settings)
+        return FlatFunction(
+            lambda traced: (fn(order.restore(traced), inputs), None), params, request.settings
+        )
 
     def choose(params: Any, inputs: Any) -> None:
         choices.update(choose_packing(flatten(params, inputs), request))
@@ -84,6 +86,7 @@ def _plan_nnx(
     from mxfp._models.flax import nnx_graph
 
     nnx_graph.check_variables(model)
+    orders = nnx_graph.key_orders(model)
     model, settings = nnx.clone(model), nnx_graph.with_aliases(request.settings, model)
     for _, module in nnx_graph.modules(model):
         set_class(module, plain_class(module))
@@ -96,9 +99,8 @@ def _plan_nnx(
         return nnx.Param.from_metadata(variable.get_raw_value(), variable.get_metadata())
 
     def call(weights: Any, others: Any) -> Any:
-        return fn(
-            nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True), others[1]
-        )
+        model = nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True)
+        return fn(nnx_graph.with_key_orders(model, orders), others[1])
 
     def freeze(_: Any, variable: Any) -> Any:
         if not isinstance(q := variable.get_raw_value(), QTensor):
@@ -106,7 +108,8 @@ def _plan_nnx(
         return nnx_graph.Packed.from_metadata(q, variable.get_metadata())
 
     def rebuild(weights: Any) -> Any:
-        return quantize_model(nnx.merge(graphdef, nnx.map_state(freeze, weights), rest), recipes)
+        model = nnx.merge(graphdef, nnx.map_state(freeze, weights), rest)
+        return quantize_model(nnx_graph.with_key_orders(model, orders), recipes)
 
     others, request = [(rest, each) for each in inputs], Request(settings, request.exact)
     return _plan(call, weights, others, request)._replace(rebuild=rebuild)
