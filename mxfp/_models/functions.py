@@ -37,6 +37,7 @@ def _call(fn: Callable[..., Any], params: Any, given: Arguments, settings: Setti
         from mxfp._models.flax.nnx_state import call_stateful
 
         return call_stateful(call, params, given.nnx_objects, settings)
+    settings = settings.for_weights(params)
     return call_quantized(lambda traced: (call(traced), None), params, settings)[0]
 
 
@@ -74,7 +75,8 @@ def quantize_fn(
       fn: a function whose first argument is its parameters.
       recipe: a recipe, or `{regex: recipe or None}` over parameter paths such as
         `layers/0/mlp/up/kernel`. The first full match wins; no match leaves a matmul alone.
-        `r"layers/w\\[5\\]"` names one layer of a stack. None turns quantizing off.
+        `r"layers/w\\[5\\]"` names one layer of a stack. None turns quantizing off. In place of
+        a recipe, a function `(path, shape) -> recipe or None` chooses one for each weight.
       backend, device, key: as in `quantized_dot`.
 
     >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import DictKey, GetAttrKey
 
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_key
+from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike, resolve_target
 from mxfp.backends.routers import DOTS
 
-Rules: TypeAlias = RecipeLike | Mapping[str, RecipeLike]
+Rule: TypeAlias = RecipeLike | Callable[[str, tuple[int, ...]], RecipeLike]
+Rules: TypeAlias = Rule | Mapping[str, Rule]
 _PATHS_SHOWN = 40
 _COMMON_NAMES = {"kernel", "weight", "w"}
 
@@ -85,18 +88,60 @@ def _compile(pattern: str) -> re.Pattern[str]:
         ) from error
 
 
+def _is_function(rule: Any) -> bool:
+    return callable(rule) and not isinstance(rule, type)
+
+
+class _Question(NamedTuple):
+    """A rule that is a function, before the weights are known."""
+
+    fn: Callable[[str, tuple[int, ...]], Any]
+    convert: Callable[[Any], Recipe | None]
+
+    def ask(self, path: str, shape: tuple[int, ...]) -> Recipe | None:
+        answer = self.fn(path, shape)
+        try:
+            return None if answer is None else self.convert(answer)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The rule's function returned {answer!r} for {path!r}, but must return one "
+                f"recipe or format, or None. {error}"
+            ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class _Answers:
+    """What a function gave each path. Unlike the function, this compares by value and pickles."""
+
+    pairs: frozenset[tuple[str, Recipe | None]]
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, Recipe | None]:
+        return dict(self.pairs)
+
+
+def _matrices(params: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes of the float and packed leaves that have two axes or more."""
+    return {
+        path_name(keys): tuple(x.shape)
+        for keys, x in jax.tree.leaves_with_path(params, lambda x: isinstance(x, QTensor))
+        if len(getattr(x, "shape", ())) > 1 and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """A wrapper's arguments.
 
     Attributes:
       rules: patterns and their recipes, in order. A pattern of None matches every path.
+        `for_weights` replaces each function by its answers, and must come before any look-up.
       prefix: the path of the parameters in their model, if they are only a part of it.
       aliases: the paths of each weight that has several, such as a tied embedding.
       spared: the paths that only a rule which names them quantizes, and what each of them is.
     """
 
-    rules: tuple[tuple[re.Pattern[str] | None, Recipe | None], ...]
+    rules: tuple[tuple[re.Pattern[str] | None, Recipe | _Question | _Answers | None], ...]
     backend: str = "auto"
     device: DeviceLike | None = None
     key: jax.Array | None = None
@@ -106,7 +151,14 @@ class Settings:
     spared: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(cls, recipe: Rules, backend: str, device: DeviceLike | None, key: Any) -> "Settings":
+    def of(
+        cls,
+        recipe: Rules,
+        backend: str,
+        device: DeviceLike | None,
+        key: Any,
+        convert: Callable[[Any], Recipe | None] = as_recipe,
+    ) -> "Settings":
         DOTS.check(backend)
         if device is not None:
             resolve_target(device)
@@ -115,8 +167,66 @@ class Settings:
             if isinstance(recipe, Mapping)
             else [(None, recipe)]
         )
-        rules = tuple((pattern, None if r is None else as_recipe(r)) for pattern, r in pairs)
+        rules = tuple(
+            (
+                pattern,
+                _Question(r, convert) if _is_function(r) else None if r is None else convert(r),
+            )
+            for pattern, r in pairs
+        )
         return cls(rules, backend, device, as_key(key))
+
+    @property
+    def has_questions(self) -> bool:
+        return any(isinstance(rule, _Question) for _, rule in self.rules)
+
+    def for_weights(self, params: Any) -> "Settings":
+        """The settings, once each function has been asked about the weights that it is to rule."""
+        if not self.has_questions:
+            return self
+        shapes, rules = _matrices(params), list(self.rules)
+        for i, (pattern, rule) in enumerate(rules):
+            if isinstance(rule, _Question):
+                earlier = dataclasses.replace(self, rules=tuple(rules[:i]))
+                each = (earlier._answers(rule, pattern, *weight) for weight in shapes.items())
+                rules[i] = pattern, _Answers(frozenset(p for one in each for p in one.items()))
+        return dataclasses.replace(self, rules=tuple(rules))
+
+    def _answers(
+        self,
+        question: _Question,
+        pattern: re.Pattern[str] | None,
+        path: str,
+        shape: tuple[int, ...],
+    ) -> dict[str, Recipe | None]:
+        """For each path of one weight, what a function that follows these rules gives it."""
+        paths, layers = self.all_paths(path), range(layer_count(shape) * _names_layers(pattern))
+        asked = [p for p in paths if any(_matches(pattern, p, i) for i in (None, *layers))]
+        answers = {p: question.ask(p, shape) for p in asked}
+        if len(set(answers.values())) > 1 and not any(self.ruling(p)[1] for p in paths):
+            raise ValueError(
+                f"The rule's function gives {' and '.join(map(repr, asked))} different recipes, "
+                "but they are one weight. Give them the same, or let an earlier pattern decide, "
+                f"as in {{{asked[0]!r}: None, '.*': function}}."
+            )
+        return dict.fromkeys(paths, answers[asked[0]]) | answers if asked else {}
+
+    @property
+    def needs_paths(self) -> bool:
+        """Whether weights can differ in their recipes."""
+        return any(p or isinstance(rule, _Question | _Answers) for p, rule in self.rules)
+
+    def recipes_of(self, index: int) -> set[Recipe]:
+        """All that one rule gives."""
+        rule = self.rules[index][1]
+        given = rule.by_path.values() if isinstance(rule, _Answers) else [rule]
+        return {recipe for recipe in given if isinstance(recipe, Recipe)}
+
+    def recipe_at(self, index: int, path: str) -> Recipe | None:
+        """What one rule gives a path. An index past the last gives None."""
+        rule = self.rules[index][1] if index < len(self.rules) else None
+        assert not isinstance(rule, _Question)
+        return rule.by_path.get(path) if isinstance(rule, _Answers) else rule
 
     @property
     def has_patterns(self) -> bool:
@@ -138,14 +248,16 @@ class Settings:
         return dict(self.spared)
 
     def _matching(self, path: str, layer: int | None) -> Iterator[int]:
-        for i, (pattern, _) in enumerate(self.rules):
+        for i, (pattern, rule) in enumerate(self.rules):
+            if isinstance(rule, _Answers) and path not in rule.by_path:
+                continue
             layers = self.all_paths(path) if layer is not None and _names_layers(pattern) else ()
             if _matches(pattern, path, None) or any(_matches(pattern, p, layer) for p in layers):
                 yield i
 
     def _passes_over(self, index: int, path: str, layer: int | None) -> bool:
-        pattern, recipe = self.rules[index]
-        if recipe is None or path not in self._spared_by_path:
+        pattern, _ = self.rules[index]
+        if path not in self._spared_by_path or self.recipe_at(index, path) is None:
             return False
         return not any(
             _matches(pattern, p, layer) and not _matches(pattern, _without_its_name(p), layer)
@@ -168,8 +280,7 @@ class Settings:
         return min(self.all_paths(path), key=self.rule_index)
 
     def recipe_for(self, path: str, layer: int | None = None) -> Recipe | None:
-        index = self.rule_index(path, layer)
-        return self.rules[index][1] if index < len(self.rules) else None
+        return self.recipe_at(self.rule_index(path, layer), path)
 
     def ruling(self, path: str, layer: int | None = None) -> tuple[Recipe | None, bool]:
         """The recipe, and whether a rule matches at all."""

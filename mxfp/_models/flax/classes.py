@@ -31,12 +31,18 @@ def set_class(module: Any, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)
 
 
-_shared_class = functools.cache(lambda make, plain, settings: make(plain, settings))
+def _make_class(make: Callable[[type, Settings], type], plain: type, settings: Settings) -> type:
+    return make(plain, settings)
+
+
+_shared_class = functools.cache(_make_class)
 
 
 def wrapped_class(make: Callable[[type, Settings], type], plain: type, settings: Settings) -> type:
     """Equal wrappers share their classes, and so their compiled programs."""
-    return _shared_class(make, plain, settings) if settings.key is None else make(plain, settings)
+    # The cache must not keep what is new with each wrapper.
+    is_shared = settings.key is None and not settings.has_questions
+    return (_shared_class if is_shared else _make_class)(make, plain, settings)
 
 
 def _reduce(cls: type) -> Any:

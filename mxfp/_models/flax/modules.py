@@ -65,17 +65,18 @@ def _prefix(path: Sequence[Any]) -> str:
     return "".join(f"{part}/" for part in path)
 
 
-def _quantize_nnx(model: Any, settings: Settings) -> Any:
+def wrap_nnx(model: Any, settings: Settings) -> Any:
     from flax import nnx
 
     from mxfp._models.flax import nnx_graph
 
     nnx_graph.check_variables(model)
-    settings = nnx_graph.with_aliases(settings, model)
-    settings.check_patterns(shapes_of(nnx.state(model, nnx_graph.WEIGHTS)))
+    weights = nnx.state(model, nnx_graph.WEIGHTS)
+    settings = nnx_graph.with_aliases(settings, model).for_weights(weights)
+    settings.check_patterns(shapes_of(weights))
     model, classes = nnx_graph.clone(model), dict[tuple[type, str], type]()
     for path, module in nnx_graph.modules(model):
-        prefix = _prefix(path) if settings.has_patterns else ""
+        prefix = _prefix(path) if settings.needs_paths else ""
         if (kind := (plain_class(module), prefix)) not in classes:
             own = dataclasses.replace(settings, prefix=prefix)
             classes[kind] = wrapped_class(_nnx_class, kind[0], own)
@@ -89,7 +90,7 @@ def with_full_paths(model: Any) -> Any:
 
     model = nnx_graph.clone(model)
     for path, module in nnx_graph.modules(model):
-        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.has_patterns:
+        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.needs_paths:
             settings = dataclasses.replace(wrapping.settings, prefix=_prefix(path))
             set_class(module, wrapped_class(_nnx_class, wrapping.plain, settings))
     return model
@@ -149,7 +150,7 @@ def quantize_model(
     """
     settings = Settings.of(recipe, backend, device, key)
     if is_module(model, "nnx"):
-        return _quantize_nnx(model, settings)
+        return wrap_nnx(model, settings)
     if is_module(model, "linen"):
         return _recast(model, wrapped_class(_linen_class, plain_class(model), settings))
     raise TypeError(

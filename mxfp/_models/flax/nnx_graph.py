@@ -94,7 +94,7 @@ def _variables(node: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tu
 
 def with_aliases(settings: Settings, model: Any) -> Settings:
     """`jax.jit` unties shared weights and `nnx.jit` does not, so the ties are noted beforehand."""
-    if not settings.has_patterns or settings.aliases or settings.prefix:
+    if not settings.needs_paths or settings.aliases or settings.prefix:
         return settings
     paths = collections.defaultdict(list)
     for path, variable in _variables(model, "", frozenset([id(model)])):

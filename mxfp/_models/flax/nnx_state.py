@@ -96,7 +96,7 @@ def call_stateful(
         with nnx.split_context(tag) as context:
             graphdef, state = context.split(nodes)
         weights = nnx.state(params, WEIGHTS) if is_module else params
-        result, changes, rebuilt = call_quantized(pure_fn, weights, settings)
+        result, changes, rebuilt = call_quantized(pure_fn, weights, settings.for_weights(weights))
         if rebuilt:
             with nnx.merge_context(tag, False) as merging:
                 merging.merge(*rebuilt)

@@ -1,5 +1,6 @@
 """Decides which weights to pack, in which format and along which axes. It reads only shapes."""
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -19,11 +20,20 @@ class Request(NamedTuple):
     """What the user asked for.
 
     Attributes:
-      exact: the indices of the rules that were given as a Recipe, and so must be met exactly.
+      exact: the same rules, with None for all but those that were given as a Recipe, and so must
+        be met exactly.
     """
 
     settings: Settings
-    exact: frozenset[int]
+    exact: Settings
+
+    @property
+    def has_exact_rules(self) -> bool:
+        return any(map(self.exact.recipes_of, range(len(self.exact.rules))))
+
+    def for_weights(self, params: Any) -> "Request":
+        exact = dataclasses.replace(self.settings, rules=self.exact.rules)
+        return Request(self.settings.for_weights(params), exact.for_weights(params))
 
 
 class Choice(NamedTuple):
@@ -64,9 +74,11 @@ def _choose(
     """How to pack a weight, if it is to be packed."""
     settings = request.settings
     indices = {settings.rule_index(path, layer) for layer in layers or [None]}
-    rules = [settings.rules[i] if i < len(settings.rules) else (None, None) for i in indices]
-    quantizers = {recipe.forward[1] if recipe else None for _, recipe in rules}
-    is_exact, is_named = bool(indices & request.exact), any(_singles_out(p) for p, _ in rules)
+    patterns = [settings.rules[i][0] for i in indices if i < len(settings.rules)]
+    recipes = (settings.recipe_at(i, path) for i in indices)
+    quantizers = {recipe.forward[1] if recipe else None for recipe in recipes}
+    is_exact = any(request.exact.recipe_at(i, path) for i in indices)
+    is_named = any(map(_singles_out, patterns))
     if len(quantizers) > 1:
         if not is_exact:
             raise ValueError(
@@ -104,12 +116,9 @@ def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[
         for alias in settings.all_paths(path)
         for layer in {None, *layers}
     ]
-    for pattern, recipe in settings.rules:
-        if (
-            recipe
-            and recipe.forward[1]
-            and not any(not pattern or pattern.fullmatch(n) for n in names)
-        ):
+    for i, (pattern, _) in enumerate(settings.rules):
+        packs = any(recipe.forward[1] for recipe in settings.recipes_of(i))
+        if packs and not any(not pattern or pattern.fullmatch(n) for n in names):
             which = f"that matches {pattern.pattern!r} " if pattern else ""
             raise ValueError(
                 f"No parameter {which}can be packed: it must feed a plain matmul, not "
@@ -125,14 +134,14 @@ def choose_packing(flat: FlatFunction, request: Request) -> dict[int, Choice]:
     if request.settings.has_layer_rules:
         unmatched_rules.check_layers(program, request.settings, flat.all_shapes)
     uses, layers = find_uses(program, flat.weights), _layers_by_path(program)
-    choices, accounted = {}, {}
+    choices, accounted, has_exact_rules = {}, {}, request.has_exact_rules
     for i, x in flat.weights.items():
         path = flat.paths[i]
         choice = _choose(path, x.shape, uses[i], layers.get(path, ()), request)
         if choice and not (isinstance(x, QTensor) and x.format == choice.quantizer.format):
             choices[i] = choice
         # Under a Recipe, a matmul's weight that stays floats has been warned of.
-        if choice or isinstance(x, QTensor) or (request.exact and path in layers):
+        if choice or isinstance(x, QTensor) or (has_exact_rules and path in layers):
             accounted[path] = layers.get(path, ())
     _check_every_rule_packs(request.settings, accounted)
     return choices

@@ -7,7 +7,7 @@ import jax
 
 from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.flax.classes import plain_class, set_class
-from mxfp._models.flax.modules import as_function, quantize_model
+from mxfp._models.flax.modules import as_function, wrap_nnx
 from mxfp._models.functions import is_module
 from mxfp._models.packing.packable import Choice, Request, choose_packing
 from mxfp._models.packing.rounding import round_parameter
@@ -18,7 +18,9 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.shardings import leaf_shardings
 from mxfp._pytrees import KeyOrder, replaced, trace_abstractly
 
-Formats: TypeAlias = FormatLike | Quantizer | Recipe | Mapping[str, Any]
+Formats: TypeAlias = (
+    FormatLike | Quantizer | Recipe | Callable[[str, tuple[int, ...]], Any] | Mapping[str, Any]
+)
 
 
 class Job(NamedTuple):
@@ -77,10 +79,8 @@ def _plan(fn: Callable[..., Any], params: Any, inputs: Sequence[Any], request: R
     return Job(flatten, params, inputs, choices)
 
 
-def _plan_nnx(
-    fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request: Request, recipes: Any
-) -> Job:
-    """The packed model will be wrapped in `recipes`."""
+def _plan_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request: Request) -> Job:
+    """The packed model will be wrapped in those of the rules that are Recipes."""
     from flax import nnx
 
     from mxfp._models.flax import nnx_graph
@@ -92,6 +92,9 @@ def _plan_nnx(
         set_class(module, plain_class(module))
     graphdef, state = nnx.split(model)
     weights, rest = nnx.split_state(state, nnx_graph.WEIGHTS, ...)
+
+    request = request._replace(settings=settings).for_weights(weights)
+    wrapper = request.exact if request.has_exact_rules else Settings.of(None, "auto", None, None)
 
     def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.
         if not isinstance(variable, nnx_graph.Packed):
@@ -109,9 +112,9 @@ def _plan_nnx(
 
     def rebuild(weights: Any) -> Any:
         model = nnx.merge(graphdef, nnx.map_state(freeze, weights), rest)
-        return quantize_model(nnx_graph.with_key_orders(model, orders), recipes)
+        return wrap_nnx(nnx_graph.with_key_orders(model, orders), wrapper)
 
-    others, request = [(rest, each) for each in inputs], Request(settings, request.exact)
+    others = [(rest, each) for each in inputs]
     return _plan(call, weights, others, request)._replace(rebuild=rebuild)
 
 
@@ -125,26 +128,23 @@ def as_weight_recipe(entry: FormatLike | Quantizer | Recipe | None) -> Recipe | 
     return entry if isinstance(entry, Recipe | None) else Recipe((None, entry))
 
 
+def _if_recipe(entry: Any) -> Recipe | None:
+    return entry if isinstance(entry, Recipe) else None
+
+
 def plan_packing(fn: Callable[..., Any], params: Any, calls: Sequence[Any], format: Formats) -> Job:
     """Each call is the other arguments of `fn`, as `(args, kwargs)`."""
-
-    def each_rule(convert: Callable[[Any], Any]) -> Any:
-        if isinstance(format, Mapping):
-            return {pattern: convert(entry) for pattern, entry in format.items()}
-        return convert(format)
-
-    rules = each_rule(as_weight_recipe)
-    entries = list(format.values()) if isinstance(format, Mapping) else [format]
-    exact = frozenset(i for i, entry in enumerate(entries) if isinstance(entry, Recipe))
-    request = Request(Settings.of(rules, "auto", None, None), exact)
+    request = Request(
+        Settings.of(format, "auto", None, None, as_weight_recipe),
+        Settings.of(format, "auto", None, None, _if_recipe),
+    )
 
     def call(params: Any, inputs: Any) -> Any:
         return fn(params, *inputs[0], **inputs[1])
 
-    if not is_module(params, "nnx"):
-        return _plan(call, params, calls, request)
-    recipes = each_rule(lambda f: f if isinstance(f, Recipe) else None) if exact else None
-    return _plan_nnx(call, params, calls, request, recipes)
+    if is_module(params, "nnx"):
+        return _plan_nnx(call, params, calls, request)
+    return _plan(call, params, calls, request.for_weights(params))
 
 
 def quantize_params(
@@ -166,9 +166,10 @@ def quantize_params(
       *args, **kwargs: one call of `fn`, which is only traced: `params` or Linen's variables, and
         then example inputs. For an NNX module, only the inputs. Arrays may be
         `jax.ShapeDtypeStruct`s.
-      format: a format, a `Recipe`, or `{regex: either, or None}` as in `quantize_fn`. A Recipe
-        packs exactly the values that its forward pass rounds to. A weight for which it cannot
-        stays floats, with a warning.
+      format: a format, a `Recipe`, or rules that give either or None, as in `quantize_fn`: a
+        function of a weight's path and shape, or a dict of patterns. A Recipe packs exactly the
+        values that its forward pass rounds to. A weight for which it cannot stays floats, with
+        a warning.
 
     Returns:
       The tree of `params`. For an NNX module, a copy that is ready to call.
