@@ -61,6 +61,7 @@ class Operand(NamedTuple):
       contracted, free: the parameter's axes. Blocks run along the last contracted one.
       lengths: of the operand's own contracted axes.
       size: how many values the operand has.
+      matrices: the parameter's axes along which whole matrices lie, as an einsum's experts do.
     """
 
     view: View
@@ -69,6 +70,7 @@ class Operand(NamedTuple):
     lengths: tuple[int, ...]
     size: int
     matmul: Matmul
+    matrices: tuple[int, ...]
 
     @property
     def experts(self) -> tuple[int, ...]:
@@ -116,7 +118,11 @@ class Uses:
         others = tuple(a for a in view.axes_behind(free) if a not in axes)
         view = view._replace(stacked=view.stacked - {inner})
         lengths = tuple(shape[i] for i in contracted)
-        self.operands.append(Operand(view, axes, others, lengths, math.prod(shape), matmul))
+        columns = [i for i in free if i > contracted[0]] or free[-1:]
+        within = {*axes, *view.axes_behind(columns)}
+        matrices = tuple(a for a in view.axes_behind(range(len(shape))) if a not in within)
+        size = math.prod(shape)
+        self.operands.append(Operand(view, axes, others, lengths, size, matmul, matrices))
 
 
 def _reshaped_spans(view: View, old: Sequence[int], new: Sequence[int]) -> dict[int, Any]:

@@ -64,20 +64,27 @@ def _can_be_merged(operand: Operand, shape: Sequence[int], format: Format) -> bo
     return reshaping.keeps_blocks(jax.eval_shape(lambda x: quantize(x, format), row), (1, *lengths))
 
 
-def nearest_layout(operand: Operand, shape: Sequence[int], format: Format) -> Layout:
+def _layout(
+    operand: Operand, shape: Sequence[int], format: Format, experts: Sequence[int]
+) -> Layout:
     """It follows the casts, the scans and the contraction, and ignores constant slices."""
     is_merged = not _is_aligned(operand, shape, format) and _can_be_merged(operand, shape, format)
-    experts = operand.experts if has_tensor_scale(format) else ()
+    experts = experts if has_tensor_scale(format) else ()
     stacked = tuple(sorted({*operand.view.stacked, *experts})) if _couples_rows(format) else ()
-    free = operand.free if is_merged else None
+    free = tuple(a for a in operand.free if a not in experts) if is_merged else None
     return Layout(operand.contracted, free, stacked, operand.view.casts)
+
+
+def nearest_layout(operand: Operand, shape: Sequence[int], format: Format) -> Layout:
+    """Each matrix has its own tensor scale, also where a dot would give them one between them."""
+    return _layout(operand, shape, format, operand.matrices)
 
 
 def exact_layout(
     operands: Sequence[Operand], shape: Sequence[int], format: Format
 ) -> Layout | None:
     """The layout that gives every one of these operands the values that its dot would round to."""
-    layouts = {nearest_layout(operand, shape, format) for operand in operands}
+    layouts = {_layout(operand, shape, format, operand.experts) for operand in operands}
     layout = layouts.pop()
     if layouts or (
         layout.free is None and not all(_is_aligned(o, shape, format) for o in operands)

@@ -160,3 +160,16 @@ def test_the_report_reads_the_plan_of_the_operands_that_arrive():
     rows = mxfp.report(mxfp.quantize_fn(layers, None, device=hardware.H100), packed, x).rows
     # The slice cuts blocks, so that weight is dequantized.
     assert [(row.recipe, row.backend) for row in rows] == [("stored mxfp4", "hopper"), (None, None)]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+@pytest.mark.parametrize("spec", ["etd,edf->etf", "td,edf->etf", "etd,efd->etf", "td,efd->etf"])
+def test_each_expert_of_an_einsum_has_its_own_tensor_scale(spec, format):
+    def experts(w, x):
+        return jnp.einsum(spec, x, w)
+
+    w, x = W * np.float32([1e6, 1])[:, None, None], np.stack([X, -X]) if spec[0] == "e" else X
+    rounded = np.stack([oracle.fake_quantize(each, format, int("efd" in spec)) for each in w])
+    actual = quantize_fn(experts, None)(quantize_params(experts, w, x, format=format), x)
+    for ours, expected in zip(actual, np.einsum(spec, x, rounded), strict=True):
+        assert_allclose(ours, expected, atol=1e-5 * np.abs(expected).max())
