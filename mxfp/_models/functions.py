@@ -1,5 +1,6 @@
 """`quantize_fn`."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -41,7 +42,11 @@ def _call(fn: Callable[..., Any], params: Any, given: Arguments, settings: Setti
     return call_quantized(lambda traced: (call(traced), None), params, settings)[0]
 
 
-def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+def wrap(
+    fn: Callable[..., Any], settings: Settings, key_of: Callable[[Any], Any] = lambda params: None
+) -> Callable[..., Any]:
+    """If `key_of` finds a key for the parameters, it replaces that of the settings."""
+
     @functools.wraps(fn, updated=())
     def quantized(*args: Any, **kwargs: Any) -> Any:
         if not args:
@@ -49,9 +54,10 @@ def wrap(fn: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
             args, kwargs = bound.args, bound.kwargs
         if not args:
             raise TypeError("A function from quantize_fn takes its parameters first, but got none.")
-        given = Arguments(args[1:], kwargs)
+        given, key = Arguments(args[1:], kwargs), key_of(args[0])
+        keyed = settings if key is None else dataclasses.replace(settings, key=key)
         with given.restored_on_error():
-            return given.result(_call(fn, args[0], given, settings))
+            return given.result(_call(fn, args[0], given, keyed))
 
     return quantized
 

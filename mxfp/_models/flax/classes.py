@@ -1,14 +1,17 @@
 """The classes of wrapped Flax modules: subclasses that are made on demand, and can be pickled."""
 
 import copyreg
+import dataclasses
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import jax
 
 from mxfp._models.settings import Settings
 
-_WRAPPING = "_mxfp_wrapping"
+_WRAPPING, _KEY = "_mxfp_wrapping", "_mxfp_key"
 
 
 class Wrapping(NamedTuple):
@@ -29,6 +32,29 @@ def plain_class(module: Any) -> type:
 
 def set_class(module: Any, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Key:
+    """Flax takes this for a static attribute, so the module's state is that of the plain one."""
+
+    value: jax.Array
+
+
+def key_of(module: Any) -> jax.Array | None:
+    return vars(module)[_KEY].value if _KEY in vars(module) else None
+
+
+def move_key(settings: Settings, module: Any) -> Settings:
+    """The settings for an NNX module's class, once the module itself holds their key.
+
+    JAX never frees a class that is a pytree, so there must not be a new one for each key.
+    """
+    vars(module).pop(_KEY, None)
+    if settings.key is None or isinstance(module, Mapping):  # Its attributes are its items.
+        return settings
+    vars(module)[_KEY] = _Key(settings.key)
+    return dataclasses.replace(settings, key=None)
 
 
 def _make_class(make: Callable[[type, Settings], type], plain: type, settings: Settings) -> type:

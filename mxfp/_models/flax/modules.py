@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -10,6 +11,8 @@ import jax
 
 from mxfp._models.flax.classes import (
     Wrapping,
+    key_of,
+    move_key,
     plain_class,
     set_class,
     subclass,
@@ -52,13 +55,15 @@ def _computes(name: str, member: Any) -> bool:
     return is_users or name in ("__call__", "attend")
 
 
+@functools.lru_cache(256)
+def _computing_members(cls: type) -> dict[str, Any]:
+    return {name: x for name, x in inspect.getmembers_static(cls) if _computes(name, x)}
+
+
 def _nnx_class(cls: type, settings: Settings) -> type:
-    members = inspect.getmembers_static(cls)
-    methods = {name: wrap(member, settings) for name, member in members if _computes(name, member)}
+    members = {name: wrap(x, settings, key_of) for name, x in _computing_members(cls).items()}
     is_pytree = getattr(cls, "_pytree__is_pytree", True)
-    return (
-        subclass(Wrapping(_nnx_class, cls, settings), methods, pytree=is_pytree) if methods else cls
-    )
+    return subclass(Wrapping(_nnx_class, cls, settings), members, pytree=is_pytree)
 
 
 def _prefix(path: Sequence[Any]) -> str:
@@ -74,13 +79,11 @@ def wrap_nnx(model: Any, settings: Settings) -> Any:
     weights = nnx.state(model, nnx_graph.WEIGHTS)
     settings = nnx_graph.with_aliases(settings, model).for_weights(weights)
     settings.check_patterns(shapes_of(weights))
-    model, classes = nnx_graph.clone(model), dict[tuple[type, str], type]()
+    model = nnx_graph.clone(model)
     for path, module in nnx_graph.modules(model):
-        prefix = _prefix(path) if settings.needs_paths else ""
-        if (kind := (plain_class(module), prefix)) not in classes:
-            own = dataclasses.replace(settings, prefix=prefix)
-            classes[kind] = wrapped_class(_nnx_class, kind[0], own)
-        set_class(module, classes[kind])
+        if _computing_members(plain := plain_class(module)):
+            own = dataclasses.replace(settings, prefix=_prefix(path) * settings.needs_paths)
+            set_class(module, wrapped_class(_nnx_class, plain, move_key(own, module)))
     return model
 
 

@@ -1,4 +1,7 @@
 import functools
+import gc
+import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -180,3 +183,30 @@ def test_each_wrapper_points_to_the_other():
         mxfp.quantize_model(jnp.dot)
     with pytest.raises(TypeError, match=r"Use mxfp\.quantize_model"):
         mxfp.quantize_fn(Pair())
+
+
+@pytest.mark.parametrize("build", [Pair, lambda: linen.Dense(4)], ids=["nnx", "linen"])
+def test_wrapping_in_a_loop_keeps_nothing_alive(build):
+    model, keys, classes = build(), [], weakref.WeakSet()
+    for seed in range(5):
+        keys.append(weakref.ref(key := jax.random.key(seed)))
+        classes.add(type(quantize_model(model, "nvfp4", key=key)))
+        classes.add(type(quantize_model(model, lambda path, shape: "fp8")))
+    del key
+    gc.collect()
+    assert len(classes) <= 2
+    assert not any(key() is not None for key in keys)
+
+
+def test_each_model_rounds_by_its_own_key():
+    recipe = mxfp.Recipe((None, mxfp.Quantizer("mxfp4", stochastic=True)))
+    first = quantize_model(plain := Pair(), recipe, key=jax.random.key(0))
+    second = quantize_model(first, recipe, key=jax.random.key(1))
+    assert jax.tree.structure(nnx.state(first)) == jax.tree.structure(nnx.state(plain))
+    call = nnx.jit(lambda model: model(X)[0])
+    for seed, model in enumerate([first, second]):
+        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="reference")
+        expected = dot(X, plain.layers[0].kernel[...], key=jax.random.key(seed))
+        for actual in (call(model), model.layers[0](X), pickle.loads(pickle.dumps(model))(X)[0]):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert nnx.graphdef(quantize_model(first)) == nnx.graphdef(quantize_model(plain))
