@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -42,8 +43,24 @@ def as_function(
     return fn, args[0], args[1:]
 
 
+def _getter(member: Any) -> Any:
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else None
+
+
+def _may_multiply(getter: Any) -> bool:
+    """Most properties only look something up, and need not pay for a trace of the whole module."""
+    return not inspect.isfunction(getter) or any(
+        step.opname.startswith("CALL") or (step.opname == "BINARY_OP" and "@" in step.argrepr)
+        for step in dis.get_instructions(getter)
+    )
+
+
 def _computes(name: str, member: Any) -> bool:
-    """Whether a method may multiply, unlike `train`, `append` and the rest of Flax's own."""
+    """Whether a method or a property may multiply, unlike `train`, `append` and the rest of Flax's own."""
+    if (getter := _getter(member)) is not None:
+        return _computes(name, getter) and _may_multiply(getter)
     if (
         not callable(member)
         or isinstance(member, type | staticmethod | classmethod)
@@ -60,8 +77,15 @@ def _computing_members(cls: type) -> dict[str, Any]:
     return {name: x for name, x in inspect.getmembers_static(cls) if _computes(name, x)}
 
 
+def _wrap_member(member: Any, settings: Settings) -> Any:
+    wrapped = wrap(_getter(member) or member, settings, key_of)
+    if isinstance(member, functools.cached_property):
+        return functools.cached_property(wrapped)
+    return member.getter(wrapped) if isinstance(member, property) else wrapped
+
+
 def _nnx_class(cls: type, settings: Settings) -> type:
-    members = {name: wrap(x, settings, key_of) for name, x in _computing_members(cls).items()}
+    members = {name: _wrap_member(x, settings) for name, x in _computing_members(cls).items()}
     is_pytree = getattr(cls, "_pytree__is_pytree", True)
     return subclass(Wrapping(_nnx_class, cls, settings), members, pytree=is_pytree)
 

@@ -210,3 +210,33 @@ def test_each_model_rounds_by_its_own_key():
         for actual in (call(model), model.layers[0](X), pickle.loads(pickle.dumps(model))(X)[0]):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert nnx.graphdef(quantize_model(first)) == nnx.graphdef(quantize_model(plain))
+
+
+def test_a_matmul_in_a_property_is_quantized():
+    class Prompt(nnx.Module):
+        def __init__(self):
+            self.x, self.w = nnx.Cache(jnp.asarray(X)), nnx.Param(jnp.asarray(X.T))
+
+        @property
+        def product(self):
+            return self.x[...] @ self.w[...]
+
+        @product.setter
+        def product(self, x):
+            self.x[...] = x
+
+        @functools.cached_property
+        def cached(self):
+            return jnp.dot(self.x[...], self.w[...])
+
+        @property
+        def placement(self):
+            return self.w[...].sharding
+
+    model = quantize_model(Prompt())
+    for product in (model.product, nnx.jit(lambda model: model.product)(model), model.cached):
+        assert_layer(product, X.T, "mxfp8")
+    assert model.cached is model.cached
+    assert model.placement == model.w[...].sharding
+    model.product = 0 * X
+    assert not model.product.any()
