@@ -70,6 +70,17 @@ def inline_ref_type(transforms: tuple[Any, ...], write: bool) -> Any:
     return plgpu.RefType(transforms, **access)
 
 
+def unpatched(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with JAX's own dots. qwix replaces them while its model runs, even under an alias."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        patches = sys.modules.get("qwix._src.interception")
+        return getattr(patches, "disable_interceptions", lambda fn: fn)(fn)(*args, **kwargs)
+
+    return call
+
+
 class CudnnOperands(NamedTuple):
     """q, k and v [B, length, heads, H] and a bias [B or 1, N or 1, T, S], of one 16-bit dtype.
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from mxfp import _compat
 from mxfp._arrays import round_up
 from mxfp._dot.axes import Axes, parse_dimension_numbers, ragged_axes
 from mxfp._dot.gemm import Gemm
@@ -243,6 +244,7 @@ def _as_planned(x: Any, use: Use) -> Operand:
     return jax.eval_shape(lambda q: Residual.of(q, use.axes).flatten_whole(), x)
 
 
+@_compat.unpatched
 def _result_spec(options: Options, axes: tuple[Axes, Axes], lhs: Any, rhs: Any) -> jax.P:
     """How `lax.dot_general` would shard the result."""
     wanted = options.out_sharding

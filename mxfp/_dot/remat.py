@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from mxfp import _compat
 from mxfp._ops.sharding import meshes
 
 PRODUCT, AMAX = "mxfp.product", "mxfp.amax"
@@ -19,6 +20,7 @@ def prevent_duplication(result: Any) -> Any:
     return lax.optimization_barrier(result)
 
 
+@_compat.unpatched
 def as_a_dot(product: jax.Array, batch_axes: int) -> jax.Array:
     """`product`, as the result of a `dot_general`, which is what the policies for dots look for.
 

@@ -87,6 +87,7 @@ def on_explicit_axes(
     )
 
 
+@_compat.unpatched
 def _lower(ctx: Any, *values: Any, call: Call, platform: str | None) -> Any:
     if all(0 in result.shape for result in call.results):
         return mlir.lower_fun(call.zeros)(ctx, *values)
