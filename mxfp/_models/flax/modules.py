@@ -129,16 +129,30 @@ def _recast(module: Any, cls: type) -> Any:
     return module
 
 
+@functools.lru_cache(256)
+def _unwrapped_subclass(cls: type, plain: type) -> type:
+    """For a class that was derived from a wrapped one, as qwix derives its own."""
+    unwrapped = type(cls.__name__, (cls,), {})
+    for name in ("apply", "init_with_output", "setup"):
+        if getattr(cls, name).__module__ == __name__:
+            setattr(unwrapped, name, getattr(plain, name))
+    return unwrapped
+
+
 def _linen_class(plain: type, settings: Settings) -> type:
+    def unwrapped(self: Any) -> Any:
+        is_derived = wrapping_of(type(self)) is None
+        return _recast(self, _unwrapped_subclass(type(self), plain) if is_derived else plain)
+
     def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
         def apply_params(params: Any, /, *args: Any, **kwargs: Any) -> Any:
             merged = {**variables, "params": params} if "params" in variables else variables
-            return _recast(self, plain).apply(merged, *args, **kwargs)
+            return unwrapped(self).apply(merged, *args, **kwargs)
 
         return wrap(apply_params, settings)(variables.get("params", {}), *args, **kwargs)
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _recast(self, plain).init_with_output(*args, **kwargs)
+        return unwrapped(self).init_with_output(*args, **kwargs)
 
     def refuse_binding(self: Any) -> NoReturn:
         raise TypeError(
