@@ -1,7 +1,7 @@
 """`accumulate`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from jax import lax
 from jax.interpreters import ad
 
 from mxfp import _compat
+from mxfp._models.arguments import is_nnx_object
+from mxfp._pytrees import KeyOrder, replaced
 
 
 def _count(batches: Any) -> int:
@@ -22,6 +24,60 @@ def _count(batches: Any) -> int:
     return shapes[0][0]
 
 
+class _State:
+    """The arrays that the NNX objects among the parameters hold, and that a call may update."""
+
+    def __init__(self, params: Any):
+        self._params, self.arrays = params, list[Any]()
+        if any(map(is_nnx_object, jax.tree.leaves(params, is_nnx_object))):
+            from mxfp._models.flax.variables import Variables
+
+            self._variables = Variables(params)
+            self.arrays = self._variables.arrays
+
+    def call(self, fn: Callable[[Any], Any], arrays: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+        """The result of `fn(params)` with these arrays, and those that it updates, by index."""
+        return self._variables.call(fn, arrays) if arrays else (fn(self._params), {})
+
+    def update(self, changes: dict[int, Any]) -> None:
+        if changes:
+            self._variables.update(changes)
+
+
+def _zero_total(result: Any) -> jax.Array:
+    if not (jnp.issubdtype(result.dtype, jnp.number) or result.dtype == bool):
+        raise TypeError(
+            f"fn returns an array of {result.dtype}, but only numbers can be averaged. "
+            "Leave it out."
+        )
+    is_wide = jnp.issubdtype(result.dtype, jnp.inexact) and result.dtype.itemsize >= 4
+    return jnp.zeros_like(ad.zeros_like_aval(result), None if is_wide else jnp.float32)
+
+
+def _mean(total: jax.Array, count: int, dtype: Any) -> jax.Array:
+    return (total / count).astype(dtype if jnp.issubdtype(dtype, jnp.inexact) else total.dtype)
+
+
+def _hoisted(traced: Any, fixed: dict[int, Any]) -> Callable[..., list[jax.Array]]:
+    """A jaxpr as a function of its inputs other than `fixed`, with what needs none of them done.
+
+    An effect must happen for each microbatch, so a Ref that may change counts as an input.
+    """
+    values = [*traced.consts, *map(fixed.get, range(len(traced.in_avals)))]
+    effects = {type(effect).__name__ for effect in traced.effects} - {"ReadEffect"}
+    refs = [i for i, x in enumerate(values) if effects and isinstance(x, jax.Ref)]
+    places = [*refs, *(i for i, x in enumerate(values) if x is None)]
+
+    def run(*inputs: Any) -> list[jax.Array]:
+        given, count = replaced(values, places, inputs), len(traced.consts)
+        return jax.core.eval_jaxpr(traced.jaxpr, given[:count], *given[count:])
+
+    if effects <= {"WriteEffect", "AccumEffect"}:
+        types = [aval for i, aval in enumerate(traced.in_avals) if i not in fixed]
+        run = _compat.with_constants_folded(jax.make_jaxpr(run)(*(values[i] for i in refs), *types))
+    return functools.partial(run, *(values[i] for i in refs))
+
+
 def accumulate(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn(params, *microbatch)`, averaged over microbatches, with each weight quantized once.
 
@@ -29,11 +85,12 @@ def accumulate(fn: Callable[..., Any]) -> Callable[..., Any]:
     function, that is both quantized copies of each weight.
 
     Args:
-      fn: usually `jax.grad` or `jax.value_and_grad` of a loss. It returns float arrays.
+      fn: usually the `grad` or `value_and_grad` of a loss, by JAX or NNX. Its state advances with
+        each microbatch, as in a loop: NNX Variables among `params`, and Refs.
 
     Returns:
       A function of `params`, and of arrays whose first axis counts the microbatches. It sums in
-      float32, and returns the dtypes that `fn` does.
+      float32, and returns the dtypes that `fn` does. The mean of integers or booleans is float32.
 
     >>> loss = mxfp.quantize_fn(lambda params, x: (x @ params["w"]).mean())
     >>> step = jax.jit(mxfp.accumulate(jax.grad(loss)))
@@ -43,30 +100,29 @@ def accumulate(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def averaged(params: Any, *batches: Any) -> Any:
-        count, (leaves, tree) = _count(batches), jax.tree.flatten(batches)
-        traced, types = jax.make_jaxpr(
-            lambda *xs: fn(params, *jax.tree.unflatten(tree, xs)), return_shape=True
-        )(*(x[0] for x in leaves))
-        for result in traced.out_avals:
-            if not jnp.issubdtype(result.dtype, jnp.floating):
-                raise TypeError(
-                    f"fn returns an array of {result.dtype}, but only floats can be averaged. "
-                    "Cast it, or leave it out."
-                )
-        rest = _compat.with_constants_folded(traced)
+        count, state, order = _count(batches), _State(params), KeyOrder.of(batches)
+        result_orders = []
 
-        def add(totals: list[jax.Array], microbatch: Any) -> tuple[list[jax.Array], None]:
-            pairs = zip(totals, rest(*microbatch), strict=True)
-            return [total + x.astype(total.dtype) for total, x in pairs], None
+        def step(arrays: list[Any], microbatch: Any) -> tuple[Any, dict[int, Any]]:
+            result, changes = state.call(lambda p: fn(p, *order.restore(microbatch)), arrays)
+            result_orders.append(KeyOrder.of(result))
+            return result, changes
 
-        zeros = [
-            jnp.zeros_like(
-                ad.zeros_like_aval(result), jnp.float32 if result.dtype.itemsize < 4 else None
-            )
-            for result in traced.out_avals
-        ]
-        pairs = zip(lax.scan(add, zeros, leaves)[0], traced.out_avals, strict=True)
-        means = [(total / count).astype(result.dtype) for total, result in pairs]
-        return jax.tree.unflatten(jax.tree.structure(types), means)
+        first = jax.tree.map(lambda x: x[0], batches)
+        traced, (types, changes) = jax.make_jaxpr(step, return_shape=True)(state.arrays, first)
+        tree, changing = jax.tree.structure(types), sorted(changes)
+        results = traced.out_avals[: tree.num_leaves]
+        rest = _hoisted(traced, {i: x for i, x in enumerate(state.arrays) if i not in changes})
+
+        def add(carry: Any, microbatch: Any) -> tuple[Any, None]:
+            totals, outputs = carry[0], rest(*carry[1], *jax.tree.leaves(microbatch))
+            totals = [t + x.astype(t.dtype) for t, x in zip(totals, outputs, strict=False)]
+            return (totals, list(outputs[len(totals) :])), None
+
+        start = list(map(_zero_total, results)), [state.arrays[i] for i in changing]
+        (totals, arrays), _ = lax.scan(add, start, batches)
+        state.update(dict(zip(changing, arrays, strict=True)))
+        means = [_mean(t, count, result.dtype) for t, result in zip(totals, results, strict=True)]
+        return result_orders[0].restore(jax.tree.unflatten(tree, means))
 
     return averaged

@@ -58,7 +58,7 @@ def _may_multiply(getter: Any) -> bool:
 
 
 def _computes(name: str, member: Any) -> bool:
-    """Whether a method or a property may multiply, unlike `train`, `append` and the rest of Flax's own."""
+    """Whether a method or a property may multiply, unlike `train` and the rest of Flax's own."""
     if (getter := _getter(member)) is not None:
         return _computes(name, getter) and _may_multiply(getter)
     if (

@@ -11,7 +11,10 @@ import mxfp
 from tests.support import oracle
 
 qwix = pytest.importorskip("qwix")
-pytestmark = pytest.mark.usefixtures("as_flax_expects")
+pytestmark = [
+    pytest.mark.usefixtures("as_flax_expects"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix"),
+]
 X = np.random.default_rng(0).normal(size=(16, 32)).astype("f")
 
 

@@ -183,5 +183,5 @@ def test_accumulate_refuses_what_it_cannot_average():
     for batches in [(), (1.0,), (jnp.ones(0),), (jnp.ones(2), jnp.ones(3))]:
         with pytest.raises(ValueError, match="must start with the number of microbatches"):
             mxfp.accumulate(lambda w, *xs: w)(1.0, *batches)
-    with pytest.raises(TypeError, match="int32, but only floats"):
-        mxfp.accumulate(lambda w, x: x.argmax())(1.0, jnp.ones((2, 3)))
+    with pytest.raises(TypeError, match="key<fry>, but only numbers"):
+        mxfp.accumulate(lambda w, x: jax.random.key(0))(1.0, jnp.ones((2, 3)))
