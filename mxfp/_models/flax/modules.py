@@ -26,6 +26,8 @@ from mxfp._models.tracing import shapes_of
 from mxfp._ops.routing.devices import DeviceLike
 
 Model = TypeVar("Model")
+# `nnx.Dict` and `nnx.List` inherit methods such as `items`.
+_LIBRARIES = ("flax.", "collections.abc")
 
 
 def as_function(
@@ -68,7 +70,7 @@ def _computes(name: str, member: Any) -> bool:
         or inspect.isgeneratorfunction(member)  # It would run after its trace had ended.
     ):
         return False
-    is_users = not name.startswith("__") and not member.__module__.startswith("flax.")
+    is_users = not name.startswith("__") and not member.__module__.startswith(_LIBRARIES)
     return is_users or name in ("__call__", "attend")
 
 

@@ -240,3 +240,8 @@ def test_a_matmul_in_a_property_is_quantized():
     assert model.placement == model.w[...].sharding
     model.product = 0 * X
     assert not model.product.any()
+
+
+def test_a_container_gives_the_models_own_parts():
+    model = quantize_model(nnx.Dict(pair=Pair()))
+    assert [pair is model["pair"] for pair in model.values()] == [True]
