@@ -111,7 +111,7 @@ def accumulate(fn: Callable[..., Any]) -> Callable[..., Any]:
         first = jax.tree.map(lambda x: x[0], batches)
         traced, (types, changes) = jax.make_jaxpr(step, return_shape=True)(state.arrays, first)
         tree, changing = jax.tree.structure(types), sorted(changes)
-        results = traced.out_avals[: tree.num_leaves]
+        results = traced.out_avals[: len(jax.tree.leaves(types))]
         rest = _hoisted(traced, {i: x for i, x in enumerate(state.arrays) if i not in changes})
 
         def add(carry: Any, microbatch: Any) -> tuple[Any, None]:

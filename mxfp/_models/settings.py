@@ -88,10 +88,6 @@ def _compile(pattern: str) -> re.Pattern[str]:
         ) from error
 
 
-def _is_function(rule: Any) -> bool:
-    return callable(rule) and not isinstance(rule, type)
-
-
 class _Question(NamedTuple):
     """A rule that is a function, before the weights are known."""
 
@@ -118,6 +114,12 @@ class _Answers:
     @functools.cached_property
     def by_path(self) -> dict[str, Recipe | None]:
         return dict(self.pairs)
+
+
+def _as_rule(rule: Any, convert: Callable[[Any], Recipe | None]) -> Recipe | _Question | None:
+    if callable(rule) and not isinstance(rule, type):
+        return _Question(rule, convert)
+    return None if rule is None else convert(rule)
 
 
 def _matrices(params: Any) -> dict[str, tuple[int, ...]]:
@@ -167,13 +169,7 @@ class Settings:
             if isinstance(recipe, Mapping)
             else [(None, recipe)]
         )
-        rules = tuple(
-            (
-                pattern,
-                _Question(r, convert) if _is_function(r) else None if r is None else convert(r),
-            )
-            for pattern, r in pairs
-        )
+        rules = tuple((pattern, _as_rule(rule, convert)) for pattern, rule in pairs)
         return cls(rules, backend, device, as_key(key))
 
     @property

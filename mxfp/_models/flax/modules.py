@@ -143,8 +143,8 @@ def _unwrapped_subclass(cls: type, plain: type) -> type:
 
 def _linen_class(plain: type, settings: Settings) -> type:
     def unwrapped(self: Any) -> Any:
-        is_derived = wrapping_of(type(self)) is None
-        return _recast(self, _unwrapped_subclass(type(self), plain) if is_derived else plain)
+        cls: Any = type(self)
+        return _recast(self, plain if wrapping_of(cls) else _unwrapped_subclass(cls, plain))
 
     def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
         def apply_params(params: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class Variables:
         copy = with_key_orders(nnx.merge(self._graphdef, self._state(arrays)), self._orders)
         result = fn(copy)
         leaves, tree = jax.tree.flatten(nnx.state(copy))
-        if tree != self._tree:
+        if tree != self._tree:  # type: ignore[operator]
             raise ValueError(
                 "fn adds or removes a Variable, but every microbatch must find the same ones. "
                 "Return what it sows, as with nnx.pop, or create the Variable beforehand."
