@@ -1,12 +1,15 @@
-"""Two properties of generated models, in every way of calling them.
+"""Properties of generated models, in every way of calling them.
 
 A matmul's result changes exactly if the report says so, and nothing else about a model changes.
 """
 
+import collections
 import copy
+import gc
 import inspect
 import pickle
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -194,3 +197,201 @@ def test_a_linen_model_pickles():
     twin = pickle.loads(pickle.dumps(wrapped))
     assert twin == wrapped
     assert_array_equal(twin.apply(twin.init(jax.random.key(0), X), np.ones(32, "f")), [32, 32])
+
+
+# A generated program is a list of steps. Each spells its matmul in one of the FORMS, puts that
+# inside two of the NESTS, and has one of the HABITS of ordinary Python. When only weights are
+# rounded, the wrapped program must do exactly what the plain one does with rounded weights.
+ONLY_WEIGHTS = mxfp.Recipe((None, "mxfp4"))
+
+FORMS = {
+    "dense": lambda w, x: x @ w,
+    "left": lambda w, x: (w.T @ x.T).T,
+    "experts": lambda w, x: jnp.einsum("md,edn->men", x, w.reshape(32, 2, 16).swapaxes(0, 1)),
+    "ragged": lambda w, x: lax.ragged_dot(x, w[None], jnp.array([len(x)])),
+}
+
+NESTS = {
+    "jit": jax.jit,
+    "remat": jax.checkpoint,
+    "cond": lambda f: lambda w, x: lax.cond(jnp.ones(()) > 0, f, lambda w, x: x, w, x),
+    "scan": lambda f: lambda w, x: lax.map(lambda x: f(w, x), x[None])[0],
+    "vmap": lambda f: lambda w, x: jax.vmap(f, (None, 0))(w, x[None])[0],
+    "wrapper": lambda f: mxfp.quantize_fn(f, None),
+}
+
+
+def assigns(step, x, given):
+    given["caches"][0] = step(x) + given["caches"][0]
+    return given["caches"][0]
+
+
+def appends(step, x, given):
+    given["caches"].append({"z": step(x), "a": x})
+    return next(iter(given["caches"][-1].values()))
+
+
+def reads_in_order(step, x, given):
+    for factor in given["factors"].values():
+        x = x * factor + 1
+    return step(x)
+
+
+def uses_a_property(step, x, given):
+    step.x[...] = x
+    return step.product
+
+
+def drops_out(step, x, given):
+    return step(step.dropout(x))
+
+
+def counts_in_a_ref(step, x, given):
+    given["counter"][...] += 1
+    return step(x) + given["counter"][...]
+
+
+def calls_back(step, x, given):
+    jax.debug.callback(lambda: given["effects"].update(["callback"]))
+    return step(x)
+
+
+HABITS = [assigns, appends, reads_in_order, uses_a_property, drops_out, counts_in_a_ref, calls_back]
+
+
+class Step(nnx.Module):
+    def __init__(self, form, nests, habit, w):
+        self.form, self.nests, self.habit, self.w = form, nests, habit, nnx.Param(w)
+        self.x, self.dropout = nnx.Cache(jnp.asarray(X)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    def _product(self):
+        def product(w, x):
+            return FORMS[self.form](w, x).reshape(x.shape)
+
+        for nest in self.nests:
+            product = NESTS[nest](product)
+        return product
+
+    def __call__(self, x):
+        return self._product()(self.w[...], x)
+
+    @property
+    def product(self):
+        return self.x[...] @ self.w[...]
+
+
+class Program(nnx.Module):
+    """Every form, nest and habit comes up for each seed. `prepare` is applied to the weights."""
+
+    def __init__(self, seed, habits, prepare=lambda w: w):
+        rng = np.random.default_rng(seed)
+        count = max(map(len, (FORMS, NESTS, habits)))
+        forms, inner, outer, habits = (
+            np.resize(rng.permutation(list(choices)), count).tolist()
+            for choices in (FORMS, NESTS, NESTS, habits)
+        )
+        self.steps, weights = nnx.Dict(), rng.normal(size=(count, 32, 32)).astype("f") / 6
+        for i in rng.permutation(count):
+            nests = () if forms[i] == "ragged" else (inner[i], outer[i])
+            w = jnp.asarray(prepare(weights[i]), "float32")
+            self.steps[f"step{i}"] = Step(forms[i], nests, habits[i], w)
+
+    def __call__(self, x, given):
+        results = {}
+        for name, step in self.steps.items():
+            results[name] = x = jnp.tanh(step.habit(step, x, given))
+        return results
+
+
+def call_whole(model, x, given):
+    return model(x, given)
+
+
+def call_steps(model, x, given):
+    return {name: step.habit(step, x, given) for name, step in model.steps.items()}
+
+
+def inputs(x):
+    return {"caches": [x], "factors": {"z": 2, "a": -1}, "counter": jax.new_ref(jnp.float32(0))}
+
+
+def outcome(call, model, transform=lambda f: f):
+    """All that a caller can see of one call."""
+    counter, effects = jax.new_ref(jnp.float32(0)), collections.Counter()
+
+    @transform
+    def run(model, x):
+        results = call(model, x, given := inputs(x) | {"counter": counter, "effects": effects})
+        return [*results.values(), *jax.tree.leaves(given["caches"])]
+
+    results = jax.block_until_ready(run(model, X))
+    jax.effects_barrier()
+    state = jax.tree.leaves(nnx.state(model, (nnx.Cache, nnx.RngCount)))
+    return [*results, *state, counter[...]], effects
+
+
+def rounded(w):
+    return oracle.fake_quantize(w, "mxfp4", 0)
+
+
+def assert_same(actual, expected):
+    assert actual[1] == expected[1]
+    for ours, theirs in zip(actual[0], expected[0], strict=True):
+        assert_allclose(ours, theirs, atol=2e-4)
+
+
+def accumulated(model, x, given):
+    def loss(model, x):
+        return model(x, {**given, "caches": [x]})["step0"].sum(), jnp.int32(3)
+
+    step = nnx.value_and_grad(loss, has_aux=True)
+    batches = jnp.stack([x, -x])
+    if type(model) is Program:
+        results = jax.tree.map(lambda a, b: (a + b) / 2, *(step(model, x) for x in batches))
+    else:
+        results = mxfp.accumulate(step)(model, batches)
+    return dict(enumerate(jax.tree.leaves(results)))
+
+
+PREPARATIONS = {
+    "wrapped": lambda model: mxfp.quantize_model(model, ONLY_WEIGHTS),
+    "by a function": lambda model: mxfp.quantize_model(model, lambda *_: ONLY_WEIGHTS),
+    "packed": lambda model: mxfp.quantize_params(model, X, inputs(X), format=ONLY_WEIGHTS),
+}
+
+
+@pytest.mark.parametrize(
+    ("preparation", "call", "transform"),
+    [
+        ("wrapped", call_whole, nnx.jit),
+        ("by a function", call_steps, nnx.jit),
+        ("packed", call_whole, nnx.jit),
+        pytest.param("wrapped", accumulated, nnx.jit, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("seed", seeds(1, 3))
+def test_a_program_is_the_plain_one_with_rounded_weights(seed, preparation, call, transform):
+    wrapped = PREPARATIONS[preparation](Program(seed, HABITS))
+    expected = outcome(call, Program(seed, HABITS, rounded), transform)
+    assert_same(outcome(call, wrapped, transform), expected)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 3))
+def test_a_program_runs_alike_outside_jit(seed):
+    wrapped = mxfp.quantize_model(Program(seed, HABITS), ONLY_WEIGHTS)
+    assert_same(outcome(call_whole, wrapped), outcome(call_whole, Program(seed, HABITS, rounded)))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 3))
+def test_the_report_has_every_step_of_a_program(seed):
+    model = mxfp.quantize_model(Program(seed, [assigns, uses_a_property]), "mxfp8")
+    rows = mxfp.report(model, X, {"caches": [X]}).rows
+    assert {row.path: row.recipe for row in rows} == {f"steps/{n}/w": "mxfp8" for n in model.steps}
+
+
+def test_a_wrapped_program_is_freed():
+    model = mxfp.quantize_model(Program(0, [assigns]), ONLY_WEIGHTS, key=(key := jax.random.key(0)))
+    references = [weakref.ref(x) for x in (key, model.steps["step0"].w[...])]
+    del model, key
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
