@@ -87,6 +87,8 @@ class _Substitution:
         if storage := _storage(x):
             self.containers += storage
             return x
+        if not (isinstance(x, tuple) or jax.tree_util.is_tree_node(type(x))):
+            return x
         children, node = jax.tree.flatten(x, lambda child: child is not x)
         new = [child if child is x else self._visit_once(child) for child in children]
         return x if all(map(operator.is_, new, children)) else jax.tree.unflatten(node, new)

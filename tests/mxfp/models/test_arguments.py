@@ -120,6 +120,12 @@ def test_arguments_and_results_keep_their_order(call):
     assert_rounded(result["z"])
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_iterator_passes_as_it_is(call):
+    assert_rounded(call(lambda y, factors: y * next(factors), factors := iter([1, 2])))
+    assert list(factors) == [2]
+
+
 def chain(params, x):
     for w in params["layers"].values():
         x = x @ w
