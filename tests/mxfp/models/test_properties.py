@@ -5,6 +5,7 @@ A matmul's result changes exactly if the report says so, and nothing else about 
 
 import collections
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -211,6 +212,33 @@ FORMS = {
     "ragged": lambda w, x: lax.ragged_dot(x, w[None], jnp.array([len(x)])),
 }
 
+
+def in_a_batched_while(w, x):
+    def row(x, steps):
+        return lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, c[1] @ w), (0, x))[1]
+
+    return jax.vmap(row)(x, 1 + jnp.arange(len(x)) % 2)
+
+
+def in_a_batched_cond(w, x):
+    return jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: x @ w, lambda: x))(x)
+
+
+def batched_ragged(w, x):
+    sizes = jnp.array([[len(x)]])
+    return jax.vmap(lax.ragged_dot)(x[None], w[None, None], sizes)
+
+
+RARER_FORMS = {
+    "scaled": lambda w, x: x @ (w * 0.5),
+    "divided": lambda w, x: x @ (w / jnp.float32(2)),
+    "columns": lambda w, x: x @ w[:, np.arange(32) * 5 % 32],
+    "named transpose": lambda w, x: jax.named_call(jnp.matmul, name="transpose(k)")(x, w),
+    "batched while": in_a_batched_while,
+    "batched cond": in_a_batched_cond,
+    "batched ragged": batched_ragged,
+}
+
 NESTS = {
     "jit": jax.jit,
     "remat": jax.checkpoint,
@@ -266,7 +294,7 @@ class Step(nnx.Module):
 
     def _product(self):
         def product(w, x):
-            return FORMS[self.form](w, x).reshape(x.shape)
+            return (FORMS | RARER_FORMS)[self.form](w, x).reshape(x.shape)
 
         for nest in self.nests:
             product = NESTS[nest](product)
@@ -283,16 +311,16 @@ class Step(nnx.Module):
 class Program(nnx.Module):
     """Every form, nest and habit comes up for each seed. `prepare` is applied to the weights."""
 
-    def __init__(self, seed, habits, prepare=lambda w: w):
+    def __init__(self, seed, habits, prepare=lambda w: w, forms=FORMS):
         rng = np.random.default_rng(seed)
-        count = max(map(len, (FORMS, NESTS, habits)))
+        count = max(map(len, (forms, NESTS, habits)))
         forms, inner, outer, habits = (
             np.resize(rng.permutation(list(choices)), count).tolist()
-            for choices in (FORMS, NESTS, NESTS, habits)
+            for choices in (forms, NESTS, NESTS, habits)
         )
         self.steps, weights = nnx.Dict(), rng.normal(size=(count, 32, 32)).astype("f") / 6
         for i in rng.permutation(count):
-            nests = () if forms[i] == "ragged" else (inner[i], outer[i])
+            nests = () if "ragged" in forms[i] else (inner[i], outer[i])
             w = jnp.asarray(prepare(weights[i]), "float32")
             self.steps[f"step{i}"] = Step(forms[i], nests, habits[i], w)
 
@@ -395,3 +423,68 @@ def test_a_wrapped_program_is_freed():
     del model, key
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def assert_programs_agree(seed, habits, forms):
+    """In their results and in the report."""
+    model = mxfp.quantize_model(Program(seed, habits, forms=forms), ONLY_WEIGHTS)
+    expected = outcome(call_whole, Program(seed, habits, rounded, forms), nnx.jit)
+    assert_same(outcome(call_whole, model, nnx.jit), expected)
+    rows = mxfp.report(model, X, inputs(X)).rows
+    assert {row.path for row in rows if row.recipe} == {f"steps/{name}/w" for name in model.steps}
+
+
+@pytest.mark.parametrize(
+    "form", [f if f == "scaled" else pytest.param(f, marks=pytest.mark.slow) for f in RARER_FORMS]
+)
+def test_a_rarer_form_is_reached_in_every_nest(form):
+    assert_programs_agree(0, [assigns], [form])
+
+
+def test_a_scaled_weight_is_packed():
+    habits, forms = [assigns], ["scaled", "divided"]
+    packed = mxfp.quantize_params(Program(0, habits, forms=forms), X, inputs(X))
+    assert not nnx.state(packed, nnx.Param)
+    expected = outcome(call_whole, Program(0, habits, rounded, forms), nnx.jit)
+    assert_same(outcome(call_whole, packed, nnx.jit), expected)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "jax_remat3",
+        *(
+            pytest.param(flag, marks=pytest.mark.slow)
+            for flag in ("jax_custom_vjp3", "jax_custom_jvp3")
+        ),
+    ],
+)
+def test_an_upgrade_flag_changes_nothing(flag, request):
+    if flag not in jax.config.values:
+        pytest.skip(f"this jax has no {flag}")
+    request.addfinalizer(functools.partial(jax.config.update, flag, jax.config.values[flag]))
+    jax.config.update(flag, True)
+    assert_programs_agree(0, [assigns], ["dense", "left"])
+
+
+def reads_values(step, x, given):
+    given["effects"].update(["python"])
+    batches = given.setdefault("batches", iter([x, -x, x / 2]))
+    given["caches"] += [float(step(batch).sum()) for batch in batches]
+    return step(x)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 3))
+def test_python_that_reads_values_runs_once(seed):
+    habits, forms = [reads_values, appends, counts_in_a_ref, calls_back], ["dense"]
+    model = mxfp.quantize_model(Program(seed, habits, forms=forms), ONLY_WEIGHTS)
+    expected = outcome(call_whole, Program(seed, habits, rounded, forms))
+    assert_same(outcome(call_whole, model), expected)
+
+
+def test_a_closed_over_teacher_stays_plain_when_values_are_read():
+    teacher = jnp.asarray(np.random.default_rng(0).normal(size=(32, 32)), "float32")
+    both = mxfp.quantize_fn(lambda w: (float((X @ w).sum()), X @ w, X @ teacher), ONLY_WEIGHTS)
+    _, student, taught = both(teacher)
+    oracle.assert_product(student, oracle.f64(X), rounded(teacher))
+    oracle.assert_product(taught, oracle.f64(X), oracle.f64(teacher))
