@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
 
 from mxfp._models.flax.nnx_graph import key_orders, with_key_orders
 from mxfp._pytrees import replaced
+
+_VALUES = (jax.Array, np.ndarray, np.generic, int, float)
 
 
 class Variables:
@@ -22,7 +24,7 @@ class Variables:
         self._node, self._orders = node, key_orders(node)
         self._graphdef, state = nnx.split(node)
         self._leaves, self._tree = jax.tree.flatten(state)
-        self._places = [i for i, x in enumerate(self._leaves) if isinstance(x, ArrayLike)]
+        self._places = [i for i, x in enumerate(self._leaves) if isinstance(x, _VALUES)]
         self.arrays = [self._leaves[i] for i in self._places]
 
     def _state(self, arrays: Sequence[Any]) -> Any:
