@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from mxfp._models.settings import Settings
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 from mxfp._pytrees import reorder
+
+Path = tuple[Any, ...]
 
 
 def _leaf_specs(q: QTensor, spec: jax.P, mesh: Any) -> Any:
@@ -46,7 +48,7 @@ def is_stateful(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def modules(model: Any) -> list[tuple[tuple[Any, ...], nnx.Module]]:
+def modules(model: Any) -> list[tuple[Path, nnx.Module]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
 
 
@@ -54,13 +56,16 @@ def _as_dict(node: Any) -> dict[Any, Any] | None:
     return vars(node) if isinstance(node, nnx.Dict) else node if isinstance(node, dict) else None
 
 
-def key_orders(model: Any) -> dict[tuple[Any, ...], tuple[Any, ...]]:
-    """The keys of each dict in a model, by its path. Flax sorts them whenever it rebuilds one."""
-    dicts = ((path, _as_dict(node)) for path, node in nnx.iter_graph(model))
-    return {path: tuple(entries) for path, entries in dicts if entries}
+def key_orders_in(graph: Iterable[tuple[Path, Any]]) -> dict[Path, tuple[Any, ...]]:
+    """The keys of each dict, by its path. Flax sorts them whenever it rebuilds one."""
+    return {path: tuple(entries) for path, node in graph if (entries := _as_dict(node))}
 
 
-def with_key_orders(model: Any, orders: Mapping[tuple[Any, ...], tuple[Any, ...]]) -> Any:
+def key_orders(model: Any) -> dict[Path, tuple[Any, ...]]:
+    return key_orders_in(nnx.iter_graph(model))
+
+
+def with_key_orders(model: Any, orders: Mapping[Path, tuple[Any, ...]]) -> Any:
     for path, node in list(nnx.iter_graph(model)) if orders else ():
         if entries := _as_dict(node):
             reorder(entries, orders.get(path, ()))
@@ -72,7 +77,11 @@ def clone(model: Any) -> Any:
 
 
 def check_variables(model: Any) -> None:
-    for path, node in nnx.iter_graph(model):
+    check_nodes(nnx.iter_graph(model))
+
+
+def check_nodes(graph: Iterable[tuple[Path, Any]]) -> None:
+    for path, node in graph:
         if isinstance(node, nnx.Variable) and (node.hijax or (node.ref and WEIGHTS(path, node))):
             raise TypeError(
                 f"The Variable {'/'.join(map(str, path))!r} has "

@@ -11,9 +11,10 @@ from mxfp._models.flax.classes import plain_class, set_class
 from mxfp._models.flax.nnx_graph import (
     WEIGHTS,
     Packed,
-    check_variables,
+    check_nodes,
     is_stateful,
     key_orders,
+    key_orders_in,
     with_aliases,
     with_key_orders,
 )
@@ -57,8 +58,9 @@ def call_stateful(
     """`call_quantized` of `fn(params, objects)`, where `params` may be a module too."""
     is_module = isinstance(params, nnx.Module)
     nodes, tag = [params if is_module else None, *objects], object()
-    orders = key_orders(nodes)
-    check_variables(nodes[0])
+    graph = list(nnx.iter_graph(nodes))  # Flax's walks are slow, so this one serves twice.
+    orders = key_orders_in(graph)
+    check_nodes((path[1:], node) for path, node in graph if path[:1] == (0,))
     settings = with_aliases(settings, params) if is_module else settings
 
     def pure_fn(weights: Any) -> tuple[Any, Any, Any]:
@@ -95,7 +97,7 @@ def call_stateful(
     with nnx.update_context(tag):
         with nnx.split_context(tag) as context:
             graphdef, state = context.split(nodes)
-        weights = nnx.state(params, WEIGHTS) if is_module else params
+        weights = nnx.filter_state(state.get(0, nnx.State({})), WEIGHTS) if is_module else params
         result, changes, rebuilt = call_quantized(pure_fn, weights, settings.for_weights(weights))
         if rebuilt:
             with nnx.merge_context(tag, False) as merging:
