@@ -18,6 +18,8 @@ from jax.extend import core
 HAS_PORTABLE_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
 # From jax 0.12, an unreduced array is rewritten before lowering, so a shard_map must make it.
 ONLY_JAX_MAKES_UNREDUCED = jax.__version_info__ >= (0, 12)
+# For `jit` to leave its equations in place of a call. From jax 0.11, True means something else.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 _INTERPRET_MODE = "pallas_tpu_interpret_mode_context_manager"
 
 
@@ -45,6 +47,11 @@ def interpreting_kernels() -> bool:
     """Whether `plgpu.force_gpu_interpret_mode` is on. A jax without that setting never is."""
     setting = getattr(sys.modules.get("jax._src.config"), _INTERPRET_MODE, None)
     return setting is not None and setting.value is not None
+
+
+def is_under_jit() -> bool:
+    """Whether operations are being staged into a jaxpr, and so have no values."""
+    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
 
 
 def shard_of_each_device(sharding: Any, ndim: int, devices: int) -> np.ndarray:

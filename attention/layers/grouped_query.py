@@ -15,7 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from mxfp._arrays import iota, round_up
 from mxfp._dot.dot import quantized_dot
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
-from mxfp._models import scopes
+from mxfp._jaxpr.tags import tag
+from mxfp._models import marks
 from mxfp._numerics.formats import Format, FormatLike
 from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._attention import cached_attention, dot_product_attention
@@ -42,10 +43,9 @@ class _Dot:
     recipe: Recipe
 
     def __call__(self, lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        if not scopes.in_wrapper.value or isinstance(rhs, QTensor):
+        if not marks.in_wrapper.value or isinstance(rhs, QTensor):
             return quantized_dot(lhs, rhs, *args, recipe=self.recipe, **kwargs)
-        with scopes.deferring(scopes.Default(self.recipe)):
-            return jax.lax.dot_general(lhs, rhs, *args, **kwargs)
+        return tag(jax.lax.dot_general(lhs, rhs, *args, **kwargs), marks.Default(self.recipe))
 
 
 def projections(recipe: RecipeLike, **options: Any) -> Any:

@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.recipes import RecipeLike
-from mxfp._models import scopes
+from mxfp._jaxpr.tags import tag
+from mxfp._models.marks import REORDERED
 from mxfp._numerics.formats import FormatLike
 from mxfp.attention._attention import (
     as_visibility,
@@ -124,8 +125,8 @@ class LatentAttention(Attention):
         if self.center and self.format:
             token = self._centered(token, q.shape[2], **options)
         latent, rotary = jnp.split(rounded(token, self.format), [self.kv_lora_rank], axis=3)
-        with scopes.reordering():
-            plain, v = jnp.split(self.kv_up(latent[:, :, 0]), [self.qk_nope_head_dim], axis=3)
+        expanded = tag(self.kv_up(latent[:, :, 0]), REORDERED)
+        plain, v = jnp.split(expanded, [self.qk_nope_head_dim], axis=3)
         k = jnp.concatenate(
             [plain, jnp.broadcast_to(rotary, (*q.shape[:3], rotary.shape[3]))], axis=3
         )
@@ -139,8 +140,7 @@ class LatentAttention(Attention):
         )
 
         def absorb(subscripts: str, x: jax.Array, weight: jax.Array) -> jax.Array:
-            with scopes.reordering():
-                return jnp.einsum(subscripts, x, weight, precision=self.kv_up.precision)
+            return tag(jnp.einsum(subscripts, x, weight, precision=self.kv_up.precision), REORDERED)
 
         q = jnp.concatenate([absorb("btnh,rnh->btnr", plain, to_keys), rotary], axis=3)
         cache = self._append(token, None, lengths)

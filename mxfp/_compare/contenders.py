@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mxfp._dot import gradient
 from mxfp._dot.axes import Axes, parse_dimension_numbers, ragged_axes
 from mxfp._dot.dot import check_options, quantized_dot
 from mxfp._dot.explain import explain
-from mxfp._dot.gradient import Extras, forward_operands
 from mxfp._dot.plan import Dot, Options
 from mxfp._dot.quantize import quantize
 from mxfp._dot.ragged import quantized_ragged_dot
@@ -119,7 +119,8 @@ def in_bf16(job: Job) -> Entry:
 
 @jax.jit(static_argnums=0)
 def _round(options: Options, lhs: jax.Array, rhs: Any, sizes: Any) -> tuple[Any, Any]:
-    residuals, _ = forward_operands(Dot.of(options, lhs, rhs), lhs, rhs, Extras(None, sizes))
+    dot, operands = Dot.of(options, lhs, rhs), gradient.Operands(lhs, rhs, None, sizes)
+    residuals = (gradient.quantize(dot, operands, side).now for side in (0, 1))
     left, right = (
         x.quantized() if x.format else x.data for x in map(Residual.flatten_whole, residuals)
     )

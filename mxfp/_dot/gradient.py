@@ -1,9 +1,12 @@
-"""The one differentiable product, which runs a dot's plan forward and backward."""
+"""The stages of a dot: `quantize` each operand, `multiply`, and attach the gradients `with_vjp`.
+
+`quantized_product` puts them together in the plain way. A pass may put them together in another.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from mxfp import _compat
 from mxfp._dot import remat
 from mxfp._dot.axes import Axes
 from mxfp._dot.operands import Use, quantize_for
-from mxfp._dot.plan import Dot, Options, Tensor
+from mxfp._dot.plan import Dot, Options, Step, Tensor
 from mxfp._dot.residual import Residual
 from mxfp._numerics import rounding
 from mxfp._numerics.noise import derive_seed
@@ -25,26 +28,24 @@ from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
 
 
-class Extras(NamedTuple):
-    """What is not differentiated.
+class Operands(NamedTuple):
+    """A dot's arrays. Only a ragged one has group `sizes`."""
 
-    Attributes:
-      produced: for each operand, what its kernel makes it from.
-      ready: lhs for each of its uses, if it has been quantized for another dot.
-      product: the result, if it has been computed with other dots'.
-    """
-
-    key: jax.Array | None
-    group_sizes: jax.Array | None
-    produced: tuple[Produced | None, ...] = (None, None)
-    ready: list[Residual] | None = None
-    product: jax.Array | None = None
-
-    def operands(self, *given: Tensor) -> list[Any]:
-        return [x if made is None else made for x, made in zip(given, self.produced, strict=True)]
+    lhs: Tensor | Produced
+    rhs: Tensor | Produced
+    key: jax.Array | None = None
+    sizes: jax.Array | None = None
 
 
-_NO_EXTRAS = Extras(None, None)
+class Quantized(NamedTuple):
+    """An operand, as the product reads it, and as it is saved for the other operand's gradient."""
+
+    now: Residual
+    saved: Residual | QTensor | None = None
+
+
+# `forward(dot, operands, save, *given)` is the product, and both operands as they are saved.
+Forward: TypeAlias = Callable[..., tuple[jax.Array, Sequence[Quantized]]]
 
 
 def _is_noisy(use: Use) -> bool:
@@ -73,9 +74,8 @@ def _used(tokens: Any, axes: Axes, sizes: jax.Array | None) -> Any:
     return Groups(sizes, tokens.shape[axes.free[0]]).masked(tokens, axes.free[0])
 
 
-def _entropy(dot: Dot, operands: Sequence[Any], sizes: jax.Array | None) -> list[Any]:
-    lhs, rhs = map(value_of, operands)
-    return [_used(lhs, dot.axes[0], sizes), rhs]
+def _entropy(dot: Dot, operands: Operands) -> list[Any]:
+    return [_used(value_of(operands.lhs), dot.axes[0], operands.sizes), value_of(operands.rhs)]
 
 
 def _weight_amax(dot: Dot, weight: jax.Array) -> jax.Array:
@@ -84,49 +84,52 @@ def _weight_amax(dot: Dot, weight: jax.Array) -> jax.Array:
     return checkpoint_name(rounding.widen(amax), remat.AMAX)
 
 
-def forward_operands(
-    dot: Dot, lhs: Tensor, rhs: Tensor, extras: Extras = _NO_EXTRAS, save: bool = False
-) -> tuple[list[Residual], list[Any]]:
-    """The operands of the product, and if `save`, each as the other's gradient needs it.
+def quantize(dot: Dot, operands: Operands, side: int, save: bool = False) -> Quantized:
+    """One operand for the product, and if `save`, for the other's gradient too.
 
     JAX keeps one residual tree for a trace, whichever operands it is later differentiated in. So
     both are saved, and what no gradient uses is dropped later.
     """
-    (key, sizes, _, ready, _), now, saved = extras, [], list[Any]()
-    operands = extras.operands(lhs, rhs)
-    values = _entropy(dot, operands, sizes)
-    for side, (name, x) in enumerate(zip(("lhs", "rhs"), operands, strict=True)):
-        jobs: list[tuple[Use, Any]] = [(dot.forward.uses[side], (key, values, side))]
-        later = dot.gradients[1 - side] if save else None
-        is_reused = dot.options.recipe.straight_through and jobs[0][0].changes_values
-        if later and not isinstance(x, QTensor) and not is_reused:
-            jobs.append((later.uses[1], (key, values[side], 2 + side)))
-        amax = _weight_amax(dot, values[1]) if save and side and dot.measures_weight else None
-        if ready and not side:
-            now.append(ready[0])
-            saved.append(ready[1] if later else None)
-            continue
-        first, *others = _quantize(name, x, jobs, sizes, amax)
-        now.append(first)
-        if later and is_reused:  # Its blocks run across the gradient's K, so it is dequantized.
-            others = [dataclasses.replace(first, read_as=first.axes.swapped)]
-        others = checkpoint_name(others, remat.OPERANDS[side])
-        saved.append(others[0] if others else x if later else None)
-    return now, saved
+    x, values = (operands.lhs, operands.rhs)[side], _entropy(dot, operands)
+    jobs: list[tuple[Use, Any]] = [(dot.forward.uses[side], (operands.key, values, side))]
+    later = dot.gradients[1 - side] if save else None
+    is_reused = dot.options.recipe.straight_through and jobs[0][0].changes_values
+    if later and not isinstance(x, QTensor) and not is_reused:
+        jobs.append((later.uses[1], (operands.key, values[side], 2 + side)))
+    amax = _weight_amax(dot, values[1]) if save and side and dot.measures_weight else None
+    now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, amax)
+    if later and is_reused:  # Its blocks run across the gradient's K, so it is dequantized.
+        others = [dataclasses.replace(now, read_as=now.axes.swapped)]
+    if others:
+        return Quantized(now, checkpoint_name(others[0], remat.OPERANDS[side]))
+    return Quantized(now, x if later and isinstance(x, QTensor) else None)
 
 
-def _multiply(dot: Dot, operands: list[Residual], extras: Extras) -> jax.Array:
-    if extras.product is not None:
-        return extras.product
-    return dot.forward.multiply(operands[0], operands[1], extras.group_sizes)
+def multiply(dot: Dot, lhs: Quantized, rhs: Quantized, sizes: jax.Array | None) -> jax.Array:
+    return dot.forward.multiply(lhs.now, rhs.now, sizes)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(dot: Dot, lhs: Tensor, rhs: Tensor, extras: Extras) -> jax.Array:
-    return _multiply(dot, forward_operands(dot, lhs, rhs, extras)[0], extras)
+def quantize_and_multiply(
+    dot: Dot, operands: Operands, save: bool
+) -> tuple[jax.Array, Sequence[Quantized]]:
+    """The plain `Forward`."""
+    lhs, rhs = (quantize(dot, operands, side, save) for side in (0, 1))
+    return multiply(dot, lhs, rhs, operands.sizes), (lhs, rhs)
 
 
-def _forward_rule(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
+def _joined(lhs: Tensor, rhs: Tensor, others: Operands) -> Operands:
+    """`others` has None for an operand, unless a kernel makes that from other arrays."""
+    return others._replace(lhs=others.lhs or lhs, rhs=others.rhs or rhs)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _product(
+    forward: Forward, dot: Dot, lhs: Tensor, rhs: Tensor, others: Operands, given: Sequence[Any]
+) -> jax.Array:
+    return forward(dot, _joined(lhs, rhs, others), False, *given)[0]
+
+
+def _forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
     for name, primal in zip(("lhs", "rhs"), primals, strict=False):
         leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
         if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
@@ -134,25 +137,26 @@ def _forward_rule(dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
                 f"{name} is a {primal.format} QTensor, which is frozen, but a gradient in it was "
                 "asked for. Keep it out of grad's arguments, or pass the float array to train it."
             )
-    lhs, rhs, extras = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    operands, saved = forward_operands(dot, lhs, rhs, extras, save=True)
-    product = _multiply(dot, operands, extras)
+    lhs, rhs, others, given = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    operands = _joined(lhs, rhs, others)
+    product, quantized = forward(dot, operands, True, *given)
     if dot.forward.gemm.route.choice().backend.opaque:
         product = remat.prevent_duplication(product)
     product = remat.as_a_dot(product, len(dot.out_axes.batch))
     # The cotangent's noise follows the operands as given: their saved forms vary with the back end.
     is_noisy = any(_is_noisy(step.uses[0]) for step in dot.gradients if step)
-    values = _entropy(dot, extras.operands(lhs, rhs), extras.group_sizes)
-    fingerprint = derive_seed(extras.key, values) if is_noisy else None
-    return product, (saved, fingerprint, extras.group_sizes)
+    fingerprint = derive_seed(operands.key, _entropy(dot, operands)) if is_noisy else None
+    return product, ([x.saved for x in quantized], fingerprint, operands.sizes)
 
 
-def _backward_rule(dot: Dot, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+@jax.jit(static_argnums=(0, 1))
+def _gradients(
+    both: Sequence[Step | None], out_axes: Axes, residuals: Any, cotangent: jax.Array
+) -> list[jax.Array | None]:
+    """This is one function in the lowered program, however its dots computed their products."""
     (saved, fingerprint, sizes), gradients = residuals, list[Any]([None, None])
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None
-    entropy = _used(cotangent, dot.out_axes, sizes), fingerprint
-    steps = [(side, step) for side, step in enumerate(dot.gradients) if step]
+    entropy = _used(cotangent, out_axes, sizes), fingerprint
+    steps = [(side, step) for side, step in enumerate(both) if step]
     jobs = [(step.uses[0], (None, entropy, 4 + side)) for side, step in steps]
     for (side, step), rounded in zip(
         steps, _quantize("cotangent", cotangent, jobs, sizes), strict=True
@@ -160,30 +164,44 @@ def _backward_rule(dot: Dot, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
         other = saved[1 - side]
         other = Residual.of(other, step.uses[1].axes) if isinstance(other, QTensor) else other
         gradients[side] = step.multiply(rounded, other, sizes)
-    return *gradients, None
+    return gradients
+
+
+def _backward_rule(_: Forward, dot: Dot, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
+    if isinstance(cotangent, SymbolicZero):
+        return None, None, None, None
+    return *_gradients(dot.gradients, dot.out_axes, residuals, cotangent), None, None
 
 
 _product.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-@jax.jit(static_argnums=0)
-def quantized_product(
-    options: Options,
-    lhs: Tensor | Produced,
-    rhs: Tensor | Produced,
-    key: jax.Array | None,
-    sizes: jax.Array | None,
-    ready: list[Residual] | None = None,
-    product: jax.Array | None = None,
-) -> jax.Array:
-    """The product of a dot, or with group `sizes`, of a ragged dot."""
-    values, arrays = [value_of(lhs), value_of(rhs)], (lhs, rhs, key, sizes)
+def with_vjp(forward: Forward, options: Options, operands: Operands, *given: Any) -> jax.Array:
+    """The product that `forward` computes, with the gradients that the dot's plan says.
+
+    No gradient flows into `given`, which are pytrees for `forward` alone.
+    """
+    lhs, rhs = operands.lhs, operands.rhs
+    values = [value_of(lhs), value_of(rhs)]
     dot = Dot.of(options, lhs, rhs).sharded_like(*values)
     if dot.is_empty:
-        return meshes.zeros(dot.out.shape, dot.out.dtype, dot.specs[2], arrays)
-    fused: Any = tuple(x if f else None for x, f in zip((lhs, rhs), dot.producers, strict=True))
+        return meshes.zeros(dot.out.shape, dot.out.dtype, dot.specs[2], operands)
+    fused: Any = [x if f else None for x, f in zip((lhs, rhs), dot.producers, strict=True)]
     if isinstance(rhs, Produced) and dot.widens_gradient:
         (values[1],) = rhs.inputs
+    fused = lax.stop_gradient(fused)
+    others = operands._replace(lhs=fused[0], rhs=fused[1])
     # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
-    lhs, rhs = _compat.vary_like(values, arrays)
-    return _product(dot, lhs, rhs, Extras(key, sizes, lax.stop_gradient(fused), ready, product))
+    return _product(forward, dot, *_compat.vary_like(values, operands), others, given)
+
+
+# Equal dots are traced once, and stay one function in the lowered program.
+jitted_with_vjp = jax.jit(with_vjp, static_argnums=(0, 1))
+
+
+@jax.jit(static_argnums=0)
+def quantized_product(
+    options: Options, lhs: Tensor, rhs: Tensor, key: jax.Array | None, sizes: jax.Array | None
+) -> jax.Array:
+    """The product of a dot, or with group `sizes`, of a ragged dot."""
+    return with_vjp(quantize_and_multiply, options, Operands(lhs, rhs, key, sizes))

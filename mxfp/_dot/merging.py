@@ -12,6 +12,7 @@ from jax import lax
 
 from mxfp._dot.axes import Axes
 from mxfp._dot.gemm import Gemm
+from mxfp._dot.gradient import Operands, Quantized, quantize
 from mxfp._dot.plan import Dot
 from mxfp._dot.residual import Residual
 from mxfp._numerics.qtensor import QTensor
@@ -75,3 +76,10 @@ def merged_products(
     results = [Result(dot.out.shape, dot.out.dtype, Labels([None] * dot.out.ndim)) for dot in dots]
     with jax.named_scope("forward"):
         return merged_dots_p(_Merged(gemms), lax.stop_gradient(operands), labels, results)
+
+
+def from_merged(
+    dot: Dot, operands: Operands, save: bool, product: jax.Array
+) -> tuple[jax.Array, Sequence[Quantized]]:
+    """The `Forward` of a dot whose product a merged launch has given."""
+    return product, [quantize(dot, operands, side, save) for side in (0, 1)]

@@ -36,11 +36,6 @@ def as_a_dot(product: jax.Array, batch_axes: int) -> jax.Array:
         return lax.dot_general(product, ones, (((), ()), (axes, axes)), lax.Precision.HIGHEST)
 
 
-def is_marker(eqn: Any) -> bool:
-    """Whether that `dot_general` is the one of `as_a_dot`."""
-    return PRODUCT in str(eqn.source_info.name_stack)
-
-
 @dataclasses.dataclass(frozen=True)
 class SavingAmax:
     """A policy that also saves a weight's largest magnitudes, which spares reading it again."""

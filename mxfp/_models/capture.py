@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from mxfp._models.analysis.axes import in_roles
 from mxfp._models.analysis.provenance import Matmul
 from mxfp._models.flax.modules import as_function
 from mxfp._models.functions import is_module, wrap
-from mxfp._models.matmuls import in_roles
 from mxfp._models.settings import Settings, Tap, layer_name
 
 Matrices = tuple[np.ndarray, np.ndarray]
@@ -27,7 +27,10 @@ def _matrices(matmul: Matmul, *operands: Any) -> Iterator[Matrices]:
     """[M, K] activations and a [K, N] weight, for each batch entry or expert."""
     lhs, rhs, *sizes = map(np.asarray, operands)
     x, weight, (left, right) = in_roles(matmul, lhs, rhs)
-    inputs = np.split(left.flatten(x)[0], np.cumsum(sizes))[:-1] if sizes else left.flatten(x)
+    inputs: Any = left.flatten(x)
+    if sizes:
+        pairs = zip(inputs, sizes[0].reshape(len(inputs), -1), strict=True)
+        inputs = [rows for x, each in pairs for rows in np.split(x, np.cumsum(each))[:-1]]
     return zip(inputs, right.flatten(weight).mT, strict=True)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from mxfp._models import scopes
+from mxfp._jaxpr.equations import is_backward
+from mxfp._jaxpr.graph import Graph
+from mxfp._models import marks
 from mxfp._models.analysis.origins import ACTIVATION
 from mxfp._models.analysis.provenance import Matmul, Program, analyze, matmuls_in
 from mxfp._pytrees import trace_abstractly
@@ -17,35 +19,32 @@ class Observation(NamedTuple):
     """
 
     program: Program
-    matmuls: list[tuple[Matmul, scopes.Note | None]]
+    matmuls: list[tuple[Matmul, marks.Note | None]]
     shapes: dict[str, tuple[int, ...]]
 
 
-def _noted(
-    program: Program, observer: scopes.Observer
-) -> Iterator[tuple[Matmul, scopes.Note | None]]:
+def _noted(program: Program) -> Iterator[tuple[Matmul, marks.Note | None]]:
     for index, found in program.found.items():
-        eqn = program.jaxpr.eqns[index]
-        notes = observer.notes_of(eqn)
-        if notes == [] or scopes.is_backward(eqn):
+        notes = program.notes(index)
+        if (notes and not notes.each) or is_backward(program.graph.eqns[index]):
             continue
-        if notes and len(notes) == len(inner := matmuls_in(found)):
-            yield from zip(inner, notes, strict=True)
+        if notes and len(notes.each) == len(inner := matmuls_in(found)):
+            yield from zip(inner, notes.each, strict=True)
         elif isinstance(found, Matmul):
             yield found, None
         else:
             for called in found:
-                yield from _noted(called, observer)
+                yield from _noted(called)
 
 
 def observe(name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Observation:
     """Arrays may be ShapeDtypeStructs, and are then the program's inputs."""
-    with scopes.observing() as observer:
+    with marks.observing() as observer:
         traced = trace_abstractly(fn, *args, **kwargs)
     if not observer.has_seen_a_wrapper:
         raise TypeError(
             f"{name} is not quantized. Pass the result of mxfp.quantize_fn or "
             "mxfp.quantize_model, or a function that calls one."
         )
-    program = analyze(traced, [ACTIVATION] * len(traced.in_avals))
-    return Observation(program, list(_noted(program, observer)), observer.shapes)
+    program = analyze(Graph.of(traced), [ACTIVATION] * len(traced.in_avals))
+    return Observation(program, list(_noted(program)), observer.shapes)

@@ -9,10 +9,10 @@ from mxfp._dot.explain import describe
 from mxfp._dot.plan import Dot
 from mxfp._models.analysis.origins import is_matrix
 from mxfp._models.analysis.provenance import ATTENTION, CONVOLUTION, DOTS, Matmul
-from mxfp._models.analysis.sizes import flops_of, problem_of, sizes_of
+from mxfp._models.analysis.sizes import flops_of, problem_of, route_of, sizes_of
 from mxfp._models.functions import is_module
+from mxfp._models.marks import Note
 from mxfp._models.observing import Observation, observe
-from mxfp._models.scopes import Note
 from mxfp._models.settings import layer_name
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.plan import Plan
@@ -140,7 +140,7 @@ def _what_runs(matmul: Matmul, note: Note) -> tuple[str | None, str | None, str]
         return name, plan.backend, "; ".join(filter(None, remarks))
     if matmul.name not in ("scaled_dot", *ATTENTION):
         return None, None, note.reason
-    problem, backend = problem_of(matmul), matmul.eqn.params["call"].run.route.choice().backend
+    problem, backend = problem_of(matmul), route_of(matmul).choice().backend
     if matmul.name in ATTENTION:
         keys = problem.keys if matmul.name == "block_scores" else problem.k
         return keys.format and keys.format.name, backend.name, "counted without its mask"
@@ -154,7 +154,7 @@ def _row(matmul: Matmul, note: Note | None) -> Row:
     has_operand = matmul.name in DOTS or matmul.name == CONVOLUTION
     shape = matmul.eqn.invars[note.weight_side].aval.shape if has_operand else sizes[:1:-1]
     recipe, backend, text = _what_runs(matmul, note)
-    flops = flops_of(matmul, sizes)
+    flops, text = flops_of(matmul, sizes), "; ".join(filter(None, [note.remark, text]))
     return Row(_path(note), shape, sizes, recipe, backend, flops, 0, text, _fused(note.dot))
 
 

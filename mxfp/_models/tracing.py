@@ -1,32 +1,30 @@
 """Traces a function in its parameters alone, and runs the rewritten trace."""
 
-import contextlib
 import dataclasses
-import re
 import sys
-from collections.abc import Callable, Collection
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mxfp._models import scopes, unmatched_rules, views
+from mxfp import _compat
+from mxfp._jaxpr.graph import Graph
+from mxfp._jaxpr.recording import call_recorded
+from mxfp._models import marks, unmatched_rules, values, views
 from mxfp._models.analysis.origins import Origin
 from mxfp._models.analysis.provenance import Program, analyze
 from mxfp._models.analysis.routers import find_routers
+from mxfp._models.passes import PASSES
+from mxfp._models.passes.deferring import deferring
+from mxfp._models.passes.noting import noting
+from mxfp._models.passes.tapping import tapping
 from mxfp._models.rewrite import Context, evaluate
 from mxfp._models.settings import Settings, path_name
-from mxfp._models.stepwise import call_stepwise
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import replaced
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def named_leaves(params: Any, prefix: str = "") -> tuple[list[str], list[Any], Any]:
@@ -42,13 +40,6 @@ def shapes_of(params: Any, prefix: str = "") -> dict[str, tuple[int, ...]]:
 def _is_weight(x: Any) -> bool:
     is_array = isinstance(x, jax.Array | np.ndarray | jax.Ref | QTensor)
     return is_array and jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def _in_every_layer(some: Collection[str], paths: Collection[str]) -> set[str]:
-    """The `paths` that differ from one of `some` only in the number of their layer."""
-    unnumbered = {path: re.sub(r"\d+(?=/)", "", path) for path in paths}
-    wanted = {unnumbered[path] for path in some}
-    return {path for path in paths if unnumbered[path] in wanted}
 
 
 def _adapters(params: Any, prefix: str) -> list[str]:
@@ -72,7 +63,9 @@ class FlatFunction:
     def __init__(self, fn: Callable[[Any], Any], params: Any, settings: Settings):
         paths, self._leaves, self._tree = named_leaves(params, settings.prefix)
         self._fn, self.paths = fn, list(map(settings.deciding_path, paths))
-        self._settings, self._adapters = settings, _adapters(params, settings.prefix)
+        adapters = map(settings.deciding_path, _adapters(params, settings.prefix))
+        self.settings, self._spared = settings, dict.fromkeys(adapters, "a LoRA adapter")
+        self._table_lengths = set[int]()
         self.weights = {
             i: jnp.asarray(x) if isinstance(x, np.ndarray) else x
             for i, x in enumerate(self._leaves)
@@ -84,7 +77,7 @@ class FlatFunction:
 
     @property
     def origins(self) -> list[Origin]:
-        return [Origin.of(self.paths[i]) for i in self.weights]
+        return [Origin.of(self.paths[i], views.is_packed(x)) for i, x in self.weights.items()]
 
     def with_weights(self, weights: dict[int, Any]) -> Any:
         leaves = replaced(self._leaves, list(weights), list(weights.values()))
@@ -111,33 +104,64 @@ class FlatFunction:
                 return x if isinstance(x, jax.Ref) else jnp.asarray(x)
             return x if index >= state_starts or id(x) in given else x.dequantize()
 
-        results = list(map(finish, traced, results))
+        results = list(map(finish, traced, map(values.bare, results)))
         return jax.tree.unflatten(tree, replaced(untraced, traced, results))
 
-    def trace(self, defer: bool = True, until: tuple[type[Exception], ...] = ()) -> Program:
-        """If `defer`, layers and wrappers inside leave their matmuls to the caller's rules.
-
-        One of the errors `until` ends the trace early, and leaves `is_traced` False.
-        """
-
-        def call(*weights: Any) -> list[Any]:
-            results, self.is_traced = [], False
-            with contextlib.suppress(*until):
-                results, self.is_traced = self(*weights), True
-            return results
-
-        with scopes.in_wrapper(defer):
-            jaxpr = jax.make_jaxpr(call)(*map(views.stand_in, self.weights.values()))
-        return analyze(jaxpr, self.origins)
+    def trace(self, defer: bool = True) -> Program:
+        """If `defer`, layers and wrappers inside leave their matmuls to the caller's rules."""
+        with marks.in_wrapper(defer):
+            jaxpr = jax.make_jaxpr(self.__call__)(*map(views.stand_in, self.weights.values()))
+        return analyze(Graph.of(jaxpr), self.origins)
 
     def settings_for(self, program: Program) -> Settings:
-        """The settings, which now spare the adapters and the routers of the traced `program`."""
-        routers = find_routers(program)
-        if not self.is_traced:  # It may have ended in the first of many layers.
-            routers = _in_every_layer(routers, self.paths)
-        adapters = map(self._settings.deciding_path, self._adapters)
-        spared = dict.fromkeys(routers, "a router") | dict.fromkeys(adapters, "a LoRA adapter")
-        return dataclasses.replace(self._settings, spared=tuple(sorted(spared.items())))
+        """The settings, which now spare the adapters, and the routers of every program so far."""
+        routers = find_routers(program, self._table_lengths)
+        self._spared = dict.fromkeys(routers, "a router") | self._spared
+        return dataclasses.replace(self.settings, spared=tuple(sorted(self._spared.items())))
+
+
+class _Known(NamedTuple):
+    value: Any
+    origin: Origin
+
+
+class _Call:
+    """One call of a wrapper. Outside `jit`, it runs in parts if Python reads a value on the way."""
+
+    def __init__(self, flat: FlatFunction):
+        self._flat, self._is_nested = flat, marks.in_wrapper.value
+        self._layer_counts, self._warnings = dict[str, int](), set[str]()
+
+    def _context(self, settings: Settings) -> Context:
+        if settings.tap:
+            return tapping(settings, settings.tap)
+        context = deferring(settings) if self._is_nested else Context(settings, PASSES)
+        return noting(context, self._flat.shapes) if marks.current_observer() else context
+
+    def _check(self, program: Program, settings: Settings, is_last: bool) -> None:
+        shapes, counts = self._flat.all_shapes, self._layer_counts
+        if settings.has_layer_rules:
+            found = unmatched_rules.count_layers(program, shapes)
+            counts |= {path: max(count, counts.get(path, 0)) for path, count in found.items()}
+            if is_last:
+                settings.check_patterns(shapes, counts)
+        for message in unmatched_rules.misses(program, settings, shapes):
+            if message not in self._warnings and not marks.current_observer():
+                self._warnings.add(message)
+                warnings.warn(message, stacklevel=2)
+
+    def evaluate(self, program: Program, arguments: Sequence[Any], is_last: bool) -> list[Any]:
+        self._check(program, settings := self._flat.settings_for(program), is_last)
+        with marks.in_wrapper(self._is_nested):
+            return evaluate(program, self._context(settings), *arguments)
+
+    def run(self, graph: Graph, inputs: list[_Known], is_last: bool) -> list[_Known]:
+        program = analyze(graph, [x.origin for x in inputs])
+        results = self.evaluate(program, [x.value for x in inputs], is_last)
+        return list(map(_Known, results, program.outputs))
+
+    def as_array(self, known: _Known) -> Any:
+        return jnp.asarray(values.as_floats(known.value))
 
 
 def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) -> Any:
@@ -146,19 +170,13 @@ def call_quantized(fn: Callable[[Any], Any], params: Any, settings: Settings) ->
     `fn` is as in `FlatFunction`. A packed parameter that it returns untouched stays packed too.
     """
     flat = FlatFunction(fn, params, settings)
-    if observer := scopes.current_observer():
+    call, weights, defer = _Call(flat), list(flat.weights.values()), settings.tap is None
+    if observer := marks.current_observer():
         observer.has_seen_a_wrapper = True
-        observer.shapes |= {} if scopes.in_wrapper.value else flat.shapes
-
-    def run(program: Program, *weights: Any) -> list[Any]:
-        if not observer:
-            unmatched_rules.warn_of_misses(program, settings, flat.shapes)
-        return evaluate(program, Context(settings), *weights)
-
-    program = flat.trace(defer=settings.tap is None, until=_NEEDS_VALUES)
-    settings = flat.settings_for(program)
-    if not flat.is_traced:  # Where there are no values, as under jit, the error comes again here.
-        return flat.rebuild(call_stepwise(flat, list(flat.weights.values()), flat.origins, run))
-    if settings.has_layer_rules:
-        unmatched_rules.check_layers(program, settings, flat.all_shapes)
-    return flat.rebuild(run(program, *flat.weights.values()))
+        observer.shapes |= {} if marks.in_wrapper.value else flat.shapes
+    if _compat.is_under_jit():
+        return flat.rebuild(call.evaluate(flat.trace(defer), weights, is_last=True))
+    types = [jax.typeof(views.stand_in(x)) for x in weights]
+    with marks.in_wrapper(defer):
+        results = call_recorded(flat, types, list(map(_Known, weights, flat.origins)), call)
+    return flat.rebuild([x.value if isinstance(x, _Known) else x for x in results])

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._jaxpr.equations import Equation
+from mxfp._jaxpr.equations import Equation, name_of
+from mxfp._jaxpr.tags import TAG
 from mxfp._numerics import indexing, layout, reshaping
 from mxfp._numerics.formats import block_length, element_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 
-_HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient"}
+_HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient", TAG}
 _LEAFWISE = {"broadcast_in_dim", "dynamic_slice", "gather", "split", "unstack"}
 
 
@@ -32,18 +33,6 @@ def stand_in(x: Any) -> Any:
     return jax.ShapeDtypeStruct(
         x.shape, x.dtype, sharding=sharding, manual_axis_type=like.manual_axis_type
     )
-
-
-def as_floats(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.dequantize() if is_packed(x) else x, tree, is_leaf=is_packed)
-
-
-def can_slice(x: Any) -> bool:
-    """Whether `scan` can take `x` apart leaf by leaf."""
-    if not isinstance(x, QTensor):
-        return True
-    is_stacked = all(len(leaf) == x.shape[0] for leaf in jax.tree.leaves(x))
-    return is_stacked and -x.ndim not in (x.axis, x.cross_axis)
 
 
 def follow(eqn: Equation, axis: int) -> int | None:
@@ -106,11 +95,9 @@ def _rearranged(eqn: Equation, q: QTensor, indices: Sequence[Any]) -> list[QTens
     return _leafwise(eqn, q, indices) if name in _LEAFWISE else None
 
 
-def apply(eqn: Equation, operands: Sequence[Any]) -> list[QTensor] | None:
+def apply(eqn: Equation, q: QTensor, indices: Sequence[Any]) -> list[QTensor] | None:
     """The results of `eqn`, if it is a view that keeps its packed operand's blocks whole."""
-    name, (q, *indices) = eqn.primitive.name, operands
-    if not isinstance(q, QTensor):
-        return None
+    name = name_of(eqn)
     if name in _HINTS:
         return [q]
     if name == "transpose":

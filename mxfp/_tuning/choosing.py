@@ -17,13 +17,15 @@ import numpy as np
 from mxfp import _compat
 from mxfp._dot.recipes import Recipe
 from mxfp._jaxpr.equations import bind
+from mxfp._models.analysis.axes import dimension_numbers, is_ragged
 from mxfp._models.analysis.provenance import Matmul
-from mxfp._models.matmuls import dimension_numbers, is_ragged, multiply
+from mxfp._models.decisions import Decision
+from mxfp._models.matmuls import StandIn
 from mxfp._models.packing.layouts import find_uses
 from mxfp._models.packing.params import Job, as_weight_recipe, plan_packing
 from mxfp._models.packing.rounding import round_parameter
-from mxfp._models.rewrite import Context, evaluate
-from mxfp._models.settings import Settings, Tap
+from mxfp._models.passes.tapping import run_tapped
+from mxfp._models.settings import Tap
 from mxfp._models.tracing import named_leaves
 from mxfp._progress import with_progress
 from mxfp._pytrees import jit_over_arrays
@@ -51,7 +53,7 @@ def _harms_as_gradient(matmul: Matmul, recipes: Recipes, saved: Any, cotangent: 
     (operands, y), axes = jax.tree.map(jnp.asarray, saved), _feature_axes(matmul)
 
     def harm(recipe: Recipe | None) -> jax.Array:
-        rounded = multiply(matmul, recipe, Settings(()), operands) if recipe else y
+        rounded = StandIn.of(matmul, Decision(recipe), operands).run() if recipe else y
         change = rounded.astype(jnp.float32) - y.astype(jnp.float32)
         return jnp.square((change * cotangent.astype(jnp.float32)).sum(axes)).sum()
 
@@ -73,8 +75,7 @@ def _harms(job: Job, recipes: Recipes, params: Any, inputs: Any) -> jax.Array:
             (y,) = bind(matmul.eqn, operands)
             return _watch(matmul, recipes, _compat.vary_like(probes[rows[matmul]], y), operands, y)
 
-        context = Context(Settings((), tap=Tap(rows.__contains__, run)))
-        return evaluate(program, context, *flat.weights.values())[0]
+        return run_tapped(program, Tap(rows.__contains__, run), *flat.weights.values())[0]
 
     return jax.grad(loss)(jnp.zeros((len(job.choices), len(recipes)), jnp.float32))
 

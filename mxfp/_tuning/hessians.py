@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mxfp._models.analysis.axes import in_roles, is_ragged, mapped_axes, weight_last
 from mxfp._models.analysis.provenance import Matmul, Program
-from mxfp._models.matmuls import in_roles, is_ragged, weight_last
 from mxfp._models.packing.layouts import Operand, find_uses
-from mxfp._models.rewrite import Context, evaluate
-from mxfp._models.settings import Settings, Tap
+from mxfp._models.passes.tapping import run_tapped
+from mxfp._models.settings import Tap
 from mxfp._models.tracing import FlatFunction
 from mxfp._numerics import rounding
 from mxfp._pytrees import jit_over_arrays
@@ -106,7 +106,7 @@ def _as_stack(operand: Operand, shape: Sequence[int]) -> Stack | None:
     if k != math.prod(operand.lengths) or operand.view.is_reversed or matmul.place.shards:
         return None
     experts = operand.size // (n * k or 1)
-    if not experts or count % experts:
+    if not experts or count % experts or mapped_axes(matmul):
         return None
     layers = count // experts
     # Layers are numbered along the leading axes, and each has its experts.
@@ -181,8 +181,7 @@ def _add(
             else:
                 lax.cond((slot >= 0) & (slot < len(layers)), add_here, lambda: None)
 
-    context = Context(Settings((), tap=Tap(wanted.__contains__, run)))
-    evaluate(program, context, *flat.weights.values())
+    run_tapped(program, Tap(wanted.__contains__, run), *flat.weights.values())
     return jax.tree.map(jax.freeze, refs)
 
 

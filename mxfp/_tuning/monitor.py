@@ -17,14 +17,15 @@ from jax import lax
 from mxfp import _compat
 from mxfp._dot.axes import Axes
 from mxfp._dot.recipes import Recipe
+from mxfp._jaxpr.equations import is_backward
+from mxfp._models.analysis.axes import in_roles, is_ragged
 from mxfp._models.analysis.provenance import Matmul, Program
 from mxfp._models.flax.modules import with_full_paths
 from mxfp._models.functions import is_module
-from mxfp._models.matmuls import in_roles, is_ragged
+from mxfp._models.marks import Note
 from mxfp._models.observing import observe
-from mxfp._models.rewrite import Context, evaluate
-from mxfp._models.scopes import Note, is_backward
-from mxfp._models.settings import Settings, Tap
+from mxfp._models.passes.tapping import run_tapped
+from mxfp._models.settings import Tap
 from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -77,6 +78,13 @@ def _probe_shape(matmul: Matmul) -> tuple[int, ...]:
     return *(size for _, size in matmul.place.shards), *matmul.place.scans
 
 
+def _in_groups(x: jax.Array, sizes: jax.Array, axis: int) -> jax.Array:
+    """With zeros for the rows past the last group."""
+    if sizes.ndim > 1:
+        return jax.vmap(_in_groups, (0, 0, None))(x, sizes, axis - 1)
+    return Groups(sizes, x.shape[axis]).masked(x, axis)
+
+
 def _watch(
     matmul: Matmul, note: Note, probe: jax.Array, counters: Sequence[jax.Array], operands: Any
 ) -> jax.Array:
@@ -84,7 +92,7 @@ def _watch(
     lhs, rhs, *sizes = lax.stop_gradient(operands)
     x, weight, (left, right) = in_roles(matmul, lhs, rhs, note.weight_side)
     if is_ragged(matmul):
-        x = Groups(sizes[0], x.shape[left.free[0]]).masked(x, left.free[0])
+        x = _in_groups(x, sizes[0], left.free[0])
     *quantizers, last = _quantizers(note)
     slot = probe[*(lax.axis_index(axis) for axis, _ in matmul.place.shards), *counters]
     forward = _compat.vary_like(list(map(tally, (x, weight), (left, right), quantizers)), slot)
@@ -148,7 +156,7 @@ def monitor(
         def watch(matmul: Matmul, counters: Sequence[jax.Array], *operands: Any) -> jax.Array:
             return _watch(matmul, notes[matmul], probe_of[matmul], counters, operands)
 
-        return evaluate(program, Context(Settings((), tap=Tap(notes.__contains__, watch))))[0]
+        return run_tapped(program, Tap(notes.__contains__, watch))[0]
 
     shape = len(ROLES), len(Tally._fields)
     probes = [jnp.zeros((*_probe_shape(matmul), *shape), jnp.float32) for matmul in notes]
@@ -160,7 +168,7 @@ def monitor(
 
 
 def _check(program: Program, notes: Mapping[Matmul, Note]) -> None:
-    if program.jaxpr.invars:
+    if program.graph.inputs:
         raise TypeError("monitor measures values, but got a ShapeDtypeStruct. Pass real arrays.")
     if any(is_backward(matmul.eqn) for matmul in program.matmuls()):
         raise ValueError("loss takes a gradient, but monitor takes its own. Pass the loss itself.")

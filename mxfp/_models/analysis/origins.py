@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from mxfp._jaxpr.equations import Equation
+from mxfp._jaxpr.equations import Equation, name_of
+from mxfp._jaxpr.tags import TAG
 
 # These move or cast the values of their first operand, and compute nothing.
 _VIEWS = {
     "all_gather", "all_gather_invariant", "all_gather_reduced", "broadcast_in_dim",
     "convert_element_type", "copy", "dynamic_slice", "get", "layout_constraint", "name", "pad",
     "ppermute", "pvary", "reduce_precision", "reshape", "reshard", "rev", "sharding_constraint",
-    "slice", "split", "squeeze", "stop_gradient", "tile", "transpose", "unstack",
+    "slice", "split", "squeeze", "stop_gradient", "tile", "transpose", "unstack", TAG,
 }  # fmt: skip
 _ELEMENTWISE_VIEWS = {"device_put", "optimization_barrier"}
 
@@ -61,16 +62,22 @@ class Origin:
         is added to it. An "iota" counts along an axis, and a "one_hot" is compared with one.
       is_vector: it is a vector, such as a bias, that was broadcast.
       mantissa_bits: the fewest that a view has been cast to.
+      is_packed: the parameter is a QTensor.
+      is_scaled: the view has been multiplied by a scalar too.
+      is_picked: the view is some columns that an index has picked, as it may pick tokens'.
     """
 
     sources: tuple[Source, ...] = ()
     kind: Literal["view", "computed", "hidden", "iota", "one_hot"] | None = None
     is_vector: bool = False
     mantissa_bits: int | None = None
+    is_packed: bool = False
+    is_scaled: bool = False
+    is_picked: bool = False
 
     @classmethod
-    def of(cls, path: str) -> "Origin":
-        return cls((Source(path),), "view")
+    def of(cls, path: str, is_packed: bool) -> "Origin":
+        return cls((Source(path),), "view", is_packed=is_packed)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -81,6 +88,10 @@ class Origin:
 
     def without_layers(self) -> "Origin":
         return dataclasses.replace(self, sources=tuple(Source(path, None) for path in self.paths))
+
+    def unnamed(self) -> "Origin":
+        """All that is known of it, but for which parameters it comes from."""
+        return dataclasses.replace(self, sources=(Source(""),) * bool(self.sources))
 
     def scanned(self, depth: int, shape: Sequence[int]) -> "Origin":
         """One step's slice of a value of `shape`."""
@@ -106,14 +117,43 @@ def is_matrix(shape: Sequence[int]) -> bool:
 
 def is_view(eqn: Equation) -> bool:
     """Gathering matrices picks experts. Gathering rows embeds tokens, and makes an activation."""
-    name = eqn.primitive.name
+    name = name_of(eqn)
     return name in _VIEWS or (name == "gather" and is_matrix(eqn.params["slice_sizes"]))
+
+
+def _picks_columns(eqn: Equation) -> bool:
+    """As `head[:, ids]` does, to score only some of the words."""
+    if eqn.primitive.name != "gather" or len(shape := eqn.invars[0].aval.shape) != 2:
+        return False
+    return is_matrix(shape) and tuple(eqn.params["slice_sizes"]) == (shape[0], 1)
+
+
+def scaled_side(eqn: Equation) -> int | None:
+    """Which operand is a float matrix that the equation only multiplies or divides by a scalar."""
+    for side in {"mul": (0, 1), "div": (0,)}.get(eqn.primitive.name, ()):
+        matrix, scalar = eqn.invars[side].aval, eqn.invars[1 - side].aval
+        if scalar.size == 1 and is_matrix(matrix.shape) and _is_wide_float(matrix.dtype):
+            return side if eqn.outvars[0].aval.dtype == matrix.dtype else None
+    return None
+
+
+def _is_wide_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+
+
+def keeps_factor(eqn: Equation) -> bool:
+    """Whether it is a view that a multiplication by a scalar can as well follow."""
+    if not (is_view(eqn) or _picks_columns(eqn)) or name_of(eqn) in ("pad", "reduce_precision"):
+        return False
+    return all(_is_wide_float(v.aval.dtype) for v in eqn.outvars)
 
 
 def either(first: Origin, second: Origin) -> Origin:
     """The origin of a value that may be either."""
     if first.mantissa_bits != second.mantissa_bits:
         first, second = (dataclasses.replace(o, mantissa_bits=None) for o in (first, second))
+    if first.is_scaled != second.is_scaled:
+        first, second = (dataclasses.replace(o, is_scaled=True) for o in (first, second))
     if first == second:
         return first
     is_same = first.without_layers() == second.without_layers()
@@ -156,6 +196,8 @@ def _cast(origin: Origin, old: np.dtype, new: np.dtype) -> Origin:
 
 def _viewed(eqn: Equation, origin: Origin) -> list[Origin]:
     name, shape = eqn.primitive.name, eqn.invars[0].aval.shape
+    if origin.is_scaled and name != "pad" and not keeps_factor(eqn):  # The model rounds it itself.
+        return [joined([origin.without_layers()], "computed")] * len(eqn.outvars)
     if name == "broadcast_in_dim" and origin.sources and not is_matrix(shape):
         origin = dataclasses.replace(origin, is_vector=True)
     if name == "convert_element_type" and origin.kind == "view":
@@ -210,4 +252,8 @@ def results_of(eqn: Equation, inputs: Sequence[Origin]) -> list[Origin]:
         return _viewed(eqn, inputs[0])
     if eqn.primitive.name in _ELEMENTWISE_VIEWS:
         return list(inputs)
+    if (side := scaled_side(eqn)) is not None and inputs[side].kind == "view":
+        return [dataclasses.replace(inputs[side], is_scaled=True)]
+    if _picks_columns(eqn) and inputs[0].kind == "view":
+        return [dataclasses.replace(inputs[0].without_layers(), is_picked=True)]
     return [_computed(eqn, inputs)] * len(eqn.outvars) if eqn.outvars else []

@@ -1,15 +1,17 @@
-"""Finds a jaxpr's matmuls, and which parameter feeds each of them."""
+"""Finds a graph's matmuls, and which parameter feeds each of them."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jax.extend import core
 
-from mxfp._dot import gradient, remat
-from mxfp._jaxpr.equations import Equation, open_jaxpr
-from mxfp._models import scopes
+from mxfp._jaxpr.calls import Body, bodies_of, can_rebuild
+from mxfp._jaxpr.equations import Atom, Equation, name_of
+from mxfp._jaxpr.graph import Graph
+from mxfp._jaxpr.tags import labels_in
+from mxfp._models import marks
 from mxfp._models.analysis import origins
 from mxfp._models.analysis.origins import ACTIVATION, HIDDEN, Origin
 
@@ -17,8 +19,12 @@ DOTS = {"dot_general", "ragged_dot_general"}
 CONVOLUTION = "conv_general_dilated"
 KERNELS = {"pallas_call", "mpmd_map", "ffi_call"}
 ATTENTION = {"attention", "block_scores"}
-OWN_DOT = "mxfp.quantized_dot"
-_REWRITABLE = {"jit", "closed_call", "remat2", "shard_map", "scan", "while", "cond"}
+_MULTIPLYING = {*DOTS, CONVOLUTION, *KERNELS, *ATTENTION, "scaled_dot"}
+Label = TypeVar("Label")
+
+
+def _first(kind: type[Label], labels: Sequence[Any]) -> Label | None:
+    return next((label for label in labels if isinstance(label, kind)), None)
 
 
 class Place(NamedTuple):
@@ -34,6 +40,11 @@ class Place(NamedTuple):
     shards: tuple[tuple[str, int], ...] = ()
     inside: str | None = None
 
+    def within(self, eqn: Equation, body: Body) -> "Place":
+        scans = self.scans if body.length is None else (*self.scans, body.length)
+        inside = self.inside or (None if can_rebuild(eqn) else name_of(eqn))
+        return Place(scans, (*self.shards, *body.shards), inside)
+
 
 _TOP = Place()
 
@@ -45,27 +56,32 @@ class Matmul:
     Attributes:
       origins: of its lhs and rhs. For one with more operands, the second stands for them all.
       transposed: the jaxpr has just transposed the matrix, or the experts, that are its rhs.
+      labels: the `marks` that its result is tagged with.
     """
 
     eqn: Equation
     origins: tuple[Origin, Origin]
     place: Place
     transposed: bool
+    labels: Sequence[Any]
 
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
 
     @functools.cached_property
-    def default(self) -> scopes.Default | None:
-        is_forward_dot = self.name in DOTS and not scopes.is_backward(self.eqn)
-        return scopes.default_of(self.eqn) if is_forward_dot else None
+    def default(self) -> marks.Default | None:
+        return _first(marks.Default, self.labels) if self.name in DOTS else None
+
+    @property
+    def is_reordered(self) -> bool:
+        return marks.REORDERED in self.labels
 
     @functools.cached_property
     def weight_side(self) -> int:
         if self.default:
             return self.default.weight_side
-        left, right = ((origin.kind == "view", bool(origin.sources)) for origin in self.origins)
+        left, right = ((o.kind == "view", bool(o.sources), not o.is_picked) for o in self.origins)
         return 0 if left > right else 1
 
     @property
@@ -85,19 +101,30 @@ class Matmul:
         return tuple(map(range, self.place.scans))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A jaxpr, with what was found at each equation: a matmul, or the programs that it calls.
+    """A graph, with what was found at each equation: a matmul, or a program for each of its bodies.
 
     Attributes:
-      lookups: the equations that gather rows of a parameter.
+      known: the origins of its variables.
+      labels: the `marks` of its equations.
     """
 
-    jaxpr: core.Jaxpr
-    consts: Sequence[Any]
+    graph: Graph
     found: dict[int, "Found"]
-    outputs: list[Origin]
-    lookups: set[int]
+    known: dict[core.Var, Origin]
+    labels: Mapping[int, Sequence[Any]]
+
+    def origins(self, atoms: Sequence[Atom]) -> list[Origin]:
+        known = self.known
+        return [known.get(v, ACTIVATION) if isinstance(v, core.Var) else ACTIVATION for v in atoms]
+
+    @property
+    def outputs(self) -> list[Origin]:
+        return self.origins(self.graph.outputs)
+
+    def notes(self, index: int) -> marks.Notes | None:
+        return _first(marks.Notes, self.labels.get(index, ()))
 
     def matmuls(self) -> Iterator[Matmul]:
         for item in self.found.values():
@@ -113,132 +140,75 @@ def matmuls_in(found: Found) -> list[Matmul]:
     return [matmul for program in found for matmul in program.matmuls()]
 
 
-def is_rewritable(eqn: Equation) -> bool:
-    return eqn.primitive.name in _REWRITABLE and "branches_platforms" not in eqn.params
-
-
-def _is_own_dot(eqn: Equation) -> bool:
-    """Its file tells: a user's function may have its name, and its primitives may be inlined."""
-    is_jit = eqn.primitive.name == "jit"
-    return is_jit and open_jaxpr(eqn.params["jaxpr"]).debug_info.func_filename == gradient.__file__
-
-
-def scan_counts(eqn: Equation) -> tuple[int, int]:
-    """How many constants and carries a scan has. Ranks tell, and do so in every version of JAX."""
-    body = eqn.params["jaxpr"]
-    sliced = sum(
-        v.aval.shape != aval.shape for v, aval in zip(eqn.invars, body.in_avals, strict=True)
-    )
-    carries = sum(
-        v.aval.shape == aval.shape for v, aval in zip(eqn.outvars, body.out_avals, strict=True)
-    )
-    return len(eqn.invars) - sliced - carries, carries
-
-
-def _agreed(candidates: Sequence[Sequence[Origin]]) -> list[Origin]:
-    return [functools.reduce(origins.either, each) for each in zip(*candidates, strict=True)]
-
-
-def _loop(body: Any, inputs: list[Origin], carry: slice, place: Place) -> Program:
-    """A carry stays a parameter only if every iteration hands it on."""
+def _body(eqn: Equation, body: Body, operands: list[Origin], place: Place) -> Program:
+    """A carry stays a parameter only if every iteration hands it on. If not, `operands` says so."""
+    graph, depth = Graph.of(body.jaxpr), len(place.scans)
     while True:
-        program = analyze(body, inputs, place)
-        kept = _agreed([inputs[carry], program.outputs[: len(inputs[carry])]])
-        if kept == inputs[carry]:
+        inputs = body.given(operands, ACTIVATION)
+        if None in body.operands:  # For a warning, a guess by type will do.
+            by_type = {v.aval: o for v, o in zip(eqn.invars, operands, strict=True) if o.sources}
+            inputs = [by_type.get(v.aval, ACTIVATION) for v in graph.inputs]
+        for i in body.sliced:
+            inputs[i] = inputs[i].scanned(depth, eqn.invars[i].aval.shape)
+        program = analyze(graph, inputs, place.within(eqn, body))
+        pairs = zip(body.carried, program.outputs, strict=False)
+        kept: Any = {body.operands[i]: origins.either(inputs[i], new) for i, new in pairs}
+        if all(operands[i] == origin for i, origin in kept.items()):
             return program
-        inputs[carry] = kept
+        for i, origin in kept.items():
+            operands[i] = origin
 
 
-def _scan(eqn: Equation, inputs: list[Origin], place: Place) -> tuple[list[Program], list[Origin]]:
-    (consts, carries), depth = scan_counts(eqn), len(place.scans)
-    carry = slice(consts, consts + carries)
-    for i in range(carry.stop, len(inputs)):
-        inputs[i] = inputs[i].scanned(depth, eqn.invars[i].aval.shape)
-    place = place._replace(scans=(*place.scans, eqn.params["length"]))
-    body = _loop(eqn.params["jaxpr"], inputs, carry, place)
-    return [body], inputs[carry] + [origin.restacked(depth) for origin in body.outputs[carries:]]
-
-
-def _call(eqn: Equation, inputs: list[Origin], place: Place) -> tuple[list[Program], list[Origin]]:
+def _call(
+    eqn: Equation, bodies: Sequence[Body], operands: list[Origin], place: Place
+) -> tuple[list[Program], list[Origin]]:
     """The programs that `eqn` calls, and the origins of its results."""
-    name, params = eqn.primitive.name, eqn.params
-    if _is_own_dot(eqn):
-        program = analyze(params["jaxpr"], inputs, place._replace(inside=OWN_DOT))
-        return [program], [HIDDEN] * len(eqn.outvars)
-    if not is_rewritable(eqn):
-        place = place._replace(inside=place.inside or name)
-    if name == "scan":
-        return _scan(eqn, inputs, place)
-    if name == "while":
-        for_test, for_body = inputs[: params["cond_nconsts"]], inputs[params["cond_nconsts"] :]
-        carry = slice(params["body_nconsts"], None)
-        body = _loop(params["body_jaxpr"], for_body, carry, place)
-        test = analyze(params["cond_jaxpr"], for_test + for_body[carry], place)
-        return [test, body], for_body[carry]
-    if name == "cond":
-        branches = [analyze(branch, inputs[1:], place) for branch in params["branches"]]
-        return branches, _agreed([branch.outputs for branch in branches])
-    if name == "shard_map":
-        sizes = [
-            (a, n) for a, n in params["mesh"].shape.items() if a in params["newly_manual_axes"]
-        ]
-        place = place._replace(shards=(*place.shards, *sizes))
-    programs = []
-    for jaxpr in core.jaxprs_in_params(params):
-        arguments = inputs
-        if len(jaxpr.invars) != len(inputs):  # For a warning, a guess by type will do.
-            pairs = zip(eqn.invars, inputs, strict=True)
-            by_type = {v.aval: origin for v, origin in pairs if origin.sources}
-            arguments = [by_type.get(v.aval, ACTIVATION) for v in jaxpr.invars]
-        programs.append(analyze(params["jaxpr"] if name == "jit" else jaxpr, arguments, place))
-    is_call = len(programs) == 1 and len(programs[0].outputs) == len(eqn.outvars)
-    return programs, programs[0].outputs if is_call else [ACTIVATION] * len(eqn.outvars)
+    programs, candidates = [_body(eqn, body, operands, place) for body in bodies], []
+    for body, program in zip(bodies, programs, strict=True):
+        given, rest = body.given(operands), program.outputs[len(body.carried) :]
+        if body.length is not None:
+            rest = [origin.restacked(len(place.scans)) for origin in rest]
+        if body.gives_results:
+            candidates.append([given[i] for i in body.carried] + rest)
+    agreed = [functools.reduce(origins.either, each) for each in zip(*candidates, strict=True)]
+    return programs, agreed or [ACTIVATION] * len(eqn.outvars)
 
 
-def _operands(eqn: Equation, inputs: list[Origin]) -> tuple[Origin, Origin] | None:
-    """The origins of a `Matmul`, if `eqn` is one."""
+def _only_scales(eqn: Equation, inputs: Sequence[Origin]) -> bool:
+    """Whether a dot multiplies an activation by a number for each of its batch entries."""
+    if eqn.primitive.name != "dot_general" or any(origin.sources for origin in inputs):
+        return False
+    return eqn.invars[1].aval.ndim == len(eqn.params["dimension_numbers"][1][1])
+
+
+def _factors(eqn: Equation, inputs: list[Origin]) -> tuple[Origin, Origin]:
     name = eqn.primitive.name
     if name in DOTS or name == CONVOLUTION:
         return inputs[0], inputs[1]
-    if name in KERNELS or name == "scaled_dot":
-        pairs = zip(eqn.invars, inputs, strict=True)
-        weights = [o for v, o in pairs if o.sources and origins.is_matrix(v.aval.shape)]
-        return ACTIVATION, origins.joined([o for o in weights if not o.is_vector], "computed")
-    return (ACTIVATION, ACTIVATION) if name in ATTENTION else None
+    pairs = () if name in ATTENTION else zip(eqn.invars, inputs, strict=True)
+    weights = [o for v, o in pairs if o.sources and origins.is_matrix(v.aval.shape)]
+    return ACTIVATION, origins.joined([o for o in weights if not o.is_vector], "computed")
 
 
-def analyze(
-    traced: Any, inputs: Sequence[Origin], place: Place = _TOP, consts: Sequence[Origin] = ()
-) -> Program:
-    """Follows the origins of the `inputs`, and of `consts`, through an open or closed jaxpr."""
-    jaxpr = open_jaxpr(traced)
-    known: dict[Any, Origin] = dict(zip(jaxpr.invars, inputs, strict=True))
-    known.update(zip(jaxpr.constvars, consts, strict=False))
-    found: dict[int, Found] = {}
-    transposes: dict[core.Var, int] = {}
-    lookups: set[int] = set()
+def _is_transposed(graph: Graph, eqn: Equation) -> bool:
+    swap = {"dot_general": (1, 0), "ragged_dot_general": (0, 2, 1)}.get(eqn.primitive.name)
+    maker = graph.maker(eqn.invars[1]) if swap else None
+    return bool(maker and name_of(maker) == "transpose" and maker.params["permutation"] == swap)
 
-    def read(atoms: Sequence[Any]) -> list[Origin]:
-        return [known.get(v, ACTIVATION) if isinstance(v, core.Var) else ACTIVATION for v in atoms]
 
-    for index, eqn in enumerate(jaxpr.eqns):
-        name, operands = eqn.primitive.name, read(eqn.invars)
-        if name == "dot_general" and remat.is_marker(eqn):
-            results = [HIDDEN]
-        elif pair := _operands(eqn, operands):
-            rhs = eqn.invars[1] if name in DOTS else None
-            rank = transposes.get(rhs) if isinstance(rhs, core.Var) else None
-            found[index] = Matmul(eqn, pair, place, rank == 2 + (name == "ragged_dot_general"))
+def analyze(graph: Graph, inputs: Sequence[Origin], place: Place = _TOP) -> Program:
+    """Follows the origins of the `inputs` through the graph, and through all that it calls."""
+    program = Program(graph, {}, dict(zip(graph.inputs, inputs, strict=True)), labels_in(graph))
+    for index, eqn in enumerate(graph.eqns):
+        operands = program.origins(eqn.invars)
+        if eqn.primitive.name in _MULTIPLYING and not _only_scales(eqn, operands):
+            pair, labels = _factors(eqn, operands), program.labels.get(index, ())
+            program.found[index] = Matmul(eqn, pair, place, _is_transposed(graph, eqn), labels)
             is_of_weights = all(origin.sources for origin in pair)  # As in LoRA's `a @ b`.
             results = [ACTIVATION if is_of_weights else HIDDEN] * len(eqn.outvars)
-        elif any(True for _ in core.jaxprs_in_params(eqn.params)):
-            found[index], results = _call(eqn, operands, place)
+        elif bodies := bodies_of(eqn):
+            program.found[index], results = _call(eqn, bodies, operands, place)
         else:
             results = origins.results_of(eqn, operands)
-        if name == "transpose" and eqn.params["permutation"] in ((1, 0), (0, 2, 1)):
-            transposes[eqn.outvars[0]] = eqn.outvars[0].aval.ndim
-        is_lookup = name == "gather" and operands[0].sources and not origins.is_view(eqn)
-        if is_lookup and origins.is_matrix(eqn.invars[0].aval.shape):
-            lookups.add(index)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return Program(jaxpr, getattr(traced, "consts", ()), found, read(jaxpr.outvars), lookups)
+        program.known.update(zip(eqn.outvars, results, strict=True))
+    return program

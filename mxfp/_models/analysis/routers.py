@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax.extend import core
 
+from mxfp._jaxpr.calls import Body, bodies_of
 from mxfp._jaxpr.equations import Equation
-from mxfp._models.analysis.provenance import DOTS, Matmul, Program, scan_counts
+from mxfp._models.analysis.origins import is_matrix, is_view
+from mxfp._models.analysis.provenance import DOTS, Matmul, Program
 from mxfp._models.analysis.sizes import sizes_of
 
 _PICK_ONE = {"argmax", "argmin"}  # Sampling ends in one of these too.
@@ -28,7 +30,7 @@ def _values(program: Program, atoms: Sequence[Any]) -> list[Value]:
     return [(id(program), v if isinstance(v, core.Var) else None) for v in atoms]
 
 
-class _Graph:
+class _Flow:
     """What each value is made from, across calls. Every matmul and lookup starts afresh.
 
     Attributes:
@@ -45,14 +47,13 @@ class _Graph:
         self._add(program)
 
     def _add(self, program: Program) -> None:
-        eqn: Equation
-        for index, eqn in enumerate(program.jaxpr.eqns):
+        for index, eqn in enumerate(program.graph.eqns):
             found = program.found.get(index)
             given, results = _values(program, eqn.invars), _values(program, eqn.outvars)
             if isinstance(found, list):
-                for inner in found[-1:] if eqn.primitive.name == "while" else found:
-                    self._add_call(eqn, inner, given, results)
-            elif index in program.lookups:
+                for body, inner in zip(bodies_of(eqn), found, strict=True):
+                    self._add_call(body, inner, given, results)
+            elif _is_lookup(program, eqn):
                 self._add_lookup(eqn.invars[0].aval.shape[0], given[1])
             elif found and _is_one_hot_lookup(found):
                 side = found.weight_side
@@ -69,15 +70,12 @@ class _Graph:
         self.tokens += [] if self.products else [indices]
 
     def _add_call(
-        self, eqn: Equation, inner: Program, given: list[Value], results: list[Value]
+        self, body: Body, inner: Program, given: list[Value], results: list[Value]
     ) -> None:
-        takes, gives = _values(inner, inner.jaxpr.invars), _values(inner, inner.jaxpr.outvars)
-        links = [*zip(takes[::-1], given[::-1], strict=False), *zip(results, gives, strict=False)]
-        if eqn.primitive.name == "scan":
-            consts, carries = scan_counts(eqn)
-            links += zip(takes[consts:], gives[:carries], strict=False)
-        elif eqn.primitive.name == "while":
-            links += zip(takes[::-1], gives[::-1], strict=False)
+        takes, gives = _values(inner, inner.graph.inputs), _values(inner, inner.graph.outputs)
+        links = [*zip(takes, body.given(given, (0, None)), strict=True)]
+        links += zip((takes[i] for i in body.carried), gives, strict=False)
+        links += zip(results, gives, strict=True) if body.gives_results else ()
         for value, source in links:
             self.inputs[value].append(source)
         self._add(inner)
@@ -103,16 +101,29 @@ class _Graph:
         return {self.products[v] for v in scores if v in self.products}
 
 
+def _is_lookup(program: Program, eqn: Equation) -> bool:
+    """Whether it gathers rows of a parameter."""
+    if eqn.primitive.name != "gather" or is_view(eqn):
+        return False
+    return bool(program.origins(eqn.invars)[0].sources) and is_matrix(eqn.invars[0].aval.shape)
+
+
 def _is_one_hot_lookup(matmul: Matmul) -> bool:
     is_lookup = matmul.name == "dot_general" and matmul.is_lookup and matmul.weight.kind == "view"
     return is_lookup and matmul.eqn.invars[matmul.weight_side].aval.ndim == 2
 
 
-def find_routers(program: Program) -> set[str]:
-    """The paths of their weights."""
-    graph = _Graph(program)
-    steering, embedded = (graph.scorers(graph.upstream(x)) for x in (graph.operands, graph.tokens))
-    picking_one = graph.scorers(graph.makers, _PICK_ONE)
+def find_routers(program: Program, table_lengths: set[int]) -> set[str]:
+    """The paths of their weights.
+
+    `table_lengths` are those that earlier parts of the same call have shown. It gets this part's.
+    """
+    flow = _Flow(program)
+    table_lengths |= flow.table_lengths
+    if _CHOOSERS.isdisjoint(flow.makers.values()):
+        return set()
+    steering, embedded = (flow.scorers(flow.upstream(x)) for x in (flow.operands, flow.tokens))
+    picking_one = flow.scorers(flow.makers, _PICK_ONE)
 
     def is_router(matmul: Matmul) -> bool:
         width = sizes_of(matmul, matmul.weight_side)[2] if matmul.name == "dot_general" else None
@@ -121,7 +132,7 @@ def find_routers(program: Program) -> set[str]:
         if matmul in steering:
             return width <= _WIDEST
         widest = _WIDEST_PICKING_ONE if matmul in picking_one else _WIDEST_ALONE
-        return width <= widest and width not in graph.table_lengths
+        return width <= widest and width not in table_lengths
 
-    routers = filter(is_router, graph.scorers(graph.makers) - embedded)
+    routers = filter(is_router, flow.scorers(flow.makers) - embedded)
     return {path for matmul in routers for path in matmul.weight.paths}

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from mxfp._models.analysis.axes import group_axes, is_ragged, weight_last
 from mxfp._models.analysis.provenance import ATTENTION, CONVOLUTION, DOTS, KERNELS, Matmul
-from mxfp._models.matmuls import group_axes, is_ragged, weight_last
 
 Sizes = tuple[int, ...]
 
@@ -27,9 +27,15 @@ def _of_convolution(matmul: Matmul) -> Sizes:
     return 1, result.size // max(n, 1), n, kernel.size // max(n, 1)
 
 
+def route_of(matmul: Matmul) -> Any:
+    """That of one of this library's own primitives. A call on layers wraps the plain call."""
+    run = matmul.eqn.params["call"].run
+    return run.route if hasattr(run, "route") else run.call.run.route
+
+
 def problem_of(matmul: Matmul) -> Any:
     """What one of this library's own primitives hands to its back end."""
-    return matmul.eqn.params["call"].run.route.problem.tree
+    return route_of(matmul).problem.tree
 
 
 def _of_attention(matmul: Matmul) -> Sizes:

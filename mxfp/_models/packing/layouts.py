@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from mxfp._jaxpr.equations import Equation
+from mxfp._jaxpr.calls import CALLS, bodies_of
+from mxfp._jaxpr.equations import Equation, name_of
 from mxfp._models import views
-from mxfp._models.analysis.origins import is_view, slice_starts
-from mxfp._models.analysis.provenance import Matmul, Program, scan_counts
-from mxfp._models.matmuls import dimension_numbers, group_axes, is_ragged, obstacle
+from mxfp._models.analysis.axes import dimension_numbers, group_axes, is_ragged
+from mxfp._models.analysis.origins import is_view, scaled_side, slice_starts
+from mxfp._models.analysis.provenance import Matmul, Program
+from mxfp._models.decisions import obstacle
 
 _CUTS = {"slice", "dynamic_slice", "gather", "split", "unstack"}
 
@@ -75,7 +77,10 @@ class Operand(NamedTuple):
     @property
     def experts(self) -> tuple[int, ...]:
         """The parameter's axes along which a ragged dot's groups lie."""
-        return self.view.axes_behind(group_axes(self.matmul)) if is_ragged(self.matmul) else ()
+        if not is_ragged(self.matmul):
+            return ()
+        _, (_, mapped) = dimension_numbers(self.matmul)
+        return self.view.axes_behind([*mapped, *group_axes(self.matmul)])
 
 
 class Uses:
@@ -88,13 +93,14 @@ class Uses:
 
     def add(self, eqn: Equation, found: Matmul | None, side: int, view: View) -> None:
         shape = eqn.invars[side].aval.shape
+        is_weight = found and side == found.weight_side and found.weight.kind == "view"
         if eqn.primitive.name == "gather" and side == 0:
             rows = [i for i, n in enumerate(eqn.params["slice_sizes"]) if n > 1]
-        elif found is None or obstacle(found) or side != found.weight_side:
+        elif not found or not is_weight or obstacle(found):
             rows = []
         else:
             contracted, batch = (sorted(axes[side]) for axes in dimension_numbers(found))
-            batch = group_axes(found) if is_ragged(found) else batch
+            batch += group_axes(found) if is_ragged(found) else []
             rows = [i for i in range(len(shape)) if i not in (*contracted, *batch)]
             if not found.is_lookup:
                 return self._add_operand(found, view, shape, contracted, rows)
@@ -169,40 +175,32 @@ def _viewed(eqn: Equation, index: int, view: View) -> View:
     return view._replace(along=moved(view.along), spans=spans, casts=casts, is_reversed=is_reversed)
 
 
-def _arguments(eqn: Equation, index: int, given: list[Any], count: int) -> list[Any]:
-    """The views among the `count` inputs of the `index`-th program that `eqn` calls."""
-    name = eqn.primitive.name
-    if name == "scan":
-        split = sum(scan_counts(eqn))
-        return [*given[:split], *(view and view.scanned() for view in given[split:])]
-    if name == "while" and index == 0:
-        consts = eqn.params["cond_nconsts"]
-        return given[:consts] + given[consts + eqn.params["body_nconsts"] :]
-    return given[len(given) - count :] if count <= len(given) else [None] * count
-
-
 def _collect(program: Program, inputs: Sequence[View | None], uses: dict[int, Uses]) -> list[Any]:
     """Adds the program's uses of its `inputs`, and returns the views among its results."""
-    known: dict[Any, Any] = dict(zip(program.jaxpr.invars, inputs, strict=True))
+    known: dict[Any, Any] = dict(zip(program.graph.inputs, inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [known.get(v) if isinstance(v, core.Var) else None for v in atoms]
 
-    for index, eqn in enumerate(program.jaxpr.eqns):
+    for index, eqn in enumerate(program.graph.eqns):
         given, found = read(eqn.invars), program.found.get(index)
         if isinstance(found, list):
-            for i, inner in enumerate(found):
-                results = _collect(inner, _arguments(eqn, i, given, len(inner.jaxpr.invars)), uses)
-            if eqn.primitive.name in ("jit", "remat2", "closed_call"):
+            for body, inner in zip(bodies_of(eqn), found, strict=True):
+                pairs = enumerate(body.given(given))
+                taken = [view.scanned() if view and i in body.sliced else view for i, view in pairs]
+                results = _collect(inner, taken, uses)
+            if (call := CALLS.get(name_of(eqn))) and call.returns_as_is:
                 known.update(zip(eqn.outvars, results, strict=True))
             continue
         if is_view(eqn) and (view := given[0]):
             known.update((v, _viewed(eqn, i, view)) for i, v in enumerate(eqn.outvars))
             continue
+        if (scaled := scaled_side(eqn)) is not None and given[scaled]:
+            known[eqn.outvars[0]], given[scaled] = given[scaled], None
         for side, view in enumerate(given):
             if view:
                 uses[view.leaf].add(eqn, found, side, view)
-    return read(program.jaxpr.outvars)
+    return read(program.graph.outputs)
 
 
 def find_uses(program: Program, weights: Mapping[int, Any]) -> dict[int, Uses]:

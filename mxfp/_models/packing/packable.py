@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from mxfp._models import scopes, unmatched_rules
+from mxfp._models import unmatched_rules
 from mxfp._models.analysis.provenance import Program
 from mxfp._models.packing.layouts import Uses, find_uses
 from mxfp._models.packing.rounding import Layout, exact_layout, nearest_layout
@@ -88,7 +88,7 @@ def _choose(
         return _leave(path, "its layers have different formats, but a stack is one QTensor")
     if (quantizer := quantizers.pop()) is None:
         return None
-    if is_exact and any(scopes.is_reordered(operand.matmul.eqn) for operand in uses.operands):
+    if is_exact and any(operand.matmul.is_reordered for operand in uses.operands):
         return None  # The recipe does not round it either.
     if is_exact and quantizer.stochastic and layers:
         return _leave(path, "its recipe rounds it at random, and differently at each call")
@@ -132,7 +132,8 @@ def choose_packing(flat: FlatFunction, request: Request) -> dict[int, Choice]:
     program = flat.trace()
     request = request._replace(settings=flat.settings_for(program))
     if request.settings.has_layer_rules:
-        unmatched_rules.check_layers(program, request.settings, flat.all_shapes)
+        layers_in = unmatched_rules.count_layers(program, flat.all_shapes)
+        request.settings.check_patterns(flat.all_shapes, layers_in)
     uses, layers = find_uses(program, flat.weights), _layers_by_path(program)
     choices, accounted, has_exact_rules = {}, {}, request.has_exact_rules
     for i, x in flat.weights.items():

@@ -5,15 +5,21 @@ the kernel that quantizes it, their result never goes to memory. An operand that
 is simply read.
 """
 
-import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
-from mxfp._jaxpr.equations import Equation, bind, open_jaxpr
+from mxfp._jaxpr.calls import bodies_of
+from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, bind, name_of, open_jaxpr, variables
+from mxfp._jaxpr.graph import Graph
+from mxfp._jaxpr.interpreter import Amendment
+from mxfp._jaxpr.tags import TAG
+from mxfp._models import values
+from mxfp._models.rewrite import Scope
 from mxfp._numerics.producers import (
     CAST,
     DTYPES,
@@ -24,7 +30,7 @@ from mxfp._numerics.producers import (
     Producer,
 )
 
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = {"jit", "custom_jvp_call"}
 _MOST_STEPS = 24
 # The kernel reads at most this many times the operand's bytes, which is what writing it and
 # reading it back would move.
@@ -39,16 +45,19 @@ class Fusion:
     producer: Producer
     views: tuple[Equation, ...]
 
-    def offer(self, value: Any, inputs: Sequence[Any]) -> Produced:
+    def offer(self, value: Any, *given: Any) -> Any:
+        """The operand as a `Produced`, unless more is known of it or of what makes it."""
+        if not isinstance(value, jax.Array) or any(map(values.is_packed, given)):
+            return value
+        inputs = list(map(values.bare, given))
         for view in self.views:
             inputs = [bind(view, [x])[0] for x in inputs]
         inputs = [x if x.ndim else x.reshape((1,) * value.ndim) for x in inputs]
         return Produced(value, tuple(inputs), self.producer)
 
 
-def _called(eqn: Equation) -> Any:
-    name = _CALLS.get(eqn.primitive.name)
-    return name and open_jaxpr(eqn.params[name])
+def _called(eqn: Equation) -> Jaxpr | None:
+    return open_jaxpr(bodies_of(eqn)[0].jaxpr) if name_of(eqn) in _CALLS else None
 
 
 def _is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
@@ -100,77 +109,56 @@ def _producer(eqns: Sequence[Equation], inputs: Sequence[core.Var]) -> Producer:
     return Producer(tuple(steps))
 
 
-class _Graph:
-    """Which equation makes each variable of a jaxpr, and which ones read it."""
-
-    def __init__(self, jaxpr: Any):
-        self.eqns = jaxpr.eqns
-        self.maker = {v: i for i, eqn in enumerate(self.eqns) for v in eqn.outvars}
-        self.readers = collections.defaultdict[Any, set[int]](set)
-        for i, atoms in enumerate([*(eqn.invars for eqn in self.eqns), jaxpr.outvars]):
-            for v in atoms:
-                if isinstance(v, core.Var):
-                    self.readers[v].add(i)
-
-    def _is_view(self, v: Any) -> bool:
-        eqn = self.eqns[self.maker[v]] if v in self.maker else None
-        return eqn is not None and eqn.primitive.name in ("reshape", "transpose")
-
-    def _before_views(self, v: Any) -> tuple[Any, list[Equation]]:
-        views: list[Equation] = []
-        while self._is_view(v):
-            views.insert(0, self.eqns[self.maker[v]])
-            if not isinstance(v := views[0].invars[0], core.Var) or len(self.readers[v]) > 1:
-                return None, views
-        return v, views
-
-    def _cone(self, root: Any) -> tuple[list[Equation], list[Any]]:
-        """The elementwise equations that serve only `root`, and the variables that they read."""
-        inside, waiting, inputs = set[int](), {root: None}, []
-        while waiting and len(inside) <= _MOST_STEPS:
-            # All that reads a variable comes after it, so the latest can be decided.
-            v = max(waiting, key=lambda v: self.maker.get(v, -1))
-            del waiting[v]
-            eqn = self.eqns[self.maker[v]] if v in self.maker else None
-            is_own = v is root or self.readers[v] <= inside
-            if eqn and _is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn)):
-                inside.add(self.maker[v])
-                waiting |= {x: None for x in eqn.invars if isinstance(x, core.Var)}
-            else:
-                inputs.append(v)
-        return [] if waiting else [self.eqns[i] for i in sorted(inside)], inputs
-
-    def _is_in_memory(self, v: Any) -> bool:
-        """If not, XLA would have to write `v` for the kernel, and nothing would be gained."""
-        if v not in self.maker:
-            return True
-        eqn = self.eqns[self.maker[v]]
-        if eqn.primitive.name == "reshape" and isinstance(eqn.invars[0], core.Var):
-            return self._is_in_memory(eqn.invars[0])
-        if eqn.primitive.name in ("slice", "split", "broadcast_in_dim"):
-            return False
-        is_call = any(True for _ in core.jaxprs_in_params(eqn.params))
-        return is_call or "dot_general" in eqn.primitive.name or len(self.readers[v]) > 1
-
-    def fusion(self, operand: Any, matmuls: set[int]) -> Fusion | None:
-        if not self.readers[operand] <= matmuls:
-            return None
-        root, views = self._before_views(operand)
-        eqns, inputs = self._cone(root) if root is not None else ([], [])
-        whole = [v for v in inputs if v.aval.shape == root.aval.shape]
-        if not (eqns and whole and all(map(self._is_in_memory, whole))):
-            return None
-        is_cheap = (
-            sum(v.aval.dtype.itemsize for v in whole) <= _MOST_READ * root.aval.dtype.itemsize
-        )
-        if not is_cheap or (views and len(whole) < len(inputs)):
-            return None
-        inputs = [*whole, *(v for v in inputs if v not in whole)]
-        return Fusion(tuple(inputs), _producer(eqns, inputs), tuple(views))
+def _cone(graph: Graph, root: Atom) -> tuple[list[Equation], list[Atom]]:
+    """The elementwise equations that serve only `root`, and the variables that they read."""
+    inside, waiting, inputs = set[int](), {root: None}, []
+    while waiting and len(inside) <= _MOST_STEPS:
+        # All that reads a variable comes after it, so the latest can be decided.
+        del waiting[v := max(waiting, key=graph.position)]
+        eqn, is_own = graph.maker(v), v is root or inside.issuperset(graph.readers[v])
+        if eqn and _is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn)):
+            inside.add(graph.position(v))
+            waiting |= dict.fromkeys(variables(eqn.invars))
+        else:
+            inputs.append(v)
+    return [] if waiting else [graph.eqns[i] for i in sorted(inside)], inputs
 
 
-def find_fusions(jaxpr: Any, matmuls: set[int]) -> Mapping[core.Var, Fusion]:
-    """For each operand of the equations at `matmuls` that has one."""
-    graph = _Graph(jaxpr)
-    operands = {v for i in matmuls for v in jaxpr.eqns[i].invars if isinstance(v, core.Var)}
-    return {v: found for v in operands if (found := graph.fusion(v, matmuls))}
+def _is_read_twice(graph: Graph, v: core.Var) -> bool:
+    return graph.readers[v][0] != graph.readers[v][-1]
+
+
+def _is_in_memory(graph: Graph, v: Atom) -> bool:
+    """If not, XLA would have to write `v` for the kernel, and nothing would be gained."""
+    v, _ = graph.before(v, lambda eqn: name_of(eqn) in ("reshape", TAG))
+    if (eqn := graph.maker(v)) is None:
+        return True
+    if eqn.primitive.name in ("slice", "split", "broadcast_in_dim"):
+        return False
+    return bool(bodies_of(eqn)) or "dot_general" in eqn.primitive.name or _is_read_twice(graph, v)
+
+
+def find_fusion(graph: Graph, operand: Atom, dots: Collection[int]) -> Fusion | None:
+    """How a kernel could make `operand`, if only the equations at `dots` read it."""
+    root, views = graph.before(operand, lambda eqn: name_of(eqn) in ("reshape", "transpose"))
+    if graph.maker(root) is None or not all(i in dots for i in graph.readers[operand]):
+        return None
+    if any(_is_read_twice(graph, view.invars[0]) for view in views):
+        return None
+    eqns, inputs = _cone(graph, root)
+    whole = [v for v in inputs if v.aval.shape == root.aval.shape]
+    if not (eqns and whole and all(_is_in_memory(graph, v) for v in whole)):
+        return None
+    is_cheap = sum(v.aval.dtype.itemsize for v in whole) <= _MOST_READ * root.aval.dtype.itemsize
+    if not is_cheap or (views and len(whole) < len(inputs)):
+        return None
+    inputs = [*whole, *(v for v in inputs if v not in whole)]
+    return Fusion(tuple(inputs), _producer(eqns, inputs), tuple(views))
+
+
+def fuse_producers(scope: Scope) -> Iterator[Amendment]:
+    quantized = [] if scope.is_eager else [i for i in scope.dots if scope.decisions[i].recipe]
+    operands = variables(v for i in quantized for v in scope.graph.eqns[i].invars[:2])
+    for operand in dict.fromkeys(operands):
+        if fusion := find_fusion(scope.graph, operand, scope.dots):
+            yield Amendment(operand, fusion.inputs, fusion.offer)

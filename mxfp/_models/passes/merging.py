@@ -1,114 +1,97 @@
-"""Finds the dots with packed weights that can share a launch, or read a scanned stack in place."""
+"""Gives the dots with packed weights that read one input a single launch.
 
+In a scan, that launch reads the stacks in place, so even a lone dot gains.
+"""
+
+import bisect
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-from jax.extend import core
 
-from mxfp._dot.merging import merge_key, merged_products
-from mxfp._dot.plan import Dot
-from mxfp._jaxpr.equations import Equation
-from mxfp._models import caching, matmuls, scopes, views
-from mxfp._models.analysis.provenance import Matmul, Program
-from mxfp._models.settings import Settings
+from mxfp._dot.merging import from_merged, merge_key, merged_products
+from mxfp._jaxpr.equations import Atom, Equation, variables
+from mxfp._jaxpr.interpreter import Rewrite
+from mxfp._models import values
+from mxfp._models.analysis.axes import is_turned
+from mxfp._models.matmuls import StandIn
+from mxfp._models.rewrite import Context, Loop, LoopRewrite, Scan, Scope
+from mxfp._models.values import Sliced
 from mxfp._numerics.qtensor import QTensor
 
 
-class Layer(NamedTuple):
-    """A step of the innermost scan, and pairs of a packed weight and the stack that it is from."""
-
-    number: jax.Array
-    slices: Sequence[tuple[QTensor, QTensor]]
-
-    def stack_of(self, weight: QTensor) -> QTensor | None:
-        return next((stack for own, stack in self.slices if own.values is weight.values), None)
+def _is_cast(eqn: Equation) -> bool:
+    return eqn.primitive.name == "convert_element_type"
 
 
-class _Member(NamedTuple):
-    """A matmul whose rhs is `source`, after the equations `steps`."""
-
-    matmul: Matmul
-    source: core.Var
-    steps: tuple[Equation, ...]
-
-    @classmethod
-    def of(cls, matmul: Matmul, makers: Mapping[Any, Equation]) -> "_Member":
-        source, steps = matmul.eqn.invars[1], list[Equation]()
-        allowed = ["transpose"] * matmuls.is_turned(matmul) + ["convert_element_type"]
-        for name in allowed:
-            eqn = makers.get(source)
-            if eqn and eqn.primitive.name == name and isinstance(eqn.invars[0], core.Var):
-                source, steps = eqn.invars[0], [eqn, *steps]
-        return cls(matmul, source, tuple(steps))
-
-    def weight(self, values: Mapping[core.Var, Any]) -> QTensor | None:
-        """The rhs, if it is packed and can be had already."""
-        weight: Any = values.get(self.source)
-        for eqn in self.steps:
-            weight = next(iter(views.apply(eqn, [weight]) or ()), None)
-        return weight if views.is_packed(weight) else None
+def _stored(scope: Scope, index: int) -> Atom:
+    """A dot's weight, before any transpose that the dot undoes."""
+    graph, matmul = scope.graph, scope.dots[index]
+    rhs = matmul.eqn.invars[1]
+    return graph.eqns[graph.position(rhs)].invars[0] if is_turned(matmul) else rhs
 
 
-class Merger:
-    """Makes the merged products for one evaluation of a program, each when the first is due."""
+def _groups(scope: Scope) -> Iterator[list[int]]:
+    """A launch runs where its first dot stood, and takes the weights that are at hand by then."""
+    by_input = collections.defaultdict[Atom, list[list[int]]](list)
+    for index, matmul in scope.dots.items():
+        is_stored = matmul.weight_side == 1 and matmul.weight.is_packed
+        if is_stored and matmul.name == "dot_general" and not scope.decisions[index].recipe:
+            weight, _ = scope.graph.before(_stored(scope, index), _is_cast)
+            for groups in (by_input[x] for x in variables(matmul.eqn.invars[:1])):
+                place = bisect.bisect(groups, scope.graph.position(weight), key=lambda g: g[0])
+                groups += [[]] * (place == len(groups))
+                groups[place].append(index)
+    return (group for groups in by_input.values() for group in groups)
 
-    def __init__(
-        self, program: Program, settings: Settings, steps: Sequence[range], layer: Layer | None
-    ):
-        self._settings, self._steps, self._layer = settings, steps, layer
-        self._members, self._products = dict[int, _Member](), dict[int, jax.Array]()
-        self._waiting = collections.defaultdict[Any, list[int]](list)
-        if settings.tap or scopes.is_watched():
-            return
-        makers = {v: eqn for eqn in program.jaxpr.eqns for v in eqn.outvars}
-        for index, found in program.found.items():
-            if isinstance(found, Matmul) and self._may_merge(found):
-                self._members[index] = _Member.of(found, makers)
-                self._waiting[found.eqn.invars[0]].append(index)
 
-    def _may_merge(self, matmul: Matmul) -> bool:
-        return (
-            matmul.name == "dot_general"
-            and all(isinstance(v, core.Var) for v in matmul.eqn.invars)
-            and (matmul.weight_side, matmul.weight.kind) == (1, "view")
-            and not matmuls.obstacle(matmul)
-            and matmuls.decide(matmul, self._settings, self._steps).recipe is None
-        )
+def _launch(dots: Sequence[StandIn], layers: Sequence[Sliced]) -> list[jax.Array]:
+    """With `layers`, each dot's weight is one."""
+    weights: Any = [x.stack for x in layers] or [dot.operands.rhs for dot in dots]
+    number, plans = layers[0].number if layers else None, [dot.plan() for dot in dots]
+    products = merged_products(plans, values.as_floats(dots[0].operands.lhs), weights, number)
+    return [dot.run(from_merged, y) for dot, y in zip(dots, products, strict=True)]
 
-    def needed_for(self, index: int) -> list[core.Var]:
-        return [self._members[index].source] if index in self._members else []
 
-    def product(self, index: int, values: Mapping[core.Var, Any]) -> jax.Array | None:
-        """That of the equation at `index`, unless it is to run by itself."""
-        if index in self._members and index not in self._products:
-            self._merge(self._members[index].matmul.eqn.invars[0], index, values)
-        return self._products.pop(index, None)
+def _run(scope: Scope, group: Sequence[int], x: Any, *given: Any) -> list[Any] | None:
+    """`given` has each dot's weight as it reads it, and then as it is stored."""
+    if values.is_packed(x):
+        return None
+    key_of, results = functools.cache(merge_key), dict[int, Any]()
+    launches = collections.defaultdict[Any, dict[int, tuple[StandIn, Any]]](dict)
+    for index, weight, stored in zip(group, given[::2], given[1::2], strict=True):
+        if values.is_packed(weight):
+            dot, layer = scope.stand_in(index, [x, weight]), values.without_factor(stored)[0]
+            launches[key_of(dot.plan()), isinstance(layer, Sliced)][index] = dot, layer
+        else:  # A view has cut its blocks.
+            (results[index],) = values.bind(scope.graph.eqns[index], [x, weight])
+    for (key, is_layer), launch in launches.items():
+        dots, layers = zip(*launch.values(), strict=True)
+        if key and (is_layer or len(dots) > 1):
+            results.update(zip(launch, _launch(dots, layers if is_layer else ()), strict=True))
+        else:
+            results.update(zip(launch, (dot.run() for dot in dots), strict=True))
+    return [results[index] for index in group]
 
-    def _merge(self, input: core.Var, first: int, values: Mapping[core.Var, Any]) -> None:
-        x, groups = values[input], collections.defaultdict[Any, dict[int, Any]](dict)
-        # Outside `jit`, a layer has been copied out already, and each dot is compiled alone.
-        if views.is_packed(x) or caching.is_eager(x):
-            return
-        for index in self._waiting[input]:
-            member = self._members[index]
-            if index < first or index in self._products:
-                continue
-            if (weight := member.weight(values)) is None:
-                continue
-            _, weight, numbers = matmuls.as_stored(member.matmul, x, weight)
-            dot = Dot.of(
-                matmuls.options_of(member.matmul, None, self._settings, numbers), x, weight
-            )
-            stack = self._layer and self._layer.stack_of(values[member.source])
-            is_stacked = stack is not None
-            if key := merge_key(dot):
-                groups[key, is_stacked][index] = dot, stack if is_stacked else weight
-        for (_, is_stacked), group in groups.items():
-            if first in group and (is_stacked or len(group) > 1):
-                dots, weights = zip(*group.values(), strict=True)
-                layer = self._layer.number if self._layer and is_stacked else None
-                self._products.update(
-                    zip(group, merged_products(dots, x, weights, layer), strict=True)
-                )
+
+def _showing_stacks(scan: Scan, loop: Loop) -> Any:
+    def step(context: Context, carry: Any, slices: list[Any]) -> Any:
+        slices = [
+            Sliced(x, stack, context.counters[-1]) if isinstance(x, QTensor) else x
+            for x, stack in zip(slices, loop.xs, strict=True)
+        ]
+        return loop.step(context, carry, slices)
+
+    return scan(loop._replace(step=step))
+
+
+def merge_launches(scope: Scope) -> Iterator[Rewrite | LoopRewrite]:
+    for group in () if scope.is_eager else _groups(scope):
+        eqns = [scope.graph.eqns[index] for index in group]
+        weights = (v for i in group for v in (scope.graph.eqns[i].invars[1], _stored(scope, i)))
+        inputs, outputs = [eqns[0].invars[0], *weights], [eqn.outvars[0] for eqn in eqns]
+        yield Rewrite(group, inputs, outputs, functools.partial(_run, scope, group))
+    for index in scope.scans:
+        yield LoopRewrite(index, _showing_stacks)

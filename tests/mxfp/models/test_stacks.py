@@ -1,6 +1,7 @@
 """Rules for single layers of a stack."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -84,3 +85,31 @@ def test_a_rule_that_cannot_hold_is_never_ignored():
         jax.eval_shape(looped, {"w": W}, X)
     with pytest.raises(ValueError, match="a stack is one QTensor"):
         mxfp.quantize_params(MODELS["scan"], {"w": W}, X, format=RULES)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, x: scan(x, p["w"].swapaxes(0, 1)),
+        lambda p, x: functools.reduce(jnp.dot, [p["w"][:, i] for i in range(4)], x),
+    ],
+    ids=["scanned", "indexed"],
+)
+def test_layers_that_are_stacked_on_a_later_axis_are_counted(model):
+    def run(layer):
+        jax.eval_shape(
+            mxfp.quantize_fn(model, {rf"w\[{layer}\]": "fp8"}), {"w": W.swapaxes(0, 1)}, X
+        )
+
+    with warnings.catch_warnings(action="ignore"):  # No rule for a layer applies to `w[:, i]`.
+        run(3)
+    with pytest.raises(ValueError, match="matches no parameter"):
+        run(20)
+
+
+def test_the_report_says_that_a_layers_rule_cannot_apply():
+    looped = mxfp.quantize_fn(
+        lambda p, x: lax.fori_loop(0, 4, lambda i, x: x @ p["w"][i], x), RULES
+    )
+    (row,) = mxfp.report(looped, {"w": W}, X).rows
+    assert (row.recipe, row.note[:34]) == ("mxfp8", "a rule for its layers cannot apply")

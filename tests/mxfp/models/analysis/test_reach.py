@@ -39,7 +39,7 @@ def in_a_kernel(w, x):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (lambda w, x: x @ (w * 0.5), "computed"),
+        (lambda w, x: x @ (w + 0.5), "computed"),
         (lambda w, x: x @ (w / jnp.linalg.norm(w, axis=0)).T, "computed"),
         (lambda w, x: jnp.where(x > 0, w, 0) @ x, "computed"),
         (in_a_kernel, "in a kernel"),
@@ -51,6 +51,9 @@ def test_a_weight_out_of_reach_is_named(layer, reason):
 
     with pytest.warns(UserWarning, match=f"'w' stays unquantized.*{reason}.*the rule None"):
         jax.eval_shape(quantize_fn(model), {"w": W}, X)
+    remedy = "Turn that kernel off" if layer is in_a_kernel else "Pass the computed weight"
+    with pytest.warns(UserWarning, match=remedy):
+        quantize_fn(model)({"w": W}, X)
     jax.eval_shape(quantize_fn(model, {"w": None}), {"w": W}, X)
     assert rows_of(quantize_fn(model), {"w": W}, X) == [("w", None)]
 
@@ -239,3 +242,45 @@ def test_python_may_branch_under_grad_but_not_under_jit():
     assert_quantized(jax.grad(quantize_fn(model))(W, X), np.maximum(X, 0).T, np.ones((32, 32)))
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jax.jit(quantize_fn(model))(W, X)
+
+
+@pytest.mark.parametrize("name", ["transpose", "transpose(k)", "mxfp.product", "mxfp.default.0"])
+def test_a_scope_may_have_any_name(name):
+    qfn = quantize_fn(jax.named_scope(name)(linear))
+    assert_quantized(qfn({"w": W}, X), X, W)
+    assert rows_of(qfn, {"w": W}, X) == [("w", "mxfp8")]
+
+
+def test_the_report_keeps_the_order_of_dots_that_share_an_input():
+    qfn = quantize_fn(lambda p, x: (x @ p["a"], -x @ p["b"], x @ p["c"]))
+    assert rows_of(qfn, dict.fromkeys("abc", W), X) == [(name, "mxfp8") for name in "abc"]
+
+
+def test_columns_that_an_index_picks_are_a_weight():
+    qfn, ids = quantize_fn(lambda head, ids: X @ head[:, ids]), np.array([7, 0, 7, 30])
+    for head in (W, mxfp.quantize(W, "mxfp8", 0)):
+        assert_quantized(jax.jit(qfn)(head, ids), X, W[:, ids])
+    # Beside a whole weight, they are tokens.
+    embed = quantize_fn(lambda p: p["w"] @ p["table"][:, ids], mxfp.Recipe((None, "mxfp4")))
+    product = embed({"w": W, "table": X})
+    oracle.assert_product(product, oracle.fake_quantize(W, "mxfp4"), oracle.f64(X[:, ids]))
+
+
+def test_a_mapped_ragged_dot():
+    def stages(w, x):
+        return jax.vmap(lax.ragged_dot)(x, w, sizes)
+
+    w, x = jnp.stack([W, -W, W.T, X]).reshape(2, 2, 32, 32), X.reshape(2, 16, 32)
+    sizes, qfn = jnp.array([[5, 11], [16, 0]]), quantize_fn(stages)
+    product, pull_back = jax.vjp(jax.jit(qfn), w, x)
+    gradient, _ = pull_back(jnp.ones_like(product))
+    served = quantize_fn(stages)(mxfp.quantize_params(stages, w, x, format="mxfp8"), x)
+    for stage, expert, rows in (0, 0, slice(5)), (0, 1, slice(5, 16)), (1, 0, slice(16)):
+        tokens = x[stage, rows]
+        assert_quantized(product[stage, rows], tokens, w[stage, expert])
+        assert_quantized(served[stage, rows], tokens, w[stage, expert])
+        assert_quantized(gradient[stage, expert], tokens.T, np.ones(tokens.shape))
+    (row,) = mxfp.report(qfn, w, x).rows
+    assert (row.recipe, row.sizes) == ("mxfp8", (2, 16, 32, 32))
+    _, stats = mxfp.monitor(lambda w: qfn(w, x).sum(), w)
+    assert stats[""]["input"].amax == abs(x).max()

@@ -64,7 +64,7 @@ def test_an_unchanged_function_runs_on_packed_weights(name, monkeypatch):
     fn, axis, format = USES[name]
     packed = quantize_params(fn, W, X, format=format)
     assert (packed.axis, packed.format.name) == (axis, format)
-    monkeypatch.setattr(mxfp._models.rewrite, "as_floats", lambda tree: assert_floats(tree))
+    monkeypatch.setattr(mxfp._models.values, "as_floats", assert_floats)
     actual = jax.jit(quantize_fn(fn, None))(packed, X)
     assert_allclose(
         actual, fn(jnp.asarray(oracle.fake_quantize(W, format, axis), "f"), X), atol=1e-5

@@ -14,8 +14,9 @@ from jax import P
 from jax.sharding import AxisType
 
 import mxfp
-from mxfp._models.passes import hints
-from mxfp._models.passes.fusion import find_fusions
+from mxfp._jaxpr.equations import variables
+from mxfp._jaxpr.graph import Graph
+from mxfp._models.passes import fusion
 from mxfp._numerics.producers import Produced
 from tests.support import hardware, oracle
 
@@ -164,7 +165,7 @@ def test_a_fused_model_gives_what_the_unfused_one_does(style, recipe, rng, monke
     # The interpreter is slow. Without it, a CPU computes the same producers with XLA.
     with hardware.kernels() if (style, recipe) == ("NNX", "mxfp8") else contextlib.nullcontext():
         fused = result_and_gradients(wrapped, params, x)
-        monkeypatch.setattr(hints, "find_fusions", lambda *_: {})
+        monkeypatch.setattr(fusion, "find_fusion", lambda *_: None)
         unfused = result_and_gradients(wrapped, params, x)
     # In bf16, XLA's logistic rounds three times and a kernel's once, so some codes differ.
     has_logistic = "logistic" in str(STYLES[style][1])
@@ -217,11 +218,13 @@ def test_any_producer_that_is_found_computes_its_operand(steps, dtype):
         return last
 
     jaxpr = jax.make_jaxpr(lambda *xs: operand(*xs) @ xs[0].T)(*arguments).jaxpr
-    for v, fusion in find_fusions(jaxpr, {len(jaxpr.eqns) - 1}).items():
-        cut = jaxpr.replace(outvars=[v, *fusion.inputs])
+    for v in variables(jaxpr.eqns[-1].invars):
+        if not (found := fusion.find_fusion(Graph.of(jaxpr), v, {len(jaxpr.eqns) - 1})):
+            continue
+        cut = jaxpr.replace(outvars=[v, *found.inputs])
         with jax.disable_jit(), jax.default_device(jax.devices("cpu")[0]):
             value, *inputs = jax.core.eval_jaxpr(cut, [], *arguments)
-            made = Produced.by(fusion.producer, *fusion.offer(value, inputs).inputs).value
+            made = Produced.by(found.producer, *found.offer(value, *inputs).inputs).value
         assert made.dtype == value.dtype
         tolerance = 2**-7 if dtype == "bfloat16" else 1e-6
         np.testing.assert_allclose(oracle.f64(made), oracle.f64(value), tolerance, tolerance / 8)

@@ -79,6 +79,19 @@ def test_one_launch_reads_every_stack_whole(rng):
     assert all(f"<5x1x{K // 2}x{n}xui8>" in operands for n in WIDTHS)
 
 
+@pytest.mark.parametrize("layers", [(), (5,)])
+def test_the_report_has_a_row_for_each_merged_dot(layers, rng):
+    model, (x, weights) = (
+        scanned(project_by_rows) if layers else project_by_rows,
+        draw(rng, *layers),
+    )
+    stored = jax.eval_shape(lambda: packed(model, weights, x, "mxfp4", by_rows=True))
+    rows = mxfp.report(wrapped(model), stored, x).rows
+    assert [(r.path, r.recipe, r.sizes[2]) for r in rows] == [
+        (str(i), "stored mxfp4", n) for i, n in enumerate(WIDTHS)
+    ]
+
+
 def test_only_dots_of_one_format_and_one_input_merge(rng):
     def model(weights, x):
         return project(weights[:3], x), project(weights[3:], -x)

@@ -93,6 +93,12 @@ def test_the_kernels_get_whole_stacks_unless_the_old_cache_is_needed(layer, is_w
     assert (STACK in append) == is_whole
 
 
+def test_the_report_sees_attention_on_a_stack(rng):
+    report = mxfp.report(wrapped(scanned(layer)), *draw(rng))
+    assert [row.flops for row in report.rows] == [2 * LAYERS * BATCH * DIM * DIM]
+    assert [row.flops for row in report.attention] == [2 * LAYERS * BATCH * 128 * 2 * DIM]
+
+
 def test_gradients_and_a_recipe_for_one_layer(rng):
     weights, x, caches = draw(rng)
 

@@ -1,0 +1,43 @@
+"""A primitive that labels a value, and changes nothing else.
+
+Unlike a record kept in Python, a tag goes wherever its value goes: into `jit`'s cache, and through
+`scan`, `vmap` and `grad`. It stays on the value, and is not copied to its derivative.
+"""
+
+import collections
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from mxfp._jaxpr.graph import Graph
+
+TAG = "tag"
+# A library function or a transformation may put these between an operation and its result.
+_FINISHING = {
+    "convert_element_type", "mul", "pvary", "reduce_precision", "reshape", "reshard", "transpose",
+    TAG,
+}  # fmt: skip
+
+tag_p = core.Primitive(TAG)
+tag_p.def_impl(lambda x, *, label: x)
+tag_p.def_abstract_eval(lambda x, *, label: x)
+ad.primitive_jvps[tag_p] = lambda xs, tangents, *, label: (tag(xs[0], label), tangents[0])
+ad.primitive_transposes[tag_p] = lambda cotangent, x, *, label: [cotangent]
+batching.defvectorized(tag_p)
+mlir.register_lowering(tag_p, lambda ctx, x, *, label: [x])
+
+
+def tag(x: Any, label: Hashable) -> Any:
+    return tag_p.bind(x, label=label)
+
+
+def labels_in(graph: Graph) -> Mapping[int, list[Any]]:
+    """For each equation whose result is tagged, the labels, the nearest first."""
+    labels = collections.defaultdict(list)
+    for eqn in graph.eqns:
+        if eqn.primitive is tag_p:
+            result, _ = graph.before(eqn.invars[0], lambda e: e.primitive.name in _FINISHING)
+            labels[graph.position(result)].append(eqn.params["label"])
+    return labels

@@ -1,0 +1,76 @@
+"""Tags each matmul with what was decided about it, for `report` and `monitor` to read."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from mxfp._jaxpr.calls import can_rebuild
+from mxfp._jaxpr.equations import Equation, bind
+from mxfp._jaxpr.interpreter import Amendment, Rewrite
+from mxfp._jaxpr.tags import tag
+from mxfp._models import marks, unmatched_rules, values
+from mxfp._models.analysis.provenance import ATTENTION, Matmul, matmuls_in
+from mxfp._models.decisions import decide, has_a_weight, is_split
+from mxfp._models.marks import Note, Notes
+from mxfp._models.matmuls import is_replaced
+from mxfp._models.passes.deferring import is_deferred
+from mxfp._models.rewrite import Change, Context, Scope
+from mxfp._models.settings import Settings
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _note(matmul: Matmul, settings: Settings, steps: Sequence[range], shapes: Shapes) -> Note:
+    sources, reason = matmul.weight.sources, decide(matmul, settings, steps).reason
+    is_missed = unmatched_rules.with_missed_layers(matmul, settings, shapes)
+    remark = "a rule for its layers cannot apply: it takes the stack whole or by a traced index"
+    layers, split = sources[0].layers(steps) if sources else None, is_split(matmul, settings)
+    return Note(matmul.paths, matmul.weight_side, reason, remark * bool(is_missed), layers, split)
+
+
+def _noted_dot(scope: Scope, index: int, note: Note, product: Any, *operands: Any) -> Any:
+    matmul, is_nested = scope.dots[index], marks.in_wrapper.value
+    if is_nested and is_deferred(scope, index, operands):
+        return product
+    if is_replaced(matmul, scope.decisions[index], operands):
+        note = note._replace(dot=scope.stand_in(index, operands).plan())
+    elif not has_a_weight(matmul):
+        return tag(product, Notes([note]))
+    given, side = list(operands), matmul.weight_side
+    given[side], factor = values.without_factor(given[side])
+    (zeros,) = bind(matmul.eqn, list(map(values.as_floats, given)))
+    zeros = tag(zeros, Notes([note._replace(is_marker=True)]))
+    zeros = zeros if factor is None else values.scaled(zeros, factor, zeros.dtype)
+    return tag(product, Notes()) + zeros
+
+
+def _noted_whole(eqn: Equation, notes: Notes, *operands: Any) -> list[Any]:
+    """The `jit` stays in one piece under `grad`, as a custom derivative does not."""
+    results = jax.jit(lambda *xs: bind(eqn, xs))(*map(values.as_floats, operands))
+    return [tag(x, notes) for x in results]
+
+
+def _has_a_row(matmul: Matmul, _: Settings) -> bool:
+    return matmul.name not in ATTENTION
+
+
+def noting(context: Context, shapes: Shapes) -> Context:
+    """The same passes run, and one more. `shapes` are those of the wrapper's parameters."""
+
+    def note_matmuls(scope: Scope) -> Iterator[Change]:
+        settings, steps = scope.context.settings, scope.context.steps
+        for index, found in scope.found.items():
+            eqn, inner = scope.graph.eqns[index], matmuls_in(found)
+            if index in scope.dots:
+                note = _note(inner[0], settings, steps, shapes)
+                run = functools.partial(_noted_dot, scope, index, note)
+                yield Amendment(eqn.outvars[0], eqn.invars, run)
+            elif not (marks.in_wrapper.value or can_rebuild(eqn)):
+                notes = Notes([_note(each, settings, each.steps, shapes) for each in inner])
+                if any(_has_a_row(each, settings) for each in inner):
+                    run = functools.partial(_noted_whole, eqn, notes)
+                    yield Rewrite.of(scope.graph, index, run)
+
+    return context.with_pass(first=note_matmuls)._replace(wants=_has_a_row, is_pure=False)
