@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import dis
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -10,6 +12,8 @@ import jax
 
 from mxfp._models.flax.classes import (
     Wrapping,
+    key_of,
+    move_key,
     plain_class,
     set_class,
     subclass,
@@ -22,6 +26,8 @@ from mxfp._models.tracing import shapes_of
 from mxfp._ops.routing.devices import DeviceLike
 
 Model = TypeVar("Model")
+# `nnx.Dict` and `nnx.List` inherit methods such as `items`.
+_LIBRARIES = ("flax.", "collections.abc")
 
 
 def as_function(
@@ -39,8 +45,24 @@ def as_function(
     return fn, args[0], args[1:]
 
 
+def _getter(member: Any) -> Any:
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member.fget if isinstance(member, property) else None
+
+
+def _may_multiply(getter: Any) -> bool:
+    """Most properties only look something up, and need not pay for a trace of the whole module."""
+    return not inspect.isfunction(getter) or any(
+        step.opname.startswith("CALL") or (step.opname == "BINARY_OP" and "@" in step.argrepr)
+        for step in dis.get_instructions(getter)
+    )
+
+
 def _computes(name: str, member: Any) -> bool:
-    """Whether a method may multiply, unlike `train`, `append` and the rest of Flax's own."""
+    """Whether a method or a property may multiply, unlike `train` and the rest of Flax's own."""
+    if (getter := _getter(member)) is not None:
+        return _computes(name, getter) and _may_multiply(getter)
     if (
         not callable(member)
         or isinstance(member, type | staticmethod | classmethod)
@@ -48,50 +70,56 @@ def _computes(name: str, member: Any) -> bool:
         or inspect.isgeneratorfunction(member)  # It would run after its trace had ended.
     ):
         return False
-    is_users = not name.startswith("__") and not member.__module__.startswith("flax.")
+    is_users = not name.startswith("__") and not member.__module__.startswith(_LIBRARIES)
     return is_users or name in ("__call__", "attend")
 
 
+@functools.lru_cache(256)
+def _computing_members(cls: type) -> dict[str, Any]:
+    return {name: x for name, x in inspect.getmembers_static(cls) if _computes(name, x)}
+
+
+def _wrap_member(member: Any, settings: Settings) -> Any:
+    wrapped = wrap(_getter(member) or member, settings, key_of)
+    if isinstance(member, functools.cached_property):
+        return functools.cached_property(wrapped)
+    return member.getter(wrapped) if isinstance(member, property) else wrapped
+
+
 def _nnx_class(cls: type, settings: Settings) -> type:
-    members = inspect.getmembers_static(cls)
-    methods = {name: wrap(member, settings) for name, member in members if _computes(name, member)}
+    members = {name: _wrap_member(x, settings) for name, x in _computing_members(cls).items()}
     is_pytree = getattr(cls, "_pytree__is_pytree", True)
-    return (
-        subclass(Wrapping(_nnx_class, cls, settings), methods, pytree=is_pytree) if methods else cls
-    )
+    return subclass(Wrapping(_nnx_class, cls, settings), members, pytree=is_pytree)
 
 
 def _prefix(path: Sequence[Any]) -> str:
     return "".join(f"{part}/" for part in path)
 
 
-def _quantize_nnx(model: Any, settings: Settings) -> Any:
+def wrap_nnx(model: Any, settings: Settings) -> Any:
     from flax import nnx
 
     from mxfp._models.flax import nnx_graph
 
     nnx_graph.check_variables(model)
-    settings = nnx_graph.with_aliases(settings, model)
-    settings.check_patterns(shapes_of(nnx.state(model, nnx_graph.WEIGHTS)))
-    model, classes = nnx.clone(model), dict[tuple[type, str], type]()
+    weights = nnx.state(model, nnx_graph.WEIGHTS)
+    settings = nnx_graph.with_aliases(settings, model).for_weights(weights)
+    settings.check_patterns(shapes_of(weights))
+    model = nnx_graph.clone(model)
     for path, module in nnx_graph.modules(model):
-        prefix = _prefix(path) if settings.has_patterns else ""
-        if (kind := (plain_class(module), prefix)) not in classes:
-            own = dataclasses.replace(settings, prefix=prefix)
-            classes[kind] = wrapped_class(_nnx_class, kind[0], own)
-        set_class(module, classes[kind])
+        if _computing_members(plain := plain_class(module)):
+            own = dataclasses.replace(settings, prefix=_prefix(path) * settings.needs_paths)
+            set_class(module, wrapped_class(_nnx_class, plain, move_key(own, module)))
     return model
 
 
 def with_full_paths(model: Any) -> Any:
     """A copy of an NNX model whose parts know their paths, which only patterns need otherwise."""
-    from flax import nnx
-
     from mxfp._models.flax import nnx_graph
 
-    model = nnx.clone(model)
+    model = nnx_graph.clone(model)
     for path, module in nnx_graph.modules(model):
-        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.has_patterns:
+        if (wrapping := wrapping_of(type(module))) and not wrapping.settings.needs_paths:
             settings = dataclasses.replace(wrapping.settings, prefix=_prefix(path))
             set_class(module, wrapped_class(_nnx_class, wrapping.plain, settings))
     return model
@@ -103,16 +131,30 @@ def _recast(module: Any, cls: type) -> Any:
     return module
 
 
-def _linen_class(plain: type, settings: Settings) -> type:
-    def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
-        def apply_params(params: Any) -> Any:
-            merged = {**variables, "params": params} if "params" in variables else variables
-            return _recast(self, plain).apply(merged, *args, **kwargs)
+@functools.lru_cache(256)
+def _unwrapped_subclass(cls: type, plain: type) -> type:
+    """For a class that was derived from a wrapped one, as qwix derives its own."""
+    unwrapped = type(cls.__name__, (cls,), {})
+    for name in ("apply", "init_with_output", "setup"):
+        if getattr(cls, name).__module__ == __name__:
+            setattr(unwrapped, name, getattr(plain, name))
+    return unwrapped
 
-        return wrap(apply_params, settings)(variables.get("params", {}))
+
+def _linen_class(plain: type, settings: Settings) -> type:
+    def unwrapped(self: Any) -> Any:
+        cls: Any = type(self)
+        return _recast(self, plain if wrapping_of(cls) else _unwrapped_subclass(cls, plain))
+
+    def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply_params(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+            merged = {**variables, "params": params} if "params" in variables else variables
+            return unwrapped(self).apply(merged, *args, **kwargs)
+
+        return wrap(apply_params, settings)(variables.get("params", {}), *args, **kwargs)
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _recast(self, plain).init_with_output(*args, **kwargs)
+        return unwrapped(self).init_with_output(*args, **kwargs)
 
     def refuse_binding(self: Any) -> NoReturn:
         raise TypeError(
@@ -151,7 +193,7 @@ def quantize_model(
     """
     settings = Settings.of(recipe, backend, device, key)
     if is_module(model, "nnx"):
-        return _quantize_nnx(model, settings)
+        return wrap_nnx(model, settings)
     if is_module(model, "linen"):
         return _recast(model, wrapped_class(_linen_class, plain_class(model), settings))
     raise TypeError(

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,9 @@ from flax import nnx
 from mxfp._models.settings import Settings
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
+from mxfp._pytrees import reorder
+
+Path = tuple[Any, ...]
 
 
 def _leaf_specs(q: QTensor, spec: jax.P, mesh: Any) -> Any:
@@ -45,12 +48,40 @@ def is_stateful(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def modules(model: Any) -> list[tuple[tuple[Any, ...], nnx.Module]]:
+def modules(model: Any) -> list[tuple[Path, nnx.Module]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
 
 
+def _as_dict(node: Any) -> dict[Any, Any] | None:
+    return vars(node) if isinstance(node, nnx.Dict) else node if isinstance(node, dict) else None
+
+
+def key_orders_in(graph: Iterable[tuple[Path, Any]]) -> dict[Path, tuple[Any, ...]]:
+    """The keys of each dict, by its path. Flax sorts them whenever it rebuilds one."""
+    return {path: tuple(entries) for path, node in graph if (entries := _as_dict(node))}
+
+
+def key_orders(model: Any) -> dict[Path, tuple[Any, ...]]:
+    return key_orders_in(nnx.iter_graph(model))
+
+
+def with_key_orders(model: Any, orders: Mapping[Path, tuple[Any, ...]]) -> Any:
+    for path, node in list(nnx.iter_graph(model)) if orders else ():
+        if entries := _as_dict(node):
+            reorder(entries, orders.get(path, ()))
+    return model
+
+
+def clone(model: Any) -> Any:
+    return with_key_orders(nnx.clone(model), key_orders(model))
+
+
 def check_variables(model: Any) -> None:
-    for path, node in nnx.iter_graph(model):
+    check_nodes(nnx.iter_graph(model))
+
+
+def check_nodes(graph: Iterable[tuple[Path, Any]]) -> None:
+    for path, node in graph:
         if isinstance(node, nnx.Variable) and (node.hijax or (node.ref and WEIGHTS(path, node))):
             raise TypeError(
                 f"The Variable {'/'.join(map(str, path))!r} has "
@@ -72,7 +103,7 @@ def _variables(node: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tu
 
 def with_aliases(settings: Settings, model: Any) -> Settings:
     """`jax.jit` unties shared weights and `nnx.jit` does not, so the ties are noted beforehand."""
-    if not settings.has_patterns or settings.aliases or settings.prefix:
+    if not settings.needs_paths or settings.aliases or settings.prefix:
         return settings
     paths = collections.defaultdict(list)
     for path, variable in _variables(model, "", frozenset([id(model)])):

@@ -1,4 +1,7 @@
 import functools
+import gc
+import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -180,3 +183,65 @@ def test_each_wrapper_points_to_the_other():
         mxfp.quantize_model(jnp.dot)
     with pytest.raises(TypeError, match=r"Use mxfp\.quantize_model"):
         mxfp.quantize_fn(Pair())
+
+
+@pytest.mark.parametrize("build", [Pair, lambda: linen.Dense(4)], ids=["nnx", "linen"])
+def test_wrapping_in_a_loop_keeps_nothing_alive(build):
+    model, keys, classes = build(), [], weakref.WeakSet()
+    for seed in range(5):
+        keys.append(weakref.ref(key := jax.random.key(seed)))
+        classes.add(type(quantize_model(model, "nvfp4", key=key)))
+        classes.add(type(quantize_model(model, lambda path, shape: "fp8")))
+    del key
+    gc.collect()
+    assert len(classes) <= 2
+    assert not any(key() is not None for key in keys)
+
+
+def test_each_model_rounds_by_its_own_key():
+    recipe = mxfp.Recipe((None, mxfp.Quantizer("mxfp4", stochastic=True)))
+    first = quantize_model(plain := Pair(), recipe, key=jax.random.key(0))
+    second = quantize_model(first, recipe, key=jax.random.key(1))
+    assert jax.tree.structure(nnx.state(first)) == jax.tree.structure(nnx.state(plain))
+    call = nnx.jit(lambda model: model(X)[0])
+    for seed, model in enumerate([first, second]):
+        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="reference")
+        expected = dot(X, plain.layers[0].kernel[...], key=jax.random.key(seed))
+        for actual in (call(model), model.layers[0](X), pickle.loads(pickle.dumps(model))(X)[0]):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert nnx.graphdef(quantize_model(first)) == nnx.graphdef(quantize_model(plain))
+
+
+def test_a_matmul_in_a_property_is_quantized():
+    class Prompt(nnx.Module):
+        def __init__(self):
+            self.x, self.w = nnx.Cache(jnp.asarray(X)), nnx.Param(jnp.asarray(X.T))
+
+        @property
+        def product(self):
+            return self.x[...] @ self.w[...]
+
+        @product.setter
+        def product(self, x):
+            self.x[...] = x
+
+        @functools.cached_property
+        def cached(self):
+            return jnp.dot(self.x[...], self.w[...])
+
+        @property
+        def placement(self):
+            return self.w[...].sharding
+
+    model = quantize_model(Prompt())
+    for product in (model.product, nnx.jit(lambda model: model.product)(model), model.cached):
+        assert_layer(product, X.T, "mxfp8")
+    assert model.cached is model.cached
+    assert model.placement == model.w[...].sharding
+    model.product = 0 * X
+    assert not model.product.any()
+
+
+def test_a_container_gives_the_models_own_parts():
+    model = quantize_model(nnx.Dict(pair=Pair()))
+    assert [pair is model["pair"] for pair in model.values()] == [True]
