@@ -229,6 +229,8 @@ def _computed(eqn: Equation, inputs: Sequence[Origin]) -> Origin:
         return Origin(kind="one_hot")
     if name in ("concatenate", "stack") and kinds == {"view"}:
         return joined(inputs, "view")
+    if name == "select_n" and inputs[1].kind == "view" and len(set(inputs[1:])) == 1:
+        return inputs[1]  # `vmap` of `cond` selects between a weight and its `stop_gradient`.
     if name == "quantize":  # So that the report can name the weight of a `quantized_dot`.
         return joined(inputs[:1], "computed")
     if name == "gather" or "hidden" in kinds:
