@@ -38,7 +38,7 @@ def as_center(keys: jax.Array) -> jax.Array:
 
 
 def difference(keys: jax.Array, centers: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Float32 keys less their centers, in `dtype`. Kernels use this too."""
+    """The keys less their centers, rounded to `dtype`. Kernels use this too."""
     rest = keys - centers
     if dtype == jnp.float16:  # Where it would overflow, the center is under a fiftieth of the key.
         rest = jnp.where(jnp.abs(rest) > float(jnp.finfo(dtype).max), keys, rest)
@@ -51,7 +51,7 @@ def less(keys: jax.Array, centers: jax.Array) -> jax.Array:
 
 
 def centers_at(k: jax.Array, firsts: jax.Array | None) -> jax.Array:
-    """Of the keys [B, S, K, H], those at `firsts` [B, length, K or 1], or else each row's first."""
+    """Of the keys [B, S, K, H], those at `firsts` [B, length or 1, K or 1], or else the first."""
     if firsts is None:
         return as_center(k[:, :1])
     return as_center(jnp.take_along_axis(k, firsts[..., None], axis=1, mode="clip"))

@@ -99,7 +99,8 @@ class Call:
         if k.head_major and isinstance(operands.q, jax.Array):
             pending = self.query_format
         settings = pending, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
-        return Problem(q, k, v, *operands[3:], *settings)
+        _, _, _, bias, sinks, visibility, centers = operands
+        return Problem(q, k, v, bias, sinks, visibility, centers, *settings)
 
     def route(self, operands: Operands) -> Route:
         problem = jax.eval_shape(self.problem, Types.of(operands).tree)

@@ -29,7 +29,7 @@ from mxfp.attention._centers import (
 )
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import tiled
-from mxfp.attention.backends.groups import find_groups
+from mxfp.attention.backends.groups import Groups, linked_groups
 from mxfp.attention.backends.protocol import (
     Backend,
     Gradients,
@@ -248,14 +248,18 @@ def _gives_bias_gradient(problem: Problem, target: Target) -> bool:
     return target.sm == 90 and problem.q.dim <= 128 and is_whole and is_shared
 
 
-def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) -> list[jax.Array]:
+def _means(
+    problem: Problem, inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None
+) -> list[jax.Array]:
     """The mean key or value in the group of each query and key, as [B, length or 1, K, H].
 
     It is zero in the channels where chance or one outlier would explain it, and where subtracting
     it would round a token by more than `tolerance`.
     """
-    (q, *_, bias, _), is_real, wide = inputs.operands, inputs.keys, x.astype(_F32)
-    groups = find_groups(Visibility(), bias, (*q.shape[:2], *x.shape[1:3]))
+    groups, is_real, wide = Groups(None, None), inputs.keys, x.astype(_F32)
+    if problem.visibility.mask is not None or problem.visibility.segments is not None:
+        shape = problem.batch, problem.q.length, problem.key_count, problem.k.heads
+        groups = linked_groups(Visibility(), inputs.operands.bias, shape)
 
     def total(x: jax.Array) -> jax.Array:
         if groups.keys is None:
@@ -278,10 +282,10 @@ def _means(inputs: _Inputs, x: jax.Array, tolerance: jax.Array | None = None) ->
 
 
 def _key_tolerance(problem: Problem, q: jax.Array) -> jax.Array:
-    """[B, 1, K, H]: an error in a key's channel that moves a weight as rounding to bf16 does."""
+    """[B, 1, K, H]: an error in a key's channel that is lost in the weights' own rounding."""
     sizes = jnp.abs(sample(q).astype(_F32)).mean(axis=1)
     sizes = sizes.reshape(len(q), 1, problem.k.heads, problem.group, -1).max(axis=3)
-    return 2.0**-9 / (problem.scale * sizes)
+    return (2.0**-6 if problem.k.format else 2.0**-9) / (problem.scale * sizes)
 
 
 class _Backward(NamedTuple):
@@ -293,19 +297,22 @@ class _Backward(NamedTuple):
     centers: jax.Array | None
 
     def less_mean_keys(self, problem: Problem, inputs: _Inputs, heads: jax.Array) -> "_Backward":
-        """In those `heads` [B, K]. The keys have no center so far."""
+        """In those `heads` [B, K]."""
         q, k, *_ = self.operands
-        means = _means(inputs, k, _key_tolerance(problem, q))
+        means = _means(problem, inputs, k, _key_tolerance(problem, q))
         of_queries, of_keys = (jnp.where(heads[:, None, :, None], x, 0) for x in means)
         operands, centers = self.operands._replace(k=less(k, of_keys)), of_queries.swapaxes(1, 2)
-        return _Backward(operands, self.out, shifts_of(q, centers, problem.scale).mT, centers)
+        shifts = shifts_of(q, centers, problem.scale).mT
+        if self.shifts is not None and self.centers is not None:
+            shifts, centers = shifts + self.shifts, centers + self.centers
+        return _Backward(operands, self.out, shifts, centers)
 
     def less_mean_values(
         self, problem: Problem, inputs: _Inputs, heads: jax.Array, shares: jax.Array | None
     ) -> "_Backward":
         """With the result computed again in those `heads`. `shares` are the sinks' weights."""
         v, heads = self.operands.v, heads[:, None, :, None]
-        of_queries, of_keys = (jnp.where(heads, x, 0) for x in _means(inputs, v))
+        of_queries, of_keys = (jnp.where(heads, x, 0) for x in _means(problem, inputs, v))
         v = less(v, of_keys)
         out = _compat.cudnn_attention(inputs.operands._replace(v=v), **inputs.options)[0]
         if shares is not None:  # A sink's value of zero moves with the others.
@@ -324,12 +331,15 @@ def _backward(
     enters the query's gradient times the keys' offset.
     """
     operands, options, queries, keys, sees = inputs = _inputs(problem)
-    operands, dtype = operands._replace(q=_only(sees, operands.q)), operands.q.dtype
+    if problem.bias is None:  # With one, padded queries are zero already.
+        operands = operands._replace(q=_only(sees, operands.q))
+    dtype = operands.q.dtype
     given = _Backward(operands, solution.out.astype(dtype), problem.shifts, problem.centers.vectors)
     shares = None if problem.sinks is None else solution.shares_of(problem.sinks)
-    is_blurred = solution.blurs_row_term(problem.k.heads)
-    is_plain = problem.k.format is None  # A format's own error hides what the keys' mean adds.
-    is_offset = is_blurred | have_offsets(operands.k, 1.5) if is_plain else is_blurred
+    is_offset = is_blurred = jnp.ones((problem.batch, problem.k.heads), bool)
+    if problem.k.format is None:
+        is_blurred = solution.blurs_row_term(problem.k.heads)
+        is_offset = is_blurred | have_offsets(operands.k, 1.5)
 
     def pull_back(moves_keys: bool, moves_values: bool) -> list[jax.Array]:
         each = given.less_mean_keys(problem, inputs, is_offset) if moves_keys else given
@@ -348,9 +358,12 @@ def _backward(
             q = (q.astype(_F32) + through_shifts(slopes, each.centers, problem.scale)).astype(dtype)
         return [q, *others]
 
-    moves = [(False, False), *[(True, False)] * is_plain, (is_plain, True)]
-    case = sum(anywhere(x).astype(jnp.int32) for x in (is_offset, is_blurred))  # It is clamped.
-    q, k, v, *bias = lax.switch(case, [functools.partial(pull_back, *each) for each in moves])
+    if problem.k.format:  # Its error hides the rest, and this spares a wait for the host.
+        q, k, v, *bias = pull_back(True, False)
+    else:
+        moves = (False, False), (True, False), (True, True)
+        case = sum(anywhere(x).astype(jnp.int32) for x in (is_offset, is_blurred))
+        q, k, v, *bias = lax.switch(case, [functools.partial(pull_back, *each) for each in moves])
     return [*map(_only, (queries, keys, keys), (q, k, v)), *bias]
 
 

@@ -21,7 +21,7 @@ _HIDING_GAP, _HIDING_BIAS = 2.0**12, -(2.0**29)
 
 
 class Groups(NamedTuple):
-    """The group of each query and key, as [B, length, K or 1]. None if a row is one group."""
+    """The group of each query and key, as [B, length or 1, K or 1]. None if a row is one group."""
 
     queries: jax.Array | None
     keys: jax.Array | None
@@ -36,7 +36,7 @@ def _first_places(ids: jax.Array, among: jax.Array) -> jax.Array:
     return places.at[jnp.searchsorted(among, ids, method="scan_unrolled")].get(mode="clip")
 
 
-def _linked(visibility: Visibility, bias: jax.Array | None, shape: tuple[int, ...]) -> Groups:
+def linked_groups(visibility: Visibility, bias: jax.Array | None, shape: tuple[int, ...]) -> Groups:
     """Two keys are linked if a query sees both. Each takes the least name that it is linked to."""
     batch, length, keys, kv_heads = shape
     heads = max(x.shape[1] for x in (visibility.mask, bias) if x is not None)
@@ -81,11 +81,27 @@ def _linked(visibility: Visibility, bias: jax.Array | None, shape: tuple[int, ..
     return Groups(of_queries.mT, of_keys.mT)
 
 
+def _after_padding(bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """[B, 1, K or 1]: the first key after any that a bias hides from their own queries.
+
+    Padding ends with a leap in the bias, which tells it from a steep slope such as ALiBi's.
+    """
+    batch, _, keys, kv_heads = shape
+    places = iota(keys)
+    own = bias.at[:, :, places, places].get(mode="clip").astype(jnp.float32)
+    leaps = own - jnp.roll(own, 1, axis=2) >= _HIDING_GAP
+    first = jnp.where(own[..., 0] <= -_HIDING_GAP, jnp.argmax(leaps, axis=2).astype(jnp.int32), 0)
+    first = first.reshape(len(first), kv_heads if first.shape[1] > 1 else 1, -1).min(axis=2)
+    return jnp.broadcast_to(first[:, None], (batch, 1, first.shape[1]))
+
+
 def find_groups(visibility: Visibility, bias: jax.Array | None, shape: tuple[int, ...]) -> Groups:
     """`shape` is the batch, the queries, the keys and the key heads."""
-    if visibility.mask is not None or bias is not None:
+    if visibility.mask is not None or (bias is not None and visibility.segments is not None):
         # A choice of blocks comes from the tokens, and so would let later ones count.
-        return _linked(dataclasses.replace(visibility, blocks=None), bias, shape)
+        return linked_groups(dataclasses.replace(visibility, blocks=None), bias, shape)
+    if bias is not None:  # A bias seldom divides a row, and a loop makes a GPU wait for its host.
+        return Groups(*[_after_padding(bias, shape)] * 2)
     if visibility.segments is None:
         return Groups(None, None)
     ids = visibility.segments

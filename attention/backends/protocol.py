@@ -310,9 +310,9 @@ class Solution(NamedTuple):
         """[B, N, T]: each query's mean, by its weights, of the cotangent times a value."""
         return (cotangent.astype(jnp.float32) * self.out.astype(jnp.float32)).sum(axis=3).mT
 
-    def blurs_row_term(self, kv_heads: int, times: float = 6) -> jax.Array:
-        """[B, K]: whether the results are so many `times` their spread, which rounding hides."""
-        return have_offsets(self.out, times).reshape(len(self.out), kv_heads, -1).any(axis=2)
+    def blurs_row_term(self, kv_heads: int) -> jax.Array:
+        """[B, K]: whether the results are so alike that their rounding hides their spread."""
+        return have_offsets(self.out, 6).reshape(len(self.out), kv_heads, -1).any(axis=2)
 
     def shares_of(self, sinks: jax.Array) -> jax.Array:
         """[B, N, T]: the weight of each query's sink."""

@@ -116,8 +116,8 @@ class KVCache:
             oldest = None if window is None else jnp.zeros(batch, jnp.int32)
             is_centered = bool(center and format and not (values_in_keys and value_dim == head_dim))
             zeros = jnp.zeros((*shape[:2], 1, head_dim), jnp.float32) if is_centered else None
-            options = capacity, value_dim, hadamard, oldest, window
-            return cls(keys, values, *state, *options, is_centered, zeros)
+            cache = cls(keys, values, *state, capacity, value_dim, hadamard, oldest, window)
+            return dataclasses.replace(cache, is_centered=is_centered, stored_center=zeros)
 
         return _storage.placed(make, sharding, axes=(0, 2))
 

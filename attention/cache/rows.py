@@ -67,7 +67,7 @@ def _centered(cache: Cache, k: Any, placement: Placement) -> tuple[Any, jax.Arra
         return k.dequantize(jnp.float32) - center, center, (center != 0).any(axis=3, keepdims=True)
 
     def choose(is_centered: jax.Array, *leaves: list[jax.Array]) -> list[jax.Array]:
-        return [jnp.where(is_centered, *pair) for pair in zip(*leaves, strict=True)]
+        return [jnp.where(is_centered, x, y) for x, y in zip(*leaves, strict=True)]
 
     floats, center, is_centered = sharded_like(k, rest, k, center, lengths)
     again, given = (_storage.like(cache.stored_keys, x, placement) for x in (floats, k))

@@ -95,7 +95,8 @@ def paged(batch: int, keys: int, page_size: int) -> Race:
     table = np.random.default_rng(0).permutation(batch * entries).reshape(batch, entries)
     slots = table[:, token // page_size] * page_size + token % page_size
     pages = KVPages.create(table.size, page_size, KV_HEADS, 128)
-    pages = pages.write(*(x.reshape(-1, KV_HEADS, 128) for x in (k, v)), slots.ravel())
+    centered = k - cache.center.astype(k.dtype)
+    pages = pages.write(*(x.reshape(-1, KV_HEADS, 128) for x in (centered, v)), slots.ravel())
     args = q, pages, jnp.asarray(table), cache.lengths
     check = each_token_close_to(cached_attention(q, cache), 0.02)
     contenders = [

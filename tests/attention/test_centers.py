@@ -59,7 +59,8 @@ def test_offsets_cost_no_accuracy(attend, hadamard, rng):  # noqa: F811
 def test_small_keys_are_centered_too(rng):
     q, k, v, _ = normal(rng, 40)
     q, k = q * 1024, (k + OFFSETS["all"]) / 1024
-    assert relative_error(dot_product_attention(q, k, v), oracle.attention(q, k, v)) < 0.06
+    actual = dot_product_attention(q, k, v, backend="tiled")
+    assert relative_error(actual, oracle.attention(q, k, v)) < 0.06
 
 
 def test_without_centering_they_do(rng):
@@ -110,7 +111,8 @@ HIDING = {
     "a mask with a window": {"mask": SAME & (np.tri(20, k=-3) == 0)},
     "a mask for each head": {"mask": SAME.repeat(2, axis=1)},
     "padding": {"mask": IDS[0] == 2},
-    "a bias": {"bias": np.where(SAME, 0, -1e4).astype("f")},
+    "a bias beside a mask": {"bias": np.where(SAME, 0, -1e4).astype("f"), "mask": IDS[0] > 0},
+    "a steep bias": {"bias": np.where(IDS[0] == 2, np.arange(-19, 1) * 1e3, -np.inf).astype("f")},
     "a bias for padding": {"bias": np.where(IDS[0] == 2, 0, np.finfo("f").min).astype("f")},
 }
 
@@ -164,6 +166,11 @@ def test_keys_share_a_center_if_and_only_if_queries_link_them(seed, monkeypatch)
     sees = mask.reshape(2, 2, 2, 37, 50).any(axis=(2, 4)).mT
     assert_array_equal(found.queries[sees], expected[0][sees][:, 0])
     assert_array_equal(found.keys, expected[1][..., 0])
+
+
+def test_a_steep_bias_is_no_padding():
+    bias = jnp.arange(-9999.0, 1).reshape(1, 1, 1, -1)
+    assert groups.find_groups(Visibility(), bias, (1, 10000, 10000, 1)).keys == 0
 
 
 def test_long_rows_of_segments_are_sorted(rng):

@@ -1,4 +1,4 @@
-"""Writes smollm2_attention.npz, and prints what a Hadamard rotation does to attention's error.
+"""Writes smollm2_attention.npz, and prints what a rotation and centering do to attention's error.
 
 It needs torch and transformers. The queries, keys and values are those of SmolLM2-135M by
 Hugging Face (HuggingFaceTB/SmolLM2-135M, Apache-2.0) on the first 512 tokens of LICENSE.
@@ -39,3 +39,12 @@ def error(layer, **options):
 for format in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
     means = (np.mean([error(x, format=format, hadamard=h) for x in layers]) for h in (False, True))
     print(format, *(f"{mean:.1%}" for mean in means))
+
+q, k, v = np.random.default_rng(0).normal(size=(3, 1, 512, 8, 64)).astype(np.float32)
+is_first = np.arange(512)[:, None, None] == 0
+keys = {f"offset {offset}": k + offset for offset in (0, 8, 40)}
+keys["offset 200 in 4 channels"] = k + np.float32(200 * (np.arange(64) % 16 == 0))
+keys |= {f"first key x {n}": np.where(is_first, k * n, k) for n in (10, 100, 1000)}
+for name, each in {"SmolLM2": layers, **{name: [(q, k, v)] for name, k in keys.items()}}.items():
+    means = (np.mean([error(x, center=center) for x in each]) for center in (True, False))
+    print(name, *(f"{mean:.1%}" for mean in means))

@@ -31,13 +31,14 @@ def less_first(k):
 def centers(q, k, **options):
     """Of each query and each key: the first key that it is linked to by what queries see."""
     (batch, length, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    if "mask" in options or "bias" in options:
+    if "mask" in options or {"bias", "segment_ids"} <= options.keys():
         seen = visible(batch, length, keys, **options | {"chosen": True})
         seen = seen & (options.get("bias", 0) > -1e8)
     elif "segment_ids" in options:
         seen = visible(batch, length, keys, segment_ids=options["segment_ids"])
     else:
-        return [as_center(k[:, :1]).repeat(n, axis=1) for n in (length, keys)]
+        first = np.argmax(np.ravel(options.get("bias", 0))[:keys] > -1e8)  # After any padding.
+        return [as_center(k[:, first, None]).repeat(n, axis=1) for n in (length, keys)]
     seen = np.broadcast_to(seen, (batch, heads, length, keys))
     seen = seen.reshape(batch, kv_heads, -1, length, keys).any(axis=2)
     firsts = np.zeros((batch, keys + length, kv_heads), int)

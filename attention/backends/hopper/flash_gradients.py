@@ -465,8 +465,10 @@ def gradients(
         each = heads.repeat(problem.group, axis=1)[:, :, None, None]
         return jax.tree.map(functools.partial(jnp.where, each), sum_queries(rows)[1], rows)
 
-    if is_plain or not is_mended:  # The estimate may then fall short.
-        heads = solution.blurs_row_term(problem.k.heads, 2 if is_plain and not is_mended else 6)
+    if not is_mended:
+        _, rows = sum_queries(rows)
+    elif is_plain:  # No format's error hides what the estimate misses.
+        heads = solution.blurs_row_term(problem.k.heads)
         rows = lax.cond(anywhere(heads), mended_where, lambda _, rows: rows, heads, rows)
     dq, mended = sum_queries(rows)
 

@@ -59,9 +59,9 @@ def as_rounded(q: jax.Array, k: jax.Array, v: jax.Array, format: Format) -> list
     return [to_e4m3(q), to_e4m3(k), to_e4m3(v * factors) / factors]
 
 
-def _geometry(channels: int) -> Geometry:
+def _geometry(channels: int, run: int = _RUN) -> Geometry:
     """The channels are the rows, of which there are a power of two."""
-    return Geometry((1, 4, 1), (16, 2, 1), (next_power_of_two(channels) // 16, 1, _RUN))
+    return Geometry((1, 4, 1), (16, 2, 1), (next_power_of_two(channels) // 16, 1, run))
 
 
 def _spread(x: jax.Array, geometry: Geometry) -> jax.Array:
@@ -76,21 +76,39 @@ def _load_tile(source: Ref, start: jax.Array) -> jax.Array:
     return rearrange(x, geometry.layout(ROWS), geometry.layout(WITHIN))
 
 
-def _centered(x: jax.Array, keys: Ref, firsts: Ref | None) -> jax.Array:
-    """A tile of `keys`, as `centered` gives it."""
-    geometry = _geometry(keys.shape[1])
+def _centers(keys: Ref, lines: jax.Array, geometry: Geometry) -> jax.Array:
+    """`as_center` of the `keys` that `lines` names, for each token and channel of `geometry`."""
     by_channel, by_token = geometry.layout(ROWS), geometry.layout(WITHIN)
-    if firsts is None:
-        lines = plgpu.layout_cast(jnp.zeros(geometry.shape, jnp.int32), by_channel)
-    else:
-        lines = _spread(load_window(firsts, (0, 1), by_token.reduce(ROWS)), geometry)
-        lines = rearrange(lines, by_token, by_channel)
-    first = rearrange(gather_patch(keys, lines, by_channel), by_channel, by_token)
-    first = first.astype(jnp.float32)
+    first = gather_patch(keys, rearrange(lines, by_token, by_channel), by_channel)
+    first = rearrange(first, by_channel, by_token).astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
     mean_square = (first * first).sum(axis=ROWS) * (1 / keys.shape[1])
     is_kept = is_center(rounding.max_magnitude(first, ROWS), mean_square).astype(jnp.float32)
-    return difference(x.astype(jnp.float32), first * _spread(is_kept, geometry), x.dtype)
+    return (first * _spread(is_kept, geometry)).astype(keys.dtype)
+
+
+def _centered(x: jax.Array, keys: Ref, firsts: Ref | None) -> jax.Array:
+    """A tile of `keys`, as `centered` gives it."""
+    geometry, short = _geometry(keys.shape[1]), _geometry(keys.shape[1], run=2)
+
+    def less(centers: jax.Array) -> jax.Array:
+        return difference(x, centers, x.dtype)
+
+    def less_one(line: jax.Array | int) -> jax.Array:
+        """A thread then need not work out a center for each of its tokens."""
+        lines = plgpu.layout_cast(jnp.full(short.shape, line, jnp.int32), short.layout())
+        centers = _centers(keys, lines, short)
+        return less(rearrange(centers, short.layout(), geometry.layout(), [0] * _RUN))
+
+    if firsts is None:
+        return less_one(0)
+    lines = load_window(firsts, (0, 1), geometry.layout().reduce(ROWS))
+    line = firsts[0, 0]
+    return lax.cond(
+        (lines ^ line).max(axis=1).max() == 0,
+        lambda: less_one(line),
+        lambda: less(_centers(keys, _spread(lines, geometry), geometry)),
+    )
 
 
 def _round_tile(

@@ -105,7 +105,7 @@ def _word_count(problem: Problem) -> int:
     return problem.q.dim // _LANES // 2
 
 
-def load(own: Set, floats: Ref, scales: Ref | None, centers: Ref | None) -> tuple[Any, ...]:
+def load(own: Set, floats: Ref, scales: Ref | None, centers: Ref | None) -> tuple[Any, Any, Any]:
     vector = own.vector(lax.div(registers.index(), _LANES))
     scale = registers.full((), 1) if scales is None else accesses.take(scales, vector)
     head = registers.full((), 0, jnp.int32) + own.key_head

@@ -64,7 +64,9 @@ def test_pages_sharded_over_heads(kind, is_sparse):
             table = sparse_table(np.tile([0, 1], (1, 2, 2, 1)), LENGTHS, TABLE, block_size=16)
         out = jax.jit(paged_attention)(jax.device_put(Q, heads), pages, *table)
     assert pages.stored_keys.values.addressable_shards[0].data.shape[1] == 1
-    expected = oracle.attention(Q, X[None], -X[None], "fp8", offsets=18, is_causal=True)
+    expected = oracle.attention(
+        Q, X[None], -X[None], "fp8", offsets=18, is_causal=True, center=False
+    )
     oracle.assert_rows_close(out, expected, 1e-4)
 
 
