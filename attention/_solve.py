@@ -101,7 +101,7 @@ class Call:
         if k.head_major and isinstance(operands.q, jax.Array):
             in_kernel = self.query_format
         settings = in_kernel, self.precise, self.scale, self.softcap, self.value_dim, q.dtype
-        bias, sinks, visibility, centers = operands[3:]
+        _, _, _, bias, sinks, visibility, centers = operands
         return AttentionProblem(q, k, v, bias, sinks, visibility, centers, *settings)
 
     def route(self, operands: Operands) -> Route:
