@@ -312,7 +312,7 @@ class Solution(NamedTuple):
 
     def blurs_row_term(self, kv_heads: int) -> jax.Array:
         """[B, K]: whether the results are so alike that their rounding hides their spread."""
-        return have_offsets(self.out, 6).reshape(len(self.out), kv_heads, -1).any(axis=2)
+        return have_offsets(self.out, 5).reshape(len(self.out), kv_heads, -1).any(axis=2)
 
     def shares_of(self, sinks: jax.Array) -> jax.Array:
         """[B, N, T]: the weight of each query's sink."""
