@@ -20,12 +20,16 @@ from mxfp._dot.axes import Axes
 from mxfp._dot.operands import Use, quantize_for
 from mxfp._dot.plan import Dot, Options, Step, Tensor
 from mxfp._dot.residual import Residual
+from mxfp._jaxpr.tags import tag
 from mxfp._numerics import rounding
 from mxfp._numerics.noise import derive_seed
 from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
+
+# It tags a value in each `jit` of a dot's own, so that a wrapper leaves all in there alone.
+OWN_DOT = "mxfp.quantized_dot"
 
 
 class Operands(NamedTuple):
@@ -155,6 +159,7 @@ def _gradients(
 ) -> list[jax.Array | None]:
     """This is one function in the lowered program, however its dots computed their products."""
     (saved, fingerprint, sizes), gradients = residuals, list[Any]([None, None])
+    cotangent = tag(cotangent, OWN_DOT)
     entropy = _used(cotangent, out_axes, sizes), fingerprint
     steps = [(side, step) for side, step in enumerate(both) if step]
     jobs = [(step.uses[0], (None, entropy, 4 + side)) for side, step in steps]
@@ -192,7 +197,8 @@ def with_vjp(forward: Forward, options: Options, operands: Operands, *given: Any
     fused = lax.stop_gradient(fused)
     others = operands._replace(lhs=fused[0], rhs=fused[1])
     # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
-    return _product(forward, dot, *_compat.vary_like(values, operands), others, given)
+    lhs, rhs = _compat.vary_like(values, operands)
+    return tag(_product(forward, dot, lhs, rhs, others, given), OWN_DOT)
 
 
 # Equal dots are traced once, and stay one function in the lowered program.

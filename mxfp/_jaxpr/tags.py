@@ -33,6 +33,10 @@ def tag(x: Any, label: Hashable) -> Any:
     return tag_p.bind(x, label=label)
 
 
+def has_tag(graph: Graph, label: Hashable) -> bool:
+    return any(eqn.primitive is tag_p and eqn.params["label"] == label for eqn in graph.eqns)
+
+
 def labels_in(graph: Graph) -> Mapping[int, list[Any]]:
     """For each equation whose result is tagged, the labels, the nearest first."""
     labels = collections.defaultdict(list)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from mxfp._dot.gradient import OWN_DOT
 from mxfp._dot.ragged import why_unsupported
 from mxfp._dot.recipes import Recipe
 from mxfp._jaxpr.calls import CUSTOM_DERIVATIVES
@@ -79,7 +80,7 @@ def is_split(matmul: Matmul, settings: Settings) -> bool:
 def _why_no_rule_applies(matmul: Matmul) -> str | None:
     if matmul.name == CONVOLUTION:
         return "convolutions are not quantized"
-    if matmul.name not in DOTS and matmul.name not in KERNELS:
+    if matmul.place.inside == OWN_DOT or not (matmul.name in DOTS or matmul.name in KERNELS):
         return "it has a recipe of its own"
     if matmul.is_reordered:
         return "decoding reorders it, and would round differently"

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from jax.extend import core
 
+from mxfp._dot.gradient import OWN_DOT
 from mxfp._jaxpr.calls import Body, bodies_of, can_rebuild
 from mxfp._jaxpr.equations import Atom, Equation, name_of
 from mxfp._jaxpr.graph import Graph
-from mxfp._jaxpr.tags import labels_in
+from mxfp._jaxpr.tags import has_tag, labels_in
 from mxfp._models import marks
 from mxfp._models.analysis import origins
 from mxfp._models.analysis.origins import ACTIVATION, HIDDEN, Origin
@@ -33,7 +34,7 @@ class Place(NamedTuple):
     Attributes:
       scans: their lengths, the outermost first.
       shards: the mesh axes of `shard_map`s, and their sizes.
-      inside: a primitive that cannot be rewritten, such as a custom derivative.
+      inside: a primitive that cannot be rewritten, such as a custom derivative, or `OWN_DOT`.
     """
 
     scans: tuple[int, ...] = ()
@@ -143,6 +144,8 @@ def matmuls_in(found: Found) -> list[Matmul]:
 def _body(eqn: Equation, body: Body, operands: list[Origin], place: Place) -> Program:
     """A carry stays a parameter only if every iteration hands it on. If not, `operands` says so."""
     graph, depth = Graph.of(body.jaxpr), len(place.scans)
+    if name_of(eqn) == "jit" and has_tag(graph, OWN_DOT):
+        place = place._replace(inside=OWN_DOT)
     while True:
         inputs = body.given(operands, ACTIVATION)
         if None in body.operands:  # For a warning, a guess by type will do.
