@@ -20,7 +20,18 @@ _FINISHING = {
     TAG,
 }  # fmt: skip
 
-tag_p = core.Primitive(TAG)
+
+class _Tag(core.Primitive):
+    """JAX rewrites some types before it lowers, as it does unreduced arrays from 0.12."""
+
+    def is_high(self, *types: Any, **params: Any) -> bool:
+        return any(x.is_high for x in types)
+
+    def to_lojax(self, x: Any, *, label: Hashable) -> Any:
+        return x
+
+
+tag_p = _Tag(TAG)
 tag_p.def_impl(lambda x, *, label: x)
 tag_p.def_abstract_eval(lambda x, *, label: x)
 ad.primitive_jvps[tag_p] = lambda xs, tangents, *, label: (tag(xs[0], label), tangents[0])
