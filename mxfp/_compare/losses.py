@@ -1,5 +1,7 @@
 """What rounding does to operands and to their product."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +36,17 @@ def exact_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array | None) -> ja
     return lax.dot_general(lhs.astype(dtype), rhs.astype(dtype), CONTRACT_LAST, "highest")
 
 
+def _on_any_mesh(summary: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets XLA shard a function that returns scalars, whose steps an Explicit mesh would refuse."""
+
+    @functools.wraps(summary)
+    def sharded(*arrays: Any, **options: Any) -> Any:
+        fn, mesh = functools.partial(summary, **options), meshes.mesh_of(arrays)
+        return (meshes.automatically(fn, mesh, jax.P()) if mesh.explicit_axes else fn)(*arrays)
+
+    return sharded
+
+
 def _median(ratios: jax.Array, is_counted: jax.Array) -> jax.Array:
     ranked = jnp.sort(jnp.where(is_counted, ratios, 0), axis=None, descending=True)
     return ranked[is_counted.sum() // 2]
@@ -51,9 +64,7 @@ def _relative(error: jax.Array, exact: jax.Array) -> jax.Array:
         noise, signal = (jnp.sqrt(jnp.square(x / unit).sum(axis)) for x in (error, exact))
         return jnp.where(noise == 0, 0, noise / signal)
 
-    mesh = meshes.mesh_of(exact)
-    median = meshes.automatically(_median, mesh, jax.P()) if mesh.explicit_axes else _median
-    return jnp.maximum(ratio(None), median(ratio(-1), (exact != 0).any(-1)))
+    return jnp.maximum(ratio(None), _median(ratio(-1), (exact != 0).any(-1)))
 
 
 @jax.jit
@@ -62,6 +73,7 @@ def is_finite(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
+@_on_any_mesh
 def product_errors(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The SQNR in dB, and the largest absolute error. A result that overflowed has -inf and inf."""
     error = actual.reshape(exact.shape).astype(exact.dtype) - exact
@@ -91,9 +103,10 @@ def is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:
     return map_blocks(is_outside, x, blocks_of(rounded), multipliers(rounded) * _SLACK)
 
 
-@jax.jit(static_argnums=2)
+@jax.jit(static_argnames="fold")
+@_on_any_mesh
 def operand_losses(
-    floats: tuple[jax.Array, ...], rounded: tuple[jax.Array | QTensor, ...], fold: bool
+    floats: tuple[jax.Array, ...], rounded: tuple[jax.Array | QTensor, ...], *, fold: bool
 ) -> Losses:
     """How many of the [B, rows, K] `floats` became zero, and how many were clipped."""
     pairs = [(x.astype(jnp.float32), q) for x, q in zip(floats, rounded, strict=True)]
@@ -109,6 +122,7 @@ def operand_losses(
 
 
 @jax.jit
+@_on_any_mesh
 def _folds_exactly(q: QTensor) -> jax.Array:
     return folding.folds_exactly(unpacked(q))
 
@@ -121,6 +135,7 @@ def fold_error(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -
 
 
 @jax.jit
+@_on_any_mesh
 def _moved_by_folding(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -> jax.Array:
     (a, b), (folded_a, folded_b) = ((_values(lhs, f), _values(rhs, f)) for f in (False, True))
     # Subtracting the two products instead would leave mostly their rounding.

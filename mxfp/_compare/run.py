@@ -63,7 +63,7 @@ def _measurer(job: Job, timed: bool, gradients: bool) -> Callable[[Entry], dict[
 
     def measure(entry: Entry) -> dict[str, Any]:
         sqnr, largest = losses.product_errors(entry.call(), exact)  # This compiles it, too.
-        shares = losses.operand_losses(job.flat, entry.rounded, entry.folds)
+        shares = losses.operand_losses(job.flat, entry.rounded, fold=entry.folds)
         figures = {"sqnr_db": sqnr, "max_error": largest, **shares._asdict()}
         calls: dict[str, Callable[[], jax.Array]] = {"seconds": entry.call}
         if gradients and (step := entry.step):

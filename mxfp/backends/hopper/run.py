@@ -19,7 +19,8 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
 from mxfp.backends.groups import Groups
-from mxfp.backends.hopper.gemm import Config, Side, gemm
+from mxfp.backends.hopper.gemm import gemm
+from mxfp.backends.hopper.gemm_kernel import Config, Side
 from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weight_only
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling

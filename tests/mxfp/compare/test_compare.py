@@ -284,9 +284,10 @@ def test_rules_do_not_depend_on_how_many_tokens_were_captured(packed, tokens, rn
 @pytest.mark.slow
 def test_tokens_may_be_sharded_over_an_explicit_mesh(rng):
     def sqnr(*operands):
-        return compare(operands, ["fp8"], timed=False, qwix=False).rows[1].sqnr_db
+        row = compare(operands, ["mxfp8"], timed=False, qwix=False).rows[1]
+        return row.sqnr_db, row.fold_error
 
-    x, w = rng.normal(size=(2, 64, 64)).astype("f")
+    x, w = rng.normal(size=(2, 64, 64)).astype("f") ** 5  # So that folding loses some bits.
     expected, kinds = sqnr(x, w), (jax.sharding.AxisType.Explicit,)
     with jax.set_mesh(jax.make_mesh((2,), ("data",), kinds, devices=jax.devices("cpu")[:2])):
         assert sqnr(jax.device_put(x, jax.P("data")), w) == pytest.approx(expected, 1e-4)

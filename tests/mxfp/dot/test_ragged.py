@@ -103,7 +103,8 @@ def test_any_split_of_the_rows(route, rng):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_every_tiling_writes_only_its_groups_rows(tiling, dtype, rng):
-    from mxfp.backends.hopper.gemm import Config, Side, gemm
+    from mxfp.backends.hopper.gemm import gemm
+    from mxfp.backends.hopper.gemm_kernel import Config, Side
     from mxfp.backends.hopper.walks import GroupedRows
 
     m, k, n, sizes = LARGE if hardware.ON_HOPPER else (140, 16, 16, [3, 0, 130])
