@@ -157,7 +157,8 @@ class Comparison(Printable):
                     found[path].setdefault(label, []).append(row)
 
         def bits(rows: list[Row]) -> tuple[float, ...]:
-            weight, inputs = (max(_figures(rows, f)) for f in ("weight_bits", "input_bits"))
+            sides = (_figures(rows, f) for f in ("weight_bits", "input_bits"))
+            weight, inputs = (max(side or _figures(rows, "bits")) for side in sides)
             return (weight, inputs) if self.packed else (weight + inputs,)
 
         def cheapest(by_recipe: dict[str, list[Row]]) -> Recipe | str | None:

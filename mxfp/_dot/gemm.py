@@ -69,7 +69,7 @@ class Gemm(Run):
             self.route, problem=Types.of(dataclasses.replace(problem, groups=groups))
         )
         groups = dataclasses.replace(groups, sizes=sizes)
-        left, right = lhs.flatten_whole(), rhs.flatten_whole()
+        left, right = lhs.flatten_whole(shard), rhs.flatten_whole(shard)
         if groups.contracted:
             tile = next((x.shape[2] for x in (lhs, rhs) if x.in_tiles), None)
             left = left if lhs.in_tiles else in_tiles(left, groups, tile)

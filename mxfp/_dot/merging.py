@@ -47,7 +47,7 @@ class _Merged:
     def __call__(
         self, shard: Shard, lhs: Residual, weights: list[Residual], layer: jax.Array | None
     ) -> list[jax.Array]:
-        left, rights = lhs.flatten_whole(), [weight.flatten_whole() for weight in weights]
+        left, rights = lhs.flatten_whole(shard), [w.flatten_whole(shard) for w in weights]
         routes = [gemm.route for gemm in self.gemms]
         if run := (choice := routes[0].choice(shard)).method.run_merged:
             products = run(left, rights, routes[0].problem.tree.out_dtype, choice.target, layer)

@@ -102,9 +102,12 @@ class Residual:
         scales = self.scale_layout(self.format, names)[1]
         return dataclasses.replace(labels, values=Labels(values), scales=scales)
 
-    def flatten_whole(self) -> Operand:
+    def flatten_whole(self, shard: Shard | None = None) -> Operand:
+        """A `shard` has all of it, and says where it runs, which decides whether it is folded."""
         names = self.gemm_axes.names("bmk")
-        return self.flatten(Shard(dict(zip(names, self.shape, strict=True))), names)
+        sizes = dict(zip(names, self.shape, strict=True))
+        whole = Shard(sizes) if shard is None else dataclasses.replace(shard, sizes=sizes, split={})
+        return self.flatten(whole, names)
 
     def flatten(self, shard: Shard, names: Sequence[str]) -> Operand:
         """A shard's part, as back ends see it. A block that the shard cuts is in pieces."""

@@ -295,8 +295,8 @@ def test_an_activation_that_feeds_two_weights_is_quantized_once():
 
     x = jnp.ones((256, 256), jnp.bfloat16)
     text = jax.jit(jax.grad(loss, (0, 1))).lower(x, x, x).compile().as_text()
-    # Five passes (x, two weights, two cotangents), and four GEMMs.
-    assert text.count('custom_call_target="mosaic_gpu') == 9
+    # Five passes (x, two weights, two cotangents), and four GEMMs, each after its flags.
+    assert text.count('custom_call_target="mosaic_gpu') == 13
 
 
 WEIGHT_ONLY = [  # The format, how it is read, the rows of a tile, and the tokens.

@@ -161,7 +161,6 @@ def layers():
         for recipe, db, bits in zip(("mxfp4", HOSTILE), figures, (4, 8), strict=True)
         for backend, bonus in (("reference", 50), ("tiled", 0), ("qwix", -50))
     ]
-    rows = [dataclasses.replace(r, input_bits=r.bits, weight_bits=r.bits) for r in rows]
     return mxfp.Comparison(
         rows, {"mxfp4": mxfp.RECIPES["mxfp4"], HOSTILE: mxfp.Recipe("fp8", None)}, "cpu"
     )

@@ -285,6 +285,23 @@ def test_a_tpu_gets_its_own_ragged_dot(rng):
     assert "while" not in text
 
 
+# Without the mark `kernels`, as that would run them in the interpreter.
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need jax 0.11")
+def test_a_step_that_is_planned_for_hopper_is_right_on_a_cpu(rng):
+    x, w, sizes, g = operands(rng.normal)
+
+    def gradients(device):
+        def loss(x, w):
+            return (mxfp.quantized_ragged_dot(x, w, sizes, device=device) * g).sum()
+
+        exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cpu"])(x, w)
+        with jax.default_device(jax.devices("cpu")[0]):
+            return exported.call(x, w)
+
+    for actual, expected in zip(gradients(hardware.H100), gradients("cpu"), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
 def routed(params, x, sizes):
     def layer(x, w):
         hidden = jax.nn.silu(lax.ragged_dot_general(x, w["up"], sizes, STORED_BY_ROWS))
