@@ -79,17 +79,17 @@ class _Borrowed:
     fn: weakref.ref[Callable[..., Any]] = dataclasses.field(compare=False)
 
 
-def _new_jit(name: str | None) -> Callable[..., Any]:
+def _new_jit(name: str | None, inline: bool = False) -> Callable[..., Any]:
     def call(borrowed: Any, *arguments: Any) -> Any:
         return borrowed.fn()(*arguments)
 
     call.__name__ = call.__qualname__ = name or "rewritten"
-    return jax.jit(call, static_argnums=0, inline=name is None and _compat.INLINE)
+    return jax.jit(call, static_argnums=0, inline=inline and _compat.INLINE)
 
 
 @functools.lru_cache(256)
 def _by_structure(structure: Hashable) -> Callable[..., Any]:
-    return _new_jit(None)
+    return _new_jit(None)  # If it were inlined, its transpose would be compiled at each call.
 
 
 def call_once(
@@ -97,7 +97,7 @@ def call_once(
 ) -> Any:
     """`fn(*arguments)`, where `fn` depends only on `eqn`, which calls a jaxpr, and on `choices`.
 
-    A `jit` stays one, under its name. Any other equation leaves just what `fn` binds.
+    A `jit` stays one, under its name. Under `jit`, any other equation leaves just what `fn` binds.
     """
     name = eqn.params["name"] if eqn.primitive.name == "jit" else None
     # Outside `jit`, the body of a loop is often a new closure, and compiling it again is dear.
@@ -108,7 +108,7 @@ def call_once(
     else:
         known = _by_jaxpr.setdefault(jaxprs_in(params_of(eqn))[0], {})
         if (key := _of_equation(eqn, weakref.ref, True)) not in known:
-            known[key] = _new_jit(name)
+            known[key] = _new_jit(name, inline=name is None)
         jitted = known[key]
     return jitted(_Borrowed(choices, weakref.ref(fn)), *arguments)
 
