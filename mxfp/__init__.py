@@ -8,6 +8,10 @@
 
 import pkgutil
 
+# In a checkout, this directory shadows the installed package, which has rope and attention.
+# This comes first, because the fingerprint of the source reads them on import.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from mxfp import _pickles
 from mxfp._checkpoints.exporting import export
 from mxfp._checkpoints.files import load, save
@@ -37,8 +41,6 @@ from mxfp._tuning.monitor import monitor
 
 __version__ = "0.1.0"
 
-# In a checkout, this directory shadows the installed package, which has rope and attention.
-__path__ = pkgutil.extend_path(__path__, __name__)
 _pickles.register_former_modules()
 
 __all__ = [
