@@ -23,7 +23,6 @@ from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._mosaic.sizes import COLUMNS, DEPTH, SLAB, STEP_BLOCKS
 from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import tensor_core_product
-from mxfp.backends import folding
 
 TABLE_BYTES = STEP_BLOCKS * COLUMNS * 4
 _LANES, _LOAD = 32, 16
@@ -119,11 +118,14 @@ def table_type(warpgroups: int) -> Any:
 def _words(stages: Ref, slot: jax.Array, rows: jax.Array) -> jax.Array:
     """The four shifts of each of `rows`."""
     words = accesses.load_shared(stages, 0 * rows + slot.astype(jnp.int32), rows * STEP_BLOCKS, 4)
-    return lax.bitcast_convert_type(regroup(lambda x: x[..., 0], words), jnp.int32)
+    # After a bitcast, Mosaic would still treat them as unsigned.
+    return regroup(lambda x: x[..., 0], words).astype(jnp.int32)
 
 
 def _factors(words: jax.Array, block: jax.Array | int) -> jax.Array:
-    return folding.factor_of(words << (24 - 8 * block) >> 24)
+    """`folding.factor_of`, without its clamp: no stored shift is below -127."""
+    shifts = words << (24 - 8 * block) >> 24
+    return lax.bitcast_convert_type((shifts + 127) << 23, jnp.float32)
 
 
 def add_blocks(

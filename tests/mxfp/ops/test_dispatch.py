@@ -309,5 +309,5 @@ def test_the_background_compiles_the_kernels_that_the_program_has(devices, monke
             "cuda",
             x.update(sharding=jax.NamedSharding(mesh, jax.P("x"))),
         )
-    assert [one.nr_devices for one in queued] == [1, 1, 1]
+    assert [one.nr_devices for one in queued] == [1] * 4  # Two passes, the flags, the GEMM.
     assert kernel_hashes("".join(one.mlir_module() for one in queued)) == kernel_hashes(program)
