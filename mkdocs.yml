@@ -61,6 +61,7 @@ nav:
       - changelog.md
       - mxfp: reference/mxfp.md
       - mxfp.attention: reference/mxfp.attention.md
+      - mxfp.optim: reference/mxfp.optim.md
       - mxfp.rope: reference/mxfp.rope.md
   - Contribute:
       - architecture.md

@@ -12,7 +12,12 @@ from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, Files
 
 ROOT = pathlib.Path(__file__).parents[1]
-PACKAGES = {"mxfp": "mxfp", "mxfp.rope": "rope", "mxfp.attention": "attention"}
+PACKAGES = {
+    "mxfp": "mxfp",
+    "mxfp.optim": "mxfp/optim",
+    "mxfp.rope": "rope",
+    "mxfp.attention": "attention",
+}
 _installed = tempfile.TemporaryDirectory()
 
 

@@ -13,6 +13,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from mxfp import _pickles
+from mxfp import optim as optim
 from mxfp._checkpoints.exporting import export
 from mxfp._checkpoints.files import load, save
 from mxfp._compare.results import Comparison

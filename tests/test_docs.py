@@ -18,7 +18,7 @@ from tests.support import hardware
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NAMES = {"jax": jax, "jnp": jnp, "mxfp": mxfp}
-PACKAGES = ["mxfp", "mxfp.rope", "mxfp.attention"]
+PACKAGES = ["mxfp", "mxfp.optim", "mxfp.rope", "mxfp.attention"]
 SOURCES = sorted(p for name in ("mxfp", "rope", "attention") for p in (ROOT / name).rglob("*.py"))
 
 

@@ -65,6 +65,14 @@ def uniform(seed: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     return uniform_at(seeds, lax.broadcasted_iota(jnp.uint32, shape, axis))
 
 
+def random_bits(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A uint32 for each element, at the cost of one hash."""
+    position = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        position = position * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return _mix(advanced(seed, position))
+
+
 def hadamard_signs(width: int) -> np.ndarray:
     """Fixed, random-looking signs. NumPy promises that RandomState's stream never changes."""
     return np.random.RandomState(0).choice([-1, 1], size=width)
