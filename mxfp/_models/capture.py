@@ -13,7 +13,10 @@ from mxfp._models.analysis.axes import in_roles
 from mxfp._models.analysis.provenance import Matmul
 from mxfp._models.flax.modules import as_function
 from mxfp._models.functions import is_module, wrap
+from mxfp._models.padding.following import without_padding
+from mxfp._models.padding.masks import Masks, as_masks
 from mxfp._models.settings import Settings, Tap, layer_name
+from mxfp._pytrees import jit_over_arrays
 
 Matrices = tuple[np.ndarray, np.ndarray]
 
@@ -23,21 +26,31 @@ def paths_in(name: str) -> list[str]:
     return re.sub(r"\[\d+\]$", "", name).split(" + ")
 
 
-def _matrices(matmul: Matmul, *operands: Any) -> Iterator[Matrices]:
-    """[M, K] activations and a [K, N] weight, for each batch entry or expert."""
+def _matrices(matmul: Matmul, real: Any, *operands: Any) -> Iterator[Matrices]:
+    """The `real` ones of the [M, K] activations, and a [K, N] weight, for each entry or expert."""
     lhs, rhs, *sizes = map(np.asarray, operands)
     x, weight, (left, right) = in_roles(matmul, lhs, rhs)
-    inputs: Any = left.flatten(x)
-    if sizes:
-        pairs = zip(inputs, sizes[0].reshape(len(inputs), -1), strict=True)
-        inputs = [rows for x, each in pairs for rows in np.split(x, np.cumsum(each))[:-1]]
+
+    def by_matrix(x: np.ndarray) -> Any:
+        if not sizes:
+            return left.flatten(x)
+        pairs = zip(flat := left.flatten(x), sizes[0].reshape(len(flat), -1), strict=True)
+        return [rows for x, each in pairs for rows in np.split(x, np.cumsum(each))[:-1]]
+
+    inputs = by_matrix(x)
+    if real is not None:
+        inputs = map(lambda x, real: x[real[:, 0]], inputs, by_matrix(np.asarray(real)))
     return zip(inputs, right.flatten(weight).mT, strict=True)
 
 
-def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matrices]]:
+def _run(
+    fn: Callable[..., Any], params: Any, args: Any, kwargs: Any, masks: Masks
+) -> dict[str, list[Matrices]]:
     seen: dict[str, list[tuple[int, Matrices]]] = collections.defaultdict(list)
 
-    def run(matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array) -> None:
+    def run(
+        matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array, real: Any = None
+    ) -> None:
         found = seen[" + ".join(matmul.paths)]
 
         def keep(counters: Sequence[Any], *values: Any) -> None:
@@ -46,11 +59,20 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matri
             layer = 0 if layers is None else layers.item()
             found.extend((layer, pair) for pair in _matrices(matmul, *values))
 
-        jax.debug.callback(keep, counters, *operands)
+        jax.debug.callback(keep, counters, real, *operands)
 
-    # Any recipe selects the matmuls that a wrapper would quantize.
-    settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=Tap(None, run))
-    jax.block_until_ready(wrap(fn, settings)(*args, **kwargs))
+    def call(params: Any, args: Any, kwargs: Any, masks: Masks) -> list[jax.Array]:
+        tap = without_padding(Tap(None, run), (*args, *kwargs.values()), masks)
+        # Any recipe selects the matmuls that a wrapper would quantize.
+        settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=tap)
+        results = jax.tree.leaves(wrap(fn, settings)(params, *args, **kwargs))
+        return [x for x in results if isinstance(x, jax.Array)]
+
+    # Outside `jit`, what the model computes from its inputs alone would leave no trace.
+    is_masked = any(mask is not None for mask in masks)
+    jax.block_until_ready(
+        (jit_over_arrays(call) if is_masked else call)(params, args, kwargs, masks)
+    )
     jax.effects_barrier()
     # A stack's layers are numbered as rules number them, in whatever order they ran.
     return {
@@ -59,13 +81,15 @@ def _run(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, list[Matri
     }
 
 
-def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
+def capture(fn: Any, /, *args: Any, masks: Any = None, **kwargs: Any) -> dict[str, Matrices]:
     """Runs a model once, unquantized, and keeps the operands of each matmul for `compare`.
 
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module, which stays as it is.
       *args, **kwargs: one call of it: `params` or Linen's variables, and then real inputs.
         For an NNX module, only the inputs.
+      masks: booleans over the tokens, as for one batch of `calibrate`. Rows of padding are left
+        out. The call then runs under `jit`.
 
     Returns:
       For each parameter's path, activations [M, K] and the weight [K, N], in host memory.
@@ -86,9 +110,10 @@ def capture(fn: Any, /, *args: Any, **kwargs: Any) -> dict[str, Matrices]:
         from mxfp._models.flax import nnx_graph
 
         params = nnx_graph.clone(params)
+    masks = as_masks("masks", masks, (*rest, *kwargs.values()))
     operands = {
         layer_name(path, i) if len(pairs) > 1 else path: (lhs, rhs)
-        for path, pairs in _run(fn, (params, *rest), kwargs).items()
+        for path, pairs in _run(fn, params, rest, kwargs, masks).items()
         for i, (lhs, rhs) in enumerate(pairs)
         if lhs.size and rhs.size
     }

@@ -72,10 +72,12 @@ class Tap(NamedTuple):
       wants: whether it wants a matmul. None wants those that the rules would quantize.
       run: given that matmul, the step of each enclosing scan and the operands, it returns a
         result, or None for the plain product.
+      passes: they come before the one that calls `run`.
     """
 
     wants: Callable[[Any], bool] | None
     run: Callable[..., jax.Array | None]
+    passes: tuple[Callable[[Any], Any], ...] = ()
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mxfp._models.packing.params import Inputs
+from mxfp._models.padding.masks import as_masks
 
-def as_calls(caller: str, params: Any, batches: Any) -> list[tuple[Any, dict[str, Any]]]:
-    """Each batch as `(args, kwargs)`."""
+
+def as_inputs(caller: str, params: Any, batches: Any, masks: Any) -> list[Inputs]:
     if not isinstance(batches, Sequence) or not all(isinstance(b, tuple) for b in batches):
         raise TypeError(
             f"batches is a {type(batches).__name__}, but {caller} needs a list of argument "
@@ -19,7 +21,19 @@ def as_calls(caller: str, params: Any, batches: Any) -> list[tuple[Any, dict[str
     leaves = jax.tree.leaves((params, batches))
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError(f"{caller} needs real values, but got abstract ones. Call it outside jit.")
-    return [(batch, {}) for batch in batches]
+    masks = [None] * len(batches) if masks is None else masks
+    if not isinstance(masks, Sequence) or len(masks) != len(batches):
+        given = (
+            f"has {len(masks)}" if isinstance(masks, Sequence) else f"is a {type(masks).__name__}"
+        )
+        raise ValueError(
+            f"masks {given}, but must be a list with a mask for each of the {len(batches)} "
+            "batches. Pass [mask, ...], with None for a batch that has no padding."
+        )
+    return [
+        Inputs(batch, {}, as_masks(f"masks[{i}]", masks[i], batch))
+        for i, batch in enumerate(batches)
+    ]
 
 
 def check_loss(value: Any) -> jax.Array:

@@ -14,18 +14,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mxfp._arrays import repeat_to
 from mxfp._models.flax.modules import as_function
 from mxfp._models.packing.packable import Choice
-from mxfp._models.packing.params import Formats, Job, pack_leaf, placed_as, plan_packing
+from mxfp._models.packing.params import (
+    Formats,
+    Job,
+    pack_leaf,
+    placed_as,
+    plan_packing,
+    shared_amaxes,
+    value_of,
+)
 from mxfp._models.settings import layer_name
 from mxfp._models.tracing import named_leaves
 from mxfp._numerics import search
-from mxfp._numerics.formats import Quantizer
+from mxfp._numerics.formats import Quantizer, block_length
 from mxfp._numerics.qtensor import QTensor, packed
 from mxfp._progress import with_progress
 from mxfp._pytrees import trace_abstractly
 from mxfp._tuning import gptq
-from mxfp._tuning.batches import as_calls
+from mxfp._tuning.batches import as_inputs
 from mxfp._tuning.hessians import Part, Stack, Sums, find_stacks, sum_over_batches
 
 _NAMES_SHOWN = 5
@@ -33,6 +42,7 @@ _UNTRACEABLE = (
     "their matrices cannot be matched with inputs, as with a traced index, a sliced contraction "
     "or a shard_map"
 )
+_OTHER_BLOCKS = "only blocks of a fixed length along one axis can be fitted"
 _FEW_TOKENS = "they saw fewer tokens than they have input channels. Pass more batches"
 _DEAD_CHANNELS = "some of their input channels were always zero, and only those are affected"
 
@@ -44,11 +54,15 @@ def _with_rule(choice: Choice, scale_rule: str) -> Choice:
 class _Weight:
     """A leaf whose matrices are fitted one at a time."""
 
-    def __init__(self, x: Any, choice: Choice, stack: Stack):
-        x = x[...] if isinstance(x, jax.Ref) else x
+    def __init__(self, x: Any, choice: Choice, stack: Stack, amax: jax.Array | None):
+        x, layout = value_of(x), choice.layout
         self._x = x.dequantize() if isinstance(x, QTensor) else x
-        self._casts, self._stack = choice.layout.casts, stack
-        self._default, self._fitted = pack_leaf(x, _with_rule(choice, "up")), list[Any]()
+        self._casts, self._stack, self._format = layout.casts, stack, choice.quantizer.format
+        self._default, self._fitted = pack_leaf(x, _with_rule(choice, "up"), amax), list[Any]()
+        # Blocks either start afresh in each head, or run on, and are then stored in smaller parts.
+        self._runs = stack.k // x.shape[layout.contracted[-1]] if layout.free is None else 1
+        whole, stored = (block_length(x) or 1 for x in (self._format, self._default.format))
+        self._parts = whole // stored
 
     def _matrices(self, leaf: jax.Array, layer: int) -> jax.Array:
         """[experts, N, entries along K]"""
@@ -63,8 +77,10 @@ class _Weight:
         scales = (
             self._matrices(jnp.broadcast_to(s, q.scales.shape), layer) for s in (q.scales, whole)
         )
-        for w, hessian, *both in zip(weights, hessians, *scales, strict=True):
-            self._fitted.append(gptq.fit(w, hessian, *both, format=q.format))
+        for w, hessian, *stored in zip(weights, hessians, *scales, strict=True):
+            both = (s[:, :: self._parts] for s in stored)
+            values, fitted = gptq.fit(w, hessian, *both, self._format, self._runs)
+            self._fitted.append((values, repeat_to(fitted, self._parts, 1, stored[0].shape[1])))
 
     def result(self) -> QTensor:
         q, order = self._default, self._stack.order
@@ -116,12 +132,11 @@ def _usable(sums: Sums, name: str, doubts: dict[str, list[str]]) -> Iterator[jax
         yield sums.hessians[i] if is_enough else jnp.eye(len(energy), dtype=jnp.float32)
 
 
-def _can_fit(shape: Sequence[int], choice: Choice, stack: Stack | None) -> bool:
-    """Whether the blocks lie one after another along the stack's K."""
+def _why_unfit(choice: Choice, stack: Stack | None) -> str | None:
     block, axes = choice.quantizer.format.block, choice.layout.contracted
-    if stack is None or not isinstance(block, int) or stack.order[-len(axes) :] != axes:
-        return False
-    return len(axes) == 1 or shape[axes[-1]] % block == 0
+    if not isinstance(block, int):
+        return _OTHER_BLOCKS
+    return _UNTRACEABLE if stack is None or stack.order[-len(axes) :] != axes else None
 
 
 def _fit(job: Job, memory: int) -> dict[int, QTensor]:
@@ -134,15 +149,15 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
     trace_abstractly(find, job.params, job.inputs[0])
     paths, leaves, _ = named_leaves(job.params)
     results, doubts = {}, collections.defaultdict[str, list[str]](list)
-    sharing = collections.defaultdict[Any, list[int]](list)
+    sharing, amaxes = collections.defaultdict[Any, list[int]](list), shared_amaxes(job)
     for i, choice in job.choices.items():
         if not search.has_candidates(choice.quantizer.format):
-            results[i] = pack_leaf(leaves[i], choice)
-        elif _can_fit(leaves[i].shape, choice, found.get(i)):
-            sharing[found[i].inputs].append(i)
+            results[i] = pack_leaf(leaves[i], choice, None)
+        elif reason := _why_unfit(choice, found.get(i)):
+            results[i] = pack_leaf(leaves[i], _with_rule(choice, "search"), amaxes.get(i))
+            doubts[reason].append(paths[i])
         else:
-            results[i] = pack_leaf(leaves[i], _with_rule(choice, "search"))
-            doubts[_UNTRACEABLE].append(paths[i])
+            sharing[found[i].inputs].append(i)
     stacks = {first: found[first] for first, *_ in sharing.values()}
     passes, weights = list(_passes(stacks, memory)), dict[int, _Weight]()
     for number, parts in enumerate(passes, 1):
@@ -153,7 +168,7 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
             stack, part = stacks[index], sums.pop(0)
             for i in sharing[stack.inputs]:
                 if not layers.start:
-                    weights[i] = _Weight(leaves[i], job.choices[i], found[i])
+                    weights[i] = _Weight(leaves[i], job.choices[i], found[i], amaxes.get(i))
                 for slot, layer in enumerate(layers):
                     name = layer_name(paths[i], layer) if stack.layers > 1 else paths[i]
                     own = Sums(*(x[slot] for x in part))
@@ -170,7 +185,14 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
     return results
 
 
-def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: float = 4 << 30) -> Any:
+def calibrate(
+    fn: Any,
+    /,
+    *args: Any,
+    format: Formats = "mxfp4",
+    masks: Sequence[Any] | None = None,
+    memory: float = 4 << 30,
+) -> Any:
     """The result of `quantize_params`, with the rounding fitted to the inputs that matmuls get.
 
     It chooses each block's scale by the error of the matmul's output, and then rounds by GPTQ.
@@ -181,6 +203,9 @@ def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: float =
       *args: `params` or Linen's variables, and then `batches`, a sequence of tuples of the other
         arguments. For an NNX module, only `batches`.
       format: as in `quantize_params`. The scale rule plays no part.
+      masks: for each batch, booleans over its tokens that are False for padding, which is then no
+        data. A mask covers each input whose leading axes have its shape. A tuple in its place has
+        a mask, or None, for each argument.
       memory: the most bytes of Hessians to hold, though one layer's always are. A smaller
         bound takes more passes over the batches, and gives the same result.
 
@@ -198,5 +223,5 @@ def calibrate(fn: Any, /, *args: Any, format: Formats = "mxfp4", memory: float =
         )
     if not (isinstance(memory, numbers.Real) and memory > 0):
         raise ValueError(f"memory={memory!r} is no size. Pass a positive number of bytes.")
-    job = plan_packing(fn, params, as_calls("calibrate", params, rest[0]), format)
+    job = plan_packing(fn, params, as_inputs("calibrate", params, rest[0], masks), format)
     return job.result(_fit(job, int(min(memory, sys.maxsize))))

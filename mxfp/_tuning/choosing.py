@@ -22,14 +22,15 @@ from mxfp._models.analysis.provenance import Matmul
 from mxfp._models.decisions import Decision
 from mxfp._models.matmuls import StandIn
 from mxfp._models.packing.layouts import find_uses
-from mxfp._models.packing.params import Job, as_weight_recipe, plan_packing
+from mxfp._models.packing.params import Inputs, Job, as_weight_recipe, plan_packing
 from mxfp._models.packing.rounding import round_parameter
+from mxfp._models.padding.following import without_padding, zero_padding
 from mxfp._models.passes.tapping import run_tapped
 from mxfp._models.settings import Tap
 from mxfp._models.tracing import named_leaves
 from mxfp._progress import with_progress
 from mxfp._pytrees import jit_over_arrays
-from mxfp._tuning.batches import as_calls, check_loss
+from mxfp._tuning.batches import as_inputs, check_loss
 
 Recipes = tuple[Recipe | None, ...]
 
@@ -55,7 +56,8 @@ def _harms_as_gradient(matmul: Matmul, recipes: Recipes, saved: Any, cotangent: 
     def harm(recipe: Recipe | None) -> jax.Array:
         rounded = StandIn.of(matmul, Decision(recipe), operands).run() if recipe else y
         change = rounded.astype(jnp.float32) - y.astype(jnp.float32)
-        return jnp.square((change * cotangent.astype(jnp.float32)).sum(axes)).sum()
+        effects = jnp.where(cotangent == 0, 0, change * cotangent.astype(jnp.float32))
+        return jnp.square(effects.sum(axes)).sum()
 
     return jnp.stack(list(map(harm, recipes))), None, cotangent
 
@@ -63,25 +65,28 @@ def _harms_as_gradient(matmul: Matmul, recipes: Recipes, saved: Any, cotangent: 
 _watch.defvjp(lambda _, __, probe, operands, y: (y, (operands, y)), _harms_as_gradient)
 
 
-def _harms(job: Job, recipes: Recipes, params: Any, inputs: Any) -> jax.Array:
-    """[weights, recipes], on one batch."""
+def _harms(job: Job, recipes: Recipes, params: Any, inputs: Inputs) -> jax.Array:
+    """[sets, recipes], on one batch."""
     flat = job.flatten(params, inputs)
     program = flat.trace()
     uses = find_uses(program, flat.weights)
-    rows = {use.matmul: row for row, i in enumerate(job.choices) for use in uses[i].operands}
+    sets = enumerate(job.sets)
+    rows = {use.matmul: row for row, members in sets for i in members for use in uses[i].operands}
 
     def loss(probes: jax.Array) -> jax.Array:
-        def run(matmul: Matmul, _: Any, *operands: jax.Array) -> jax.Array:
+        def run(matmul: Matmul, _: Any, *operands: jax.Array, real: Any = None) -> jax.Array:
             (y,) = bind(matmul.eqn, operands)
-            return _watch(matmul, recipes, _compat.vary_like(probes[rows[matmul]], y), operands, y)
+            probe = _compat.vary_like(probes[rows[matmul]], y)
+            return _watch(matmul, recipes, probe, zero_padding(matmul, operands, real), y)
 
-        return run_tapped(program, Tap(rows.__contains__, run), *flat.weights.values())[0]
+        tap = without_padding(Tap(rows.__contains__, run), inputs.args, inputs.masks)
+        return run_tapped(program, tap, *flat.weights.values())[0]
 
-    return jax.grad(loss)(jnp.zeros((len(job.choices), len(recipes)), jnp.float32))
+    return jax.grad(loss)(jnp.zeros((len(job.sets), len(recipes)), jnp.float32))
 
 
 def _bits(job: Job, recipes: Recipes) -> tuple[np.ndarray, int]:
-    """[weights, recipes] bits in all, with scales and padding, and how many values there are."""
+    """[sets, recipes] bits in all, with scales and padding, and how many values there are."""
     leaves = named_leaves(job.params)[1]
 
     def bits(index: int, recipe: Recipe | None) -> int:
@@ -90,8 +95,8 @@ def _bits(job: Job, recipes: Recipes) -> tuple[np.ndarray, int]:
             x = round_parameter.eval_shape(x, quantizer, job.choices[index].layout)
         return sum(8 * leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(x))
 
-    table = np.array([[bits(i, recipe) for recipe in recipes] for i in job.choices])
-    return table, sum(math.prod(leaves[i].shape) for i in job.choices)
+    table = [[sum(bits(i, recipe) for i in members) for recipe in recipes] for members in job.sets]
+    return np.array(table), sum(math.prod(leaves[i].shape) for i in job.choices)
 
 
 def _allocate(harms: np.ndarray, costs: np.ndarray, budget: float) -> np.ndarray:
@@ -108,7 +113,13 @@ def _allocate(harms: np.ndarray, costs: np.ndarray, budget: float) -> np.ndarray
 
 
 def choose_rules(
-    loss: Any, params: Any, batches: Sequence[Any], formats: Sequence[Any], *, bits: float
+    loss: Any,
+    params: Any,
+    batches: Sequence[Any],
+    formats: Sequence[Any],
+    *,
+    bits: float,
+    masks: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     """Rules that give each weight one of `formats`, so that the loss is harmed least.
 
@@ -122,16 +133,18 @@ def choose_rules(
         pass as it says, and None leaves floats.
       bits: the most bits for each value, scales included, as a mean over the weights that
         `quantize_params` would pack.
+      masks: as in `calibrate`. The padding's share of the loss does not count.
 
     Returns:
-      `{regex: one of formats}`, for `format=` or `recipe=`. A stack gets one format.
+      `{regex: one of formats}`, for `format=` or `recipe=`. A stack gets one format, and so do
+      weights that read one input, such as q, k and v.
 
     >>> params = dict(zip("ab", jax.random.normal(jax.random.key(0), (2, 32, 32))))
-    >>> loss = lambda p, x: jnp.square(x @ p["a"] + 9 * x @ p["b"]).mean()
+    >>> loss = lambda p, x: jnp.square(x @ p["a"] + (9 * x) @ p["b"]).mean()
     >>> mxfp.choose_rules(loss, params, [(jnp.eye(32),)], ["mxfp4", "mxfp8"], bits=6.25)
     {'a': 'mxfp4', 'b': 'mxfp8'}
     """
-    calls = as_calls("choose_rules", params, batches)
+    calls = as_inputs("choose_rules", params, batches, masks)
     if isinstance(formats, str) or not formats:
         raise ValueError(f"formats={formats!r} offers no choice. Pass a list of formats.")
     formats = list(formats)
@@ -147,12 +160,13 @@ def choose_rules(
     step = jit_over_arrays(functools.partial(_harms, job, recipes))
     each = with_progress(job.inputs, "choosing rules", "batch")
     harms = np.sum([np.asarray(step(job.params, inputs), float) for inputs in each], axis=0)
-    all_paths = named_leaves(job.params)[0]
-    paths = [all_paths[i] for i in job.choices]
+    paths = named_leaves(job.params)[0]
     if len(bad := np.flatnonzero(~np.isfinite(harms).all(1))):
+        names = " or ".join(repr(paths[i]) for i in job.sets[int(bad[0])])
         raise ValueError(
-            f"The harm of rounding {paths[bad[0]]!r} is NaN or infinite. The loss and its "
+            f"The harm of rounding {names} is NaN or infinite. The loss and its "
             "gradient must be finite: check the batches."
         )
     chosen = _allocate(harms, costs, bits * count)
-    return {re.escape(path): formats[i] for path, i in zip(paths, chosen, strict=True)}
+    by_leaf = {i: formats[c] for members, c in zip(job.sets, chosen, strict=True) for i in members}
+    return {re.escape(paths[i]): by_leaf[i] for i in job.choices}

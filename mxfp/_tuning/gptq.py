@@ -1,5 +1,7 @@
 """Rounds one matrix so that its product with the calibration inputs changes least."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,13 +15,24 @@ _PANEL = 64  # Columns that are rounded one by one, between two large matmuls.
 _HIGHEST = lax.Precision.HIGHEST
 
 
+def _in_whole_blocks(x: jax.Array, runs: int, block: int) -> jax.Array:
+    """Pads each of the `runs` that a row consists of."""
+    return pad_to_multiple(x.reshape(len(x), runs, -1), {2: block}).reshape(len(x), -1)
+
+
 def _weighted_scales(
-    w: jax.Array, hessian: jax.Array, scales: jax.Array, tensor_scale: jax.Array, format: Format
+    w: jax.Array,
+    hessian: jax.Array,
+    scales: jax.Array,
+    tensor_scale: jax.Array,
+    format: Format,
+    runs: int,
 ) -> jax.Array:
     """The search, with each block's error weighted by that block's part of the Hessian."""
     assert isinstance(format.block, int)
     block, count = (1, format.block), scales.shape[1]
-    tiles = pad_to_multiple(hessian, {0: format.block, 1: format.block})
+    padded = functools.partial(_in_whole_blocks, runs=runs, block=format.block)
+    w, tiles = padded(w), padded(padded(hessian).T)
     diagonal = jnp.einsum("bibj->bij", tiles.reshape(count, format.block, count, format.block))
     amax = encoding.block_amax(w, block)
 
@@ -62,21 +75,28 @@ def _compensated(w: jax.Array, hessian: jax.Array, scales: jax.Array, format: Fo
     return targets.reshape(-1, n)[:k]
 
 
-@jax.jit(static_argnums=4)
+@jax.jit(static_argnums=(4, 5))
 def fit(
-    w: jax.Array, hessian: jax.Array, scales: jax.Array, tensor_scale: jax.Array, format: Format
+    w: jax.Array,
+    hessian: jax.Array,
+    scales: jax.Array,
+    tensor_scale: jax.Array,
+    format: Format,
+    runs: int,
 ) -> tuple[jax.Array, jax.Array]:
     """The carriers and the scales of an [N, K] matrix, given the default rule's `scales`.
 
-    With the identity for a Hessian, this is the plain search.
+    K consists of so many equal `runs`, such as heads, and each of them starts a new block. With
+    the identity for a Hessian, this is the plain search.
     """
     assert isinstance(format.block, int)
-    w, k, energy = rounding.widen(w), w.shape[1], jnp.diag(hessian)
+    w, (n, k), energy = rounding.widen(w), w.shape, jnp.diag(hessian)
     hessian = hessian / energy.mean() + DAMPING * jnp.eye(k, dtype=hessian.dtype)
-    scales = _weighted_scales(w, hessian, scales, tensor_scale, format)
-    multipliers = rounding.multiplier(scales, tensor_scale)
+    scales = _weighted_scales(w, hessian, scales, tensor_scale, format, runs)
+    multipliers = rounding.multiplier(scales, tensor_scale).reshape(n * runs, -1)
     order = jnp.argsort(-energy)  # The busiest channels go first, while most others can adapt.
-    each = repeat_to(multipliers, format.block, 1, k)
+    each = repeat_to(multipliers, format.block, 1, k // runs).reshape(n, k)
     targets = _compensated(w.T[order], hessian[order][:, order], each.T[order], format)
-    targets = targets[jnp.argsort(order)].T
-    return encoding.round_blocks(targets, format, (1, format.block), multipliers, None), scales
+    targets = targets[jnp.argsort(order)].T.reshape(n * runs, -1)
+    carriers = encoding.round_blocks(targets, format, (1, format.block), multipliers, None)
+    return carriers.reshape(n, k), scales

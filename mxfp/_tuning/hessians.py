@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._models.analysis.axes import in_roles, is_ragged, mapped_axes, weight_last
+from mxfp._models.analysis.inputs import find_inputs
 from mxfp._models.analysis.provenance import Matmul, Program
 from mxfp._models.packing.layouts import Operand, find_uses
+from mxfp._models.packing.params import Inputs
+from mxfp._models.padding.following import without_padding, zero_padding
 from mxfp._models.passes.tapping import run_tapped
 from mxfp._models.settings import Tap
 from mxfp._models.tracing import FlatFunction
 from mxfp._numerics import rounding
+from mxfp._ops.sharding import meshes
 from mxfp._pytrees import jit_over_arrays
 
 
@@ -79,16 +83,6 @@ class Sums(NamedTuple):
         return Sums(first + second, self.tokens + other.tokens, exponents)
 
 
-def _sites(program: Program) -> Iterator[tuple[Matmul, Hashable]]:
-    """Each matmul and its input. Calls can share a jaxpr, so a variable alone would not do."""
-    for found in program.found.values():
-        if isinstance(found, Matmul):
-            yield found, (id(program), id(found.eqn.invars[1 - found.weight_side]))
-        else:
-            for inner in found:
-                yield from _sites(inner)
-
-
 def _input_axes(matmul: Matmul) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The input's batch axes and contracted axes, each in the order of the weight's."""
     _, _, (contracted, batch) = weight_last(matmul, None, None)
@@ -128,7 +122,7 @@ def _how_it_reads(matmul: Matmul, stack: Stack) -> tuple[Hashable, ...]:
 
 def find_stacks(flat: FlatFunction, program: Program) -> dict[int, Stack]:
     """The weights for which it is known, while tracing, which matrix meets which input."""
-    sites, stacks = dict(_sites(program)), {}
+    sites, stacks = find_inputs(program), {}
     for index, uses in find_uses(program, flat.weights).items():
         found = {_as_stack(operand, flat.weights[index].shape) for operand in uses.operands}
         if len(found) != 1 or (stack := found.pop()) is None:
@@ -139,24 +133,27 @@ def find_stacks(flat: FlatFunction, program: Program) -> dict[int, Stack]:
     return stacks
 
 
-def _sums_of(matmul: Matmul, operands: Sequence[jax.Array], stack: Stack) -> Sums:
+def _sums_of(matmul: Matmul, stack: Stack, operands: Sequence[jax.Array]) -> Sums:
     """For one layer."""
     x = operands[1 - matmul.weight_side]
     if is_ragged(matmul):
         x = in_roles(matmul, operands[0], operands[1])[2][0].flatten(x)[0]
         ends, row = jnp.cumsum(operands[2]), jnp.arange(len(x), dtype=operands[2].dtype)[:, None]
-        sums = lax.map(
+        return lax.map(
             lambda run: Sums.of(jnp.where((row >= run[0]) & (row < run[1]), x, 0)),
             (ends - operands[2], ends),
         )
-        return sums._replace(tokens=operands[2].astype(jnp.float32))
     batch, contracted = _input_axes(matmul)
     free = (axis for axis in range(x.ndim) if axis not in (*batch, *contracted))
     return Sums.of(x.transpose(*batch, *free, *contracted).reshape(stack.experts, -1, stack.k))
 
 
 def _add(
-    flat: FlatFunction, parts: Sequence[Part], stacks: Mapping[int, Stack], sums: list[Sums]
+    flat: FlatFunction,
+    inputs: Inputs,
+    parts: Sequence[Part],
+    stacks: Mapping[int, Stack],
+    sums: list[Sums],
 ) -> list[Sums]:
     """Runs the model. References carry the sums out of its loops and branches."""
     program, refs = flat.trace(), jax.tree.map(jax.new_ref, sums)
@@ -166,12 +163,17 @@ def _add(
             wanted[matmul].append((part, ref))
 
     def add(matmul: Matmul, operands: Any, stack: Stack, ref: Sums, slot: jax.Array) -> None:
-        sums = Sums(*(total[slot] for total in ref)).plus(_sums_of(matmul, operands, stack))
+        sums_of: Any = functools.partial(_sums_of, matmul, stack)
+        if (mesh := meshes.mesh_of(operands)).explicit_axes:
+            sums_of = meshes.automatically(sums_of, mesh, jax.P())
+        sums = Sums(*(total[slot] for total in ref)).plus(sums_of(operands))
         for total, new in zip(ref, sums, strict=True):
             total[slot] = new
 
-    def run(matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array) -> None:
-        source = matmul.weight.sources[0]
+    def run(
+        matmul: Matmul, counters: Sequence[jax.Array], *given: jax.Array, real: Any = None
+    ) -> None:
+        source, operands = matmul.weight.sources[0], zero_padding(matmul, given, real)
         for (index, layers), ref in wanted[matmul]:
             layer = source.layer(counters) if stacks[index].layers > 1 else 0
             slot = jnp.asarray(layer - layers.start, jnp.int32)
@@ -181,22 +183,23 @@ def _add(
             else:
                 lax.cond((slot >= 0) & (slot < len(layers)), add_here, lambda: None)
 
-    run_tapped(program, Tap(wanted.__contains__, run), *flat.weights.values())
+    tap = without_padding(Tap(wanted.__contains__, run), inputs.args, inputs.masks)
+    run_tapped(program, tap, *flat.weights.values())
     return jax.tree.map(jax.freeze, refs)
 
 
 def sum_over_batches(
     flatten: Callable[[Any, Any], FlatFunction],
     params: Any,
-    batches: Iterable[Any],
+    batches: Iterable[Inputs],
     parts: Sequence[Part],
     stacks: Mapping[int, Stack],
 ) -> list[Sums]:
     """One pass over the batches. `flatten(params, batch)` is the model."""
 
     @jit_over_arrays
-    def step(params: Any, batch: Any, sums: list[Sums]) -> list[Sums]:
-        return _add(flatten(params, batch), parts, stacks, sums)
+    def step(params: Any, batch: Inputs, sums: list[Sums]) -> list[Sums]:
+        return _add(flatten(params, batch), batch, parts, stacks, sums)
 
     def zeros(part: Part) -> Sums:
         stack = stacks[part.leaf]

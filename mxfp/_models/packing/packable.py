@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from mxfp._models import unmatched_rules
+from mxfp._models.analysis.inputs import find_sets
 from mxfp._models.analysis.provenance import Program
 from mxfp._models.packing.layouts import Uses, find_uses
 from mxfp._models.packing.rounding import Layout, exact_layout, nearest_layout
@@ -37,8 +38,15 @@ class Request(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """How to pack a weight.
+
+    Attributes:
+      is_exact: the result must have the values that a Recipe's forward pass rounds to.
+    """
+
     quantizer: Quantizer
     layout: Layout
+    is_exact: bool = False
 
 
 def _singles_out(pattern: re.Pattern[str] | None) -> bool:
@@ -105,7 +113,7 @@ def _choose(
     if is_shared and not is_named:
         return _leave(path, "the model also reads it unrounded")
     if exact := exact_layout(uses.operands, shape, quantizer.format):
-        return Choice(quantizer, exact)
+        return Choice(quantizer, exact, is_exact=True)
     return _leave(path, "one QTensor cannot hold what its matmuls round it to")
 
 
@@ -127,8 +135,10 @@ def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[
             )
 
 
-def choose_packing(flat: FlatFunction, request: Request) -> dict[int, Choice]:
-    """How to pack each leaf that is to be packed."""
+def choose_packing(
+    flat: FlatFunction, request: Request
+) -> tuple[dict[int, Choice], list[list[int]]]:
+    """How to pack each leaf that is to be packed, and the sets of them that read one input."""
     program = flat.trace()
     request = request._replace(settings=flat.settings_for(program))
     if request.settings.has_layer_rules:
@@ -145,4 +155,5 @@ def choose_packing(flat: FlatFunction, request: Request) -> dict[int, Choice]:
         if choice or isinstance(x, QTensor) or (has_exact_rules and path in layers):
             accounted[path] = layers.get(path, ())
     _check_every_rule_packs(request.settings, accounted)
-    return choices
+    matmuls = {i: [operand.matmul for operand in uses[i].operands] for i in choices}
+    return choices, find_sets(program, matmuls)

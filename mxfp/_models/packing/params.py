@@ -1,16 +1,21 @@
 """`quantize_params`: packs each weight as its matmuls read it."""
 
+import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from mxfp._dot.recipes import RECIPES, Recipe
 from mxfp._models.flax.classes import plain_class, set_class
 from mxfp._models.flax.modules import as_function, wrap_nnx
 from mxfp._models.functions import is_module
 from mxfp._models.packing.packable import Choice, Request, choose_packing
-from mxfp._models.packing.rounding import round_parameter
+from mxfp._models.packing.rounding import amax_of, round_parameter
+from mxfp._models.padding.masks import Masks
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import FlatFunction, named_leaves
 from mxfp._numerics.formats import FORMATS, FormatLike, Quantizer
@@ -21,6 +26,22 @@ from mxfp._pytrees import KeyOrder, replaced, trace_abstractly
 Formats: TypeAlias = (
     FormatLike | Quantizer | Recipe | Callable[[str, tuple[int, ...]], Any] | Mapping[str, Any]
 )
+# e4m3's normal scales span 2^14.8. A weight so far below its set still has 2^6.8 for its blocks.
+_WIDEST_RATIO = 2.0**8
+
+
+class Inputs(NamedTuple):
+    """The arguments of one call, but for the parameters.
+
+    Attributes:
+      masks: for each of `args`, where it has padding, or None.
+      state: the variables of an NNX model that are no weights.
+    """
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    masks: Masks = ()
+    state: Any = None
 
 
 class Job(NamedTuple):
@@ -28,13 +49,15 @@ class Job(NamedTuple):
 
     Attributes:
       flatten: `flatten(params, inputs[i])` is the model, as a function of those leaves.
+      sets: those leaves, divided by the input that they read.
       rebuild: makes what the user passed from a tree like `params`.
     """
 
     flatten: Callable[[Any, Any], FlatFunction]
     params: Any
-    inputs: Sequence[Any]
+    inputs: Sequence[Inputs]
     choices: Mapping[int, Choice]
+    sets: Sequence[Sequence[int]]
     rebuild: Callable[[Any], Any] = lambda params: params
 
     def result(self, packed: Mapping[int, QTensor]) -> Any:
@@ -56,16 +79,53 @@ def placed_as(x: Any, q: QTensor) -> QTensor:
     return jax.device_put(q, shardings)
 
 
-def pack_leaf(x: Any, choice: Choice) -> QTensor:
+def _is_abstract(x: Any) -> bool:
+    return isinstance(jax.tree.leaves(x)[0], jax.ShapeDtypeStruct)
+
+
+def value_of(x: Any) -> Any:
+    return x[...] if isinstance(x, jax.Ref) else x
+
+
+def shared_amaxes(job: Job) -> dict[int, jax.Array]:
+    """What the tensor scales must cover, for the NVFP4 weights of a set to have the same ones.
+
+    Stacks share layer by layer, and expert by expert.
+    """
+    leaves, groups = named_leaves(job.params)[1], collections.defaultdict(list)
+    for number, members in enumerate(job.sets):
+        for i in members:
+            (quantizer, layout, is_exact), x = job.choices[i], leaves[i]
+            if quantizer.format.scale == "e4m3" and not is_exact and not _is_abstract(x):
+                groups[number, quantizer.format, *(x.shape[a] for a in layout.stacked)].append(i)
+    shared = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        own = [amax_of(value_of(leaves[i]), job.choices[i].layout) for i in group]
+        largest = functools.reduce(jnp.maximum, own)
+        for i, amax in zip(group, own, strict=True):
+            shared[i] = jnp.where((amax > 0) & (amax < largest / _WIDEST_RATIO), amax, largest)
+    return shared
+
+
+def pack_leaf(x: Any, choice: Choice, amax: jax.Array | None) -> QTensor:
     """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
-    x = x[...] if isinstance(x, jax.Ref) else x
-    is_abstract = isinstance(jax.tree.leaves(x)[0], jax.ShapeDtypeStruct)
-    pack: Any = round_parameter.eval_shape if is_abstract else round_parameter
-    return placed_as(x, pack(x, choice.quantizer, choice.layout))
+    x = value_of(x)
+    pack: Any = round_parameter.eval_shape if _is_abstract(x) else round_parameter
+    return placed_as(x, pack(x, choice.quantizer, choice.layout, amax))
+
+
+def _with_jax_activations(inputs: Inputs) -> Inputs:
+    """Each use of a NumPy array may be a constant of its own, which would hide who shares it."""
+
+    def is_activation(x: Any) -> bool:
+        return isinstance(x, np.ndarray) and x.ndim > 1 and jnp.issubdtype(x.dtype, jnp.floating)
+
+    arrays = {id(x): jnp.asarray(x) for x in jax.tree.leaves(inputs) if is_activation(x)}
+    return KeyOrder.of(inputs).restore(jax.tree.map(lambda x: arrays.get(id(x), x), inputs))
 
 
 def _plan(fn: Callable[..., Any], params: Any, inputs: Sequence[Any], request: Request) -> Job:
-    choices, order = dict[int, Choice](), KeyOrder.of(params)
+    found, order = list[Any](), KeyOrder.of(params)
 
     def flatten(params: Any, inputs: Any) -> FlatFunction:
         return FlatFunction(
@@ -73,10 +133,10 @@ def _plan(fn: Callable[..., Any], params: Any, inputs: Sequence[Any], request: R
         )
 
     def choose(params: Any, inputs: Any) -> None:
-        choices.update(choose_packing(flatten(params, inputs), request))
+        found.extend(choose_packing(flatten(params, inputs), request))
 
-    trace_abstractly(choose, params, inputs[0])
-    return Job(flatten, params, inputs, choices)
+    trace_abstractly(choose, params, _with_jax_activations(inputs[0]))
+    return Job(flatten, params, inputs, *found)
 
 
 def _plan_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request: Request) -> Job:
@@ -101,9 +161,9 @@ def _plan_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request
             return variable
         return nnx.Param.from_metadata(variable.get_raw_value(), variable.get_metadata())
 
-    def call(weights: Any, others: Any) -> Any:
-        model = nnx.merge(graphdef, nnx.map_state(as_param, weights), others[0], copy=True)
-        return fn(nnx_graph.with_key_orders(model, orders), others[1])
+    def call(weights: Any, inputs: Inputs) -> Any:
+        model = nnx.merge(graphdef, nnx.map_state(as_param, weights), inputs.state, copy=True)
+        return fn(nnx_graph.with_key_orders(model, orders), inputs)
 
     def freeze(_: Any, variable: Any) -> Any:
         if not isinstance(q := variable.get_raw_value(), QTensor):
@@ -114,7 +174,7 @@ def _plan_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request
         model = nnx.merge(graphdef, nnx.map_state(freeze, weights), rest)
         return wrap_nnx(nnx_graph.with_key_orders(model, orders), wrapper)
 
-    others = [(rest, each) for each in inputs]
+    others = [each._replace(state=rest) for each in inputs]
     return _plan(call, weights, others, request)._replace(rebuild=rebuild)
 
 
@@ -132,15 +192,16 @@ def _if_recipe(entry: Any) -> Recipe | None:
     return entry if isinstance(entry, Recipe) else None
 
 
-def plan_packing(fn: Callable[..., Any], params: Any, calls: Sequence[Any], format: Formats) -> Job:
-    """Each call is the other arguments of `fn`, as `(args, kwargs)`."""
+def plan_packing(
+    fn: Callable[..., Any], params: Any, calls: Sequence[Inputs], format: Formats
+) -> Job:
     request = Request(
         Settings.of(format, "auto", None, None, as_weight_recipe),
         Settings.of(format, "auto", None, None, _if_recipe),
     )
 
-    def call(params: Any, inputs: Any) -> Any:
-        return fn(params, *inputs[0], **inputs[1])
+    def call(params: Any, inputs: Inputs) -> Any:
+        return fn(params, *inputs.args, **inputs.kwargs)
 
     if is_module(params, "nnx"):
         return _plan_nnx(call, params, calls, request)
@@ -159,7 +220,8 @@ def quantize_params(
     Run them with `quantize_fn(fn, recipe=None)`, or with the `Recipe` that packed them. A weight
     that is also used otherwise, such as a tied embedding, stays as it is unless a pattern matches
     it. A router, an `nnx.LoRAParam` and an embedding that is only looked up need a pattern that
-    names them, unlike `.*`.
+    names them, unlike `.*`. NVFP4 weights that read one input, as q, k and v do, get one tensor
+    scale, so that other programs can fuse them.
 
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
@@ -181,6 +243,6 @@ def quantize_params(
     (QTensor(mxfp4, float32[64,2], axis=-2), Array([65., 65.], dtype=float32))
     """
     fn, params, rest = as_function("quantize_params", fn, args)
-    job = plan_packing(fn, params, [(rest, kwargs)], format)
-    leaves = named_leaves(job.params)[1]
-    return job.result({i: pack_leaf(leaves[i], choice) for i, choice in job.choices.items()})
+    job = plan_packing(fn, params, [Inputs(rest, kwargs)], format)
+    leaves, amaxes = named_leaves(job.params)[1], shared_amaxes(job)
+    return job.result({i: pack_leaf(leaves[i], c, amaxes.get(i)) for i, c in job.choices.items()})

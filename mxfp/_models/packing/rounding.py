@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from mxfp._dot.quantize import quantize
 from mxfp._models.packing.layouts import Operand
-from mxfp._numerics import reshaping
+from mxfp._numerics import encoding, reshaping, rounding
 from mxfp._numerics.concatenation import concatenate
 from mxfp._numerics.formats import Format, Quantizer, block_length, has_tensor_scale
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qtensor import QTensor, packed
 from mxfp._ops.sharding.meshes import keeping_sharding
 
 
@@ -108,15 +109,21 @@ def exact_layout(
     )
 
 
-def _round_tensor(x: jax.Array, quantizer: Quantizer, layout: Layout) -> QTensor:
-    axes, rounded = layout.contracted, functools.partial(quantize, format=quantizer)
+def _round_tensor(x: jax.Array, amax: Any, quantizer: Quantizer, layout: Layout) -> QTensor:
+    def rounded(x: jax.Array, axis: int) -> QTensor:
+        if amax is None:
+            return quantize(x, quantizer, axis)
+        covered = jnp.broadcast_to(amax, encoding.per_tensor_shape(x.shape, axis))
+        return packed(encoding.encode(lax.stop_gradient(x), quantizer, axis, covered=covered))
+
+    axes = layout.contracted
     if layout.free is None:
-        q = rounded(x, axis=axes[-1])
+        q = rounded(x, axes[-1] - x.ndim)
     else:
         batch = [axis for axis in range(x.ndim) if axis not in (*layout.free, *axes)]
         x = x.transpose(order := (*batch, *layout.free, *axes))
         sizes = (math.prod(x.shape[len(batch) : -len(axes)]), math.prod(x.shape[-len(axes) :]))
-        q = rounded(x.reshape(*x.shape[: len(batch)], *sizes))
+        q = rounded(x.reshape(*x.shape[: len(batch)], *sizes), -1)
         q = q.reshape(x.shape).transpose(np.argsort(order).tolist())
     if q.tensor_scale is None:
         return q
@@ -125,13 +132,13 @@ def _round_tensor(x: jax.Array, quantizer: Quantizer, layout: Layout) -> QTensor
     return dataclasses.replace(q, tensor_scale=q.tensor_scale[one])
 
 
-def _round(x: jax.Array, quantizer: Quantizer, layout: Layout) -> QTensor:
+def _round(x: jax.Array, amax: Any, quantizer: Quantizer, layout: Layout) -> QTensor:
     if layout.cuts:
         (axis, edges), rest = layout.cuts[0], layout._replace(cuts=layout.cuts[1:])
         parts = (lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise(edges))
-        return concatenate([_round(part, quantizer, rest) for part in parts], axis)
+        return concatenate([_round(part, amax, quantizer, rest) for part in parts], axis)
     if not layout.stacked:
-        return _round_tensor(x, quantizer, layout)
+        return _round_tensor(x, amax, quantizer, layout)
     axis, *stacked = layout.stacked
 
     def without_it(axes: Any) -> Any:
@@ -139,15 +146,36 @@ def _round(x: jax.Array, quantizer: Quantizer, layout: Layout) -> QTensor:
 
     rest = Layout(*map(without_it, (layout.contracted, layout.free, stacked)))
     order = [axis, *(a for a in range(x.ndim) if a != axis)]
-    q = jax.vmap(lambda layer: _round(layer, quantizer, rest))(x.transpose(order))
+    q = jax.vmap(functools.partial(_round, quantizer=quantizer, layout=rest))(
+        x.transpose(order), amax
+    )
     return q.transpose(np.argsort(order).tolist())
 
 
-@jax.jit(static_argnums=(1, 2))
-def round_parameter(x: jax.Array | QTensor, quantizer: Quantizer, layout: Layout) -> QTensor:
-    """It keeps the dtype of `x`, so that the model traces as before."""
+def _as_read(x: jax.Array | QTensor, layout: Layout) -> jax.Array:
     floats = x.dequantize() if isinstance(x, QTensor) else x
     for dtype in layout.casts:  # The barrier keeps XLA from dropping a cast that is widened again.
         floats = lax.optimization_barrier(floats.astype(dtype))
-    q = keeping_sharding(functools.partial(_round, quantizer=quantizer, layout=layout), floats)
+    return floats
+
+
+@jax.jit(static_argnums=1)
+def amax_of(x: jax.Array | QTensor, layout: Layout) -> jax.Array:
+    """The largest finite magnitude of each of its tensors, with an axis for each stacked one."""
+    floats = encoding.widen_for_rounding(_as_read(lax.stop_gradient(x), layout))
+    within = [axis for axis in range(x.ndim) if axis not in layout.stacked]
+    bits = encoding.finite_bits(floats).max(within, initial=0)
+    return rounding.from_magnitude_bits(bits, floats.dtype)
+
+
+@jax.jit(static_argnums=(1, 2))
+def round_parameter(
+    x: jax.Array | QTensor, quantizer: Quantizer, layout: Layout, amax: jax.Array | None = None
+) -> QTensor:
+    """It keeps the dtype of `x`, so that the model traces as before.
+
+    NVFP4's tensor scales cover `amax`, if that is given in place of `amax_of(x, layout)`.
+    """
+    rounded = functools.partial(_round, quantizer=quantizer, layout=layout)
+    q = keeping_sharding(rounded, _as_read(x, layout), amax)
     return dataclasses.replace(q, dtype=x.dtype)

@@ -27,7 +27,7 @@ def tapping(settings: Settings, tap: Tap) -> Context:
             if isinstance(found, Matmul) and wants(found, settings):
                 yield Rewrite.of(scope.graph, index, functools.partial(run, found, scope.context))
 
-    return Context(settings, (tap_dots, enter_calls), wants, is_pure=False)
+    return Context(settings, (*tap.passes, tap_dots, enter_calls), wants, is_pure=False)
 
 
 def run_tapped(program: Program, tap: Tap, *arguments: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from jax import P, lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
+from mxfp._pytrees import Types
 from tests.support import hardware, oracle
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,11 +30,12 @@ def to_fp4(x, scale):
     return np.clip(x / scale, -6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float) * scale
 
 
-def best_scales(w, format, hessian):
-    """For each value of a [K, N] matrix."""
+def best_scales(w, format, hessian, heads=1):
+    """For each value of a [K, N] matrix. Each head starts a new block."""
     block, scales = {"mxfp4": 32, "nvfp4": 16}[format], np.zeros(w.shape)
-    for start, column in np.ndindex(-(-len(w) // block), w.shape[1]):
-        rows = slice(start * block, (start + 1) * block)
+    length = len(w) // heads
+    for head, i, column in np.ndindex(heads, -(-length // block), w.shape[1]):
+        rows = slice(head * length + i * block, head * length + min((i + 1) * block, length))
         x = w[rows, column]
         if format == "mxfp4":
             options = 2.0 ** (np.ceil(np.log2(abs(x).max() / 6)) - np.arange(2))
@@ -52,11 +54,11 @@ def searched(w, format):
     return to_fp4(w, best_scales(w, format, np.eye(len(w))))
 
 
-def gptq(w, x, format="mxfp4"):
+def gptq(w, x, format="mxfp4", heads=1):
     """As the paper has it: the inverse Hessian spreads each error, and then loses that row."""
     w, x = oracle.f64(w).copy(), oracle.f64(x)
     hessian = x.T @ x + 0.01 * np.square(x).sum(0).mean() * np.eye(len(w))
-    scales, inverse = best_scales(w, format, hessian), np.linalg.inv(hessian)
+    scales, inverse = best_scales(w, format, hessian, heads), np.linalg.inv(hessian)
     result = np.zeros(w.shape)
     for i in np.argsort(-np.diag(hessian), kind="stable"):
         result[i] = to_fp4(w[i], scales[i])
@@ -169,6 +171,43 @@ def test_two_contracted_axes_and_a_cast():
     assert_array_equal(fitted.reshape(K, 8), gptq(W[0].astype(jnp.bfloat16), XS[0]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "length", "restarts"), [("mxfp4", 80, 1), ("mxfp4", 40, 2), ("nvfp4", 24, 2)]
+)
+def test_heads_that_end_inside_a_block(format, length, restarts, rng):
+    def project(w, x):
+        return jnp.einsum("mhd,hdn->mn", x.reshape(-1, 2, length), w)
+
+    k = 2 * length
+    x = np.float32(rng.normal(size=(300, k)) * 0.97 ** np.arange(k) @ rng.normal(size=(k, k)))
+    w = rng.normal(size=(2, length, 8)).astype("f")
+    q, plain = (
+        mxfp.calibrate(project, w, [(x,)], format=format),
+        mxfp.quantize_params(project, w, x, format=format),
+    )
+    assert Types.of(q) == Types.of(plain)
+    assert_allclose(floats(q).reshape(k, 8), gptq(w.reshape(k, 8), x, format, restarts), rtol=1e-6)
+
+
+def test_a_set_is_fitted_as_its_concatenation():
+    params = {"q": W[0], "k": 5 * W[1]}
+    q = mxfp.calibrate(lambda p, x: (x @ p["q"], x @ p["k"]), params, [(XS[0],)], format="nvfp4")
+    assert q["q"].tensor_scale == q["k"].tensor_scale
+    expected = gptq(np.hstack([*params.values()]), XS[0], "nvfp4")
+    assert_allclose(np.hstack([floats(q[name]) for name in params]), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["batched", pytest.param("ragged", marks=pytest.mark.slow)])
+def test_padding_is_no_data(name):
+    """It may even be NaN. The second expert is left with too few tokens."""
+    mask = np.arange(256) < np.array([[200], [40]])
+    batches = [(np.where(mask[..., None], XS, np.nan),)]
+    with pytest.warns(UserWarning, match=r"\(expert 1\): they saw fewer tokens"):
+        q = mxfp.calibrate(MODELS[name], W, batches, masks=[mask])
+    assert_array_equal(floats(q), [gptq(W[0], XS[0, :200]), searched(W[1], "mxfp4")])
+
+
 def test_weights_share_a_hessian_only_if_they_share_the_input(monkeypatch):
     def model(p, xs):
         block = jax.jit(lambda a, b, x: x @ a + x @ b)
@@ -197,13 +236,21 @@ def test_an_nnx_model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_sharded_model_stays_sharded(kind):
+@pytest.mark.parametrize(
+    "specs", [(P(None, None, "x"), P()), (P(None, "x"), P(None, "x")), (P("x"), P("x"))]
+)
+def test_a_sharded_model_stays_sharded(kind, specs):
+    def model(p, xs):
+        out = None if kind == jax.sharding.AxisType.Auto else P()
+        return [jnp.einsum("emk,ekn->emn", xs, w, out_sharding=out) for w in p]
+
     mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh):
-        w, x = jax.device_put((W[0], XS[0]), (P(None, "x"), P()))
-        q = mxfp.calibrate(dot, w, [(x,)])
-    assert q.values.sharding.spec == P(None, "x")
-    assert_array_equal(floats(q), gptq(W[0], XS[0]))
+        w, xs = jax.device_put((W, XS), specs)
+        masks = [np.tile(np.arange(256) < 200, (2, 1))]
+        q, _ = mxfp.calibrate(model, [w, w / 2], [(xs,)], format="nvfp4", masks=masks)
+    assert q.values.sharding.is_equivalent_to(w.sharding, 3)
+    assert_allclose(floats(q), [gptq(W[i], XS[i, :200], "nvfp4") for i in range(2)], rtol=1e-6)
 
 
 @pytest.mark.parametrize(

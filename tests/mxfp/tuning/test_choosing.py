@@ -1,5 +1,6 @@
 """`choose_rules`, against a score that is worked out by hand and a search of every mix."""
 
+import functools
 import itertools
 
 import jax
@@ -22,8 +23,9 @@ COTANGENTS = (rng.normal(size=(4, 16, 32)) * np.array([1, 4, 2, 3])[:, None, Non
 
 def loss(p, x):
     a, b, c, d = p.values()
-    ragged = lax.ragged_dot(x, d[None], jnp.array([16]))
-    products = [x @ a, (b.T @ x.T).T, lax.map(lambda row: row @ c, x), ragged]
+    x, y, z, other = jnp.stack([x] * 4)  # Weights that read one input would be one set.
+    ragged = lax.ragged_dot(other, d[None], jnp.array([16]))
+    products = [y @ a, (b.T @ z.T).T, lax.map(lambda row: row @ c, x), ragged]
     return (jnp.stack(products) * COTANGENTS).sum()
 
 
@@ -43,7 +45,7 @@ def test_it_finds_the_mix_with_the_least_harm(wide):
 
 def test_small_weights_win_if_they_remove_more_harm_for_their_bits():
     def loss(p, x):  # The wide weight does 2.25 times a narrow one's harm, in 4 times the bits.
-        return sum(((x @ w) * (0.75 if name == "wide" else 1)).sum() for name, w in p.items())
+        return sum(((x * (0.75 if name == "wide" else 1)) @ w).sum() for name, w in p.items())
 
     columns = {"wide": 128, "a": 32, "b": 32, "c": 32, "d": 32}
     random = np.random.default_rng(1)
@@ -52,9 +54,33 @@ def test_small_weights_win_if_they_remove_more_harm_for_their_bits():
     assert rules == {"wide": "mxfp4"} | dict.fromkeys("abcd", "mxfp8")
 
 
+@pytest.mark.parametrize(("wide", "expected"), [(1, "c"), (2, "a.0 b")])
+def test_a_set_gets_one_format(wide, expected):
+    def loss(p, x):  # Alone, `a.0` would be the first to get more bits.
+        return (x @ p["a.0"] * 9 + x @ p["b"] / 9 + (2 * x) @ p["c"]).sum()
+
+    rules = mxfp.choose_rules(loss, PARAMS, [(X,)], FORMATS, bits=4.25 + 4 * wide / 3 + 0.01)
+    assert rules[r"a\.0"] == rules["b"]
+    assert [p.replace("\\", "") for p, f in rules.items() if f == "mxfp8"] == expected.split()
+
+
+def test_padding_does_no_harm():
+    def loss(p, x):  # Each token also sees the sum of those before it.
+        y = jnp.tanh(x[:, :16] @ p["b"][:16]).cumsum(0) + x[:, 16:] @ p["c"][16:]
+        return jnp.square(y).sum()
+
+    padded = np.concatenate(
+        [X * np.repeat(np.float32([1, 1e-3]), 16), X * np.repeat(np.float32([0, 99]), 16)]
+    )
+    choose = functools.partial(mxfp.choose_rules, loss, PARAMS, formats=FORMATS, bits=6.25)
+    assert choose([(padded,)]) == {"b": "mxfp4", "c": "mxfp8"}
+    expected = {"b": "mxfp8", "c": "mxfp4"}
+    assert choose([(padded,)], masks=[np.arange(32) < 16]) == choose([(padded[:16],)]) == expected
+
+
 def test_recipes_and_floats_in_an_nnx_model():
     def loss(model, x):
-        return jnp.square(model["loud"](x) * 100 + model["quiet"](x)).mean()
+        return jnp.square(model["loud"](x) * 100 + model["quiet"](-x)).mean()
 
     recipe, rngs = mxfp.Recipe("mxfp4"), nnx.Rngs(0)
     layers = {name: nnx.Linear(32, 8, use_bias=False, rngs=rngs) for name in ("loud", "quiet")}
