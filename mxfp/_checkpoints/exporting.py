@@ -1,57 +1,59 @@
 """`export`: writes a folder in the layout of the compressed-tensors package."""
 
-import collections
 import dataclasses
 import json
 import numbers
 import os
 import pathlib
-import re
-import warnings
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, NoReturn
 
 import jax
 import numpy as np
 
-from mxfp._checkpoints import atomic, overwriting, writing
+from mxfp._checkpoints import atomic, experts, families, folders, overwriting, writing
+from mxfp._checkpoints.activations import declare, declare_cache
 from mxfp._checkpoints.configs import as_config
 from mxfp._checkpoints.folders import INDEX, SINGLE
+from mxfp._checkpoints.layers import layers_of, packing_of
 from mxfp._checkpoints.published import DTYPE_KEY, EXPORT_KEY
-from mxfp._checkpoints.schemes import SETTINGS_KEYS
+from mxfp._checkpoints.readers import READERS, Model, check
+from mxfp._checkpoints.schemes import stated_settings
+from mxfp._checkpoints.settings import config_of
 from mxfp._checkpoints.writing import CODES, Stored
-from mxfp._numerics.formats import E8M0, FORMATS, Format, element_of
+from mxfp._names import check_name
+from mxfp._numerics.formats import E8M0, FormatLike, element_of
 from mxfp._numerics.layout import check_leaves, tensor_wide_scale, with_tensor_wide_scale
 from mxfp._numerics.qtensor import QTensor
 
-_PACKINGS = {
-    FORMATS["mxfp8"]: "mxfp8-quantized",
-    FORMATS["mxfp6"]: "mxfp6-pack-quantized",
-    FORMATS["mxfp4"]: "mxfp4-pack-quantized",
-    FORMATS["nvfp4"]: "nvfp4-pack-quantized",
-}
-_SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
-_FUSED = (re.compile(r"\b[qkv]_proj\.weight$"), re.compile(r"\b(gate|up)_proj\.weight$"))
+# The files of a model's tokenizer, preprocessor, generation and own code.
+_COMPANIONS = (
+    "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt",
+    "*.model", "*.spm", "*.tiktoken", "tekken.json", "chat_template.*", "generation_config.json",
+    "*processor_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py",
+    "*processing_*.py",
+)  # fmt: skip
 
 
-def _packing(format: Format) -> str | None:
-    is_fp8 = (format.element, format.scale) == ("e4m3", "f32")
-    return "float-quantized" if is_fp8 else _PACKINGS.get(format)
-
-
-def _as_matrix(name: str, q: QTensor) -> QTensor:
+def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
     """`q`, as compressed-tensors can hold it: blocked along its rows, with one tensor scale."""
 
     def refuse(problem: str) -> NoReturn:
         raise ValueError(f"Cannot export {name!r}, {q}: {problem} mxfp.save takes any QTensor.")
 
-    check_leaves(q)
     block = q.format.block
-    if not _packing(q.format):
+    if not packing_of(q.format):
         refuse("compressed-tensors has only e4m3 with f32 scales, mxfp8, mxfp6, mxfp4 and nvfp4.")
     if not name.endswith(".weight") or q.ndim != 2:
-        refuse("a weight must be a matrix under a name that ends in '.weight'. Index a stack.")
+        refuse(
+            "a weight must be a matrix under a name that ends in '.weight', or a stack of them "
+            "under one such as 'mlp.experts.down_proj'. Index any other stack."
+        )
     if q.axis != -1 and (isinstance(block, int) or block == "row"):
+        is_conv1d = families.CONV1D_LAYER.search(name.removesuffix(".weight"))
+        if is_conv1d and families.includes(families.CONV1D, config):
+            refuse("a Conv1D layer stays [in, out]. Quantize it along its last axis.")
         refuse("a matrix must be [out, in], with its blocks along `in`. Transpose it.")
     if isinstance(block, int) and q.shape[1] % block:
         refuse(f"its rows must be whole blocks of {block}. Use a format such as 'fp8' for it.")
@@ -79,7 +81,7 @@ def _tensors_of(name: str, x: Any) -> dict[str, Stored]:
     return tensors
 
 
-def _checked(name: Any, x: Any) -> Any:
+def _check_tensor(name: Any, x: Any) -> None:
     is_array = isinstance(x, jax.Array | np.ndarray | np.generic) and isinstance(x.dtype, np.dtype)
     if not isinstance(name, str) or not (
         isinstance(x, QTensor) or (is_array and x.dtype.newbyteorder("=") in CODES)
@@ -90,67 +92,42 @@ def _checked(name: Any, x: Any) -> Any:
         )
     for leaf in jax.tree.leaves(x):
         writing.check_reachable(name, leaf)
-    return _as_matrix(name, x) if isinstance(x, QTensor) else x
+    if isinstance(x, QTensor):
+        check_leaves(x)
 
 
-def _group(format: Format, targets: list[str]) -> dict[str, Any]:
-    weights = {"type": "float", "num_bits": element_of(format).bits, "symmetric": True}
-    if isinstance(format.block, tuple):
-        weights |= {"strategy": "block", "block_structure": format.block}
-    elif isinstance(format.block, int):
-        strategy = "tensor_group" if format.scale == "e4m3" else "group"
-        weights |= {"strategy": strategy, "group_size": format.block}
-    else:
-        weights["strategy"] = "channel" if format.block == "row" else "tensor"
-    if format.scale in _SCALE_DTYPES:
-        weights["scale_dtype"] = _SCALE_DTYPES[format.scale]
-    weights["dynamic"] = False
-    return {"targets": targets, "format": _packing(format), "weights": weights}
+def _unique(pairs: Iterable[tuple[str, Any]], owner: str) -> dict[str, Any]:
+    found = {}
+    for name, x in pairs:
+        if name in found:
+            raise ValueError(f"Cannot export {name!r}: {owner} has that name. Drop it.")
+        found[name] = x
+    return found
 
 
-def _config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """`config`, saying how `tensors` are quantized in place of what it said."""
-    config = {key: value for key, value in config.items() if key not in SETTINGS_KEYS}
-    if isinstance(text := config.get("text_config"), Mapping):
-        config["text_config"] = _config(text, {})
-    modules = collections.defaultdict(list)
+def _as_matrices(tensors: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     for name, x in tensors.items():
-        if name.endswith(".weight") and x.ndim == 2:
-            format = x.format if isinstance(x, QTensor) else None
-            modules[format].append(name.removesuffix(".weight"))
-    # A head that is tied to the embedding has no tensor, but vLLM looks for it all the same.
-    ignored = modules.pop(None, []) + ["lm_head"] * ("lm_head.weight" not in tensors)
-    groups = [_group(format, targets) for format, targets in modules.items() if format]
-    if groups:
-        packings = {group["format"] for group in groups}
-        config["quantization_config"] = {
-            "quant_method": "compressed-tensors",
-            "quantization_status": "compressed",
-            "format": packings.pop() if len(packings) == 1 else "mixed-precision",
-            "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-            "ignore": ignored,
-        }
-    return config
+        _check_tensor(name, x)
+    return {
+        name: _as_matrix(name, x, config) if isinstance(x, QTensor) else x
+        for name, x in _unique(experts.unstacked(tensors, config), "a stacked expert").items()
+    }
 
 
-def _warn_of_unfusable(tensors: Mapping[str, Any]) -> None:
-    kinds, names = collections.defaultdict(set), collections.defaultdict(list)
-    for name, x in tensors.items():
-        for pattern in _FUSED:
-            if match := pattern.search(name):
-                key = name[: match.start()], pattern
-                names[key].append(name)
-                outer = getattr(x, "tensor_scale", None)
-                format = x.format if isinstance(x, QTensor) else None
-                kinds[key].add((format, None if outer is None else outer.item()))
-    if unlike := [names[key] for key in kinds if len(kinds[key]) > 1]:
-        warnings.warn(
-            f"vLLM fuses {', '.join(unlike[0])}, but they differ in their format or their NVFP4 "
-            f"tensor scale ({len(unlike)} such sets), so it would refuse or misread them. "
-            "For vLLM, quantize each set's concatenation, and slice that. transformers needs no "
-            "such care.",
-            stacklevel=3,
-        )
+def _source(config: Any, folder: pathlib.Path) -> tuple[dict[str, Any], list[pathlib.Path]]:
+    """The model's configs by their files' names, and the files that go along with it."""
+    is_folder = isinstance(config, str | os.PathLike) and os.path.isdir(config)
+    if config is not None and not is_folder:
+        return {"config.json": as_config(config)}, []
+    source = pathlib.Path(config) if is_folder else folder
+    files = atomic.listing(source) if source.exists() else {}
+    configs = {name: as_config(files[name]) for name in folders.CONFIGS if name in files}
+    if "config.json" not in configs:
+        configs["config.json"] = {} if config is None else as_config(config)  # Which raises.
+    if not folder.exists() or not source.samefile(folder):
+        found = {path for pattern in _COMPANIONS for path in source.glob(pattern)}
+        return configs, sorted(filter(pathlib.Path.is_file, found))
+    return configs, []
 
 
 def _shards(tensors: Mapping[str, Any], limit: int) -> dict[str, dict[str, Any]]:
@@ -177,20 +154,29 @@ def export(
     tensors: Mapping[str, Any],
     config: Any = None,
     *,
+    activations: FormatLike | Literal[False] | None = None,
+    readers: Collection[str] | None = None,
     max_shard_bytes: int = 5 * 10**9,
     overwrite: bool = False,
 ) -> None:
-    """Writes a model as a compressed-tensors folder, which transformers and `load` read.
+    """Writes a model as a compressed-tensors folder, for transformers, vLLM, SGLang and `load`.
 
     Nothing is rounded again. The folder's old config and weights are replaced only once all the
-    new ones are written. Its other files, such as a tokenizer's, stay.
+    new ones are written, and its other files stay.
 
     Args:
       folder: it is made if it does not exist.
-      tensors: a flat dict, as `load` gives. A QTensor is a matrix [out, in] under `...weight`, in
-        fp8 (by tensor, row or block), `mxfp8`, `mxfp6`, `mxfp4` or `nvfp4`. Formats may be mixed.
+      tensors: a flat dict, as `load` gives. A QTensor is a matrix [out, in] under `...weight`, or
+        a stack [experts, out, in] under a name such as `...experts.gate_up_proj`. It is in fp8 (by
+        tensor, row or block), `mxfp8`, `mxfp6`, `mxfp4` or `nvfp4`. Formats may be mixed.
       config: the model's Hugging Face config: a dict, a config object, a `config.json` or its
-        folder. By default, the one in `folder`, if any. Its `quantization_config` is replaced.
+        folder. A folder's tokenizer, preprocessor and generation files are copied. By default,
+        the config in `folder`, if any.
+      activations: the format in which a reader quantizes each packed layer's input, on each call.
+        "fp8" has the blocks that go with the layer's weight. False leaves them in floats. By
+        default, they are as `config` and the static scales in `tensors` say.
+      readers: those of "transformers", "vllm" and "sglang" that must be able to read it, or else
+        a ValueError says why not. By default transformers must, and the others get a warning.
       max_shard_bytes: a larger model is written as several files and an index.
       overwrite: replace a model that `export` did not write. Otherwise that is a FileExistsError.
 
@@ -207,30 +193,37 @@ def export(
         raise TypeError(f"tensors is a {type(tensors).__name__}. Pass a flat dict, as load gives.")
     if not isinstance(max_shard_bytes, numbers.Real):
         raise TypeError(f"max_shard_bytes={max_shard_bytes!r} is no size. Pass a number of bytes.")
+    readers = [readers] if isinstance(readers, str) else readers
+    for reader in readers or ():
+        check_name("reader", str(reader).lower(), [name.lower() for name in READERS])
+    configs, companions = _source(config, folder)
     if not overwrite:
-        overwriting.check_folder(folder)
-    if config is None:
-        config = atomic.listing(folder).get("config.json", {}) if folder.exists() else {}
-    tensors = {name: _checked(name, x) for name, x in tensors.items()}
-    config_text = json.dumps(_config(as_config(config), tensors), indent=2)
-    files, places = {}, dict[str, str]()
+        overwriting.check_folder(folder, companions)
+    config, settings = configs["config.json"], stated_settings(configs)[1]
+    settings = settings if isinstance(settings, Mapping) else {}
+    tensors, cache = declare_cache(_as_matrices(tensors, config), settings)
+    tensors, layers = declare(tensors, layers_of(tensors), settings, activations)
+    files = {}
     for file_name, shard in _shards(tensors, max_shard_bytes).items():
         stored = [pair for name, x in shard.items() for pair in _tensors_of(name, x).items()]
-        for name, _ in stored:
-            if name in places:
-                raise ValueError(
-                    f"Cannot export {name!r}: a weight's scale has that name. Drop it."
-                )
-            places[name] = file_name
         dtypes = {DTYPE_KEY + n: str(x.dtype) for n, x in shard.items() if isinstance(x, QTensor)}
-        files[file_name] = dict(stored), {"format": "pt", EXPORT_KEY: "1"} | dtypes
-    _warn_of_unfusable(tensors)
+        files[file_name] = stored, {"format": "pt", EXPORT_KEY: "1"} | dtypes
+    places = _unique(
+        ((name, file) for file, (stored, _) in files.items() for name, _ in stored),
+        "a weight's scale",
+    )
+    check(Model(layers, config), readers)
+    config_text = json.dumps(config_of(Model(layers, config), cache), indent=2)
     with atomic.replacing_model(folder) as partial:
-        for file_name, contents in files.items():
+        for file_name, (stored, metadata) in files.items():
             with (partial / file_name).open("wb") as file:
-                writing.write(file, *contents)
+                writing.write(file, dict(stored), metadata)
         if len(files) > 1:
             size = sum(x.nbytes for x in tensors.values())
             index = {"metadata": {"total_size": size}, "weight_map": places}
             _write_json(partial / INDEX, json.dumps(index, indent=2))
+        for path in companions:
+            with path.open("rb") as original, (partial / path.name).open("wb") as file:
+                shutil.copyfileobj(original, file)
+                writing.flush(file)
         _write_json(partial / "config.json", config_text)

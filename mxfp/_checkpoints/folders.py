@@ -14,7 +14,7 @@ from mxfp._checkpoints.tensors import Entry, parse_json, read_header, refuse
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 VERSION_KEY = "mxfp.version"
-_CONFIGS = ("config.json", "hf_quant_config.json", "params.json")
+CONFIGS = ("config.json", "hf_quant_config.json", "params.json")
 _ATTEMPTS = 100
 
 
@@ -99,7 +99,7 @@ def _open(
             entries[tensor] = headers[shard][tensor]
     else:
         entries, metadata = header(name)
-    wanted = () if VERSION_KEY in metadata else _CONFIGS
+    wanted = () if VERSION_KEY in metadata else CONFIGS
     configs = {config: _read_json(locate(config)) for config in wanted if locate(config).is_file()}
     return Checkpoint(folder / name, entries, metadata, configs)
 

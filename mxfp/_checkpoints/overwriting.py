@@ -1,7 +1,9 @@
 """Refuses to replace weights that another program wrote, which may be their only copy."""
 
+import filecmp
 import io
 import pathlib
+from collections.abc import Iterable
 
 from mxfp._checkpoints import atomic
 from mxfp._checkpoints.folders import VERSION_KEY
@@ -30,7 +32,8 @@ def check_file(path: pathlib.Path) -> None:
         )
 
 
-def check_folder(folder: pathlib.Path) -> None:
+def check_folder(folder: pathlib.Path, copied: Iterable[pathlib.Path]) -> None:
+    """`copied` are the files that will be copied into it. An earlier export's may be replaced."""
     files = atomic.listing(folder) if folder.exists() else {}
     weights = sorted(name for name in files if name.endswith(_WEIGHTS))
     at_risk = list(filter(atomic.is_model_file, weights))
@@ -41,3 +44,9 @@ def check_folder(folder: pathlib.Path) -> None:
             f"{folder} holds a model that mxfp.export did not write, in {name}. Name another "
             "folder, or pass overwrite=True to replace that model."
         )
+    for path in () if at_risk else copied:
+        if path.name in files and not filecmp.cmp(path, files[path.name], shallow=False):
+            raise FileExistsError(
+                f"{folder} has another {path.name} than {path.parent}. Name another folder, or "
+                "pass overwrite=True to replace that file."
+            )

@@ -42,6 +42,19 @@ def _free(keys: str) -> dict[str, Callable[[Any], bool]]:
     return dict.fromkeys(keys.split(), _anything)
 
 
+def _is_folded(transform: Any) -> bool:
+    """Whether a rotation is all in the weights, and leaves nothing to do when the model runs."""
+    steps = (
+        isinstance(transform, dict)
+        and not transform.get("requires_grad")
+        and transform.get("apply")
+    )
+    return bool(isinstance(steps, list) and steps) and all(
+        isinstance(step, dict) and step.get("location") in ("weight_input", "weight_output")
+        for step in steps
+    )
+
+
 _COMMON = _free(
     "quant_method dequantize ignore ignored_layers modules_to_convert modules_to_not_convert "
     "exclude_modules activation_scheme kv_cache_scheme kv_cache_quant_algo version"
@@ -119,6 +132,7 @@ SCHEMES = (
         | {
             "config_groups": _GROUPS,
             "format": _PACKINGS | {"mixed-precision"},
+            "transform_config": {"config_groups": {"*": _is_folded}},
             "sparsity_config": lambda table: (
                 isinstance(table, dict) and table.get("format") == "dense"
             ),
@@ -165,28 +179,30 @@ def _breaches(settings: Any, rule: Any, key: str) -> Iterator[str]:
         yield f"{key}={settings!r:.80}"
 
 
-def _stated(checkpoint: Checkpoint) -> tuple[str, Any]:
-    """The file that says how the checkpoint is quantized, and what it says."""
-    config = checkpoint.configs.get("config.json", {})
+def stated_settings(configs: Mapping[str, Mapping[str, Any]]) -> tuple[str, Any]:
+    """Which of the files says how the checkpoint is quantized, and what it says."""
+    config = configs.get("config.json", {})
     for table in (config, config.get("text_config")):
         for key in SETTINGS_KEYS:
-            if isinstance(table, dict) and table.get(key):
+            if isinstance(table, Mapping) and table.get(key):
                 return "config.json", table[key]
     for name in ("hf_quant_config.json", "params.json"):  # ModelOpt's, and Mistral's.
-        if settings := checkpoint.configs.get(name, {}).get("quantization"):
+        if settings := configs.get(name, {}).get("quantization"):
             return name, settings
-    text = checkpoint.metadata.get("quantization_config", "{}")
-    return "its metadata", parse_json(text, f"The metadata of {checkpoint.path} is damaged")
+    return "", {}
 
 
-def _method(settings: Mapping[str, Any]) -> str | None:
+def method_of(settings: Mapping[str, Any]) -> str | None:
     marks = {"quant_algo": "modelopt", "qformat_weight": "fp8", "bits": "MLX"}
     return settings.get("quant_method") or next((marks[k] for k in marks if k in settings), None)
 
 
 def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
     """The scheme that accounts for every key of the checkpoint's settings, and those settings."""
-    source, settings = _stated(checkpoint)
+    source, settings = stated_settings(checkpoint.configs)
+    if not settings:
+        source, text = "its metadata", checkpoint.metadata.get("quantization_config", "{}")
+        settings = parse_json(text, f"The metadata of {checkpoint.path} is damaged")
 
     def refuse(problem: str) -> NoReturn:
         raise ValueError(f"Cannot load {checkpoint.path}: {problem} {REMEDY}")
@@ -195,7 +211,7 @@ def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
         refuse("its quantization scheme (ComfyUI's) is unknown.")
     if not isinstance(settings, Mapping):
         refuse(f"{source} gives the unknown quantization scheme {settings!r}.")
-    method = _method(settings)
+    method = method_of(settings)
     scheme = next((s for s in SCHEMES if method in s.methods), None) if method else UNNAMED
     if scheme is None:
         refuse(f"its quantization scheme ({method}), from {source}, is unknown.")

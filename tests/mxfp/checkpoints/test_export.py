@@ -1,6 +1,8 @@
+import itertools
 import json
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ def test_load_gives_what_was_exported(limit, tmp_path):
     tensors |= {"embed.weight": jnp.asarray(W, jnp.bfloat16), "step": np.int64(2**40)}
     tensors |= {"fp8.gain": W[0], "mask": np.eye(3, dtype=np.uint8)}
     config = {"dtype": "bfloat16", "text_config": {"quantization_config": {"quant_method": "awq"}}}
-    mxfp.export(tmp_path, tensors, config, max_shard_bytes=limit)
+    mxfp.export(tmp_path, tensors, config, readers=[], max_shard_bytes=limit)
     loaded = mxfp.load(tmp_path)
     assert loaded.keys() == tensors.keys()
     for format in FORMATS:
@@ -33,7 +35,6 @@ def test_load_gives_what_was_exported(limit, tmp_path):
     assert (tmp_path / "model.safetensors.index.json").exists() == (limit < 10**9)
     written = json.loads((tmp_path / "config.json").read_bytes())
     assert (written["dtype"], written["text_config"]) == ("bfloat16", {})
-    assert written["quantization_config"]["ignore"] == ["embed", "lm_head"]
 
 
 def test_an_export_replaces_the_model_and_keeps_the_rest(tmp_path):
@@ -46,13 +47,55 @@ def test_an_export_replaces_the_model_and_keeps_the_rest(tmp_path):
     assert mxfp.load(tmp_path).keys() == {"c"}
 
 
-def test_it_warns_of_what_vllm_cannot_fuse(tmp_path, recwarn):
-    both = mxfp.quantize(W, "nvfp4")
-    mxfp.export(tmp_path, {"mlp.gate_proj.weight": both[:65], "mlp.up_proj.weight": both[65:]})
-    assert not recwarn
-    other = mxfp.quantize(2 * W, "nvfp4")
-    with pytest.warns(UserWarning, match=r"vLLM fuses mlp\.gate_proj\.weight, mlp\.up_proj"):
-        mxfp.export(tmp_path, {"mlp.gate_proj.weight": both, "mlp.up_proj.weight": other})
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "fp8_block2d", "mxfp6", "nvfp4", None])
+def test_stacked_experts_are_taken_apart(format, model_type, rng, tmp_path):
+    floats = rng.normal(size=(2, 256, 128)).astype(np.float32)
+    name, stack = "mlp.experts.gate_up_proj", mxfp.quantize(floats, format) if format else floats
+    expected = np.asarray(stack.dequantize()) if format else floats
+    tensors = {name: stack.mT if model_type == "llama4" else stack, "a.weight": mxfp.quantize(W)}
+    mxfp.export(tmp_path, tensors, {"model_type": model_type, "dtype": "bfloat16"}, readers=[])
+    loaded = mxfp.load(tmp_path)
+    if format is None and model_type != "llama4":
+        assert_array_equal(loaded.pop(name), floats)
+    else:
+        for expert, (half, kind) in itertools.product(range(2), enumerate(["gate", "up"])):
+            x = loaded.pop(f"mlp.experts.{expert}.{kind}_proj.weight")
+            rows = expected[expert, 128 * half : 128 * (half + 1)]
+            assert_allclose(x.dequantize() if format else x, rows, rtol=2**-22)
+    assert list(loaded) == ["a.weight"]
+
+
+def test_sharded_experts_keep_their_own_scales(tmp_path):
+    stack = jax.vmap(lambda x: mxfp.quantize(x, "nvfp4"))(np.stack([W, 1e6 * W]))
+    mesh = jax.make_mesh((2,), ("experts",), devices=jax.devices("cpu")[:2])
+    sharded = jax.device_put(stack, jax.NamedSharding(mesh, jax.P("experts")))
+    tensors = {"moe.experts.down_proj.weight": sharded}
+    mxfp.export(tmp_path, tensors, {"model_type": "mixtral"}, readers=["vllm"])
+    loaded = mxfp.load(tmp_path)
+    actual = [loaded[f"moe.experts.{expert}.w2.weight"].dequantize() for expert in range(2)]
+    assert_allclose(actual, stack.dequantize(), rtol=2**-22)
+
+
+def test_a_folder_brings_its_tokenizer_along(tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "export"
+    shutil.copytree(DATA / "llama", source)
+    brought = {"tokenizer.json", "spiece.model", "generation_config.json", "chat_template.jinja"}
+    for name in [*brought, "notes.txt", "train.py"]:
+        (tmp_path / name).write_text(name)
+        (source / name).symlink_to(tmp_path / name)  # As in the hub's cache.
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"another tokenizer\.json"):
+        mxfp.export(folder, {"a": W}, source)
+    assert contents(folder) == {"tokenizer.json": b"mine"}
+    mxfp.export(folder, {"a": W}, source, overwrite=True)
+    (tmp_path / "spiece.model").write_text("newer")
+    mxfp.export(folder, {"a": W}, source)
+    mxfp.export(folder, {"a": W}, folder)
+    assert contents(folder).keys() == brought | {"config.json", "model.safetensors"}
+    assert all(contents(folder)[name] == contents(source)[name] for name in brought)
+    assert not any(path.is_symlink() for path in folder.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -69,6 +112,14 @@ def test_it_warns_of_what_vllm_cannot_fuse(tmp_path, recwarn):
             "different tensor scales",
         ),
         (lambda q: {"a.weight": q, "a.weight_scale": W}, ValueError, "has that name"),
+        (lambda q: {"experts.up": q[None], "experts.0.up.weight": q}, ValueError, "has that name"),
+        (lambda q: {"experts.up": q[None], "experts.up_bias": W}, ValueError, "with biases"),
+        (lambda q: {"experts.up": q[None].mT}, ValueError, "Transpose"),
+        (
+            lambda q: {"experts.gate_up_proj": mxfp.quantize(W[None], "fp8_block2d")},
+            ValueError,
+            "across gate and up",
+        ),
         (lambda q: {"a": {"weight": q}}, TypeError, "flat dict"),
         (lambda q: [q], TypeError, "flat dict"),
     ],

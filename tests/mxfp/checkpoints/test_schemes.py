@@ -158,14 +158,25 @@ def test_static_scales_and_other_tensors_come_as_arrays(tmp_path):
 
 
 MLX = {"a.weight": BYTES[0].view(np.uint32), "a.scales": EXPONENTS[0]}
-ROTATED = grouped()
-ROTATED["quantization_config"]["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
+
+
+def rotated(*locations, **options):
+    config, steps = grouped(), [{"targets": ["Linear"], "location": place} for place in locations]
+    groups = {"R1": {"type": "hadamard", "apply": steps, "head_dim": 64} | options}
+    config["quantization_config"]["transform_config"] = {"config_groups": groups}
+    return config
+
+
+def test_rotations_that_are_folded_into_the_weights_load(tmp_path):
+    loaded = load(tmp_path, FP8_LAYER, rotated("weight_input", "weight_output"))
+    assert_array_equal(loaded["a.weight"].dequantize("f"), FP8[0].astype(float) / 2)
 
 
 @pytest.mark.parametrize(
     ("tensors", "config", "words"),
     [
-        (FP8_LAYER, ROTATED, "compressed-tensors.*transform_config"),
+        (FP8_LAYER, rotated("weight_input", "input"), "compressed-tensors.*transform_config"),
+        (FP8_LAYER, rotated("weight_input", requires_grad=True), "transform_config"),
         (FP8_LAYER, grouped(symmetric=False), "symmetric=False"),
         (FP8_LAYER, grouped(actorder="group"), "actorder"),
         (FP8_LAYER, grouped("pack-quantized", type="int"), "pack-quantized"),

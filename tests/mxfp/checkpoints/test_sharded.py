@@ -43,7 +43,9 @@ def test_a_tree_goes_from_one_sharding_to_another(spec, mesh, tmp_path, rng):
 
 
 def test_only_shardings_decides(mesh, tmp_path):
-    mxfp.export(tmp_path, {"w.weight": mxfp.quantize(jnp.ones((6, 64))), "bias": jnp.ones(6)})
+    mxfp.export(
+        tmp_path, {"w.weight": mxfp.quantize(jnp.ones((6, 64))), "bias": jnp.ones(6)}, readers=[]
+    )
     with jax.set_mesh(mesh):
         loaded = mxfp.load(tmp_path)
     assert {len(leaf.devices()) for leaf in jax.tree.leaves(loaded)} == {1}

@@ -56,7 +56,8 @@ def assert_same_logits(folder, torch, transformers):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(notes.values())
-    theirs.hf_quantizer.compressor.decompress_model(theirs)
+    if hasattr(theirs, "hf_quantizer"):  # A mixed model stays packed until it is used.
+        theirs.hf_quantizer.compressor.decompress_model(theirs)
     with torch.no_grad():
         expected = torch.nn.Module.float(theirs)(torch.tensor(TOKENS)).logits.numpy()
     ours = llama.load(folder, jnp.float32)
@@ -64,14 +65,14 @@ def assert_same_logits(folder, torch, transformers):
     assert np.abs(expected).max() > 1
 
 
-@pytest.mark.filterwarnings("error:vLLM")
+@pytest.mark.filterwarnings("ignore:vLLM|SGLang", "error:(?s).*fuses")
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_examples_export(format, source, tmp_path, torch, transformers):
     llama.export(source, tmp_path, format)
     assert_same_logits(tmp_path, torch, transformers)
 
 
-@pytest.mark.filterwarnings("ignore:vLLM")
+@pytest.mark.filterwarnings("ignore:vLLM|The export's")
 def test_mixed_formats_in_shards(source, tmp_path, torch, transformers):
     tensors, formats = mxfp.load(source), itertools.cycle([*FORMATS, None])
     for name, x in tensors.items():
