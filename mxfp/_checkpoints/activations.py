@@ -18,7 +18,7 @@ from mxfp._numerics.formats import FORMATS, Format, FormatLike, as_format
 ACTIVATIONS = ("fp8", "fp8_tensor", "fp8_block", "mxfp8", "mxfp4")
 _NVFP4, _FP8_TENSOR = FORMATS["nvfp4"], FORMATS["fp8_tensor"]
 _STATIC_FP8 = arguments_of(_FP8_TENSOR, False)
-_DYNAMIC_ALGORITHMS = {"FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "MXFP8", "W4A8_MXFP4_FP8"}
+_DYNAMIC_FP8 = {"FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "MXFP8", "W4A8_MXFP4_FP8"}
 _INPUT_SCALE = re.compile(
     r"(.*)\.(input_(global_)?scale|input_zero_point|activation_scale|qscale_act)"
 )
@@ -73,23 +73,29 @@ def _group_of(name: str, settings: Mapping[str, Any]) -> Mapping[str, Any] | Non
     return next((group for group in groups if "Linear" in group.get("targets", ["Linear"])), None)
 
 
-def _stated(layer: Layer, settings: Mapping[str, Any]) -> Layer:
-    """`layer`, with the activations that the config gives it, if it has the config's format."""
-    assert layer.format
-    method = method_of(settings)
-    if method == "compressed-tensors" and (group := _group_of(layer.name, settings)):
-        if describes(group["weights"], layer.format):
-            inputs, outputs = group.get("input_activations"), group.get("output_activations")
-            return layer._replace(inputs=inputs, outputs=outputs)
-    elif method == "modelopt":
-        own = (settings.get("quantized_layers") or {}).get(layer.name, settings)
-        if own.get("quant_algo") == "MXFP4" and layer.format.name == "mxfp4":
-            return layer._replace(inputs=_dynamic(layer.format))
-        if own.get("quant_algo") in _DYNAMIC_ALGORITHMS:
-            return layer._replace(inputs=_fp8_for(layer.format))
-    elif method in ("fp8", "mxfp8") and settings.get("activation_scheme", "dynamic") == "dynamic":
-        return layer._replace(inputs=_fp8_for(layer.format))
-    return layer
+def _algorithm(name: str, settings: Mapping[str, Any]) -> str:
+    """ModelOpt's name for a layer's scheme. The method `fp8` is given names of that kind."""
+    if method_of(settings) in ("fp8", "mxfp8"):
+        has_fp4 = "fp4" in str(settings.get("expert_dtype") or settings.get("store_dtype"))
+        dynamic = "W4A8_MXFP4_FP8" if has_fp4 else "FP8_BLOCK_SCALES"
+        return dynamic if settings.get("activation_scheme", "dynamic") == "dynamic" else "FP8"
+    return str((settings.get("quantized_layers") or {}).get(name, settings).get("quant_algo"))
+
+
+def _stated(layer: Layer, format: Format, settings: Mapping[str, Any]) -> tuple[Layer, bool]:
+    """`layer` with the config's activations if they suit `format`, and whether there were any."""
+    if method_of(settings) == "compressed-tensors":
+        group = _group_of(layer.name, settings) or {}
+        inputs, outputs = group.get("input_activations"), group.get("output_activations")
+        fits = bool(group) and describes(group["weights"], format)
+        return layer._replace(inputs=inputs, outputs=outputs) if fits else layer, bool(inputs)
+    algorithm = _algorithm(layer.name, settings)
+    is_mxfp4 = format.name == "mxfp4" and "MXFP4" in algorithm
+    if algorithm == "MXFP4" and is_mxfp4:
+        layer = layer._replace(inputs=_dynamic(format))
+    elif algorithm in _DYNAMIC_FP8 and (format.element == "e4m3" or is_mxfp4):
+        layer = layer._replace(inputs=_fp8_for(format))
+    return layer, algorithm in (*_DYNAMIC_FP8, "MXFP4", "FP8", "NVFP4")
 
 
 def _is_static(arguments: Arguments | None) -> bool:
@@ -100,26 +106,26 @@ def _scale(x: Any) -> np.ndarray:
     return np.atleast_1d(writing.to_host(x))
 
 
-def _kept(
-    layer: Layer, scales: Mapping[str, Any], settings: Mapping[str, Any]
+def _with_scales(
+    layer: Layer, format: Format, scales: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> tuple[Layer, Mapping[str, Any]]:
-    """A layer's activations as they were, and their static `scales` as an export names them."""
-    layer = _stated(layer, settings)
+    """`layer` with the scheme that its static `scales` are for, and those as an export has them."""
     if not scales:
         return layer._replace(inputs=None) if _is_static(layer.inputs) else layer, {}
     if _is_static(layer.inputs):
         return layer, scales
-    (kind, scale), *_ = scales.items()
-    is_nvfp4 = kind == "input_global_scale" or (
-        "FP4" in str(settings) if method_of(settings) == "modelopt" else not settings
-    )
-    if layer.format == _NVFP4 and is_nvfp4:
-        # ModelOpt's scale multiplies, and this one divides.
-        scale = _scale(scale) if kind == "input_global_scale" else 1 / _scale(scale)
-        inputs = arguments_of(_NVFP4, False, "local")
-        return layer._replace(inputs=inputs), {"input_global_scale": scale}
-    is_fp8 = kind != "input_global_scale" and "input_zero_point" not in scales and scale.size == 1
-    if layer.format and layer.format.scale == "f32" and is_fp8:
+    (kind, scale), *others = scales.items()
+    is_global = kind == "input_global_scale"
+    # Nothing else has an `input_scale` for nvfp4. It multiplies, and the global one divides.
+    is_modelopts = method_of(settings) in ("modelopt", None) and not is_global
+    if others or scale.size > 1:
+        return layer._replace(inputs=None), {}
+    if format == _NVFP4 and (
+        is_global or (is_modelopts and _algorithm(layer.name, settings) != "FP8")
+    ):
+        scales = {"input_global_scale": _scale(scale) if is_global else 1 / _scale(scale)}
+        return layer._replace(inputs=arguments_of(_NVFP4, False, "local")), scales
+    if format.scale == "f32" and not is_global:
         return layer._replace(inputs=_STATIC_FP8), {"input_scale": _scale(scale)}
     return layer._replace(inputs=None), {}
 
@@ -140,11 +146,12 @@ def declare(
         return tensors, _asked(activations, layers)
     declared, lost = [], []
     for layer in layers:
-        if layer.format:
-            had = scales[layer.name] or _had_activations(layer.name, settings)
-            layer, own = _kept(layer, scales[layer.name], settings)
+        if format := layer.format:
+            layer, had_scheme = _stated(layer, format, settings)
+            layer, own = _with_scales(layer, format, scales[layer.name], settings)
             tensors |= {f"{layer.name}.{kind}": x for kind, x in own.items()}
-            lost += [layer.name] * bool(had and not layer.inputs)
+            if (had_scheme or scales[layer.name]) and not layer.inputs:
+                lost.append(layer.name)
         declared.append(layer)
     if lost:
         warnings.warn(
@@ -154,11 +161,6 @@ def declare(
             stacklevel=3,
         )
     return tensors, declared
-
-
-def _had_activations(name: str, settings: Mapping[str, Any]) -> bool:
-    group = _group_of(name, settings) or {}
-    return bool(group.get("input_activations") or settings.get("activation_scheme"))
 
 
 def _renamed_cache_scales(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

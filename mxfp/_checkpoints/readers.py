@@ -232,7 +232,7 @@ def should_unpack(model: Model, has_activations: bool) -> bool:
     )
 
 
-def _kernel_limits(model: Model) -> Iterator[Limit]:
+def _without_kernels(model: Model) -> Iterator[tuple[str, Sequence[Layer], str]]:
     cases = collections.defaultdict(list)
     for layer in model.packed:
         inputs = layer.inputs and next(
@@ -250,20 +250,20 @@ def _kernel_limits(model: Model) -> Iterator[Limit]:
             else:
                 remedy = "activations=False" if inputs and None in others else "activations='fp8'"
             says = f"has no kernel for {{}} in {weights}, with {inputs or 'float'} activations."
-            yield Limit((reader,), lambda _, found=layers: found, f"{says} Use {remedy}.")
+            yield reader, layers, f"{says} Use {remedy}."
 
 
 def _problems(model: Model) -> Iterator[tuple[str, str]]:
     """Each reader that cannot take the model, with the reason and the remedy."""
-    limits = [*LIMITS, *_kernel_limits(model)]
+    limits = list(LIMITS)
     if not _has_one_format(model):
         remedy = " It can read them if all the packed layers but the experts have one format."
         limits += [limit._replace(says=limit.says + remedy) for limit in MODULE_LIMITS]
-    for limit in limits:
-        if layers := limit.finds(model):
+    found = [(reader, x.finds(model), x.says) for x in limits for reader in x.readers]
+    for reader, layers, says in [*found, *_without_kernels(model)]:
+        if layers:
             names = ", ".join(f"{layer.name}.weight" for layer in layers[:3])
-            names += f" and {len(layers) - 3} more" * (len(layers) > 3)
-            yield from ((reader, limit.says.format(names)) for reader in limit.readers)
+            yield reader, says.format(names + f" and {len(layers) - 3} more" * (len(layers) > 3))
 
 
 def check(model: Model, readers: Collection[str] | None) -> None:

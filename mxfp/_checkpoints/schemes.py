@@ -44,15 +44,15 @@ def _free(keys: str) -> dict[str, Callable[[Any], bool]]:
 
 def _is_folded(transform: Any) -> bool:
     """Whether a rotation is all in the weights, and leaves nothing to do when the model runs."""
-    steps = (
-        isinstance(transform, dict)
-        and not transform.get("requires_grad")
-        and transform.get("apply")
+    if not isinstance(transform, dict) or transform.get("requires_grad"):
+        return False
+    steps = transform.get("apply")
+    places = (
+        [isinstance(s, dict) and s.get("location") for s in steps]
+        if isinstance(steps, list)
+        else []
     )
-    return bool(isinstance(steps, list) and steps) and all(
-        isinstance(step, dict) and step.get("location") in ("weight_input", "weight_output")
-        for step in steps
-    )
+    return bool(places) and all(place in ("weight_input", "weight_output") for place in places)
 
 
 _COMMON = _free(

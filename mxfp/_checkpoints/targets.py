@@ -45,7 +45,7 @@ def _candidates(name: str) -> list[_Pattern]:
 
 def _telling_apart(stack: tuple[str, ...], others: Iterable[tuple[str, ...]]) -> str:
     """What must stand before a layer's number, for it to be in `stack` and not in the `others`."""
-    conditions = {}
+    conditions = dict[str, None]()
     for other in others:
         # Readers add and drop the word "model" freely.
         own = [("=", word) for word in stack if word not in (*other, "model")]
@@ -67,11 +67,11 @@ def patterns(kinds: Mapping[str, Kind]) -> dict[Kind, list[str]]:
         for pattern in candidates[name]:
             covered[pattern].add(kind)
             covered[pattern._replace(rest=_ANY_REST)].add(kind)  # Experts are in their layer too.
-    layers = collections.defaultdict(dict)
+    layers = collections.defaultdict[tuple[Kind, tuple[str, ...], str], dict[str, None]](dict)
     for name, kind in kinds.items():
         stack, layer, rest = next(p for p in candidates[name] if len(covered[p]) == 1)
         layers[kind, stack, rest][layer] = None
-    targets = collections.defaultdict(dict)
+    targets = collections.defaultdict[Kind, dict[str, None]](dict)
     for (kind, stack, rest), numbers in layers.items():
         tail = ("({})" if len(numbers) > 1 else "{}").format("|".join(numbers)) + rest
         rivals = (

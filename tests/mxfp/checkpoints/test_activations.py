@@ -117,3 +117,12 @@ def test_a_caches_scheme_survives(tmp_path):
     with pytest.warns(UserWarning, match="cache stays in floats"):
         mxfp.export(tmp_path / "b", weight)
     assert "kv_cache_scheme" not in settings_in(tmp_path / "b")
+
+
+def test_each_stacked_expert_gets_its_static_scale(tmp_path):
+    tensors = {"experts.gate_up_proj": packed("nvfp4").reshape(2, 64, 128)}
+    tensors["experts.gate_up_proj_input_scale"] = np.float32([0.5, 0.25])
+    mxfp.export(tmp_path, tensors, stating("modelopt", quant_algo="NVFP4"), readers=["vllm"])
+    scales = {n: x.item() for n, x in mxfp.load(tmp_path).items() if not n.endswith("weight")}
+    kinds = "gate_proj", "up_proj"
+    assert scales == {f"experts.{e}.{k}.input_global_scale": 2 << e for e in (0, 1) for k in kinds}

@@ -89,6 +89,8 @@ def source(tmp_path_factory):
     """Gives the folder of a family's model, in float32."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
+    torch.set_num_threads(1)
+
     @functools.cache
     def folder_of(family):
         kind, writer, _, settings = FAMILIES[family]
