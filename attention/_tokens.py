@@ -38,6 +38,11 @@ def as_token_format(format: FormatLike | None) -> Format | None:
             f"{format} shares a scale between tokens, but attention quantizes each one alone. "
             "Use a format such as 'fp8' or 'mxfp8'."
         )
+    if format and element_of(format).has_zero_point:
+        raise ValueError(
+            f"{format} has zero points, which attention and its caches do not keep. "
+            "For 4 bits, use 'nvfp4' or 'mxfp4'."
+        )
     return format
 
 

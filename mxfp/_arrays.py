@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 Count = TypeVar("Count", int, jax.Array)
+Tree = TypeVar("Tree")
 
 
 def ceil_div(a: Count, b: int) -> Count:
@@ -68,10 +69,10 @@ def within_block_axes(ndim: int) -> tuple[int, ...]:
 
 
 def map_blocks(
-    fn: Callable[..., jax.Array], x: jax.Array, block: Sequence[int], *per_block: jax.Array
+    fn: Callable[..., jax.Array], x: jax.Array, block: Sequence[int], *per_block: jax.Array | None
 ) -> jax.Array:
     """Applies elementwise `fn(x, *per_block)`, giving each value of `x` its block's entries."""
-    entries = (jnp.expand_dims(entry, within_block_axes(x.ndim)) for entry in per_block)
+    entries = jax.tree.map(lambda e: jnp.expand_dims(e, within_block_axes(x.ndim)), per_block)
     blocks = fn(split_blocks(x, block), *entries)
     sizes = zip(blocks.shape[::2], blocks.shape[1::2], strict=True)
     return crop(blocks.reshape([count * extent for count, extent in sizes]), x.shape)
@@ -82,7 +83,7 @@ def repeat_to(x: jax.Array, repeats: int, axis: int, length: int) -> jax.Array:
     return lax.slice_in_dim(jnp.repeat(x, repeats, axis=axis), 0, length, axis=axis)
 
 
-def materialize_on_cpu(x: jax.Array) -> jax.Array:
+def materialize_on_cpu(x: Tree) -> Tree:
     """Keeps XLA from fusing the making of `x` into a CPU loop that it cannot vectorize."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 

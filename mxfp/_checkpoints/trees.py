@@ -18,12 +18,11 @@ from mxfp._checkpoints.folders import Checkpoint
 from mxfp._checkpoints.tensors import refuse
 from mxfp._checkpoints.writing import CODES, Stored, check_reachable
 from mxfp._numerics.formats import Format
-from mxfp._numerics.layout import misfit
+from mxfp._numerics.layout import LEAVES, misfit
 from mxfp._numerics.qtensor import QTensor
 
 VERSION = 1
 _DEEPEST = 100  # Reading takes several of Python's 1000 frames for each level.
-_LEAVES = ("values", "scales", "tensor_scale")
 # Classes of higher layers, by their `saved_as`. Each has `to_saved` and `from_saved`.
 _CLASSES = {"kv_cache": "mxfp.attention:KVCache"}
 
@@ -78,7 +77,7 @@ def describe(node: Any, path: str, tensors: dict[str, Stored], depth: int = 0) -
             raise ValueError(f"Cannot save {path!r}, a malformed QTensor: {problem}")
         fields = {"format": dataclasses.astuple(node.format), "dtype": np.dtype(node.dtype).name}
         fields |= {name: getattr(node, name) for name in ("axis", "pad", "cross_axis")}
-        return ["qtensor", fields | {name: child(name, getattr(node, name)) for name in _LEAVES}]
+        return ["qtensor", fields | {name: child(name, getattr(node, name)) for name in LEAVES}]
     if isinstance(node, jax.Array | np.ndarray | np.generic):
         return _describe_array(node, path, tensors)
     if (kind := getattr(type(node), "saved_as", None)) in _CLASSES:
@@ -107,9 +106,10 @@ def _on_disk(node: Any, checkpoint: Checkpoint) -> Any:
             return entries[name].view(dtype)
         case ["qtensor", {"format": [element, block, scale], "values": [_, [name, _]]} as fields]:
             format = Format(element, tuple(block) if isinstance(block, list) else block, scale)
-            values, scales, outer = (_on_disk(fields[leaf], checkpoint) for leaf in _LEAVES)
+            fields = {"zero_points": ["value", None]} | fields  # Not every file has the field.
+            values, scales, outer, zeros = (_on_disk(fields[leaf], checkpoint) for leaf in LEAVES)
             rest = fields["axis"], np.dtype(fields["dtype"]), fields["pad"], fields["cross_axis"]
-            q = QTensor(values, scales, outer, format, *rest)
+            q = QTensor(values, scales, outer, format, *rest, zeros)
             if problem := _flaw(q, "Save the file again."):
                 refuse(path, name, problem)
             return q

@@ -133,7 +133,8 @@ def by_backends(
     """Each back end's own name, whether `auto` takes it, and its entry or why it declines."""
     rhs: Any = job.rhs
     if job.packed and (entry := recipe.forward[1]):
-        rhs = quantize(rhs, entry.format, job.axes[1].contracted[-1], entry.scale_rule)
+        nearest = dataclasses.replace(entry, stochastic=False)
+        rhs = quantize(rhs, nearest, job.axes[1].contracted[-1])
     arguments = job.lhs, rhs, job.numbers, recipe, job.device
     plan_for = functools.partial(
         explain, *arguments, precision=job.precision, group_sizes=job.sizes
@@ -155,8 +156,10 @@ def by_backends(
 
 def _qwix_declines(entry: Quantizer, x: jax.Array) -> str | None:
     format, block = entry.format, block_length(entry.format) or 1
-    is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
-    if entry != Quantizer(format) or not (is_scaled_fp8 or format.name in NAMED_QTYPES):
+    is_float_scaled = format.scale == "f32" and (
+        element_of(format).bits == 8 or format.element == "int4"
+    )
+    if entry != Quantizer(format) or not (is_float_scaled or format.name in NAMED_QTYPES):
         return f"it has no {entry}"
     if x.dtype.itemsize == 1:
         return f"it does not quantize {x.dtype}"
@@ -176,10 +179,12 @@ def _qwix_quantize(x: jax.Array, format: Format | None) -> Any:
     )
     if format.block == "tensor":
         return qwix.quantize(x, qtype)
+    qtype, method = (jnp.int4, "minmax") if format.element == "int4" else (qtype, "absmax")
     tiled = (1, 2) if isinstance(format.block, tuple) else (2,) if block_length(format) else ()
     whole = [axis for axis in (0, 1) if axis not in tiled]
+    tiles = dict.fromkeys(tiled, block_length(format))
     return qwix.quantize(
-        x, qtype, channelwise_axes=whole, tiled_axes=dict.fromkeys(tiled, block_length(format))
+        x, qtype, channelwise_axes=whole, tiled_axes=tiles, calibration_method=method
     )
 
 

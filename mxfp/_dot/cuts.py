@@ -5,6 +5,7 @@ block's scale, so the result is the unsharded one.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jax import lax
 
 from mxfp._arrays import ceil_div, iota, repeat_to, round_up
 from mxfp._dot.axes import axes_of_a_block
-from mxfp._numerics import encoding, rounding, search
+from mxfp._numerics import encoding, layout, rounding, search
 from mxfp._numerics.formats import Format, block_length
 from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
 from mxfp._ops.sharding.labels import Blocks, Shard
@@ -99,25 +100,29 @@ def find_cuts(
 def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
     """`operand.quantized()`, with the scales of all the blocks along each axis that is cut."""
     operand = operand.rotated()
-    x, quantizer = encoding.widen_for_rounding(jnp.asarray(operand.data)), operand.quantizer
+    quantizer = operand.quantizer
     assert quantizer is not None
-    format = quantizer.format
+    x, format = encoding.within_range(jnp.asarray(operand.data), quantizer), quantizer.format
     cross_axis = encoding.default_cross_axis(format, -1)
     whole = block_shape(format, x.shape, -1, cross_axis)
     piece = tuple(cuts[axis].piece if axis in cuts else n for axis, n in enumerate(whole))
-    bits = rounding.magnitude_bits(encoding.block_amax(x, piece))
-    for axis, cut in cuts.items():
-        bits = cut.largest(bits, axis)
-    tensor_scale = encoding.tensor_scale_of(x, format, -1, operand.shared_over)
-    amax = rounding.from_magnitude_bits(bits, jnp.float32)
-    scales = rounding.choose_scale(amax, quantizer, tensor_scale)
+
+    def amax_of(x: jax.Array) -> jax.Array:
+        bits = rounding.magnitude_bits(encoding.block_amax(x, piece))
+        for axis, cut in cuts.items():
+            bits = cut.largest(bits, axis)
+        return rounding.from_magnitude_bits(bits, jnp.float32)
+
+    scales, tensor_scale, zero_points = encoding.choose_scales(
+        x, quantizer, amax_of, lambda: encoding.finite_amax(x, -1, operand.shared_over)
+    )
 
     def for_each_piece(entries: jax.Array) -> jax.Array:
         for axis, cut in cuts.items():
             entries = cut.for_each_piece(entries, axis)
         return entries
 
-    def errors_of(scales: jax.Array) -> jax.Array:
+    def errors_of(amax: jax.Array, scales: jax.Array) -> jax.Array:
         multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
         errors = search.squared_errors(x, format, piece, multipliers, for_each_piece(amax))
         for axis, cut in cuts.items():
@@ -125,21 +130,23 @@ def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
         return errors
 
     if quantizer.searches:
-        scales = search.best_scales(scales, format, errors_of)
+        scales = search.best_scales(scales, format, functools.partial(errors_of, amax_of(x)))
     multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
     draws = None if operand.noise is None else operand.noise.draws(x.shape[K])
-    values = encoding.round_blocks(x, format, piece, multipliers, draws)
-    return QTensor(values, scales, tensor_scale, format, -1, x.dtype, 0, cross_axis)
+    zeros = jax.tree.map(for_each_piece, zero_points)
+    values = encoding.round_blocks(x, format, piece, multipliers, draws, zeros)
+    return QTensor(values, scales, tensor_scale, format, -1, x.dtype, 0, cross_axis, zero_points)
 
 
 def in_pieces(q: QTensor, cuts: Mapping[int, Cut]) -> QTensor:
     """Such a tensor as an ordinary one, whose blocks are the pieces along K."""
     if not cuts:
         return q
-    scales, length = q.scales, block_length(q.format)
+    length = block_length(q.format)
     assert length is not None
     for axis, cut in cuts.items():
-        scales = cut.for_each_piece(scales, axis)
+        q = layout.map_scales(functools.partial(cut.for_each_piece, axis=axis), q)
+    scales = q.scales
     extents = {axis: cuts[axis].piece if axis in cuts else length for axis in (ROWS, K)}
     if q.cross_axis is not None:
         scales = repeat_to(scales, extents[ROWS], ROWS, q.shape[ROWS])

@@ -134,6 +134,8 @@ def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
     if format.scale == "e4m3":
         shared = () if use.division and use.division.along == "rows" else axes.free
         leaves["tensor_scale"] = plain(_F32, dict.fromkeys(shared + axes.contracted, 1))
+    if element.has_zero_point:
+        leaves["zero_points"] = dataclasses.replace(scales(format), dtype=_BYTES)
     if use.preparation and use.preparation.layout.folds(format):
         leaves["folded_scales"] = scales(folding.row_format(format))
     return dataclasses.replace(bare, **leaves, format=format, scales=scales(format))
@@ -240,8 +242,8 @@ class _Job:
     def prepare(self) -> Any:
         """The back end's own way to quantize, if it has one and the shard is a plain block of K."""
         is_scattered = self.operand.noise is not None and self.operand.noise.positions is not None
-        searches = self.operand.quantizer and self.operand.quantizer.searches  # Only XLA can.
-        layout = None if self._cuts or is_scattered or searches else self._layout
+        needs_xla = self.operand.quantizer and not self.operand.quantizer.scales_by_largest
+        layout = None if self._cuts or is_scattered or needs_xla else self._layout
         return layout and layout.prepare
 
     def by_xla(self) -> Residual:
@@ -254,7 +256,8 @@ class _Job:
 
     def holding(self, q: QTensor) -> Residual:
         outer = "folded_scales" if folding.is_folded(q) else "tensor_scale"
-        return self._unflatten(values=q.values, scales=q.scales, **{outer: q.tensor_scale})
+        leaves = {outer: q.tensor_scale, "zero_points": q.zero_points}
+        return self._unflatten(values=q.values, scales=q.scales, **leaves)
 
     def _unflatten(self, **flat: Any) -> Residual:
         """From [batch, rows, K] leaves. One that is not given is never read."""

@@ -1,5 +1,6 @@
 """`quantize`."""
 
+import dataclasses
 import math
 import operator
 from typing import Any
@@ -62,7 +63,7 @@ def _as_quantizer(format: FormatLike | Quantizer, scale_rule: str, has_key: bool
             f"scale_rule={scale_rule!r} contradicts the Quantizer's {format.scale_rule!r}. "
             "Give the rule to the Quantizer alone."
         )
-    return Quantizer(format.format, format.scale_rule, format.stochastic or has_key)
+    return dataclasses.replace(format, stochastic=format.stochastic or has_key)
 
 
 def quantize(

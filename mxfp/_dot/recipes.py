@@ -39,7 +39,7 @@ class Recipe:
     An entry is a format, a `Quantizer` (a format with its rounding options), or None to
     leave that operand alone. One entry in place of a pair serves both operands. In a
     gradient GEMM that is left out, lhs and rhs keep their forward entries, and the
-    cotangent takes lhs's.
+    cotangent takes lhs's, without a fixed range.
 
     Attributes:
       forward: (lhs, rhs).
@@ -85,10 +85,13 @@ class Recipe:
         if straight_through:
             _check_unrounded(grad_input=grad_input, grad_weight=grad_weight, hadamard=hadamard)
             grad_input = grad_weight = None
+        cotangent = lhs and dataclasses.replace(lhs, amax=None)  # Its size is nothing like lhs's.
+        grad_input = (cotangent, rhs) if grad_input is ... else grad_input
+        grad_weight = (lhs, cotangent) if grad_weight is ... else grad_weight
         fields = {
             "forward": (lhs, rhs),
-            "grad_input": _as_pair("grad_input", (lhs, rhs) if grad_input is ... else grad_input),
-            "grad_weight": _as_pair("grad_weight", lhs if grad_weight is ... else grad_weight),
+            "grad_input": _as_pair("grad_input", grad_input),
+            "grad_weight": _as_pair("grad_weight", grad_weight),
             "hadamard": hadamard,
             "fast_accumulate": fast_accumulate,
             "straight_through": straight_through,
@@ -106,7 +109,7 @@ class Recipe:
 RecipeLike: TypeAlias = Recipe | Entry
 
 
-def _fp4_recipe(format: str, hadamard: int) -> Recipe:
+def _stochastic_recipe(format: str, hadamard: int | None = None) -> Recipe:
     cotangent = Quantizer(format, stochastic=True)
     return Recipe(format, (cotangent, format), (format, cotangent), hadamard=hadamard)
 
@@ -120,8 +123,10 @@ _TENSOR_E5M2 = Format("e5m2", "tensor", "f32")
 RECIPES = {name: Recipe(name) for name in FORMATS} | {
     "fp8_tensor": Recipe("fp8_tensor", (_TENSOR_E5M2, "fp8_tensor"), ("fp8_tensor", _TENSOR_E5M2)),
     "fp8_block": Recipe(("fp8_block", "fp8_block2d")),
-    "mxfp4": _fp4_recipe("mxfp4", hadamard=32),
-    "nvfp4": _fp4_recipe("nvfp4", hadamard=16),
+    "mxfp4": _stochastic_recipe("mxfp4", hadamard=32),
+    "nvfp4": _stochastic_recipe("nvfp4", hadamard=16),
+    # To nearest, int8 would flush all that is under 1/254 of a row's largest: most of a softmax.
+    "int8": _stochastic_recipe("int8"),
     "mxfp4_search": _search_recipe("mxfp4"),
     "nvfp4_search": _search_recipe("nvfp4"),
 }

@@ -51,6 +51,7 @@ class Residual:
     format: Format | None = static(default=None)
     scales: Any = None
     tensor_scale: Any = None
+    zero_points: Any = None
     folded_scales: Any = None
     preparation: Preparation | None = static(default=None)
     in_tiles: bool = static(default=False)
@@ -65,7 +66,7 @@ class Residual:
             return cls(x, axes, x.shape)
         if (q := _along_the_contraction(x, axes)) is None:
             return dataclasses.replace(cls.of(x, _own_axes(x)), read_as=axes)
-        leaves = q.format, q.scales, q.tensor_scale
+        leaves = q.format, q.scales, q.tensor_scale, q.zero_points
         return cls(
             q.values, axes, q.shape, *leaves, stored=True, is_packed=q.values.dtype == np.uint8
         )
@@ -100,7 +101,8 @@ class Residual:
             inner = self.axes.contracted[-1]
             values[inner] = Blocks(names[inner], element_of(self.format).group)
         scales = self.scale_layout(self.format, names)[1]
-        return dataclasses.replace(labels, values=Labels(values), scales=scales)
+        zeros = None if self.zero_points is None else scales
+        return dataclasses.replace(labels, values=Labels(values), scales=scales, zero_points=zeros)
 
     def flatten_whole(self, shard: Shard | None = None) -> Operand:
         """A `shard` has all of it, and says where it runs, which decides whether it is folded."""
@@ -151,7 +153,8 @@ class Residual:
         pad = -math.prod(map(shard.size, k)) % element.group * is_packed
         leaves = values, flat_scales(scales, format), tensor_scale
         cross_axis = -2 if isinstance(format.block, tuple) else None
-        q = QTensor(*leaves, format, -1, np.dtype(np.float32), pad, cross_axis)
+        zeros = None if self.zero_points is None else flat_scales(self.zero_points, format)
+        q = QTensor(*leaves, format, -1, np.dtype(np.float32), pad, cross_axis, zeros)
         return cuts.in_pieces(q, cuts.find_cuts(shard, format, rows, k))
 
 

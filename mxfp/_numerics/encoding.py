@@ -1,5 +1,6 @@
 """Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from mxfp._arrays import (
     within_block_axes,
 )
 from mxfp._numerics import packing, rounding, search
-from mxfp._numerics.formats import Format, Quantizer, element_of
+from mxfp._numerics.formats import Format, Quantizer, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape
 
 
@@ -95,16 +96,69 @@ def round_blocks(
     block: tuple[int, ...],
     multipliers: jax.Array,
     draws: jax.Array | None,
+    zero_points: jax.Array | None = None,
 ) -> jax.Array:
     """The carriers of `x`, given each block's whole scale. Uniform `draws` round stochastically."""
     element = element_of(format)
     draws = None if draws is None else split_blocks(draws, block)
 
-    def to_carriers(blocks: jax.Array, scale: jax.Array) -> jax.Array:
+    def to_carriers(blocks: jax.Array, scale: jax.Array, zero: jax.Array | None) -> jax.Array:
         normalized = rounding.normalize(rounding.widen(blocks), scale, format)
-        return packing.to_carrier(rounding.round_to(normalized, element, draws), element)
+        rounded = rounding.round_around(normalized, element, zero, draws)
+        return packing.to_carrier(rounded, element, zero)
 
-    return materialize_on_cpu(map_blocks(to_carriers, x, block, materialize_on_cpu(multipliers)))
+    per_block = materialize_on_cpu((multipliers, zero_points))
+    return materialize_on_cpu(map_blocks(to_carriers, x, block, *per_block))
+
+
+def within_range(x: jax.Array, quantizer: Quantizer) -> jax.Array:
+    """`widen_for_rounding(x)`, with its finite values clipped if the range is fixed."""
+    x = widen_for_rounding(x)
+    if quantizer.amax is None:
+        return x
+    x = rounding.widen(x)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, -quantizer.amax, quantizer.amax), x)
+
+
+class Scales(NamedTuple):
+    """What a tensor's values are rounded by."""
+
+    scales: jax.Array
+    tensor_scale: jax.Array | None = None
+    zero_points: jax.Array | None = None
+
+
+def choose_scales(
+    x: jax.Array,
+    quantizer: Quantizer,
+    amax_of: Callable[[jax.Array], jax.Array],
+    tensor_amax: Callable[[], jax.Array],
+) -> Scales:
+    """Those of `x`, before any search.
+
+    Args:
+      amax_of: gives the largest magnitude under each scale, of an array like `x`.
+      tensor_amax: gives what NVFP4's tensor scale must cover.
+    """
+    format, element, fixed = quantizer.format, element_of(quantizer.format), quantizer.amax
+    if element.has_zero_point:
+        above, below = amax_of(jnp.where(x < 0, 0, x)), amax_of(jnp.where(x < 0, x, 0))
+        scales, zero_points = rounding.choose_grid(above, below, quantizer)
+        return Scales(scales, None, zero_points)
+
+    def measured_unless_fixed(measure: Callable[[], jax.Array]) -> jax.Array:
+        if fixed is None:
+            return measure()
+        return _compat.vary_like(jnp.full(jax.eval_shape(measure).shape, fixed, jnp.float32), x)
+
+    if format.scale == "e4m3":
+        tensor_scale = rounding.choose_tensor_scale(measured_unless_fixed(tensor_amax), format)
+        return Scales(rounding.choose_scale(amax_of(x), quantizer, tensor_scale), tensor_scale)
+    if fixed is None or (element.is_fp8 and format.scale == "f32"):
+        amax = measured_unless_fixed(lambda: amax_of(x))
+    else:  # The elements would lose a NaN or an infinity, so the scale must tell.
+        amax = jnp.where(jnp.isfinite(amax_of(x)), jnp.float32(fixed), jnp.nan)
+    return Scales(rounding.choose_scale(amax, quantizer))
 
 
 def encode(
@@ -121,25 +175,33 @@ def encode(
       covered: the magnitudes that the scales of rows, or NVFP4's tensor scales, must cover, if
         those are not the largest in `x`.
     """
-    format, dtype, x = quantizer.format, x.dtype, widen_for_rounding(x)
+    format, dtype, x = quantizer.format, x.dtype, within_range(x, quantizer)
     cross_axis = default_cross_axis(format, axis)
     block = block_shape(format, x.shape, axis, cross_axis)
-    if format.block == "tensor":
-        amax = finite_amax(x, axis, shared_over)
-    else:
-        amax = share_amax(block_amax(x, block), shared_over.row if format.block == "row" else ())
-    tensor_scale = tensor_scale_of(x, format, axis, shared_over)
-    if covered is not None and tensor_scale is not None:
-        tensor_scale = rounding.choose_tensor_scale(covered, format)
-    elif covered is not None:
-        amax = jnp.broadcast_to(covered, amax.shape)
-    scales = rounding.choose_scale(amax, quantizer, tensor_scale)
 
-    def errors_of(scales: jax.Array) -> jax.Array:
-        multipliers = rounding.multiplier(scales, tensor_scale)
-        return search.squared_errors(x, format, block, multipliers, amax)
+    def amax_of(x: jax.Array) -> jax.Array:
+        if format.block == "tensor":
+            amax = finite_amax(x, axis, shared_over)
+        else:
+            amax = share_amax(block_amax(x, block), () if block_length(format) else shared_over.row)
+        if covered is None or format.scale == "e4m3":
+            return amax
+        return jnp.broadcast_to(covered, amax.shape)
 
+    scales, tensor_scale, zero_points = choose_scales(
+        x,
+        quantizer,
+        amax_of,
+        lambda: finite_amax(x, axis, shared_over) if covered is None else covered,
+    )
     if quantizer.searches:
+        amax = amax_of(x)
+
+        def errors_of(scales: jax.Array) -> jax.Array:
+            multipliers = rounding.multiplier(scales, tensor_scale)
+            return search.squared_errors(x, format, block, multipliers, amax)
+
         scales = search.best_scales(scales, format, errors_of)
-    carriers = round_blocks(x, format, block, rounding.multiplier(scales, tensor_scale), draws)
-    return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis)
+    multipliers = rounding.multiplier(scales, tensor_scale)
+    carriers = round_blocks(x, format, block, multipliers, draws, zero_points)
+    return QTensor(carriers, scales, tensor_scale, format, axis, dtype, 0, cross_axis, zero_points)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from typing import Literal, TypeAlias
 
 import ml_dtypes
@@ -21,6 +22,7 @@ class Element:
     Each element has a one-byte `carrier` that JAX can compute with on every platform:
     its value is the carrier's times `unit`. For the 4- and 6-bit floats, `unit` lines
     their subnormals up with e4m3's, so that a code is an e4m3 byte less some zero bits.
+    An element that `has_zero_point` is unsigned, and counts from its block's zero point.
     """
 
     bits: int
@@ -29,6 +31,7 @@ class Element:
     max: float
     carrier: np.dtype
     unit: float = 1.0
+    has_zero_point: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -40,7 +43,7 @@ class Element:
 
     @property
     def min(self) -> float:
-        return -self.max if self.is_float else -128 * self.unit
+        return -self.max if self.is_float or self.has_zero_point else -128 * self.unit
 
     @property
     def max_exponent(self) -> int:
@@ -63,6 +66,7 @@ ELEMENTS = {
     "e3m2": Element(6, 2, -2, 28.0, E4M3, unit=2.0**4),
     "e2m1": Element(4, 1, 0, 6.0, E4M3, unit=2.0**6),
     "int8": Element(8, 6, 0, 127 / 64, np.dtype(np.int8), unit=2.0**-6),
+    "int4": Element(4, 3, 3, 15.0, np.dtype(np.int8), has_zero_point=True),
 }
 SCALE_DTYPES = {"e8m0": E8M0, "e4m3": E4M3, "f32": np.dtype(np.float32)}
 
@@ -76,7 +80,8 @@ class Format:
     Wherever a `Format` is taken, a name from `mxfp.FORMATS` does as well.
 
     Attributes:
-      element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1" or "int8" (which counts in 64ths).
+      element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "int8" (which counts in 64ths), or "int4"
+        (from 0 to 15, less a zero point that each block has beside its scale).
       block: the values that share a scale: a number of them along the quantized axis, a
         square `(n, n)`, the whole axis ("row"), or the whole "tensor".
       scale: "e8m0" (a power of two), "f32", or "e4m3" (times one f32 for the tensor).
@@ -110,6 +115,12 @@ class Format:
                     f"block={self.block!r} is not a block. Pass a positive int, "
                     "a square such as (128, 128), 'row' or 'tensor'."
                 )
+        is_square = isinstance(self.block, tuple)
+        if ELEMENTS[self.element].has_zero_point and (is_square or self.scale != "f32"):
+            raise ValueError(
+                f"{self.element} needs f32 scales and blocks along one axis; got {self.scale} and "
+                f"block={self.block!r}. Use one such as Format({self.element!r}, 64, 'f32')."
+            )
 
     @property
     def name(self) -> str:
@@ -119,9 +130,12 @@ class Format:
 
     @property
     def bits_per_value(self) -> float:
-        """Bits of an element plus its share of a block's scale. Row and tensor scales count 0."""
+        """An element's bits, and its share of a block's scale and zero point. A row's count 0."""
         size = math.inf if isinstance(self.block, str) else np.prod(self.block).item()
-        return element_of(self).bits + 8 * SCALE_DTYPES[self.scale].itemsize / size
+        element = element_of(self)
+        return (
+            element.bits + 8 * (SCALE_DTYPES[self.scale].itemsize + element.has_zero_point) / size
+        )
 
     def __str__(self) -> str:
         return self.name
@@ -142,6 +156,8 @@ FORMATS = {
     "fp8_tensor": Format("e4m3", "tensor", "f32"),
     "fp8_block": Format("e4m3", 128, "f32"),
     "fp8_block2d": Format("e4m3", (128, 128), "f32"),
+    "int8": Format("int8", "row", "f32"),
+    "int4": Format("int4", 128, "f32"),
 }
 
 
@@ -178,6 +194,8 @@ class Quantizer:
         MX v1.0, can clip a block's largest values. "even" lies between. "search" tries a few
         scales and takes the one with the least squared error; it serves NVFP4 too.
       stochastic: round elements up or down at random, without bias unless they clip.
+      amax: a fixed range. Finite values are clipped to ±amax, and the scale of each row, or of the
+        tensor, follows from it instead of from the data. NVFP4's blocks keep their own scales.
 
     >>> mxfp.Quantizer("mxfp4", stochastic=True).format.element
     'e2m1'
@@ -186,8 +204,15 @@ class Quantizer:
     format: Format
     scale_rule: str
     stochastic: bool
+    amax: float | None = None  # A pickle that lacks the field reads this default.
 
-    def __init__(self, format: FormatLike, scale_rule: str = "up", stochastic: bool = False):
+    def __init__(
+        self,
+        format: FormatLike,
+        scale_rule: str = "up",
+        stochastic: bool = False,
+        amax: float | None = None,
+    ):
         format = as_format(format)
         check_name("scale rule", scale_rule, ("up", "even", "floor", "search"))
         if scale_rule == "search" and format.scale == "f32":
@@ -203,15 +228,38 @@ class Quantizer:
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "scale_rule", scale_rule)
         object.__setattr__(self, "stochastic", stochastic)
+        object.__setattr__(self, "amax", None if amax is None else _as_range(amax, format))
 
     @property
     def searches(self) -> bool:
         """Whether a block's scale depends on all its values, and not only on the largest."""
         return self.scale_rule == "search"
 
+    @property
+    def scales_by_largest(self) -> bool:
+        """Whether a scale follows from the data's largest magnitude, as kernels take it to."""
+        return not self.searches and self.amax is None
+
     def __str__(self) -> str:
         options = [self.scale_rule] * (self.scale_rule != "up") + ["stochastic"] * self.stochastic
+        options += [] if self.amax is None else [f"amax={self.amax:g}"]
         return f"{self.format} ({', '.join(options)})" if options else str(self.format)
+
+
+def _as_range(amax: float, format: Format) -> float:
+    limits = np.finfo(np.float32)
+    is_number = isinstance(amax, numbers.Real) and not isinstance(amax, bool)
+    if not (is_number and float(limits.tiny) <= float(amax) <= float(limits.max)):
+        raise ValueError(
+            f"amax={amax!r} is not a range: it must be a positive number that float32 holds. "
+            "Pass a Python float, or None to measure the data."
+        )
+    if element_of(format).has_zero_point or (block_length(format) and format.scale != "e4m3"):
+        raise ValueError(
+            f"amax fixes the scale of whole rows or of a tensor, but {format} fits each block to "
+            "its own values. Leave amax out, or use 'fp8_tensor', 'fp8', 'int8' or 'nvfp4'."
+        )
+    return float(amax)
 
 
 def has_tensor_scale(format: Format) -> bool:

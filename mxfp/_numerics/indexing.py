@@ -101,13 +101,13 @@ def _along(x: jax.Array, axis: int, item: slice | None) -> jax.Array:
 
 
 def _slice_blocked_axis(q: "QTensor", item: slice) -> "QTensor":
-    length, element, scales = q.shape[q.axis], element_of(q.format), q.scales
+    length, element = q.shape[q.axis], element_of(q.format)
     taken = range(length)[item]
     if taken == range(length):
         return q
     if q.format.block != "tensor":
         blocks = _blocks_taken(item, length, block_length(q.format) or length)
-        scales = _along(scales, q.axis, blocks)
+        q = layout.map_scales(lambda leaf: _along(leaf, q.axis, blocks), q)
     is_whole_bytes = not taken.start % element.group and (
         taken.stop == length or not taken.stop % element.group
     )
@@ -118,7 +118,7 @@ def _slice_blocked_axis(q: "QTensor", item: slice) -> "QTensor":
     else:
         carriers = packing.unpack(jnp.asarray(q.values), element, q.axis, length)
         values = packing.pack(_along(carriers, q.axis, item), element, q.axis)
-    return dataclasses.replace(q, values=values, scales=scales, pad=-len(taken) % element.group)
+    return dataclasses.replace(q, values=values, pad=-len(taken) % element.group)
 
 
 def _first(item: Any) -> Any:
@@ -156,9 +156,8 @@ def _apply(q: "QTensor", index: _Index) -> "QTensor":
         return jnp.asarray(leaf)[tuple(changes.get(own, item) for item, own in index)]
 
     result = dataclasses.replace(
-        q,
+        q if q.format.block == "tensor" else layout.map_scales(lambda s: take(s, scale_items), q),
         values=take(q.values, {axis: _ALL}),
-        scales=q.scales if q.format.block == "tensor" else take(q.scales, scale_items),
         axis=_destination(index, axis),
         cross_axis=cross_axis,
     )

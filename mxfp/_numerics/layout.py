@@ -1,9 +1,10 @@
 """How a QTensor's leaves fit each other, and exact changes to how its scales are held."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +15,7 @@ from mxfp._numerics.formats import SCALE_DTYPES, Format, block_length, element_o
 if TYPE_CHECKING:
     from mxfp._numerics.qtensor import QTensor
 
+LEAVES = ("values", "scales", "tensor_scale", "zero_points")
 MOVED_AXIS = (
     "If vmap or tree.map added or removed an axis after the blocks' axis, map over a leading axis "
     "instead (out_axes=0), and use transpose, indexing or mxfp.concatenate."
@@ -65,6 +67,10 @@ def misfit(q: "QTensor", remedy: str, may_be_unpacked: bool = False) -> str | No
         if format.scale != "e4m3":
             return f"{format} has no tensor_scale. Pass None."
         dtypes["tensor_scale"] = np.dtype(np.float32)
+    if element.has_zero_point:
+        dtypes["zero_points"] = np.dtype(np.uint8)
+    elif q.zero_points is not None:
+        return f"{format} has no zero_points. Pass None."
     for name, dtype in dtypes.items():
         leaf = getattr(q, name)
         if not hasattr(leaf, "dtype"):
@@ -88,6 +94,8 @@ def misfit(q: "QTensor", remedy: str, may_be_unpacked: bool = False) -> str | No
     counts = tuple(map(ceil_div, shape, block_shape(format, shape, q.axis, q.cross_axis)))
     if format.block != "tensor" and q.scales.shape != counts and 0 not in shape:
         return f"{format} {shape} needs scales of shape {counts}, not {q.scales.shape}. {remedy}"
+    if q.zero_points is not None and q.zero_points.shape != q.scales.shape:
+        return f"it has zero_points {q.zero_points.shape} for scales {q.scales.shape}. {remedy}"
     shared, rows = tensor_wide_scale(q), resized(resized(shape, axes[0], 1), axes[-1], 1)
     if shared is not None and (
         shared.ndim != q.ndim
@@ -101,6 +109,12 @@ def check_leaves(q: "QTensor", may_be_unpacked: bool = False) -> None:
     """Runs where a QTensor is used, since transformations build ones of placeholders."""
     if problem := misfit(q, MOVED_AXIS, may_be_unpacked):
         raise ValueError(f"This QTensor is malformed: {problem}")
+
+
+def map_scales(fn: Callable[[jax.Array], jax.Array], q: "QTensor") -> "QTensor":
+    """Rearranges the leaves that have an entry for each block: the scales and the zero points."""
+    scales, zero_points = jax.tree.map(fn, (q.scales, q.zero_points))
+    return dataclasses.replace(q, scales=scales, zero_points=zero_points)
 
 
 def tensor_wide_scale(q: "QTensor") -> Any:

@@ -5,11 +5,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import pad_to_multiple
-from mxfp._numerics.formats import E4M3, ELEMENTS, Element
+from mxfp._numerics.formats import ELEMENTS, Element
 
 
-def to_carrier(elements: jax.Array, element: Element) -> jax.Array:
+def to_carrier(
+    elements: jax.Array, element: Element, zero_points: jax.Array | None = None
+) -> jax.Array:
     """The carriers of float32 values that `element` holds exactly."""
+    if zero_points is not None:
+        elements += zero_points.astype(jnp.float32)
     return (elements * (1 / element.unit)).astype(element.carrier)
 
 
@@ -69,7 +73,8 @@ def pack(carriers: jax.Array, element: Element, axis: int) -> jax.Array:
     if element.bits == 8:
         return carriers
     axis %= carriers.ndim
-    codes = narrow(lax.bitcast_convert_type(carriers, jnp.uint8), element)
+    codes = lax.bitcast_convert_type(carriers, jnp.uint8)
+    codes = narrow(codes, element) if element.is_float else codes
     codes = pad_to_multiple(codes, {axis: element.group})
     return _regroup(codes, element.bits, 8, element.group, axis)
 
@@ -81,7 +86,8 @@ def unpack(values: jax.Array, element: Element, axis: int, length: int) -> jax.A
     axis %= values.ndim
     codes = _regroup(values, 8, element.bits, element.group * element.bits // 8, axis)
     codes = lax.slice_in_dim(codes, 0, length, axis=axis)
-    return lax.bitcast_convert_type(widen(codes, element), E4M3)
+    codes = widen(codes, element) if element.is_float else codes
+    return lax.bitcast_convert_type(codes, element.carrier)
 
 
 def _through_float16(codes: jax.Array, element: Element) -> jax.Array:
@@ -105,4 +111,7 @@ def decode_runs(runs: jax.Array, axis: int, element: Element, is_packed: bool) -
         low, high = (bytes_[i // 8].astype(jnp.uint16) for i in (bit, bit + element.bits - 1))
         return (low | high << 8 if bit % 8 + element.bits > 8 else low) >> bit % 8
 
-    return [_through_float16(code(i), element) for i in range(0, 8 * len(bytes_), element.bits)]
+    codes = map(code, range(0, 8 * len(bytes_), element.bits))
+    if not element.is_float:
+        return [from_carrier(code & (2**element.bits - 1), element) for code in codes]
+    return [_through_float16(code, element) for code in codes]

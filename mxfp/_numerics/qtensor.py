@@ -15,11 +15,9 @@ from mxfp._numerics import indexing, layout, packing, reshaping, rounding
 from mxfp._numerics.formats import E5M2, Element, Format, element_of
 from mxfp._numerics.layout import block_shape
 from mxfp._ops.sharding.meshes import keeping_sharding
-from mxfp._pytrees import static
 from mxfp._tables import Table, as_html
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QTensor:
     """An immutable quantized array, made by `mxfp.quantize`. It is a pytree.
@@ -38,6 +36,7 @@ class QTensor:
       dtype: the dtype of the array that was quantized.
       pad: how many zero codes were appended along `axis` to fill the last bytes.
       cross_axis: the second axis of a square block, counted from the end; otherwise None.
+      zero_points: in int4, the element of each block that stands for zero, as uint8; else None.
 
     >>> q = mxfp.quantize(jnp.ones((8, 64)), "mxfp4")
     >>> q
@@ -49,11 +48,12 @@ class QTensor:
     values: jax.Array
     scales: jax.Array
     tensor_scale: jax.Array | None
-    format: Format = static()
-    axis: int = static()
-    dtype: np.dtype = static()
-    pad: int = static(default=0)
-    cross_axis: int | None = static(default=None)
+    format: Format
+    axis: int
+    dtype: np.dtype
+    pad: int = 0
+    cross_axis: int | None = None
+    zero_points: jax.Array | None = None
 
     __array_ufunc__ = None  # Makes `numpy_array @ q` defer to `__rmatmul__`.
 
@@ -164,7 +164,7 @@ class QTensor:
         return f"QTensor({self.format}, {self.dtype}[{shape}], axis={self.axis})"
 
     def _repr_html_(self) -> str:
-        leaves = {"values": self.values, "scales": self.scales, "tensor_scale": self.tensor_scale}
+        leaves = {name: getattr(self, name) for name in layout.LEAVES}
         rows = [
             (name, str(leaf.dtype), str(leaf.shape), f"{leaf.size * leaf.dtype.itemsize:,}")
             for name, leaf in leaves.items()
@@ -174,6 +174,25 @@ class QTensor:
         return as_html(
             [f"{self}: {bits}", Table(("leaf", "dtype", "shape", "bytes"), rows, ["bytes"])]
         )
+
+
+def _flatten(q: QTensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Only int4 has a child for zero points, as Orbax refuses checkpoints that lack a child."""
+    zero_points = (q.zero_points,) if element_of(q.format).has_zero_point else ()
+    children = q.values, q.scales, q.tensor_scale, *zero_points
+    return children, (q.format, q.axis, q.dtype, q.pad, q.cross_axis)
+
+
+def _flatten_with_keys(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
+    children, fields = _flatten(q)
+    return list(zip(map(jax.tree_util.GetAttrKey, layout.LEAVES), children, strict=False)), fields
+
+
+def _unflatten(fields: tuple[Any, ...], children: Any) -> QTensor:
+    return QTensor(*children[:3], *fields, *children[3:])
+
+
+jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, _unflatten, _flatten)
 
 
 def blocks_of(q: QTensor) -> tuple[int, ...]:
@@ -216,11 +235,17 @@ def scale_factors(q: QTensor) -> list[jax.Array]:
 
 
 def scaled(
-    elements: jax.Array, element: Element, factors: Sequence[jax.Array], dtype: np.dtype
+    elements: jax.Array,
+    element: Element,
+    zero_points: jax.Array | None,
+    factors: Sequence[jax.Array],
+    dtype: np.dtype,
 ) -> jax.Array:
-    """Float32 `elements` times their `scale_factors`, saturated to `dtype`."""
+    """Float32 `elements` less their zero points, times `scale_factors`, saturated to `dtype`."""
     largest, value = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max)), elements
-    if not element.is_fp8:
+    if zero_points is not None:
+        value -= zero_points.astype(jnp.float32)
+    elif not element.is_fp8:
         # Keeps XLA from moving the carrier's unit into the scale, which could overflow.
         value = jnp.clip(value, element.min, element.max)
     for factor in factors:
@@ -235,7 +260,7 @@ def scaled(
 def _dequantize(q: QTensor, dtype: np.dtype) -> jax.Array:
     element = element_of(q.format)
 
-    def decode(carrier: jax.Array, *factors: jax.Array) -> jax.Array:
-        return scaled(packing.from_carrier(carrier, element), element, factors, dtype)
+    def decode(carrier: jax.Array, zero: jax.Array | None, *factors: jax.Array) -> jax.Array:
+        return scaled(packing.from_carrier(carrier, element), element, zero, factors, dtype)
 
-    return map_blocks(decode, carriers(q), blocks_of(q), *scale_factors(q))
+    return map_blocks(decode, carriers(q), blocks_of(q), q.zero_points, *scale_factors(q))

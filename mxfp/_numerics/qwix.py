@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,13 +14,15 @@ from mxfp._arrays import map_blocks, materialize_on_cpu, repeat_to
 from mxfp._numerics import packing, rounding
 from mxfp._numerics.encoding import block_amax, per_tensor_shape
 from mxfp._numerics.formats import E4M3, E5M2, ELEMENTS, FORMATS, SCALE_DTYPES, Format, element_of
+from mxfp._numerics.layout import map_scales
 from mxfp._numerics.qtensor import QTensor, block_shape, blocks_of, carriers, multipliers
 
 if TYPE_CHECKING:
     import qwix
 
-_E2M1 = np.dtype(jnp.float4_e2m1fn)
-_ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", _E2M1: "e2m1", np.dtype(np.int8): "int8"}
+_E2M1, _INT8, _INT4 = map(np.dtype, (jnp.float4_e2m1fn, jnp.int8, jnp.int4))
+_ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", _E2M1: "e2m1", _INT8: "int8", _INT4: "int4"}
+_INT4_OFFSET = 8  # qwix's int4 is signed.
 NAMED_QTYPES = {name: FORMATS[name] for name in ("mxfp8", "mxfp4", "mxint8", "nvfp4")} | {
     "mxfp8_16": Format("e4m3", 16, "e8m0")
 }
@@ -57,15 +60,24 @@ def _infer_format(
     if math.prod(counts) == 1 and ELEMENTS[element].is_fp8:
         return Format(element, "tensor", "f32"), axis, None
     squares = [i for i in cut if i != axis and tiles[i] == tile]
-    if squares:
+    if squares and not ELEMENTS[element].has_zero_point:
         return Format(element, (tile, tile), "f32"), axis, squares[-1]
     return Format(element, tile if counts[axis] > 1 else "row", "f32"), axis, None
 
 
-@jax.jit(static_argnums=(2, 3, 4, 5))
+def _to_unsigned(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.int8) + _INT4_OFFSET
+
+
+def _to_signed(x: jax.Array) -> jax.Array:
+    return (x.astype(jnp.int8) - _INT4_OFFSET).astype(_INT4)
+
+
+@jax.jit(static_argnums=(3, 4, 5, 6))
 def _convert(
     values: jax.Array,
     scales: jax.Array,
+    zero_points: jax.Array | None,
     format: Format,
     axis: int,
     cross_axis: int | None,
@@ -73,10 +85,18 @@ def _convert(
 ) -> tuple[QTensor, jax.Array | None]:
     """The QTensor, and with e8m0 scales, the largest one that e8m0 cannot hold, or -inf."""
     element, block = element_of(format), block_shape(format, values.shape, axis, cross_axis)
-    scales = scales.astype(jnp.float32)
-    for i, size in enumerate(values.shape):
-        if block[i] == 1 and (format.block != "tensor" or i < values.ndim - 2):
-            scales = repeat_to(scales, size // max(scales.shape[i], 1), i, size)
+
+    def for_each_block(x: jax.Array) -> jax.Array:
+        for i, size in enumerate(values.shape):
+            if block[i] == 1 and (format.block != "tensor" or i < values.ndim - 2):
+                x = repeat_to(x, size // max(x.shape[i], 1), i, size)
+        return x
+
+    if element.has_zero_point:
+        zeros = jnp.broadcast_to(0 if zero_points is None else zero_points, scales.shape)
+        values = _to_unsigned(values)
+        zero_points = for_each_block(_to_unsigned(zeros).astype(jnp.uint8))
+    scales = for_each_block(scales.astype(jnp.float32))
     if not element.is_float:
         scales /= element.unit
     elif not element.is_fp8:
@@ -96,7 +116,7 @@ def _convert(
     if format.scale == "e4m3":
         tensor_scale = jnp.ones(per_tensor_shape(values.shape, axis), jnp.float32)
     leaves, pad = (packing.pack(values, element, axis), stored), -values.shape[axis] % element.group
-    return QTensor(*leaves, tensor_scale, format, axis, dtype, pad, cross_axis), misfit
+    return QTensor(*leaves, tensor_scale, format, axis, dtype, pad, cross_axis, zero_points), misfit
 
 
 def _as_e8m0(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -109,7 +129,7 @@ def _as_e8m0(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def from_qwix(qarray: "qwix.QArray", axis: int | None = None) -> QTensor:
-    """The QTensor with exactly the values of a symmetric fp8, fp4 or int8 `qwix.QArray`.
+    """The QTensor with exactly the values of an int4, or a symmetric fp8, fp4 or int8, QArray.
 
     Args:
       qarray: the array to convert.
@@ -123,11 +143,11 @@ def from_qwix(qarray: "qwix.QArray", axis: int | None = None) -> QTensor:
     if not is_qarray(qarray):
         raise TypeError(f"from_qwix takes a qwix.QArray, not a {type(qarray).__name__}.")
     name, rank = _ELEMENTS.get(qarray.qvalue.dtype), qarray.ndim
-    if name is None or qarray.zero_point is not None:
+    if name is None or (qarray.zero_point is not None and not ELEMENTS[name].has_zero_point):
         kind = "a zero point" if name else f"qtype {qarray.qtype!r}"
         raise ValueError(
-            f"This QArray has {kind}, but only symmetric e4m3, e5m2, e2m1 and int8 values convert "
-            "exactly. Quantize qwix.dequantize(qarray) instead."
+            f"This QArray has {kind}, but only int4, and symmetric e4m3, e5m2, e2m1 and int8, "
+            "convert exactly. Quantize qwix.dequantize(qarray) instead."
         )
     sizes = zip(qarray.shape, qarray.scale.shape, strict=False)
     if not 0 < rank == qarray.scale.ndim or any(size % max(count, 1) for size, count in sizes):
@@ -140,7 +160,8 @@ def from_qwix(qarray: "qwix.QArray", axis: int | None = None) -> QTensor:
     format, axis, cross_axis = _infer_format(
         qarray, name, None if axis is None else axis % rank - rank
     )
-    q, misfit = _convert(qarray.qvalue, qarray.scale, format, axis, cross_axis, qarray.dtype)
+    leaves = qarray.qvalue, qarray.scale, qarray.zero_point
+    q, misfit = _convert(*leaves, format, axis, cross_axis, qarray.dtype)
     if not isinstance(misfit, jax.core.Tracer | None) and float(misfit) > -math.inf:
         raise ValueError(
             f"A QArray of qtype {qarray.qtype!r} must have {format.scale} scales, but this one has "
@@ -163,15 +184,20 @@ def to_qwix(q: QTensor) -> "qwix.QArray":
 
     if not isinstance(q, QTensor):
         raise TypeError(f"to_qwix takes a QTensor, not a {type(q).__name__}. Call quantize first.")
-    element, values, scales = element_of(q.format), carriers(q), multipliers(q)
+    element, values = element_of(q.format), carriers(q)
+    for axis, (size, block) in enumerate(zip(q.shape, blocks_of(q), strict=True)):
+        if size > block and size % block:
+            tile = math.gcd(size, block)
+            q = map_scales(
+                partial(repeat_to, repeats=block // tile, axis=axis, length=size // tile), q
+            )
+    scales = multipliers(q)
+    if q.zero_points is not None:
+        return qwix.QArray(_to_signed(values), scales, _to_signed(q.zero_points), qtype=_INT4)
     if not element.is_float:
         scales *= element.unit
     elif not element.is_fp8:
         values = packing.from_carrier(values, element).astype(_E2M1 if element.bits == 4 else E4M3)
-    for axis, (size, block) in enumerate(zip(q.shape, blocks_of(q), strict=True)):
-        if size > block and size % block:
-            tile = math.gcd(size, block)
-            scales = repeat_to(scales, block // tile, axis, size // tile)
     qtype: Any = values.dtype
     if q.format.scale == "e8m0":
         scales = scales.astype(jnp.bfloat16) if q.dtype == jnp.bfloat16 else scales

@@ -99,10 +99,11 @@ def _apply(q: "QTensor", shape: Shape, axis: int) -> "QTensor":
     cross_axis = _cross_axis(q, shape, axis)
     if q.cross_axis is not None and (cross_axis is None or varies[cross_axis]):
         q, cross_axis = layout.with_row_scales(q), None
-    scales, format = q.scales, q.format
+    result, format = q, q.format
     if new != old and format.block != "tensor" and cross_axis is None:
         block = _common_block(q, old, new)
-        scales = repeat_to(scales, (block_length(format) or old) // block, q.axis, old // block)
+        copies = (block_length(format) or old) // block
+        result = layout.map_scales(lambda s: repeat_to(s, copies, q.axis, old // block), q)
         stays_row = format.block == "row" and block == new
         format = dataclasses.replace(format, block="row" if stays_row else block)
 
@@ -118,9 +119,10 @@ def _apply(q: "QTensor", shape: Shape, axis: int) -> "QTensor":
         values = q.values.reshape(shape)
     else:
         values = reshape(q.values, (q.axis, axis))
-        scales = reshape(scales, (q.axis, axis), (q.cross_axis, cross_axis))
+        moves = (q.axis, axis), (q.cross_axis, cross_axis)
+        result = layout.map_scales(lambda scales: reshape(scales, *moves), result)
     result = dataclasses.replace(
-        q, values=values, scales=scales, format=format, axis=axis, cross_axis=cross_axis
+        result, values=values, format=format, axis=axis, cross_axis=cross_axis
     )
     if shared is None:
         return result

@@ -170,6 +170,29 @@ def choose_scale(
     return round_to(divide(scale, tensor_scale), ELEMENTS["e4m3"], noise).astype(E4M3)
 
 
+def choose_grid(
+    above: jax.Array, below: jax.Array, quantizer: Quantizer
+) -> tuple[jax.Array, jax.Array]:
+    """The scale and the zero point of blocks whose values reach so far above and below zero."""
+    # A whole zero point shifts the grid. With a step to spare, stochastic rounding never clips.
+    steps = element_of(quantizer.format).max - quantizer.stochastic
+    up, down, both = (_divide_by_constant(x, steps) for x in (above, below, above + below))
+    scale = jnp.maximum(jnp.where(jnp.isinf(above + below), up + down, both), SMALLEST_SCALE)
+    zero = (jnp.ceil if quantizer.stochastic else jnp.rint)(divide(below, scale))
+    return scale, jnp.nan_to_num(zero).astype(jnp.uint8)
+
+
+def round_around(
+    x: jax.Array, element: Element, zero_point: jax.Array | None, noise: jax.Array | None = None
+) -> jax.Array:
+    """`round_to`, for an element that may have a zero point. The result counts from that."""
+    rounded = round_to(x, element, noise)
+    if zero_point is None:
+        return rounded
+    zero = zero_point.astype(jnp.float32)
+    return jnp.clip(rounded, -zero, element.max - zero)
+
+
 def normalize(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     """x / scale, where float32 `scale` is the whole multiplier of a block in `format`."""
     if format.scale != "e8m0":

@@ -29,7 +29,7 @@ from mxfp._models.packing.params import (
 from mxfp._models.settings import layer_name
 from mxfp._models.tracing import named_leaves
 from mxfp._numerics import search
-from mxfp._numerics.formats import Quantizer, block_length
+from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor, packed
 from mxfp._progress import with_progress
 from mxfp._pytrees import trace_abstractly
@@ -48,7 +48,7 @@ _DEAD_CHANNELS = "some of their input channels were always zero, and only those 
 
 
 def _with_rule(choice: Choice, scale_rule: str) -> Choice:
-    return choice._replace(quantizer=Quantizer(choice.quantizer.format, scale_rule))
+    return choice._replace(quantizer=dataclasses.replace(choice.quantizer, scale_rule=scale_rule))
 
 
 class _Weight:

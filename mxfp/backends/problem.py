@@ -10,7 +10,14 @@ import numpy as np
 
 from mxfp._arrays import pad_to_multiple, prevent_constant_folding
 from mxfp._numerics.encoding import ONE_SHARD, SharedOver, block_amax, encode, widen_for_rounding
-from mxfp._numerics.formats import Format, Quantizer, block_length, by_rows, has_tensor_scale
+from mxfp._numerics.formats import (
+    Format,
+    Quantizer,
+    block_length,
+    by_rows,
+    element_of,
+    has_tensor_scale,
+)
 from mxfp._numerics.noise import hadamard_transform, uniform_at
 from mxfp._numerics.producers import Produced
 from mxfp._numerics.qtensor import QTensor, unpacked
@@ -108,7 +115,7 @@ class Operand:
         x, format = widen_for_rounding(self.data), self.quantizer.format
         if has_tensor_scale(format):
             return self.owners.tensor_amax(x)
-        if block_length(format):
+        if block_length(format) or element_of(format).has_zero_point:
             return None
         return self.owners.pooled_amax(block_amax(x, (1, 1, x.shape[2])))
 

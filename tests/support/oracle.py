@@ -25,6 +25,8 @@ FORMATS = {
     "fp8_tensor": ("e4m3", "tensor", "f32"),
     "fp8_block": ("e4m3", 128, "f32"),
     "fp8_block2d": ("e4m3", (128, 128), "f32"),
+    "int8": ("int8", "row", "f32"),
+    "int4": ("int4", 128, "f32"),
 }
 TINY = np.float32(2.0**-126)
 
@@ -57,12 +59,24 @@ def _amax(x, block, axis):
     return _spread_max(x, block, axis)
 
 
+def _affine(x, block, axis):
+    """Sixteen even steps over a range that holds zero, with zero on one of them."""
+    above, below = (f64(_amax(np.maximum(y, 0), block, axis)) for y in (x, -x))
+    half_range = ((above + below) / 2).astype(np.float32)
+    scale = np.maximum(half_range / np.float32(7.5), TINY)
+    zero = np.rint(below.astype(np.float32) / scale)
+    return f64((np.clip(np.rint(x / scale) + zero, 0, 15) - zero) * scale)
+
+
 def fake_quantize(x, format, axis=-1, rule="up"):
     """The float64 values that finite `x` has after quantization; `x` itself for format None."""
     if format is None:
         return f64(x)
     element, block, scale_type = FORMATS[format] if isinstance(format, str) else format
-    x, info = np.asarray(x).astype(np.float32), ELEMENTS[element]
+    x = np.asarray(x).astype(np.float32)
+    if element == "int4":
+        return _affine(x, block, axis)
+    info = ELEMENTS[element]
     amax, largest = _amax(x, block, axis), np.float32(info.max)
     with np.errstate(divide="ignore", invalid="ignore", under="ignore", over="ignore"):
         if scale_type == "e8m0":

@@ -100,7 +100,7 @@ def _choose(
         return None  # The recipe does not round it either.
     if is_exact and quantizer.stochastic and layers:
         return _leave(path, "its recipe rounds it at random, and differently at each call")
-    quantizer = Quantizer(quantizer.format, quantizer.scale_rule)
+    quantizer = dataclasses.replace(quantizer, stochastic=False)
     if not uses.operands:
         if uses.lookups and is_named:
             return Choice(quantizer, Layout((uses.lookups[0],)))

@@ -20,6 +20,7 @@ class Target:
     Attributes:
       sm: its CUDA compute capability times ten, where that is known.
       fp8: it multiplies OCP's e4m3 natively. Other devices widen it first.
+      int8: it multiplies int8 faster than 16-bit floats.
       block_scales: it applies MX and NVFP4 scales inside its matmul.
       multiprocessors: this sizes persistent grids, so a wrong count changes only the speed.
       bandwidth: the bytes that it reads in a nanosecond, which guides the choice of tiles.
@@ -29,6 +30,7 @@ class Target:
     kind: str
     sm: int | None = None
     fp8: bool = False
+    int8: bool = False
     block_scales: bool = False
     multiprocessors: int = 132
     bandwidth: int = 3000
@@ -40,7 +42,8 @@ class Target:
 
 def _cuda(sm: int | None) -> Target:
     """A GPU that is not in the table is taken to be newer than those that are."""
-    return Target("cuda", "", sm, fp8=(sm or 100) >= 89, block_scales=(sm or 100) >= 100)
+    level = sm or 100
+    return Target("cuda", "", sm, fp8=level >= 89, int8=level >= 75, block_scales=level >= 100)
 
 
 # The first row whose words are in a device's name describes it.
@@ -54,9 +57,11 @@ _DEVICES = {
     r"H100|H800|H20|GH200|SM90": _cuda(90),
     r"G?B[123]00|SM100": _cuda(100),
     r"RTX 50[5-9]0|RTX PRO|GB10": _cuda(120),
-    r"MI35\dX?": Target("rocm", "", fp8=True),
-    r"MI\d+\w?|AMD|ROCM": Target("rocm", ""),  # MI300's fp8 types are not OCP's.
+    r"MI35\dX?": Target("rocm", "", fp8=True, int8=True),
+    r"MI3\d\d\w?": Target("rocm", "", int8=True),  # Its fp8 types are not OCP's.
+    r"MI\d+\w?|AMD|ROCM": Target("rocm", ""),
     r"TPU ?V?([7-9]|\d\d)\w*": Target("tpu", "", fp8=True),
+    r"TPU ?V?[56]\w*": Target("tpu", "", int8=True),
     r"TPU\w*": Target("tpu", ""),
     r"CPU": Target("cpu", ""),
     r"NVIDIA|TESLA|CUDA|GPU": _cuda(None),

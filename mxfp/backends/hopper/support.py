@@ -27,7 +27,7 @@ def declines_target(target: Target) -> str | None:
 def declines_format(format: Format) -> str | None:
     """Why no pass reads or writes `format` as it is stored."""
     is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
-    if format.block in (16, 32, 64, 128) or (
+    if (format.block in (16, 32, 64, 128) and not element_of(format).has_zero_point) or (
         is_scaled_fp8 and format.block in ("row", "tensor", (128, 128))
     ):
         return None
@@ -40,8 +40,8 @@ def declines_encoding(problem: Encoding, target: Target) -> str | None:
         return reason
     if quantizer.stochastic:
         return "it rounds stochastically only within a dot"
-    if quantizer.searches:
-        return "it has no pass that searches for scales"
+    if not quantizer.scales_by_largest:
+        return "it has no pass that searches for scales or takes a fixed range"
     if x.size == 0:
         return "the array is empty"
     if isinstance(quantizer.format.block, tuple) and axis < -2:
@@ -51,7 +51,8 @@ def declines_encoding(problem: Encoding, target: Target) -> str | None:
 
 
 def fuses(quantizer: Quantizer) -> bool:
-    return not (quantizer.stochastic or quantizer.searches or declines_format(quantizer.format))
+    is_plain = quantizer.scales_by_largest and not quantizer.stochastic
+    return is_plain and not declines_format(quantizer.format)
 
 
 def declines_operand(format: Format, highest: bool) -> str | None:

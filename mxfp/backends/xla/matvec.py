@@ -46,14 +46,15 @@ def _times_token(q: QTensor, x: jax.Array) -> jax.Array:
     q = unpacked(q) if run % element.group else q
     codes = lax.bitcast_convert_type(q.values, jnp.uint8)
     codes = codes.reshape(*codes.shape[:axis], k // run, -1, *codes.shape[axis + 1 :])
-    factors = scale_factors(layout.with_row_scales(q))
-    factors = [repeat_to(factor, block // run, axis, k // run) for factor in factors]
+    per_block = q.zero_points, scale_factors(layout.with_row_scales(q))
+    zeros, factors = jax.tree.map(lambda y: repeat_to(y, block // run, axis, k // run), per_block)
     x = jnp.expand_dims(x.reshape(batch, k // run, run).transpose(2, 0, 1), 4 - axis)
     if axis == 2:  # The loop runs along K, so it must find these laid out that way.
-        factors, x = lax.optimization_barrier((factors, x))
+        zeros, factors, x = lax.optimization_barrier((zeros, factors, x))
     elements = packing.decode_runs(codes, axis + 1, element, is_packed=q.values.dtype == np.uint8)
     terms = [
-        scaled(e, element, factors, np.dtype(np.float32)) * x[i] for i, e in enumerate(elements)
+        scaled(e, element, zeros, factors, np.dtype(np.float32)) * x[i]
+        for i, e in enumerate(elements)
     ]
     # XLA would fuse a plain sum with the terms, and then not vectorize them.
     ones, numbers = jnp.ones((batch, k // run), jnp.float32), (((1,), (axis,)), ((0,), (0,)))

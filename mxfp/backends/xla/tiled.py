@@ -1,4 +1,4 @@
-"""Native fp8 `dot_general` over tiles of K, with the scales applied to the results."""
+"""Native fp8 or int8 `dot_general` over tiles of K, with the scales applied to the results."""
 
 import dataclasses
 import math
@@ -18,13 +18,24 @@ from mxfp.backends.problem import CONTRACT_LAST, Backend, GemmProblem, Operand, 
 from mxfp.backends.xla import reference
 
 _SHORTEST_FAST_TILE = 256  # qwix's bound on TPUs. A loop over tiles of 128 gives 0.05x on an H100.
+_LONGEST_INT8_TILE = 2**16  # Twice as many products of -128 and -128 overflow an int32.
+
+
+def _is_int8(problem: GemmProblem) -> bool:
+    return not any(element_of(format).is_float for format in problem.formats)
 
 
 def declines(problem: GemmProblem, target: Target) -> str | None:
     for format in problem.formats:
-        if not element_of(format).is_float:
-            return f"{format} has integer elements, which fp8 cannot hold"
-    return declines_floats(problem)
+        if element_of(format).has_zero_point:
+            return f"{format} has zero points, which its dots do not apply"
+        if not element_of(format).is_float and not _is_int8(problem):
+            return f"{format} has integer elements, and the other operand has floats"
+    if reason := declines_floats(problem):
+        return reason
+    if _is_int8(problem) and jax.export.is_symbolic_dim(problem.sizes[3]):
+        return "an int32 sum over a symbolic K could overflow"
+    return None
 
 
 def _folds(format: Format) -> bool:
@@ -37,13 +48,22 @@ def tile_length(problem: GemmProblem) -> int | None:
     return math.gcd(*filter(None, blocks)) or None
 
 
+def _dot_length(problem: GemmProblem) -> int | None:
+    """`tile_length`, or less if an integer sum of so many terms could overflow."""
+    tile, k = tile_length(problem), problem.sizes[3]
+    may_overflow = _is_int8(problem) and min(tile or k, k) >= 2 * _LONGEST_INT8_TILE
+    return math.gcd(tile or 0, _LONGEST_INT8_TILE) if may_overflow else tile
+
+
 def _must_be_exact(problem: GemmProblem, target: Target) -> bool:
     """A device that widens fp8 gains nothing from a fold, so it should lose nothing by one."""
     return problem.highest or not target.fp8
 
 
 def slower(problem: GemmProblem, target: Target) -> str | None:
-    if target.is_gpu and not target.fp8:
+    if _is_int8(problem) and not target.int8:
+        return f"{target.kind} multiplies int8 no faster than floats"
+    if target.is_gpu and not target.fp8 and not _is_int8(problem):
         return f"{target.kind} has no tensor cores for OCP's fp8"
     if target.is_gpu and all(element_of(f).carrier == E5M2 for f in problem.formats):
         return "cuBLASLt has no product of e5m2 by e5m2"
@@ -62,9 +82,10 @@ def slower(problem: GemmProblem, target: Target) -> str | None:
 
 
 def method(problem: GemmProblem, target: Target) -> Method:
-    tile = tile_length(problem)
-    dots = f"an fp8 dot_general for each {tile} of K" if tile else "one fp8 dot_general"
-    gain: Any = "arithmetic" if target.fp8 else None
+    tile = _dot_length(problem)
+    name, is_native = ("int8", target.int8) if _is_int8(problem) else ("fp8", target.fp8)
+    dots = f"an {name} dot_general for each {tile} of K" if tile else f"one {name} dot_general"
+    gain: Any = "arithmetic" if is_native else None
     if not any(map(_folds, problem.formats)):
         return Method(dots, run, gain=gain)
     is_exact = _must_be_exact(problem, target)
@@ -85,17 +106,19 @@ def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
 
 def _multiply(lhs: QTensor, rhs: QTensor, problem: GemmProblem, target: Target) -> jax.Array:
     k = problem.sizes[3]
-    tile = tile_length(problem) or k
-    # At the default precision, cuBLAS keeps the whole sum in a 14-bit accumulator.
-    promote = target.is_gpu and not problem.fast_accumulate
+    tile, is_int8 = _dot_length(problem) or k, _is_int8(problem)
+    # At the default precision, cuBLAS keeps the whole sum of fp8 in a 14-bit accumulator.
+    promote = target.is_gpu and not (problem.fast_accumulate or is_int8)
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
+    sums = jnp.int32 if is_int8 else jnp.float32
     values, scales = (lhs.values, rhs.values), [_scales_per_tile(q, tile) for q in (lhs, rhs)]
 
     def tile_product(index: jax.Array | int, length: int = tile) -> jax.Array:
         a, b = (lax.dynamic_slice_in_dim(x, index * tile, length, axis=2) for x in values)
-        product = lax.dot_general(a, b, CONTRACT_LAST, precision, jnp.float32)
+        product = lax.dot_general(a, b, CONTRACT_LAST, precision, sums)
         return reference.apply_row_scales(
-            product, *(lax.dynamic_index_in_dim(x, index, axis=2) for x in scales)
+            product.astype(jnp.float32),
+            *(lax.dynamic_index_in_dim(x, index, axis=2) for x in scales),
         )
 
     last = ceil_div(k, tile) - 1

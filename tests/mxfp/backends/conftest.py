@@ -20,7 +20,7 @@ def supports(backend, formats, highest):
     """Whether a back end takes operands in this set of formats."""
     return {
         "reference": True,
-        "tiled": formats <= MX_FLOATS | FP8 | {"nvfp4"},
+        "tiled": formats <= MX_FLOATS | FP8 | {"nvfp4"} or formats <= {"int8", "mxint8"},
         "scaled_matmul": HAS_SCALED_MATMUL and (formats <= MX_FLOATS or formats == {"nvfp4"}),
         "hopper": formats <= (FP8 if highest else FP8 | MX_FLOATS),
     }[backend]

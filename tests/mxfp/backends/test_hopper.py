@@ -61,7 +61,7 @@ def assert_kernel_quantizes_as_xla(x, *args):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.parametrize("format", [f for f in oracle.FORMATS if f not in ("int8", "int4")])
 def test_quantize(format, axis, shape, rng):
     assert_kernel_quantizes_as_xla(awkward(rng, shape), format, axis)
 

@@ -42,6 +42,8 @@ def test_random_one_signed_and_real_data(route, format, rng):
         ("fp8_block", "fp8_block2d"),
         ("fp8_tensor", "fp8_block"),
         ("mxfp4", "fp8"),
+        ("int8", "mxint8"),
+        ("int8", "int4"),
     ],
 )
 def test_stored_operands_of_mixed_formats(route, lhs_format, rhs_format, rng):
@@ -131,7 +133,9 @@ def test_huge_blocks_that_meet_tiny_ones(route, precision):
     assert (product == 64).all()
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "fp8_tensor"])
+@pytest.mark.parametrize(
+    "format", ["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "fp8_tensor", "int8"]
+)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_value_reaches_its_row_alone(route, format, bad):
     x = np.ones((M, K), np.float32)

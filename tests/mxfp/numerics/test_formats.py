@@ -29,7 +29,7 @@ def stored_codes(q, bits):
 
 def test_names_stand_for_the_specified_records():
     assert {name: mxfp.Format(*spec) for name, spec in oracle.FORMATS.items()} == mxfp.FORMATS
-    bits = [8.25, 8.25, 6.25, 6.25, 4.25, 8.25, 4.5, 8, 8, 8, 8.25, 8]
+    bits = [8.25, 8.25, 6.25, 6.25, 4.25, 8.25, 4.5, 8, 8, 8, 8.25, 8, 8, 4.31]
     assert [round(format.bits_per_value, 2) for format in mxfp.FORMATS.values()] == bits
 
 

@@ -6,7 +6,7 @@ import pytest
 import mxfp
 from tests.support import oracle
 
-formats = pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_tensor", "fp8_block2d"])
+formats = pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_tensor", "fp8_block2d", "int4"])
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)

@@ -82,8 +82,25 @@ def test_even_rule_loses_least_in_fp4(rng):
 def test_extreme_sizes_stay_finite_and_close(format, value):
     x = np.full(SHAPE, value, np.float32)
     x[:, 1] = 0
-    step = 2.0 ** -(oracle.ELEMENTS[oracle.FORMATS[format][0]].precision - 1)
-    np.testing.assert_allclose(round_trip(x, format), x, rtol=step if "mx" in format else 1e-6)
+    element = oracle.FORMATS[format][0]
+    step = 2.0 ** (1 - oracle.ELEMENTS[element].precision) if "mx" in format else 1e-6
+    np.testing.assert_allclose(round_trip(x, format), x, rtol=step)
+
+
+def test_int4_spans_more_than_float32_holds():
+    x = np.zeros(SHAPE, np.float32)
+    x[:, :2] = 3e38, -1.5e38
+    np.testing.assert_allclose(round_trip(x, "int4"), x, rtol=1e-6)
+
+
+def test_integers_are_stored_as_their_plain_codes():
+    q = mxfp.quantize(jnp.array([-3.0, 12.0, 0.4, 5.0]), "int4")
+    assert (q.values.tolist(), q.scales.tolist(), q.zero_points.tolist()) == (
+        [0xF0, 0x83],
+        [1],
+        [3],
+    )
+    assert mxfp.quantize(jnp.array([-2.54, 1.0]), "int8").values.tolist() == [-127, 50]
 
 
 def test_a_value_near_the_smallest_scale():
@@ -115,7 +132,7 @@ def test_square_blocks_end_at_multiples_of_128():
     np.testing.assert_allclose(scales[:, 0] * 448, [128, 256, 384, 512, 576], rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "nvfp4", "fp8", "fp8_block2d"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "nvfp4", "fp8", "fp8_block2d", "int4"])
 @pytest.mark.parametrize("shape", [(0, 64), (4, 0)])
 def test_empty_arrays(format, shape):
     assert mxfp.quantize(jnp.zeros(shape), format).dequantize().shape == shape
@@ -131,7 +148,7 @@ def test_stochastic_rounding_picks_neighbours_without_bias():
     assert (first != other).any()
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxint8", "nvfp4", "fp8_e5m2"])
+@pytest.mark.parametrize("format", ["mxfp8", "mxint8", "nvfp4", "fp8_e5m2", "int8", "int4"])
 def test_stochastic_rounding_is_unbiased_for_every_value(format, rng):
     row = rng.normal(size=64).astype(np.float32)
     draws = round_trip(np.tile(row, (4096, 1)), format, key=jax.random.PRNGKey(0))

@@ -41,7 +41,9 @@ def test_there_and_back_keeps_every_value(format, rng):
         (jnp.float8_e4m3fn, {}, "fp8_tensor", -1),
         (jnp.float8_e4m3fn, {"tiled_axes": {0: 128, 1: 128}}, "fp8_block2d", -1),
         (jnp.float8_e4m3fn, {"tiled_axes": {0: 64, 1: 128}}, "fp8_block", -1),
-        (jnp.int8, {"channelwise_axes": [0]}, "int8 with an f32 scale per row", -1),
+        (jnp.int8, {"channelwise_axes": [0]}, "int8", -1),
+        (jnp.int4, {"channelwise_axes": [1], "tiled_axes": {0: 128}}, "int4", -2),
+        (jnp.int4, {"tiled_axes": {0: 128, 1: 128}, "calibration_method": "minmax"}, "int4", -1),
     ],
 )
 def test_what_qwix_makes_keeps_its_values_and_format(qtype, options, format, axis, rng):

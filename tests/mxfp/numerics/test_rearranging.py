@@ -26,6 +26,8 @@ FORMATS = [
     ("e4m3", "tensor", "f32"),
     ("e4m3", (4, 4), "f32"),
     ("e2m1", (4, 4), "e4m3"),
+    ("int4", 4, "f32"),
+    ("int4", "row", "f32"),
 ]
 formats = pytest.mark.parametrize("format", FORMATS, ids=str)
 

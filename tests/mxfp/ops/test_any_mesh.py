@@ -166,6 +166,22 @@ def test_a_rotation_over_a_sharded_inner_axis_keeps_the_work_split():
     check(Case(*axes, sizes, (8,), "auto", specs, "auto", "mxfp4", stored=False), seed=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    ("recipe", "backend", "kind", "k"),
+    [
+        ("int4", "auto", "explicit", 192),
+        ("int4", "auto", "auto", 72),
+        ("int8", "tiled", "auto", 192),
+    ],
+)
+def test_integers_whose_blocks_a_shard_cuts(recipe, backend, kind, k, stored):
+    axes, sizes = (["m0", "k0"], ["k0", "n0"]), {"m0": 24, "k0": k, "n0": 32}
+    specs = [P(None, "x"), P("x", None), P(None, None)]
+    check(Case(*axes, sizes, (8,), kind, specs, backend, recipe, stored), seed=0)
+
+
 def check(case, seed):
     x, w, cotangent = floats = arrays(case, seed)
     dot = functools.partial(
