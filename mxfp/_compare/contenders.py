@@ -156,9 +156,8 @@ def by_backends(
 
 def _qwix_declines(entry: Quantizer, x: jax.Array) -> str | None:
     format, block = entry.format, block_length(entry.format) or 1
-    is_float_scaled = format.scale == "f32" and (
-        element_of(format).bits == 8 or format.element == "int4"
-    )
+    element = element_of(format)
+    is_float_scaled = format.scale == "f32" and (element.bits == 8 or element.has_zero_point)
     if entry != Quantizer(format) or not (is_float_scaled or format.name in NAMED_QTYPES):
         return f"it has no {entry}"
     if x.dtype.itemsize == 1:
@@ -207,6 +206,8 @@ def by_qwix(job: Job, recipe: Recipe) -> Entry | str:
         if entry and (reason := _qwix_declines(entry, x)):
             return reason
     formats = tuple(entry and entry.format for entry in recipe.forward)
+    if all(format and element_of(format).has_zero_point for format in formats):
+        return "only one of its operands can have zero points"
     arrays = list(map(_qwix_quantize, job.flat, formats))
     arguments = job.lhs, arrays[1] if job.packed and formats[1] else job.rhs, job.axes, formats
     try:

@@ -29,7 +29,11 @@ def _checksum(x: jax.Array) -> jax.Array:
         return x.sum(dtype=jnp.uint32)
     if x.dtype.itemsize == 1:
         return lax.bitcast_convert_type(x, jnp.uint8).sum(dtype=jnp.uint32)
-    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) & np.uint32(0x807FFFFF)
+    if x.dtype == jnp.bfloat16:  # XLA would store a float32 copy, and share it with other readers.
+        bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16
+    else:
+        bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+    bits &= np.uint32(0x807FFFFF)
     return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
 
 

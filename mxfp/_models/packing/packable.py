@@ -76,6 +76,10 @@ def _leave(path: str, reason: str) -> Choice | None:
     return None
 
 
+def _is_packed_as(q: QTensor, quantizer: Quantizer) -> bool:
+    return q.format == quantizer.format and quantizer.amax is None
+
+
 def _choose(
     path: str, shape: tuple[int, ...], uses: Uses, layers: Collection[Any], request: Request
 ) -> Choice | None:
@@ -149,7 +153,7 @@ def choose_packing(
     for i, x in flat.weights.items():
         path = flat.paths[i]
         choice = _choose(path, x.shape, uses[i], layers.get(path, ()), request)
-        if choice and not (isinstance(x, QTensor) and x.format == choice.quantizer.format):
+        if choice and not (isinstance(x, QTensor) and _is_packed_as(x, choice.quantizer)):
             choices[i] = choice
         # Under a Recipe, a matmul's weight that stays floats has been warned of.
         if choice or isinstance(x, QTensor) or (has_exact_rules and path in layers):

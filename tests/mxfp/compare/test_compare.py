@@ -65,7 +65,7 @@ def test_figures_against_numpy(packed, layer):
 def test_clipping_and_what_declines():
     x = np.ones((2, 40), np.float32)
     x[0, :3] = 500  # The floor rule leaves its scale at 1, and 448 is the most.
-    recipes = [mxfp.Quantizer("mxfp8", "floor"), "mxint8"]
+    recipes = [mxfp.Quantizer("mxfp8", "floor"), "mxint8", "int4"]
     c = compare(
         (x, np.ones((3, 40), "f")), recipes, "tiled", dimension_numbers=(([1], [1]), ([], []))
     )
@@ -73,9 +73,9 @@ def test_clipping_and_what_declines():
     assert row_of(c, floor, "tiled").saturated == pytest.approx(3 / 200)
     assert row_of(c, floor, "qwix").declined == "it has no mxfp8 (floor)"
     assert "multiples of 32" in row_of(c, "mxint8", "qwix").declined
-    declined = row_of(c, "mxint8", "tiled")
+    declined = row_of(c, "int4", "tiled")
     assert declined.sqnr_db is declined.seconds is None
-    assert "integer elements" in declined.declined
+    assert "zero points" in declined.declined
     assert declined.declined in str(c)
 
 

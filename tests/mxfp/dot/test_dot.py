@@ -122,7 +122,7 @@ def test_it_stands_in_for_dot_general_in_flax(rng):
         ({"backend": "triton"}, ValueError, "Unknown back end 'triton'"),
         ({"device": "abacus"}, ValueError, "Unknown device 'abacus'"),
         ({"preferred_element_type": jnp.int32}, TypeError, "int32 is not a real float"),
-        ({"backend": "tiled", "recipe": "mxint8"}, ValueError, "integer elements.*'reference'"),
+        ({"backend": "tiled", "recipe": "int4"}, ValueError, "zero points.*'reference'"),
         ({"backend": "hopper", "device": "TPU v6e"}, ValueError, "needs an sm90 GPU"),
     ],
 )
