@@ -1,5 +1,6 @@
 """`Quantizer(amax=)`, on each path that quantizes."""
 
+import contextlib
 import functools
 
 import jax
@@ -64,7 +65,7 @@ def test_a_key_keeps_the_range():
 def test_a_recipe_fixes_its_operands_but_not_the_cotangent(backend, rng):
     x, w, g = data(rng, 17, 40), data(rng, 40, 24), data(rng, 17, 24) * np.float32(1e-8)
     options = {"backend": backend, "device": hardware.H100 if backend == "hopper" else None}
-    with hardware.kernels():
+    with hardware.kernels() if backend == "hopper" else contextlib.nullcontext():
         y, pullback = jax.vjp(functools.partial(mxfp.quantized_dot, recipe=FIXED, **options), x, w)
         dx, dw = pullback(g)
     x, w, g = expected(x), expected(w), oracle.fake_quantize(g, "fp8_tensor")
