@@ -6,6 +6,7 @@ from mxfp._models.passes.fusion import fuse_producers
 from mxfp._models.passes.layers import cut_scans
 from mxfp._models.passes.merging import merge_launches
 from mxfp._models.passes.recomputing import recompute_in_scans
+from mxfp._models.passes.residuals import save_in_place
 from mxfp._models.passes.scaling import factor_out_scalars
 from mxfp._models.passes.sharing import share_inputs
 from mxfp._models.passes.stacks import carry_stacks
@@ -20,4 +21,5 @@ PASSES = (
     carry_stacks,
     cut_scans,
     recompute_in_scans,
+    save_in_place,
 )

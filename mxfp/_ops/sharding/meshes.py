@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import mlir
 
 from mxfp import _compat
 
@@ -53,6 +54,14 @@ def zeros(shape: Sequence[int], dtype: Any, spec: jax.P, operands: Any) -> jax.A
 
 def shard_count(mesh: Any, axes: Iterable[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def device_counts(ctx: Any) -> tuple[int, int]:
+    """For a lowering rule, the number of devices, and of the shards that `shard_map`s have made."""
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.SPMDAxisContext):
+        return context.num_devices, 1
+    return context.mesh.size, shard_count(context.mesh, context.manual_axes)
 
 
 def leaf_specs(tree: Any, spec: Spec, mesh: Any) -> Any:

@@ -93,8 +93,7 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str | None) -> Any:
         return mlir.lower_fun(call.zeros)(ctx, *values)
     context, mesh = ctx.module_context.axis_context, meshes.mesh_of(ctx.avals_in)
     is_nested = isinstance(context, mlir.SPMDAxisContext)
-    devices = context.num_devices if not is_nested else context.mesh.size
-    manual = meshes.shard_count(context.mesh, context.manual_axes) if is_nested else 1
+    devices, manual = meshes.device_counts(ctx)
     has_auto_axes = devices > manual * meshes.shard_count(mesh, mesh.explicit_axes)
     # An exported program cannot call back. Inside a partly manual `shard_map`, XLA does, but
     # does not say which devices it means.
