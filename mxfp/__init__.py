@@ -18,6 +18,7 @@ from mxfp._checkpoints.exporting import export
 from mxfp._checkpoints.files import load, save
 from mxfp._compare.results import Comparison
 from mxfp._compare.run import compare
+from mxfp._dot.cross_entropy import linear_cross_entropy
 from mxfp._dot.dot import quantized_dot
 from mxfp._dot.einsum import quantized_einsum
 from mxfp._dot.explain import explain
@@ -64,6 +65,7 @@ __all__ = [
     "export",
     "from_qwix",
     "leaf_shardings",
+    "linear_cross_entropy",
     "load",
     "monitor",
     "quantize",

@@ -17,6 +17,7 @@ from examples.benchmarks import (
     generation,
     models,
     outliers,
+    parts,
     runner,
     steps,
 )
@@ -43,6 +44,7 @@ def odd_dot(with_gradients: bool) -> Job:
 
 JOBS = {
     **steps.JOBS,
+    **parts.JOBS,
     "generation": generation.job,
     **outliers.JOBS,
     "odd-dot": functools.partial(odd_dot, with_gradients=False),

@@ -1,6 +1,7 @@
 """Complete training steps of a Llama: the embedding, the blocks, the head, the loss and AdamW.
 
-The weights are float32, the compute is bf16, and the head is the embedding.
+The weights are float32, the compute is bf16, and the head is the embedding. A lean step has our loss
+and our optimizer, with which the weights are bf16.
 """
 
 import functools
@@ -39,21 +40,38 @@ def inputs(model: Model) -> tuple[dict[str, Any], jax.Array]:
     return params, jax.random.randint(keys[1], (sizes.batch, sizes.length + 1), 0, model.words)
 
 
-def loss(params: Any, tokens: jax.Array, model: Model, dot: models.Function = jnp.dot) -> jax.Array:
-    x = params["embedding"][tokens[:, :-1]].astype(jnp.bfloat16)
+def _hidden(params: Any, tokens: jax.Array, model: Model, dot: models.Function) -> jax.Array:
+    x = params["embedding"][tokens].astype(jnp.bfloat16)
     block = functools.partial(models.block, head=model.sizes.head, dot=dot)
     x = models.through_layers(params["blocks"], x, block, model.remat)
-    x = models.rms_norm(x, params["norm"].astype(x.dtype))
-    logits = dot(x, params["embedding"].astype(x.dtype).T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    return models.rms_norm(x, params["norm"].astype(x.dtype))
 
 
-def _entrant(loss: models.Function, rate: float, scan: bool) -> Entrant:
-    clip = optax.clip_by_global_norm(LARGEST_NORM)
-    optimizer = optax.chain(clip, optax.adamw(rate, weight_decay=DECAY))
+def head_losses(
+    x: jax.Array, table: jax.Array, labels: jax.Array, dot: models.Function = jnp.dot
+) -> jax.Array:
+    logits = dot(x, table.astype(x.dtype).T).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def loss(params: Any, tokens: jax.Array, model: Model, dot: models.Function = jnp.dot) -> jax.Array:
+    x = _hidden(params, tokens[:, :-1], model, dot)
+    return head_losses(x, params["embedding"], tokens[:, 1:], dot).mean()
+
+
+def lean_loss(params: Any, tokens: jax.Array, model: Model, recipe: str) -> jax.Array:
+    hidden = mxfp.quantize_fn(functools.partial(_hidden, model=model, dot=jnp.dot), recipe)
+    x, labels = hidden(params, tokens[:, :-1]), tokens[:, 1:]
+    return mxfp.linear_cross_entropy(x, params["embedding"], labels, recipe=recipe).mean()
+
+
+def _entrant(loss: models.Function, rate: float, scan: bool, lean: bool = False) -> Entrant:
+    adamw, dtype = (mxfp.optim.adamw, jnp.bfloat16) if lean else (optax.adamw, jnp.float32)
+    optimizer = optax.chain(optax.clip_by_global_norm(LARGEST_NORM), adamw(rate, weight_decay=DECAY))
 
     def prepare(params: Any, tokens: jax.Array) -> tuple[Any, ...]:
         params = params if scan else params | {"blocks": models.unstacked(params["blocks"])}
+        params = jax.tree.map(lambda w: w.astype(dtype), params)
         return tokens, (params, optimizer.init(params))
 
     def step(tokens: jax.Array, state: Any) -> tuple[jax.Array, Any]:
@@ -93,6 +111,9 @@ def job(model: Model) -> Job:
         for who, fn in losses.items()
         for form in ("unrolled", "scanned")
     }
+    for recipe in RECIPES:
+        lean = functools.partial(lean_loss, model=model, recipe=recipe)
+        entrants[f"**`{recipe}`**, lean"] = _entrant(lean, model.rate, scan=False, lean=True)
     by_qwix = functools.partial(plain, dot=peers.qwix_training_dot)
     entrants["qwix's fp8, unrolled"] = _entrant(by_qwix, model.rate, scan=False)
     scripts = {

@@ -27,6 +27,7 @@ from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
+from mxfp.backends.xla.reference import exact_dtype
 
 # It tags a value in each `jit` of a dot's own, so that a wrapper leaves all in there alone.
 OWN_DOT = "mxfp.quantized_dot"
@@ -61,14 +62,14 @@ def _quantize(
     x: Tensor | Produced,
     jobs: Sequence[tuple[Use, Any]],
     sizes: jax.Array | None,
-    amax: jax.Array | None = None,
+    amaxes: Sequence[jax.Array | None],
 ) -> list[Residual]:
     """`x` for each use. Each comes with the arguments of `derive_seed`."""
     with jax.named_scope(f"quantize_{name}"):
         if isinstance(x, QTensor):
             return [Residual.of(x, use.axes) for use, _ in jobs]
         seeds = [derive_seed(*entropy) if _is_noisy(use) else None for use, entropy in jobs]
-        return quantize_for(x, [use for use, _ in jobs], seeds, sizes, amax)
+        return quantize_for(x, [use for use, _ in jobs], seeds, sizes, amaxes)
 
 
 def _used(tokens: Any, axes: Axes, sizes: jax.Array | None) -> Any:
@@ -101,9 +102,9 @@ def quantize(dot: Dot, operands: Operands, side: int, save: bool = False) -> Qua
     if later and not isinstance(x, QTensor) and not is_reused:
         jobs.append((later.uses[1], (operands.key, values[side], 2 + side)))
     amax = _weight_amax(dot, values[1]) if save and side and dot.measures_weight else None
-    now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, amax)
+    now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, [amax])
     if later and is_reused:  # Its blocks run across the gradient's K, so it is dequantized.
-        others = [dataclasses.replace(now, read_as=now.axes.swapped)]
+        others = [dataclasses.replace(now, read_as=now.axes.swapped, decodes_to=later.uses[1].decodes_to)]
     if others:
         return Quantized(now, checkpoint_name(others[0], remat.OPERANDS[side]))
     return Quantized(now, x if later and isinstance(x, QTensor) else None)
@@ -121,7 +122,7 @@ def quantize_and_multiply(
     return multiply(dot, lhs, rhs, operands.sizes), (lhs, rhs)
 
 
-def _joined(lhs: Tensor, rhs: Tensor, others: Operands) -> Operands:
+def joined(lhs: Tensor, rhs: Tensor, others: Operands) -> Operands:
     """`others` has None for an operand, unless a kernel makes that from other arrays."""
     return others._replace(lhs=others.lhs or lhs, rhs=others.rhs or rhs)
 
@@ -130,10 +131,11 @@ def _joined(lhs: Tensor, rhs: Tensor, others: Operands) -> Operands:
 def _product(
     forward: Forward, dot: Dot, lhs: Tensor, rhs: Tensor, others: Operands, given: Sequence[Any]
 ) -> jax.Array:
-    return forward(dot, _joined(lhs, rhs, others), False, *given)[0]
+    return forward(dot, joined(lhs, rhs, others), False, *given)[0]
 
 
-def _forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
+def forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
+    """The product, and the residuals that `gradients` takes."""
     for name, primal in zip(("lhs", "rhs"), primals, strict=False):
         leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
         if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
@@ -142,7 +144,7 @@ def _forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array,
                 "asked for. Keep it out of grad's arguments, or pass the float array to train it."
             )
     lhs, rhs, others, given = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    operands = _joined(lhs, rhs, others)
+    operands = joined(lhs, rhs, others)
     product, quantized = forward(dot, operands, True, *given)
     if dot.forward.gemm.route.choice().backend.opaque:
         product = remat.prevent_duplication(product)
@@ -153,32 +155,60 @@ def _forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array,
     return product, ([x.saved for x in quantized], fingerprint, operands.sizes)
 
 
+def _read_again(q: QTensor, use: Use, entropy: Any, sizes: jax.Array | None) -> Residual:
+    """A packed operand, for the other's gradient."""
+    q = lax.optimization_barrier(q)  # XLA would keep what the forward pass decoded until now.
+    if use.quantizer is None:
+        return Residual.of(q, use.axes, use.decodes_to)
+    floats = q.dequantize(use.decodes_to or exact_dtype(q.format))
+    return _quantize("rhs", floats, [(use, entropy)], sizes, ())[0]
+
+
 @jax.jit(static_argnums=(0, 1))
-def _gradients(
-    both: Sequence[Step | None], out_axes: Axes, residuals: Any, cotangent: jax.Array
+def gradients(
+    both: Sequence[Step | None],
+    out_axes: Axes,
+    residuals: Any,
+    cotangent: jax.Array | Produced,
+    amaxes: Sequence[jax.Array | None] = (None, None),
 ) -> list[jax.Array | None]:
-    """This is one function in the lowered program, however its dots computed their products."""
-    (saved, fingerprint, sizes), gradients = residuals, list[Any]([None, None])
-    cotangent = tag(cotangent, OWN_DOT)
-    entropy = _used(cotangent, out_axes, sizes), fingerprint
+    """In lhs and in rhs. `amaxes` are those of the cotangent's rows and columns, if known.
+
+    This is one function in the lowered program, however its dots computed their products.
+    """
+    (saved, fingerprint, sizes), results = residuals, list[Any]([None, None])
+    cotangent = jax.tree.map(lambda x: tag(x, OWN_DOT), cotangent)
+    entropy = _used(value_of(cotangent), out_axes, sizes), fingerprint
     steps = [(side, step) for side, step in enumerate(both) if step]
     jobs = [(step.uses[0], (None, entropy, 4 + side)) for side, step in steps]
-    for (side, step), rounded in zip(
-        steps, _quantize("cotangent", cotangent, jobs, sizes), strict=True
-    ):
+    quantized = _quantize("cotangent", cotangent, jobs, sizes, [amaxes[side] for side, _ in steps])
+    for (side, step), rounded in zip(steps, quantized, strict=True):
         other = saved[1 - side]
-        other = Residual.of(other, step.uses[1].axes) if isinstance(other, QTensor) else other
-        gradients[side] = step.multiply(rounded, other, sizes)
-    return gradients
+        if isinstance(other, QTensor):
+            other = _read_again(other, step.uses[1], (None, entropy, 6), sizes)
+        results[side] = step.multiply(rounded, other, sizes)
+    return results
 
 
 def _backward_rule(_: Forward, dot: Dot, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
-    return *_gradients(dot.gradients, dot.out_axes, residuals, cotangent), None, None
+    return *gradients(dot.gradients, dot.out_axes, residuals, cotangent), None, None
 
 
-_product.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_product.defvjp(forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def differentiated(dot: Dot, operands: Operands) -> tuple[Any, Any, Operands]:
+    """What the two gradients flow into, and the other arrays, as `joined` takes them."""
+    lhs, rhs = operands.lhs, operands.rhs
+    values = [value_of(lhs), value_of(rhs)]
+    fused: Any = [x if f else None for x, f in zip((lhs, rhs), dot.producers, strict=True)]
+    if isinstance(rhs, Produced) and dot.widens_gradient:
+        (values[1],) = rhs.inputs
+    fused = lax.stop_gradient(fused)
+    # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
+    return *_compat.vary_like(values, operands), operands._replace(lhs=fused[0], rhs=fused[1])
 
 
 def with_vjp(forward: Forward, options: Options, operands: Operands, *given: Any) -> jax.Array:
@@ -186,19 +216,10 @@ def with_vjp(forward: Forward, options: Options, operands: Operands, *given: Any
 
     No gradient flows into `given`, which are pytrees for `forward` alone.
     """
-    lhs, rhs = operands.lhs, operands.rhs
-    values = [value_of(lhs), value_of(rhs)]
-    dot = Dot.of(options, lhs, rhs).sharded_like(*values)
+    dot = Dot.sharded(options, operands.lhs, operands.rhs)
     if dot.is_empty:
         return meshes.zeros(dot.out.shape, dot.out.dtype, dot.specs[2], operands)
-    fused: Any = [x if f else None for x, f in zip((lhs, rhs), dot.producers, strict=True)]
-    if isinstance(rhs, Produced) and dot.widens_gradient:
-        (values[1],) = rhs.inputs
-    fused = lax.stop_gradient(fused)
-    others = operands._replace(lhs=fused[0], rhs=fused[1])
-    # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
-    lhs, rhs = _compat.vary_like(values, operands)
-    return tag(_product(forward, dot, lhs, rhs, others, given), OWN_DOT)
+    return tag(_product(forward, dot, *differentiated(dot, operands), given), OWN_DOT)
 
 
 # Equal dots are traced once, and stay one function in the lowered program.

@@ -40,6 +40,7 @@ class Use:
       alignment: with `hadamard`, no shard may cut a run of this many values along K.
       saved: the GEMM is in the backward pass, and the array is from the forward pass.
       pack: elements narrower than a byte share bytes, to take less memory until then.
+      decodes_to: as in `Residual`.
     """
 
     axes: Axes
@@ -50,6 +51,7 @@ class Use:
     preparation: Preparation | None = None
     saved: bool = False
     pack: bool = False
+    decodes_to: np.dtype | None = None
 
     @property
     def changes_values(self) -> bool:
@@ -277,11 +279,11 @@ def quantize_for(
     uses: Sequence[Use],
     seeds: Sequence[jax.Array | None],
     sizes: jax.Array | None,
-    amax: jax.Array | None = None,
+    amaxes: Sequence[jax.Array | None] = (),
 ) -> list[Residual]:
     """`source` for each of its `uses`.
 
-    Those that round stochastically have `seeds`, and the first may have its rows' `amax`.
+    Those that round stochastically have `seeds`, and the first ones may have their rows' `amaxes`.
     """
     x, busy = value_of(source), [i for i, use in enumerate(uses) if use.changes_values]
     inputs, producer = (
@@ -291,7 +293,7 @@ def quantize_for(
     if busy:
         work, names = tuple(uses[i] for i in busy), _names(range(x.ndim))
         seeds, sizes = [seeds[i] for i in busy], sizes if any(u.division for u in work) else None
-        arrays = inputs, [None if i else amax for i in busy]
+        arrays = inputs, [amaxes[i] if i < len(amaxes) else None for i in busy]
         residuals = ENCODERS.primitive(
             _Quantize(x.shape, work, producer),
             (arrays, seeds, sizes),

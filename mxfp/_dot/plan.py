@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -16,8 +17,8 @@ from mxfp._dot.gemm import Gemm
 from mxfp._dot.groups import Division, within_rows
 from mxfp._dot.operands import Use
 from mxfp._dot.recipes import Recipe
-from mxfp._dot.residual import Residual
-from mxfp._numerics.formats import block_length, has_tensor_scale
+from mxfp._dot.residual import Residual, suits
+from mxfp._numerics.formats import Quantizer, block_length, element_of, has_tensor_scale
 from mxfp._numerics.inputs import result_dtype
 from mxfp._numerics.producers import Produced, Producer, value_of
 from mxfp._numerics.qtensor import QTensor
@@ -27,8 +28,10 @@ from mxfp._pytrees import Types
 from mxfp.backends.groups import Groups, usual_tile
 from mxfp.backends.problem import GemmProblem, Operand, Preparation
 from mxfp.backends.routers import ALWAYS_ABLE, DOTS
+from mxfp.backends.xla.reference import exact_dtype
 
 Tensor: TypeAlias = jax.Array | QTensor
+_BF16 = np.dtype(jnp.bfloat16)
 
 
 class Options(NamedTuple):
@@ -61,7 +64,7 @@ class Dot:
 
     Attributes:
       specs: how the two gradients and the result are sharded over Explicit mesh axes. `explain`
-        needs no `out_sharding`, so `sharded_like` adds the last.
+        needs no `out_sharding`, so `sharded` adds the last.
       offered: for each operand, the type of its `Produced`, or None.
     """
 
@@ -86,9 +89,11 @@ class Dot:
         placement = Placement.of(options.device, (lhs, rhs), xla_partitions=options.ragged)
         return cls(options, Types.of((lhs, rhs)), axes, specs, placement, offered)
 
-    def sharded_like(self, lhs: Tensor, rhs: Tensor) -> "Dot":
-        spec = _result_spec(self.options, self.axes, lhs, rhs)
-        return dataclasses.replace(self, specs=(*self.specs[:2], spec))
+    @classmethod
+    def sharded(cls, options: Options, lhs: Any, rhs: Any) -> "Dot":
+        dot = cls.of(options, lhs, rhs)
+        spec = _result_spec(options, dot.axes, value_of(lhs), value_of(rhs))
+        return dataclasses.replace(dot, specs=(*dot.specs[:2], spec))
 
     @property
     def is_empty(self) -> bool:
@@ -175,11 +180,22 @@ class Dot:
         sizes: Any = jax.ShapeDtypeStruct(right.sizes(rhs.shape)[:1], np.int32)
         return Groups(sizes, left.sizes(lhs.shape)[1], contracted, self.placement.xla_partitions)
 
+    def _requantizes(self, cotangent: Use, weight: Use) -> bool:
+        """Whether a packed rhs is rounded again, since its blocks run across this gradient's K."""
+        rhs = self.types.tree[1]
+        is_asked = bool(cotangent.quantizer and weight.quantizer)
+        return is_asked and isinstance(rhs, QTensor) and not suits(rhs, weight.axes)
+
     def _gradient(self, name: str, side: int, uses: Any) -> Step:
         operands, spec = self.types.tree, self.specs[side]
         # XLA's partitioner could not follow a sharding into packed bytes.
         saved = dataclasses.replace(uses[1], saved=True, pack=not self.placement.may_be_sharded)
-        arrays = self.out, operands[1 - side]
+        other, narrow = operands[1 - side], self.out.dtype == _BF16 and not self.options.highest
+        saved = dataclasses.replace(saved, decodes_to=_BF16 if narrow else None)
+        if not side and self._requantizes(*uses):
+            other = _floats(other.shape, saved.decodes_to or exact_dtype(other.format))
+            saved = dataclasses.replace(saved, quantizer=_in_eight_bits(saved.quantizer))
+        arrays = self.out, other
         out = self.offered.tree[1].inputs[0] if side and self.widens_gradient else operands[side]
         return self._step(name, arrays, [uses[0], saved], out, self.axes[side], spec)
 
@@ -188,7 +204,8 @@ class Dot:
     ) -> Step:
         options = self.options
         uses = [
-            Use(u.axes) if isinstance(x, QTensor) else u for x, u in zip(arrays, uses, strict=True)
+            Use(u.axes, decodes_to=u.decodes_to) if isinstance(x, QTensor) else u
+            for x, u in zip(arrays, uses, strict=True)
         ]
         groups = self._groups(contracted=name == "grad_weight")
         if groups and not groups.contracted:
@@ -226,6 +243,11 @@ def _divided(uses: list[Use], groups: Groups, tile: int | None) -> list[Use]:
     ]
 
 
+def _in_eight_bits(quantizer: Quantizer) -> Quantizer:
+    """Rounding to 4 bits twice would double a weight's error, and be no faster."""
+    return quantizer if element_of(quantizer.format).bits == 8 else Quantizer("mxfp8")
+
+
 def _floats(shape: tuple[int, ...], dtype: Any) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -241,7 +263,7 @@ def _as_planned(x: Any, use: Use) -> Operand:
         batch, rows, k = use.axes.sizes(x.shape)
         flat = _floats((batch, rows, round_up(k, use.hadamard or 1)), x.dtype)
         return Operand(flat, use.quantizer, use.axes.transposed)
-    return jax.eval_shape(lambda q: Residual.of(q, use.axes).flatten_whole(), x)
+    return jax.eval_shape(lambda q: Residual.of(q, use.axes, use.decodes_to).flatten_whole(), x)
 
 
 @_compat.unpatched

@@ -43,6 +43,7 @@ class Residual:
       in_tiles: the groups of a ragged dot divide K, which has become a batch of tiles.
       stored: as in `Operand`.
       read_as: the axes in a GEMM that the blocks do not suit. A device dequantizes what it gets.
+      decodes_to: the dtype that it does so to. By default that holds every value exactly.
     """
 
     values: Any
@@ -58,14 +59,15 @@ class Residual:
     stored: bool = static(default=False)
     is_packed: bool = static(default=False)
     read_as: Axes | None = static(default=None)
+    decodes_to: np.dtype | None = static(default=None)
 
     @classmethod
-    def of(cls, x: jax.Array | QTensor, axes: Axes) -> "Residual":
+    def of(cls, x: jax.Array | QTensor, axes: Axes, decodes_to: np.dtype | None = None) -> "Residual":
         """`x` as it is."""
         if not isinstance(x, QTensor):
             return cls(x, axes, x.shape)
         if (q := _along_the_contraction(x, axes)) is None:
-            return dataclasses.replace(cls.of(x, _own_axes(x)), read_as=axes)
+            return dataclasses.replace(cls.of(x, _own_axes(x)), read_as=axes, decodes_to=decodes_to)
         leaves = q.format, q.scales, q.tensor_scale, q.zero_points
         return cls(
             q.values, axes, q.shape, *leaves, stored=True, is_packed=q.values.dtype == np.uint8
@@ -118,7 +120,8 @@ class Residual:
         q, transposed = self._flat_tensor(self.format, shard, names), self.axes.transposed
         if self.read_as is None:
             return Operand(q, None, transposed, stored=self.stored)
-        q, dtype = folding.block_scaled(q) if folding.is_folded(q) else q, exact_dtype(q.format)
+        q = folding.block_scaled(q) if folding.is_folded(q) else q
+        dtype = self.decodes_to or exact_dtype(q.format)
         floats = q.mT.dequantize(dtype).mT if transposed else q.dequantize(dtype)
         floats = self.axes.unflatten(floats, list(map(shard.size, names)))
         return Operand(self.read_as.flatten(floats), None, self.read_as.transposed)
@@ -176,6 +179,11 @@ def _turn_to(q: QTensor, axis: int) -> QTensor:
     if q.format.block == "tensor" and q.scales.shape[axis] == 1:
         return dataclasses.replace(q, axis=axis)
     return q
+
+
+def suits(q: QTensor, axes: Axes) -> bool:
+    """Whether a GEMM with these axes can read its blocks."""
+    return jax.eval_shape(lambda q: _along_the_contraction(q, axes), q) is not None
 
 
 def _along_the_contraction(q: QTensor, axes: Axes) -> QTensor | None:

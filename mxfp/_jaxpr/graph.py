@@ -46,6 +46,12 @@ class Graph:
     def maker(self, atom: Atom) -> Equation | None:
         return self.eqns[index] if (index := self.position(atom)) >= 0 else None
 
+    def is_dead(self, index: int) -> bool:
+        """Whether nothing reads what that equation makes, and it has no effect."""
+        if index == len(self.eqns) or self.eqns[index].effects:
+            return False
+        return not any(self.readers[v] for v in self.eqns[index].outvars)
+
     def before(self, atom: Atom, passes: Callable[[Equation], bool]) -> tuple[Atom, list[Equation]]:
         """Follows first operands back, while `passes`. It gives the start, and the way from it."""
         way = []

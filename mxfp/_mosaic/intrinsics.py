@@ -149,16 +149,19 @@ def round_to_carriers(x: jax.Array, element: Element) -> jax.Array:
     return packing.to_carrier(x, element)
 
 
-def logistic(x: jax.Array, layout: Layout) -> jax.Array:
-    """`lax.logistic` of float32, to about 20 bits, in a fifth of the instructions."""
-    if _compat.interpreting_kernels():
-        return jax.lax.logistic(x)
+def quick_functions(layout: Layout) -> dict[str, Any]:
+    """Functions of float32 to about 17 bits, in a fifth of the instructions, by `lax`'s names."""
 
-    @plgpu.inline_mgpu(
-        arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
-    )
-    def emit(_: Any, x: Any) -> Any:
-        root = ((x * -math.log2(math.e)).exp2(approx=True) + 1).rsqrt(approx=True)
+    def exp(x: Any, sign: int = 1) -> Any:
+        return (x * (sign * math.log2(math.e))).exp2(approx=True)
+
+    def logistic(x: Any) -> Any:
+        root = (exp(x, -1) + 1).rsqrt(approx=True)
         return root * root
 
-    return emit(x)
+    def apply(fn: Any, x: jax.Array) -> jax.Array:
+        result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+        return plgpu.inline_mgpu(arg_types=[layout], return_type=result)(lambda _, x: fn(x))(x)
+
+    quick = () if _compat.interpreting_kernels() else (exp, logistic)
+    return {fn.__name__: functools.partial(apply, fn) for fn in quick}

@@ -1,14 +1,17 @@
 """Elementwise functions that make a dot's operand, in a form that a quantizing kernel can run."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
+from mxfp._jaxpr.calls import bodies_of
+from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr
 from mxfp._pytrees import static
 
 Functions = Mapping[str, Callable[..., jax.Array]]
@@ -32,7 +35,7 @@ _WIDENED: Functions = {
     "tanh": lax.tanh,
     "logistic": lax.logistic,
 }
-OPERATIONS = {*_NATIVE, *_WIDENED}
+_CALLS = {"jit", "custom_jvp_call"}
 
 
 class Constant(NamedTuple):
@@ -47,11 +50,69 @@ class Operation(NamedTuple):
     dtype: np.dtype
 
 
+def _called(eqn: Equation) -> Jaxpr | None:
+    return open_jaxpr(bodies_of(eqn)[0].jaxpr) if name_of(eqn) in _CALLS else None
+
+
+def _is_traced_or_scalar(atom: Any) -> bool:
+    return isinstance(atom, core.Var) or not atom.aval.shape
+
+
+def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
+    """Whether a `Producer` of that shape can hold it."""
+    if [v.aval.shape for v in eqn.outvars] != [shape] or eqn.outvars[0].aval.dtype not in DTYPES:
+        return False
+    if not all(v.aval.dtype in DTYPES and _is_traced_or_scalar(v) for v in eqn.invars):
+        return False
+    if called := _called(eqn):
+        is_closed = called.eqns and called.outvars == called.eqns[-1].outvars
+        is_closed = is_closed and not called.constvars
+        return bool(is_closed) and all(is_elementwise(inner, shape) for inner in called.eqns)
+    name = eqn.primitive.name
+    return name in {*_NATIVE, *_WIDENED} or (name == "integer_pow" and eqn.params["y"] in (2, 3))
+
+
 @dataclasses.dataclass(frozen=True)
 class Producer:
     """A function of arrays of one shape. Its last step gives the result."""
 
     steps: tuple[Operation, ...]
+
+    @classmethod
+    def of_equations(
+        cls, eqns: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
+    ) -> "Producer":
+        steps: list[Operation] = []
+
+        def step(name: str, operands: Sequence[Any], dtype: np.dtype) -> int:
+            steps.append(Operation(name, tuple(operands), dtype))
+            return len(inputs) + len(steps) - 1
+
+        def emit(eqns: Sequence[Equation], known: dict[Any, Any]) -> int:
+            for eqn in eqns:
+                operands = [
+                    known[v] if isinstance(v, core.Var) else Constant(float(v.val))
+                    for v in eqn.invars
+                ]
+                dtype = eqn.outvars[0].aval.dtype
+                if called := _called(eqn):
+                    last = emit(called.eqns, dict(zip(called.invars, operands, strict=True)))
+                elif eqn.primitive.name == "integer_pow":
+                    last = step("square", operands, dtype)
+                    last = step("mul", [last, *operands], dtype) if eqn.params["y"] == 3 else last
+                else:
+                    last = step(eqn.primitive.name, operands, dtype)
+                known[eqn.outvars[0]] = last
+            return last
+
+        emit(eqns, {v: i for i, v in enumerate(inputs)})
+        return cls(tuple(steps))
+
+    @classmethod
+    def of(cls, fn: Callable[..., jax.Array], *arrays: jax.Array) -> "Producer":
+        """`fn`, on scalars of these arrays' dtypes."""
+        jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((), x.dtype) for x in arrays)).jaxpr
+        return cls.of_equations(jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
 
     @property
     def is_cast(self) -> bool:
@@ -89,8 +150,7 @@ class Produced:
 
     @classmethod
     def by(cls, producer: Producer, *inputs: jax.Array) -> "Produced":
-        value = producer(*(jnp.broadcast_to(x, inputs[0].shape) for x in inputs))
-        return cls(value, inputs, producer)
+        return cls(producer(*jnp.broadcast_arrays(*inputs)), inputs, producer)
 
     @property
     def mT(self) -> "Produced":

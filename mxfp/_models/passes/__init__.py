@@ -4,6 +4,7 @@ from mxfp._models.passes.calls import enter_calls
 from mxfp._models.passes.dots import replace_dots
 from mxfp._models.passes.fusion import fuse_producers
 from mxfp._models.passes.layers import cut_scans
+from mxfp._models.passes.losses import fuse_losses
 from mxfp._models.passes.merging import merge_launches
 from mxfp._models.passes.recomputing import recompute_in_scans
 from mxfp._models.passes.residuals import save_in_place
@@ -14,6 +15,7 @@ from mxfp._models.passes.stacks import carry_stacks
 PASSES = (
     factor_out_scalars,
     fuse_producers,
+    fuse_losses,
     merge_launches,
     share_inputs,
     replace_dots,

@@ -6,31 +6,21 @@ is simply read.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
 from mxfp._jaxpr.calls import bodies_of
-from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, bind, name_of, open_jaxpr, variables
+from mxfp._jaxpr.equations import Atom, Equation, bind, name_of, variables
 from mxfp._jaxpr.graph import Graph
 from mxfp._jaxpr.interpreter import Amendment
 from mxfp._jaxpr.tags import TAG
 from mxfp._models import values
 from mxfp._models.rewrite import Scope
-from mxfp._numerics.producers import (
-    CAST,
-    DTYPES,
-    OPERATIONS,
-    Constant,
-    Operation,
-    Produced,
-    Producer,
-)
+from mxfp._numerics.producers import CAST, Produced, Producer, is_elementwise
 
-_CALLS = {"jit", "custom_jvp_call"}
 _MOST_STEPS = 24
 # The kernel reads at most this many times the operand's bytes, which is what writing it and
 # reading it back would move.
@@ -56,57 +46,9 @@ class Fusion:
         return Produced(value, tuple(inputs), self.producer)
 
 
-def _called(eqn: Equation) -> Jaxpr | None:
-    return open_jaxpr(bodies_of(eqn)[0].jaxpr) if name_of(eqn) in _CALLS else None
-
-
-def _is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
-    if [v.aval.shape for v in eqn.outvars] != [shape] or eqn.outvars[0].aval.dtype not in DTYPES:
-        return False
-    if not all(v.aval.dtype in DTYPES and _is_traced_or_scalar(v) for v in eqn.invars):
-        return False
-    if called := _called(eqn):
-        is_closed = called.eqns and called.outvars == called.eqns[-1].outvars
-        is_closed = is_closed and not called.constvars
-        return bool(is_closed) and all(_is_elementwise(inner, shape) for inner in called.eqns)
-    name = eqn.primitive.name
-    return name in OPERATIONS or (name == "integer_pow" and eqn.params["y"] in (2, 3))
-
-
-def _is_traced_or_scalar(atom: Any) -> bool:
-    return isinstance(atom, core.Var) or not atom.aval.shape
-
-
 def _is_widening(eqn: Equation) -> bool:
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval
     return eqn.primitive.name == CAST and new.dtype.itemsize > old.dtype.itemsize
-
-
-def _producer(eqns: Sequence[Equation], inputs: Sequence[core.Var]) -> Producer:
-    steps: list[Operation] = []
-
-    def step(name: str, operands: Sequence[Any], dtype: np.dtype) -> int:
-        steps.append(Operation(name, tuple(operands), dtype))
-        return len(inputs) + len(steps) - 1
-
-    def emit(eqns: Sequence[Equation], known: dict[Any, Any]) -> int:
-        for eqn in eqns:
-            operands = [
-                known[v] if isinstance(v, core.Var) else Constant(float(v.val)) for v in eqn.invars
-            ]
-            dtype = eqn.outvars[0].aval.dtype
-            if called := _called(eqn):
-                last = emit(called.eqns, dict(zip(called.invars, operands, strict=True)))
-            elif eqn.primitive.name == "integer_pow":
-                last = step("square", operands, dtype)
-                last = step("mul", [last, *operands], dtype) if eqn.params["y"] == 3 else last
-            else:
-                last = step(eqn.primitive.name, operands, dtype)
-            known[eqn.outvars[0]] = last
-        return last
-
-    emit(eqns, {v: i for i, v in enumerate(inputs)})
-    return Producer(tuple(steps))
 
 
 def _cone(graph: Graph, root: Atom) -> tuple[list[Equation], list[Atom]]:
@@ -116,7 +58,7 @@ def _cone(graph: Graph, root: Atom) -> tuple[list[Equation], list[Atom]]:
         # All that reads a variable comes after it, so the latest can be decided.
         del waiting[v := max(waiting, key=graph.position)]
         eqn, is_own = graph.maker(v), v is root or inside.issuperset(graph.readers[v])
-        if eqn and _is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn)):
+        if eqn and is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn)):
             inside.add(graph.position(v))
             waiting |= dict.fromkeys(variables(eqn.invars))
         else:
@@ -153,7 +95,7 @@ def find_fusion(graph: Graph, operand: Atom, dots: Collection[int]) -> Fusion | 
     if not is_cheap or (views and len(whole) < len(inputs)):
         return None
     inputs = [*whole, *(v for v in inputs if v not in whole)]
-    return Fusion(tuple(inputs), _producer(eqns, inputs), tuple(views))
+    return Fusion(tuple(inputs), Producer.of_equations(eqns, inputs, [root]), tuple(views))
 
 
 def fuse_producers(scope: Scope) -> Iterator[Amendment]:

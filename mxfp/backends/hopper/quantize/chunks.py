@@ -5,7 +5,6 @@ memory. Threads load straight into registers, and many small blocks hide the lat
 """
 
 import dataclasses
-import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -14,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic.intrinsics import Layout, largest_pairs, logistic, rearrange, reinterpret
+from mxfp._mosaic.intrinsics import Layout, largest_pairs, quick_functions, rearrange, reinterpret
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import STEP_BLOCKS
 from mxfp._mosaic.transfers import load_patch, load_window, scatter, store_patch, store_window
@@ -157,7 +156,7 @@ class Chunk:
         def whole(x: jax.Array) -> jax.Array:
             return x if x.ndim == 3 else self.broadcast(x, first=ROWS if x.ndim == 1 else BLOCKS)
 
-        overrides = {"logistic": functools.partial(logistic, layout=self.geometry.layout())}
+        overrides = quick_functions(self.geometry.layout())
         x = source.producer(*(whole(self.load(b)) for b in source.inputs), overrides=overrides)
         if self.edges is None or source.producer.is_cast:
             return x

@@ -90,11 +90,15 @@ def _largest(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _measure_tiles(operand: Operand) -> jax.Array:
-    """XLA would gather the tiles first, and is slow on such short columns."""
+    """XLA would gather tiles first, and may write out what a producer makes, to transpose it."""
     source = _source(operand, geometry.SQUARE.shape[0])
     outputs = {"largest": Buffer(jnp.float32, 1, transposed=True)}
     body = functools.partial(bodies.measure)
     return _largest(Pass(body, geometry.SQUARE, {"source": source}, outputs).run()[0], axis=2)
+
+
+def _is_computed(operand: Operand) -> bool:
+    return bool(operand.transposed and operand.produced and not operand.produced.producer.is_cast)
 
 
 def _row_amax(operand: Operand) -> jax.Array:
@@ -106,7 +110,7 @@ def _row_amax(operand: Operand) -> jax.Array:
         return jnp.broadcast_to(amax[..., 0], x.shape[:2])
     if operand.amax is not None:
         amax = operand.amax
-    elif operand.gathered:
+    elif operand.gathered or _is_computed(operand):
         amax = _measure_tiles(operand)
     elif operand.transposed:
         # Unlike a CPU's, a GPU's float maximum keeps NaN. On bits, XLA would first store them.
