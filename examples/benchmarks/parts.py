@@ -1,6 +1,7 @@
 """Parts of a training step: the head with its loss, and the gradients of adapters."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -52,43 +53,45 @@ def _adapted_loss(frozen: Any, adapters: Any, x: jax.Array) -> jax.Array:
     return jnp.square(models.through_layers(params, x, _adapted_block).astype(jnp.float32)).mean()
 
 
-def qlora() -> Job:
-    """The weights are values that MXFP4 and NVFP4 both hold, so every entrant has one model."""
+def qlora(format: str, recipe: str | None) -> Job:
+    """bf16 gets the values that the packed weights stand for."""
 
     def inputs() -> tuple[Any, ...]:
         blocks, x = models.inputs(ADAPTED, LAYERS)
+        blocks = jax.tree.map(lambda w: w.astype(x.dtype), blocks)
         shapes = {name: w.shape for name, w in blocks.items() if w.ndim == 3}
         adapters = {
             name: (random(i, LAYERS, k, RANK) * k**-0.5, random(-i, LAYERS, RANK, n) * 0.01)
             for i, (name, (_, k, n)) in enumerate(shapes.items(), 1)
         }
-        return jax.tree.map(lambda w: w.astype(x.dtype), blocks), adapters, x
+        return mxfp.quantize_params(_adapted_loss, blocks, adapters, x, format=format), adapters, x
 
-    def entrant(scan: bool, format: str | None = None, recipe: str | None = None) -> Entrant:
+    def entrant(scan: bool, packed: bool) -> Entrant:
         def prepare(frozen: Any, adapters: Any, x: jax.Array) -> tuple[Any, ...]:
-            if not scan:
-                layers = range(LAYERS)
-                frozen, adapters = (
-                    [jax.tree.map(lambda w, i=i: w[i], tree) for i in layers]
-                    for tree in (frozen, adapters)
-                )
-            if format:
-                frozen = mxfp.quantize_params(_adapted_loss, frozen, adapters, x, format=format)
-            return frozen, adapters, x
+            if not packed:
+                frozen = frozen | {name: frozen[name].dequantize() for name in adapters}
+            if scan:
+                return frozen, adapters, x
+            layers = [
+                [jax.tree.map(operator.itemgetter(i), tree) for i in range(LAYERS)]
+                for tree in (frozen, adapters)
+            ]
+            return *layers, x
 
-        loss = mxfp.quantize_fn(_adapted_loss, recipe) if format else _adapted_loss
+        loss = mxfp.quantize_fn(_adapted_loss, recipe) if packed else _adapted_loss
         return Entrant(jax.grad(loss, 1), prepare)
 
-    forms = {"unrolled": False, "scanned": True}
-    entrants = {f"bf16, {form}": entrant(scan) for form, scan in forms.items()}
-    for format, recipe in (("nvfp4", None), ("mxfp4", "mxfp8")):
-        for form, scan in forms.items():
-            entrants[f"**`{format}`** by `{recipe}`, {form}"] = entrant(scan, format, recipe)
-    return Job(inputs, entrants, tolerance=0.7, tokens=ADAPTED.batch * ADAPTED.length)
+    entrants = {
+        f"{who}, {form}": entrant(form == "scanned", packed=who != "bf16")
+        for who in ("bf16", f"**`{format}` with `{recipe}`**")
+        for form in ("unrolled", "scanned")
+    }
+    return Job(inputs, entrants, 0.25 if recipe else 0.05, tokens=ADAPTED.batch * ADAPTED.length)
 
 
 JOBS = {
     "head": functools.partial(head, spread=1),
     "head-trained": functools.partial(head, spread=3),
-    "qlora": qlora,
+    "qlora-nvfp4": functools.partial(qlora, "nvfp4", None),
+    "qlora-mxfp4": functools.partial(qlora, "mxfp4", "mxfp8"),
 }

@@ -67,7 +67,9 @@ def lean_loss(params: Any, tokens: jax.Array, model: Model, recipe: str) -> jax.
 
 def _entrant(loss: models.Function, rate: float, scan: bool, lean: bool = False) -> Entrant:
     adamw, dtype = (mxfp.optim.adamw, jnp.bfloat16) if lean else (optax.adamw, jnp.float32)
-    optimizer = optax.chain(optax.clip_by_global_norm(LARGEST_NORM), adamw(rate, weight_decay=DECAY))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(LARGEST_NORM), adamw(rate, weight_decay=DECAY)
+    )
 
     def prepare(params: Any, tokens: jax.Array) -> tuple[Any, ...]:
         params = params if scan else params | {"blocks": models.unstacked(params["blocks"])}

@@ -46,7 +46,9 @@ def _losses(
 def _chunking(h: jax.Array) -> tuple[int, int]:
     """The axis of tokens that is dealt out, and into how many chunks."""
     spec, mesh = meshes.spec_of(h)[:-1], meshes.mesh_of(h)
-    local = [nominal(n) // meshes.shard_count(mesh, axes) for n, axes in zip(h.shape, spec, strict=False)]
+    local = [
+        nominal(n) // meshes.shard_count(mesh, axes) for n, axes in zip(h.shape, spec, strict=False)
+    ]
     axis = int(np.argmax(local))
     wanted = min(_MOST_CHUNKS, local[axis], math.prod(local) // _FEWEST_TOKENS)
     count = next_power_of_two(wanted + 1) // 2 or 1
@@ -63,14 +65,18 @@ def _in_chunks(losses: Any, table: Tensor, h: jax.Array, labels: jax.Array) -> j
     def dealt(x: jax.Array, fill: int) -> jax.Array:
         widths = [(0, length - n if i == axis else 0) for i, n in enumerate(x.shape)]
         x = x if length == x.shape[axis] else jnp.pad(x, widths, constant_values=fill)
-        return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, count, *x.shape[axis + 1 :]), axis + 1, 0)
+        return jnp.moveaxis(
+            x.reshape(*x.shape[:axis], -1, count, *x.shape[axis + 1 :]), axis + 1, 0
+        )
 
     # The chunks' gradients add up in float32.
     table = table if isinstance(table, QTensor) else table.astype(jnp.float32)
     step = jax.checkpoint(lambda chunk: losses(table, *chunk), prevent_cse=False)
     chunks = lax.map(step, (dealt(h, 0), dealt(labels, -1)))
     joined = lax.collapse(jnp.moveaxis(chunks, 0, axis + 1), axis, axis + 2)
-    return joined if length == h.shape[axis] else lax.slice_in_dim(joined, 0, h.shape[axis], 1, axis)
+    return (
+        joined if length == h.shape[axis] else lax.slice_in_dim(joined, 0, h.shape[axis], 1, axis)
+    )
 
 
 @jax.jit(static_argnums=(0, 1))

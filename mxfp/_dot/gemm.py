@@ -32,10 +32,7 @@ class Gemm(Run):
         return f"{self.name} by {self.route.choice().backend.name}"
 
     def multiply(self, lhs: Residual, rhs: Residual, sizes: jax.Array | None) -> jax.Array:
-        operands, extents, labels = _named(lhs, rhs), dict[str, int](), []
-        for x, names in operands:
-            extents |= dict(zip(names, x.shape, strict=True))
-            labels.append(x.labels([(name,) for name in names]))
+        labels, extents = signature(lhs, rhs)
         dtype: np.dtype = self.route.problem.tree.out_dtype
         with jax.named_scope(self.name):
             return self.bind(
@@ -43,7 +40,7 @@ class Gemm(Run):
                 (*labels, None if sizes is None else Labels([None])),
                 Result(self.shape, dtype, Labels(self.axes.names("bmn")), self.spec),
                 sizes=extents,
-                summed=_contraction(lhs),
+                summed=contraction(lhs),
                 xla_partitions=sizes is not None,
             )
 
@@ -54,12 +51,16 @@ class Gemm(Run):
         """What a device does with its shards."""
         if sizes is not None:
             return self._of_groups(shard, lhs, rhs, sizes)
+        product = self.route.solve(shard, **self.operands(shard, lhs, rhs))
+        return self.axes.unflatten(product, shard.shape(self.shape, Labels(self.axes.names("bmn"))))
+
+    def operands(self, shard: Shard, lhs: Residual, rhs: Residual) -> dict[str, Operand]:
+        """A dense problem's, on a shard."""
         choice, problem = self.route.choice(shard), self.route.problem.tree
         operands = [x.flatten(shard, names) for x, names in _named(lhs, rhs)]
         if not choice.backend.takes_any_block(problem, choice.target):
             operands = _in_whole_blocks(shard, operands, lhs, rhs)
-        product = self.route.solve(shard, lhs=operands[0], rhs=operands[1])
-        return self.axes.unflatten(product, shard.shape(self.shape, Labels(self.axes.names("bmn"))))
+        return {"lhs": operands[0], "rhs": operands[1]}
 
     def _of_groups(self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array) -> jax.Array:
         """A ragged dot gets whole operands, which only XLA's partitioner may split."""
@@ -82,14 +83,23 @@ def _named(lhs: Residual, rhs: Residual) -> list[tuple[Residual, tuple[str, ...]
     return [(lhs, lhs.gemm_axes.names("bmk")), (rhs, rhs.gemm_axes.names("bnk"))]
 
 
-def _contraction(x: Residual) -> tuple[str, ...]:
+def signature(lhs: Residual, rhs: Residual) -> tuple[list[Residual], dict[str, int]]:
+    """The operands' labels, and the size of each."""
+    labels, sizes = [], dict[str, int]()
+    for x, names in _named(lhs, rhs):
+        sizes |= dict(zip(names, x.shape, strict=True))
+        labels.append(x.labels([(name,) for name in names]))
+    return labels, sizes
+
+
+def contraction(x: Residual) -> tuple[str, ...]:
     return tuple(f"k{i}" for i in range(len(x.gemm_axes.contracted)))
 
 
 def _in_whole_blocks(shard: Shard, operands: list[Operand], *sources: Residual) -> list[Operand]:
     """Pads both operands alike along K, if the shard cuts the blocks of either."""
     lengths = [block_length(x.format) if x.format and not x.read_as else None for x in sources]
-    cut = cuts.Cut(shard, _contraction(sources[0]), math.lcm(*filter(None, lengths)))
+    cut = cuts.Cut(shard, contraction(sources[0]), math.lcm(*filter(None, lengths)))
     if not shard.cuts(cut.blocks):
         return operands
     return [

@@ -17,6 +17,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from mxfp import _compat
 from mxfp._dot import remat
 from mxfp._dot.axes import Axes
+from mxfp._dot.epilogue import multiply_then
 from mxfp._dot.operands import Use, quantize_for
 from mxfp._dot.plan import Dot, Options, Step, Tensor
 from mxfp._dot.residual import Residual
@@ -27,6 +28,7 @@ from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
+from mxfp.backends.problem import Epilogue
 from mxfp.backends.xla.reference import exact_dtype
 
 # It tags a value in each `jit` of a dot's own, so that a wrapper leaves all in there alone.
@@ -89,11 +91,13 @@ def _weight_amax(dot: Dot, weight: jax.Array) -> jax.Array:
     return checkpoint_name(rounding.widen(amax), remat.AMAX)
 
 
-def quantize(dot: Dot, operands: Operands, side: int, save: bool = False) -> Quantized:
+def quantize(
+    dot: Dot, operands: Operands, side: int, save: bool = False, later_amax: jax.Array | None = None
+) -> Quantized:
     """One operand for the product, and if `save`, for the other's gradient too.
 
     JAX keeps one residual tree for a trace, whichever operands it is later differentiated in. So
-    both are saved, and what no gradient uses is dropped later.
+    both are saved, and what no gradient uses is dropped later. `later_amax` is for the saved form.
     """
     x, values = (operands.lhs, operands.rhs)[side], _entropy(dot, operands)
     jobs: list[tuple[Use, Any]] = [(dot.forward.uses[side], (operands.key, values, side))]
@@ -102,9 +106,11 @@ def quantize(dot: Dot, operands: Operands, side: int, save: bool = False) -> Qua
     if later and not isinstance(x, QTensor) and not is_reused:
         jobs.append((later.uses[1], (operands.key, values[side], 2 + side)))
     amax = _weight_amax(dot, values[1]) if save and side and dot.measures_weight else None
-    now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, [amax])
+    now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, [amax, later_amax])
     if later and is_reused:  # Its blocks run across the gradient's K, so it is dequantized.
-        others = [dataclasses.replace(now, read_as=now.axes.swapped, decodes_to=later.uses[1].decodes_to)]
+        others = [
+            dataclasses.replace(now, read_as=now.axes.swapped, decodes_to=later.uses[1].decodes_to)
+        ]
     if others:
         return Quantized(now, checkpoint_name(others[0], remat.OPERANDS[side]))
     return Quantized(now, x if later and isinstance(x, QTensor) else None)
@@ -134,18 +140,25 @@ def _product(
     return forward(dot, joined(lhs, rhs, others), False, *given)[0]
 
 
-def forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
-    """The product, and the residuals that `gradients` takes."""
-    for name, primal in zip(("lhs", "rhs"), primals, strict=False):
-        leaves = jax.tree.leaves(primal, is_leaf=lambda leaf: isinstance(leaf, CustomVJPPrimal))
-        if isinstance(primal, QTensor) and any(leaf.perturbed for leaf in leaves):
-            raise TypeError(
-                f"{name} is a {primal.format} QTensor, which is frozen, but a gradient in it was "
-                "asked for. Keep it out of grad's arguments, or pass the float array to train it."
-            )
-    lhs, rhs, others, given = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    operands = joined(lhs, rhs, others)
-    product, quantized = forward(dot, operands, True, *given)
+def read_primals(primals: Any, operands: dict[str, Any]) -> Any:
+    """The values of a forward rule's arguments, among which are these named operands."""
+    for name, operand in operands.items():
+        packed = jax.tree.leaves(operand, lambda x: isinstance(x, QTensor))
+        for q in (x for x in packed if isinstance(x, QTensor)):
+            if any(
+                x.perturbed for x in jax.tree.leaves(q, lambda x: isinstance(x, CustomVJPPrimal))
+            ):
+                raise TypeError(
+                    f"{name} is a {q.format} QTensor, which is frozen, but a gradient in it was "
+                    "asked for. Keep it out of grad's arguments, or pass the float array to train it."
+                )
+    return jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+
+
+def for_backward(
+    dot: Dot, operands: Operands, product: jax.Array, quantized: Sequence[Quantized]
+) -> tuple[jax.Array, Any]:
+    """The product as a forward rule gives it, and the residuals that `gradients` takes."""
     if dot.forward.gemm.route.choice().backend.opaque:
         product = remat.prevent_duplication(product)
     product = remat.as_a_dot(product, len(dot.out_axes.batch))
@@ -153,6 +166,12 @@ def forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, 
     is_noisy = any(_is_noisy(step.uses[0]) for step in dot.gradients if step)
     fingerprint = derive_seed(operands.key, _entropy(dot, operands)) if is_noisy else None
     return product, ([x.saved for x in quantized], fingerprint, operands.sizes)
+
+
+def _forward_rule(forward: Forward, dot: Dot, *primals: Any) -> tuple[jax.Array, Any]:
+    *arrays, given = read_primals(primals, {"lhs": primals[0], "rhs": primals[1]})
+    operands = joined(*arrays)
+    return for_backward(dot, operands, *forward(dot, operands, True, *given))
 
 
 def _read_again(q: QTensor, use: Use, entropy: Any, sizes: jax.Array | None) -> Residual:
@@ -171,9 +190,11 @@ def gradients(
     residuals: Any,
     cotangent: jax.Array | Produced,
     amaxes: Sequence[jax.Array | None] = (None, None),
-) -> list[jax.Array | None]:
+    epilogue: Epilogue | None = None,
+) -> list[Any]:
     """In lhs and in rhs. `amaxes` are those of the cotangent's rows and columns, if known.
 
+    With an epilogue, its outputs take the place of the gradient in lhs.
     This is one function in the lowered program, however its dots computed their products.
     """
     (saved, fingerprint, sizes), results = residuals, list[Any]([None, None])
@@ -186,7 +207,10 @@ def gradients(
         other = saved[1 - side]
         if isinstance(other, QTensor):
             other = _read_again(other, step.uses[1], (None, entropy, 6), sizes)
-        results[side] = step.multiply(rounded, other, sizes)
+        if epilogue and not side:
+            results[side] = multiply_then(step, rounded, other, epilogue)
+        else:
+            results[side] = step.multiply(rounded, other, sizes)
     return results
 
 
@@ -196,7 +220,7 @@ def _backward_rule(_: Forward, dot: Dot, residuals: Any, cotangent: Any) -> tupl
     return *gradients(dot.gradients, dot.out_axes, residuals, cotangent), None, None
 
 
-_product.defvjp(forward_rule, _backward_rule, symbolic_zeros=True)
+_product.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 def differentiated(dot: Dot, operands: Operands) -> tuple[Any, Any, Operands]:

@@ -58,6 +58,14 @@ class Use:
         return bool(self.quantizer or self.hadamard)
 
     @property
+    def needs_amax(self) -> bool:
+        """Whether a kernel must know each row's largest magnitude before it can round any."""
+        if not (self.quantizer and self.preparation):
+            return False
+        format = self.quantizer.format
+        return format.block == "row" or self.preparation.layout.folds(format)
+
+    @property
     def in_tiles(self) -> bool:
         return self.division is not None and self.division.along == "K"
 

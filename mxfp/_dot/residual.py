@@ -62,7 +62,9 @@ class Residual:
     decodes_to: np.dtype | None = static(default=None)
 
     @classmethod
-    def of(cls, x: jax.Array | QTensor, axes: Axes, decodes_to: np.dtype | None = None) -> "Residual":
+    def of(
+        cls, x: jax.Array | QTensor, axes: Axes, decodes_to: np.dtype | None = None
+    ) -> "Residual":
         """`x` as it is."""
         if not isinstance(x, QTensor):
             return cls(x, axes, x.shape)

@@ -26,7 +26,7 @@ from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
 
 
-def _shareable_uses(dot: Dot) -> tuple[Use, ...]:
+def shareable_uses(dot: Dot) -> tuple[Use, ...]:
     """The uses of lhs, for the product and for rhs's gradient, if other dots can share them."""
     options = dot.options
     # A back end that was named may refuse a gradient which nobody is going to ask for.
@@ -63,7 +63,7 @@ def shared_products(
 
     @functools.cache  # Planning is slow, and experts are alike.
     def rounding(dot: Dot) -> Any:
-        uses = _shareable_uses(dot)
+        uses = shareable_uses(dot)
         return uses and (uses, dot.producers[0])
 
     @functools.cache

@@ -20,10 +20,11 @@ from mxfp._dot.gradient import (
     OWN_DOT,
     Operands,
     differentiated,
-    forward_rule,
+    for_backward,
     gradients,
     joined,
     quantize_and_multiply,
+    read_primals,
 )
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._jaxpr.tags import tag
@@ -86,20 +87,21 @@ class _SplitLogits:
         rows, shared = lax.collapse(logits[None], 0, -1), shard.mesh_axes(["word"])
         words = labels.ravel() - shard.positions(["word"])[0].astype(labels.dtype)
         place = rows.at[jnp.arange(len(rows)), jnp.where(words < 0, rows.shape[1], words)]
-        label = place.get(mode="fill", fill_value=-np.inf).astype(jnp.float32)
-        label = _over_shards(label, shared).max(0)
+        label = _capped(place.get(mode="fill", fill_value=-np.inf), self.softcap)
+        label = _joined_logsumexp(label, shared)  # It is -inf on all shards but one.
         rows = place.set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
-        label = _capped(label, self.softcap)
-        others, largest = _over_shards(_logsumexp(rows, _finite(label), self.softcap), shared)
-        by_token = Split(label, jax.nn.logsumexp(others, 0)), largest.max(0)
-        return rows.reshape(logits.shape), *jax.tree.map(lambda x: x.reshape(labels.shape), by_token)
+        others, largest = _logsumexp(rows, _finite(label), self.softcap)
+        split = Split(label, _joined_logsumexp(others, shared))
+        by_token = split, lax.pmax(largest, shared) if shared else largest
+        by_token = jax.tree.map(lambda x: x.reshape(labels.shape), by_token)
+        return rows.reshape(logits.shape), *by_token
 
 
-def _over_shards(arrays: Any, mesh_axes: tuple[str, ...]) -> Any:
-    """With a new first axis. Unlike `pmax`, this keeps a NaN."""
-    if mesh_axes:
-        return lax.all_gather(arrays, mesh_axes, to="invarying")
-    return jax.tree.map(lambda x: x[None], arrays)
+def _joined_logsumexp(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    if not mesh_axes:
+        return x
+    largest = _finite(lax.pmax(x, mesh_axes))
+    return largest + jnp.log(lax.psum(jnp.exp(x - largest), mesh_axes))
 
 
 def _split(logits: jax.Array, labels: jax.Array, softcap: float | None) -> Any:
@@ -118,8 +120,9 @@ def _split_product(
 
 
 def _forward_rule(dot: Dot, softcap: float | None, *primals: Any) -> tuple[Split, Any]:
-    logits, residuals = forward_rule(quantize_and_multiply, dot, *primals[:-1], ())
-    lhs, rhs, _, labels = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    lhs, rhs, others, labels = read_primals(primals, {"h": primals[0], "table": primals[1]})
+    operands = joined(lhs, rhs, others)
+    logits, residuals = for_backward(dot, operands, *quantize_and_multiply(dot, operands, True))
     logits, split, largest = _split(logits, labels, softcap)
     return split, (residuals, (lhs, rhs, labels), logits, split, largest)
 
@@ -169,7 +172,9 @@ def _backward_rule(dot: Dot, softcap: float | None, saved: Any, cotangent: Any) 
         jnp.zeros_like(largest) if isinstance(x, SymbolicZero) else x for x in cotangent
     )
     by_token = _finite(split.others)[..., None], by_others[..., None]
-    producer = Producer.of(functools.partial(_gradient_of_others, softcap), logits, *by_token)
+    scalars = (jax.ShapeDtypeStruct((), x.dtype) for x in (logits, *by_token))
+    producer = Producer.of(functools.partial(_gradient_of_others, softcap), *scalars)
+    assert producer is not None
     produced, amax = Produced.by(producer, logits, *by_token), None
     through_dot = functools.partial(gradients, dot.gradients, dot.out_axes, residuals)
     if softcap is None:
@@ -182,7 +187,9 @@ def _backward_rule(dot: Dot, softcap: float | None, saved: Any, cotangent: Any) 
     dense, mesh = through_dot(produced, (amax, None)), meshes.mesh_of(logits)
     add = functools.partial(_add_label_terms, dot)
     if mesh.explicit_axes:
-        add = meshes.automatically(add, mesh, jax.tree.map(lambda x: meshes.sharding_of(x).spec, dense))
+        add = meshes.automatically(
+            add, mesh, jax.tree.map(lambda x: meshes.sharding_of(x).spec, dense)
+        )
     by_lhs, by_rhs = add(dense, operands, by_label)
     # XLA scatters a tied embedding's own gradient in place, unless it sees another scatter here.
     return by_lhs, lax.optimization_barrier(by_rhs), None, None

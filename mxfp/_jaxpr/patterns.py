@@ -27,7 +27,9 @@ def _signature(eqn: Equation) -> tuple[str, str]:
     return name_of(eqn), str([body.jaxpr for body in bodies_of(eqn)] or eqn.params)
 
 
-def _pair(graph: Graph, pattern: Graph, given: Mapping[Atom, Atom], result: Atom) -> set[int] | None:
+def _pair(
+    graph: Graph, pattern: Graph, given: Mapping[Atom, Atom], result: Atom
+) -> set[int] | None:
     """The equations that make `result` as the pattern makes its own."""
     paired, pending, eqns = dict(given), [(pattern.outputs[0], result)], set[int]()
     while pending:
@@ -52,7 +54,9 @@ def _pair(graph: Graph, pattern: Graph, given: Mapping[Atom, Atom], result: Atom
 
 def find_call(graph: Graph, fn: Callable[..., Any], *inputs: Atom) -> Match | None:
     """Where the graph computes `fn(*inputs)`, if it does."""
-    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=_sharding(v)) for v in inputs]
+    types = [
+        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=_sharding(v)) for v in inputs
+    ]
     pattern = Graph.of(jax.make_jaxpr(fn)(*types))
     given, reached = dict(zip(pattern.inputs, inputs, strict=True)), variables(inputs[:1])
     for _ in pattern.eqns:

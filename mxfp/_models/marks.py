@@ -37,6 +37,7 @@ class Note(NamedTuple):
       layers: those of its weight, as `Source.layers` gives them, or None.
       is_split: a rule singles out some layers of that stack.
       dot: the plan of what runs in its place, if anything does.
+      fused: what a pass joins to that, apart from its operands' producers.
       is_marker: the equation only shows the operands. Its result stands for zeros, and is added
         to the real product so that it receives the same gradient.
     """
@@ -49,6 +50,7 @@ class Note(NamedTuple):
     is_split: bool = False
     dot: Dot | None = None
     is_marker: bool = False
+    fused: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class Row:
       flops: over all shards and iterations of scans. A `while` body or a branch counts once.
       share: its fraction of the FLOPs of all matmuls, convolutions and attention.
       note: why it is left alone, or why quantizing it will not pay.
-      fused: what the kernels that quantize its operands compute as well, as in "weight: cast".
+      fused: what its kernels compute as well, as in "weight: cast".
     """
 
     path: str | None
@@ -95,9 +95,10 @@ def _remarks(row: Row) -> str:
     return "; ".join(filter(None, [row.note, *(f"fused {text}" for text in row.fused)]))
 
 
-def _fused(dot: Dot | None) -> tuple[str, ...]:
-    pairs = zip(("input", "weight"), dot.producers, strict=True) if dot else ()
-    return tuple(f"{role}: {producer}" for role, producer in pairs if producer)
+def _fused(note: Note) -> tuple[str, ...]:
+    pairs = zip(("input", "weight"), note.dot.producers, strict=True) if note.dot else ()
+    producers = (f"{role}: {producer}" for role, producer in pairs if producer)
+    return *producers, *filter(None, [note.fused])
 
 
 def _why_not_faster(dot: Dot, plan: Plan) -> str:
@@ -155,7 +156,7 @@ def _row(matmul: Matmul, note: Note | None) -> Row:
     shape = matmul.eqn.invars[note.weight_side].aval.shape if has_operand else sizes[:1:-1]
     recipe, backend, text = _what_runs(matmul, note)
     flops, text = flops_of(matmul, sizes), "; ".join(filter(None, [note.remark, text]))
-    return Row(_path(note), shape, sizes, recipe, backend, flops, 0, text, _fused(note.dot))
+    return Row(_path(note), shape, sizes, recipe, backend, flops, 0, text, _fused(note))
 
 
 def _unreached(observation: Observation) -> dict[str, tuple[int, ...]]:

@@ -7,7 +7,7 @@ yields changes: a `Rewrite` of a group of equations, an `Amendment` of a value, 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -102,6 +102,11 @@ class Scope:
         """For each of `dots`."""
         settings, steps = self.context.settings, self.context.steps
         return {i: decide(matmul, settings, steps) for i, matmul in self.dots.items()}
+
+    @functools.cached_property
+    def quantized(self) -> Collection[int]:
+        """The dots that have a recipe and can be fused with their neighbours, as under `jit`."""
+        return {} if self.is_eager else {i: None for i in self.dots if self.decisions[i].recipe}
 
     @functools.cached_property
     def calls(self) -> Mapping[int, list[Program]]:

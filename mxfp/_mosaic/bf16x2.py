@@ -43,6 +43,15 @@ def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     return instruction(_MULTIPLY, _product, a, b)
 
 
+def larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    """In each half, the larger magnitude or NaN, with any sign."""
+
+    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:
+        return sum(jnp.maximum(a & mask, b & mask) for mask in map(np.uint32, (0x7FFF, 0x7FFF0000)))
+
+    return instruction("max.NaN.xorsign.abs.bf16x2 $0, $1, $2;", meaning, a, b)
+
+
 def times_power(words: jax.Array, exponent: int, where: jax.Array | None = None) -> jax.Array:
     """With `where`, only in the few warps where that is not 0."""
     power = registers.full(words.shape[:-1], _BOTH * ((127 + exponent) << 7), jnp.uint32)

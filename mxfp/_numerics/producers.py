@@ -1,4 +1,4 @@
-"""Elementwise functions that make a dot's operand, in a form that a quantizing kernel can run."""
+"""Elementwise functions in a form that a kernel can run, on a dot's operand or on its product."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +21,7 @@ CAST = "convert_element_type"
 # By the names of JAX's primitives. The first group is computed in its own dtype.
 _NATIVE: Functions = {
     "add": lax.add,
+    "add_any": lax.add,
     "sub": lax.sub,
     "mul": lax.mul,
     "square": lambda x: x * x,
@@ -34,6 +35,9 @@ _WIDENED: Functions = {
     "exp": lax.exp,
     "tanh": lax.tanh,
     "logistic": lax.logistic,
+    "one_minus_square": lambda x: 1 - x * x,
+    "gt": lax.gt,
+    "select_n": lambda which, no, yes: jnp.where(which != 0, yes, no),
 }
 _CALLS = {"jit", "custom_jvp_call"}
 
@@ -72,46 +76,71 @@ def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
     return name in {*_NATIVE, *_WIDENED} or (name == "integer_pow" and eqn.params["y"] in (2, 3))
 
 
+@dataclasses.dataclass
+class _Translation:
+    """The steps so far, of a function of `count` inputs."""
+
+    count: int
+    steps: list[Operation]
+
+    def step(self, name: str, operands: Sequence[Any], dtype: np.dtype) -> int:
+        # A kernel holds a comparison as 0 or 1.
+        self.steps.append(Operation(name, tuple(operands), dtype if dtype in DTYPES else DTYPES[2]))
+        return self.count + len(self.steps) - 1
+
+    def results(self, eqn: Equation, operands: list[Any]) -> list[Any] | None:
+        name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+        if called := _called(eqn):
+            return self.run(
+                called.eqns, dict(zip(called.invars, operands, strict=True)), called.outvars
+            )
+        if name == "broadcast_in_dim" and isinstance(operands[0], Constant):
+            return operands
+        if name == "integer_pow" and eqn.params["y"] > 0:
+            power = operands[0]
+            for _ in range(1, eqn.params["y"]):
+                power = self.step("mul", [power, *operands], dtype)
+            return [power]
+        is_known = name in {*_NATIVE, *_WIDENED} and (dtype in DTYPES or name == "gt")
+        return [self.step(name, operands, dtype)] if is_known else None
+
+    def run(
+        self, eqns: Sequence[Equation], known: dict[Any, Any], outputs: Any
+    ) -> list[Any] | None:
+        def read(atoms: Sequence[Atom]) -> list[Any]:
+            return [known[v] if isinstance(v, core.Var) else Constant(float(v.val)) for v in atoms]
+
+        for eqn in eqns:
+            is_closed = all(
+                v in known if isinstance(v, core.Var) else not v.aval.shape for v in eqn.invars
+            )
+            if not is_closed or (results := self.results(eqn, read(eqn.invars))) is None:
+                return None
+            known.update(zip(eqn.outvars, results, strict=True))
+        return read(outputs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Producer:
-    """A function of arrays of one shape. Its last step gives the result."""
+    """A function of arrays of one shape. `outputs` are numbered as operands are."""
 
     steps: tuple[Operation, ...]
+    outputs: tuple[int, ...] = (-1,)
 
     @classmethod
     def of_equations(
         cls, eqns: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
-    ) -> "Producer":
-        steps: list[Operation] = []
-
-        def step(name: str, operands: Sequence[Any], dtype: np.dtype) -> int:
-            steps.append(Operation(name, tuple(operands), dtype))
-            return len(inputs) + len(steps) - 1
-
-        def emit(eqns: Sequence[Equation], known: dict[Any, Any]) -> int:
-            for eqn in eqns:
-                operands = [
-                    known[v] if isinstance(v, core.Var) else Constant(float(v.val))
-                    for v in eqn.invars
-                ]
-                dtype = eqn.outvars[0].aval.dtype
-                if called := _called(eqn):
-                    last = emit(called.eqns, dict(zip(called.invars, operands, strict=True)))
-                elif eqn.primitive.name == "integer_pow":
-                    last = step("square", operands, dtype)
-                    last = step("mul", [last, *operands], dtype) if eqn.params["y"] == 3 else last
-                else:
-                    last = step(eqn.primitive.name, operands, dtype)
-                known[eqn.outvars[0]] = last
-            return last
-
-        emit(eqns, {v: i for i, v in enumerate(inputs)})
-        return cls(tuple(steps))
+    ) -> "Producer | None":
+        """None if they hold anything that a kernel cannot run."""
+        translation = _Translation(len(inputs), [])
+        results = translation.run(eqns, {v: i for i, v in enumerate(inputs)}, outputs)
+        if results is None or any(isinstance(x, Constant) for x in results):
+            return None
+        return cls(tuple(translation.steps), tuple(results))
 
     @classmethod
-    def of(cls, fn: Callable[..., jax.Array], *arrays: jax.Array) -> "Producer":
-        """`fn`, on scalars of these arrays' dtypes."""
-        jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct((), x.dtype) for x in arrays)).jaxpr
+    def of(cls, fn: Callable[..., Any], *types: Any) -> "Producer | None":
+        jaxpr = jax.make_jaxpr(fn)(*types).jaxpr
         return cls.of_equations(jaxpr.eqns, jaxpr.invars, jaxpr.outvars)
 
     @property
@@ -121,7 +150,7 @@ class Producer:
     def __str__(self) -> str:
         return ", ".join(dict.fromkeys(s.name.replace(CAST, "cast") for s in self.steps))
 
-    def __call__(self, *inputs: jax.Array, overrides: Functions | None = None) -> jax.Array:
+    def results(self, *inputs: jax.Array, overrides: Functions | None = None) -> list[jax.Array]:
         functions, values = {**_NATIVE, **_WIDENED, **(overrides or {})}, list(inputs)
         for name, operands, dtype in self.steps:
             working = dtype if name in _NATIVE else np.dtype(np.float32)
@@ -132,7 +161,11 @@ class Producer:
                 for x in operands
             )
             values.append(functions[name](*arguments).astype(dtype))
-        return values[-1]
+        return [values[i] for i in self.outputs]
+
+    def __call__(self, *inputs: jax.Array, overrides: Functions | None = None) -> jax.Array:
+        (result,) = self.results(*inputs, overrides=overrides)
+        return result
 
 
 @jax.tree_util.register_dataclass

@@ -19,7 +19,7 @@ from mxfp._numerics.formats import (
     has_tensor_scale,
 )
 from mxfp._numerics.noise import hadamard_transform, uniform_at
-from mxfp._numerics.producers import Produced
+from mxfp._numerics.producers import Produced, Producer
 from mxfp._numerics.qtensor import QTensor, unpacked
 from mxfp._ops.operation import Operation, Route
 from mxfp._ops.routing import protocol
@@ -137,6 +137,41 @@ class Operand:
         return q.mT if self.transposed else q
 
 
+class Output(NamedTuple):
+    """One of an epilogue's outputs, or if `is_amax`, the largest magnitude of each of its columns."""
+
+    number: int
+    is_amax: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """An elementwise function of a bf16 product, whose `outputs` a GEMM gives in its place.
+
+    Attributes:
+      inputs: the function's other arguments, in bf16: [B, M, N] or [B, 1, N].
+      position: that of the product among the arguments.
+    """
+
+    inputs: tuple[jax.Array, ...]
+    producer: Producer = static()
+    position: int = static()
+    outputs: tuple[Output, ...] = static()
+
+    def arguments(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        return [*inputs[: self.position], product, *inputs[self.position :]]
+
+    def by_xla(self, product: jax.Array) -> list[jax.Array]:
+        results = self.producer.results(
+            *jnp.broadcast_arrays(*self.arguments(product, self.inputs))
+        )
+        return [
+            jnp.abs(results[i]).max(1, keepdims=True).astype(jnp.float32) if is_amax else results[i]
+            for i, is_amax in self.outputs
+        ]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GemmProblem:
@@ -145,6 +180,7 @@ class GemmProblem:
     Attributes:
       highest: the caller asked for `precision="highest"`, which forbids lossy folding.
       fast_accumulate: fp8 tensor cores may keep the whole sum in their short accumulator.
+      epilogue: only a method that `has_epilogue` is given one.
     """
 
     lhs: Operand
@@ -153,6 +189,7 @@ class GemmProblem:
     highest: bool = static(default=False)
     fast_accumulate: bool = static(default=False)
     groups: Groups | None = None
+    epilogue: Epilogue | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

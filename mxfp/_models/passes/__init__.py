@@ -6,6 +6,7 @@ from mxfp._models.passes.fusion import fuse_producers
 from mxfp._models.passes.layers import cut_scans
 from mxfp._models.passes.losses import fuse_losses
 from mxfp._models.passes.merging import merge_launches
+from mxfp._models.passes.mlps import fuse_mlps
 from mxfp._models.passes.recomputing import recompute_in_scans
 from mxfp._models.passes.residuals import save_in_place
 from mxfp._models.passes.scaling import factor_out_scalars
@@ -16,6 +17,7 @@ PASSES = (
     factor_out_scalars,
     fuse_producers,
     fuse_losses,
+    fuse_mlps,
     merge_launches,
     share_inputs,
     replace_dots,

@@ -29,11 +29,12 @@ _MOST_READ = 2
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """An operand is `producer(*inputs)`, reshaped and transposed by `views`."""
+    """An operand is `producer(*inputs)`, reshaped and transposed by `views`. `eqns` compute it."""
 
     inputs: tuple[core.Var, ...]
     producer: Producer
     views: tuple[Equation, ...]
+    eqns: tuple[Equation, ...]
 
     def offer(self, value: Any, *given: Any) -> Any:
         """The operand as a `Produced`, unless more is known of it or of what makes it."""
@@ -95,12 +96,12 @@ def find_fusion(graph: Graph, operand: Atom, dots: Collection[int]) -> Fusion | 
     if not is_cheap or (views and len(whole) < len(inputs)):
         return None
     inputs = [*whole, *(v for v in inputs if v not in whole)]
-    return Fusion(tuple(inputs), Producer.of_equations(eqns, inputs, [root]), tuple(views))
+    producer = Producer.of_equations(eqns, inputs, [root])
+    return producer and Fusion(tuple(inputs), producer, tuple(views), tuple(eqns))
 
 
 def fuse_producers(scope: Scope) -> Iterator[Amendment]:
-    quantized = [] if scope.is_eager else [i for i in scope.dots if scope.decisions[i].recipe]
-    operands = variables(v for i in quantized for v in scope.graph.eqns[i].invars[:2])
+    operands = variables(v for i in scope.quantized for v in scope.graph.eqns[i].invars[:2])
     for operand in dict.fromkeys(operands):
         if fusion := find_fusion(scope.graph, operand, scope.dots):
             yield Amendment(operand, fusion.inputs, fusion.offer)

@@ -80,7 +80,7 @@ def find_loss(graph: Graph, index: int) -> Loss | None:
     return Loss(sorted(eqns), label[1], results) if is_closed else None
 
 
-def can_fuse(dot: StandIn) -> bool:
+def _can_fuse(dot: StandIn) -> bool:
     """Whether it is tokens times a matrix, and its logits can be kept whole."""
     if dot.order or dot.factor is not None or dot.options.ragged:
         return False
@@ -91,12 +91,15 @@ def can_fuse(dot: StandIn) -> bool:
 
 
 def losses_in(scope: Scope) -> dict[int, Loss]:
-    quantized = [] if scope.is_eager else [i for i in scope.dots if scope.decisions[i].recipe]
-    return {i: loss for i in quantized if (loss := find_loss(scope.graph, i))}
+    return {i: loss for i in scope.quantized if (loss := find_loss(scope.graph, i))}
+
+
+def describe(scope: Scope, index: int, *operands: Any) -> str | None:
+    return "loss: cross-entropy" if _can_fuse(scope.stand_in(index, operands)) else None
 
 
 def _run(scope: Scope, index: int, loss: Loss, indices: Any, *operands: Any) -> list[Any] | None:
-    if not can_fuse(dot := scope.stand_in(index, operands)):
+    if not _can_fuse(dot := scope.stand_in(index, operands)):
         return None
     *tokens, words = dot.matmul.eqn.outvars[0].aval.shape
     labels = narrowed(values.as_floats(indices)).astype(jnp.int32).reshape(tokens)

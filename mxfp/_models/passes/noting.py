@@ -1,13 +1,13 @@
 """Tags each matmul with what was decided about it, for `report` and `monitor` to read."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from mxfp._jaxpr.calls import can_rebuild
-from mxfp._jaxpr.equations import Equation, bind
+from mxfp._jaxpr.equations import Atom, Equation, bind
 from mxfp._jaxpr.interpreter import Amendment, Rewrite
 from mxfp._jaxpr.tags import tag
 from mxfp._models import marks, unmatched_rules, values
@@ -15,6 +15,7 @@ from mxfp._models.analysis.provenance import ATTENTION, Matmul, matmuls_in
 from mxfp._models.decisions import decide, has_a_weight, is_split
 from mxfp._models.marks import Note, Notes
 from mxfp._models.matmuls import is_replaced
+from mxfp._models.passes import losses, mlps
 from mxfp._models.passes.deferring import is_deferred
 from mxfp._models.rewrite import Change, Context, Scope
 from mxfp._models.settings import Settings
@@ -30,12 +31,39 @@ def _note(matmul: Matmul, settings: Settings, steps: Sequence[range], shapes: Sh
     return Note(matmul.paths, matmul.weight_side, reason, remark * bool(is_missed), layers, split)
 
 
-def _noted_dot(scope: Scope, index: int, note: Note, product: Any, *operands: Any) -> Any:
+class _Fusion(NamedTuple):
+    """What a pass would fuse with a dot, which `describe` says from the values of `inputs`."""
+
+    inputs: Sequence[Atom] = ()
+    describe: Callable[..., str | None] = lambda: None
+
+
+def _fusions(scope: Scope) -> dict[int, _Fusion]:
+    found = {
+        group.dots[-1]: _Fusion(
+            mlps.inputs_of(scope, group), functools.partial(mlps.describe, scope, group)
+        )
+        for group in mlps.mlps_in(scope)
+    }
+    return found | {
+        index: _Fusion(
+            scope.graph.eqns[index].invars, functools.partial(losses.describe, scope, index)
+        )
+        for index in losses.losses_in(scope)
+    }
+
+
+def _noted_dot(
+    scope: Scope, index: int, note: Note, fusion: _Fusion, product: Any, *inputs: Any
+) -> Any:
     matmul, is_nested = scope.dots[index], marks.in_wrapper.value
+    operands, others = inputs[: len(matmul.eqn.invars)], inputs[len(matmul.eqn.invars) :]
     if is_nested and is_deferred(scope, index, operands):
         return product
     if is_replaced(matmul, scope.decisions[index], operands):
-        note = note._replace(dot=scope.stand_in(index, operands).plan())
+        note = note._replace(
+            dot=scope.stand_in(index, operands).plan(), fused=fusion.describe(*others)
+        )
     elif not has_a_weight(matmul):
         return tag(product, Notes([note]))
     given, side = list(operands), matmul.weight_side
@@ -57,20 +85,26 @@ def _has_a_row(matmul: Matmul, _: Settings) -> bool:
 
 
 def noting(context: Context, shapes: Shapes) -> Context:
-    """The same passes run, and one more. `shapes` are those of the wrapper's parameters."""
+    """The same passes run, and one more. `shapes` are those of the wrapper's parameters.
+
+    The two passes that would hide a product from `monitor` only say what they would fuse.
+    """
 
     def note_matmuls(scope: Scope) -> Iterator[Change]:
         settings, steps = scope.context.settings, scope.context.steps
+        fusions = _fusions(scope)
         for index, found in scope.found.items():
             eqn, inner = scope.graph.eqns[index], matmuls_in(found)
             if index in scope.dots:
                 note = _note(inner[0], settings, steps, shapes)
-                run = functools.partial(_noted_dot, scope, index, note)
-                yield Amendment(eqn.outvars[0], eqn.invars, run)
+                fusion = fusions.get(index, _Fusion())
+                run = functools.partial(_noted_dot, scope, index, note, fusion)
+                yield Amendment(eqn.outvars[0], [*eqn.invars, *fusion.inputs], run)
             elif not (marks.in_wrapper.value or can_rebuild(eqn)):
                 notes = Notes([_note(each, settings, each.steps, shapes) for each in inner])
                 if any(_has_a_row(each, settings) for each in inner):
                     run = functools.partial(_noted_whole, eqn, notes)
                     yield Rewrite.of(scope.graph, index, run)
 
-    return context.with_pass(first=note_matmuls)._replace(wants=_has_a_row, is_pure=False)
+    passes = (x for x in context.passes if x not in (losses.fuse_losses, mlps.fuse_mlps))
+    return context._replace(passes=(note_matmuls, *passes), wants=_has_a_row, is_pure=False)

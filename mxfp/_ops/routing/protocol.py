@@ -19,6 +19,7 @@ class Method(NamedTuple):
       run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
         takes lhs, those, the result's dtype, the target, and the layer if the weights are stacks.
       reads_layers: its problem's stored arrays may be `Layered`.
+      has_epilogue: for a dot, its kernel runs the problem's epilogue, and gives that one's outputs.
     """
 
     description: str
@@ -28,6 +29,7 @@ class Method(NamedTuple):
     gain: Literal["arithmetic", "bandwidth"] | None = None
     run_merged: Callable[..., Any] | None = None
     reads_layers: bool = False
+    has_epilogue: bool = False
 
 
 def _no_reason(problem: Any, target: Target) -> None:

@@ -32,7 +32,9 @@ def _method(problem: GemmProblem, target: Target) -> Method:
         kernel += " with the short accumulator"
     description = (f"fold, then {kernel}" if folds else kernel) + grouped
     run = functools.partial(lazy(_RUN, "fp8_gemm"), folds=folds)
-    return Method(description, run, folds, prepared=True, gain="arithmetic")
+    return Method(
+        description, run, folds, prepared=True, gain="arithmetic", has_epilogue=not problem.groups
+    )
 
 
 BACKEND = Backend(

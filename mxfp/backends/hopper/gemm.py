@@ -15,9 +15,10 @@ from mxfp._mosaic import warpgroups
 from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, STEP, STEP_BLOCKS
 from mxfp._mosaic.wgmma import SWIZZLE
-from mxfp.backends.hopper import kept_blocks
+from mxfp.backends.hopper import epilogues, kept_blocks
 from mxfp.backends.hopper.gemm_kernel import ALIGNMENT, Config, Side, kernel
 from mxfp.backends.hopper.walks import Dense, Shape
+from mxfp.backends.problem import Epilogue
 
 _SHARED_BYTES = SHARED_BYTES - 1024  # Less the barriers.
 _MAX_STAGES = 8
@@ -70,8 +71,14 @@ def _in_memory(sides: Sequence[Side], pad_scales: bool) -> list[Side]:
 
 @jax.jit(static_argnums=(0, 1, 2))  # Equal GEMMs are traced, lowered and compiled once.
 def _gemm(
-    out_dtype: np.dtype, config: Config, pad_scales: bool, lhs: Side, rhs: Side, *sizes: jax.Array
-) -> jax.Array:
+    out_dtype: np.dtype,
+    config: Config,
+    pad_scales: bool,
+    lhs: Side,
+    rhs: Side,
+    sizes: jax.Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Any:
     tiling, walk, (batch, m, k) = config.tiling, config.walk, lhs.values.shape
     n = rhs.values.shape[1]
     shape = Shape(batch, m, k, tiling.rows, tiling.grid(m, n)[1])
@@ -80,32 +87,48 @@ def _gemm(
     cluster: dict[str, Any] = (
         {"cluster": (tiling.blocks,), "cluster_names": ("cluster",)} if tiling.blocks > 1 else {}
     )
-    inputs, tree = jax.tree.flatten(_in_memory((lhs, rhs), pad_scales))
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, ALIGNMENT // dtype.itemsize)), dtype)
-    (result,) = warpgroups.launch_persistent(
+    outputs, scratch = [out], _scratch(config, (lhs, rhs), dtype)
+    if epilogue:
+        covered = round_up(m, tiling.rows), round_up(n, COLUMNS * tiling.blocks)
+        epilogue, outputs = epilogues.in_memory(epilogue, out, covered)
+        scratch["fetched"] = epilogues.barriers(tiling.warpgroups)
+    inputs, tree = jax.tree.flatten((_in_memory((lhs, rhs), pad_scales), epilogue))
+    results = warpgroups.launch_persistent(
         functools.partial(kernel, config, shape, lhs.scales.shape[1], tree),
-        [*sizes, *inputs],
-        [out],
+        inputs if sizes is None else [sizes, *inputs],
+        outputs,
         walk.order(shape),
         config.multiprocessors // tiling.blocks,
         tiling.warpgroups,
-        scratch_types=_scratch(config, (lhs, rhs), dtype),
+        scratch_types=scratch,
         kernel_name="mxfp_gemm",
         reduces_across_warps=False,
         **cluster,
     )
+    if epilogue:
+        return epilogues.from_memory(epilogue, results, (batch, m, n))
+    (result,) = results
     if splits > 1:
         result = result.reshape(batch, splits, m, -1).sum(axis=1)
     return crop(result, (len(result), m, n)).astype(out_dtype)
 
 
 def gemm(
-    lhs: Side, rhs: Side, out_dtype: np.dtype, config: Config, sizes: jax.Array | None = None
-) -> jax.Array:
-    """fp8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot."""
+    lhs: Side,
+    rhs: Side,
+    out_dtype: np.dtype,
+    config: Config,
+    sizes: jax.Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Any:
+    """fp8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot.
+
+    With an epilogue, it gives the list of that one's outputs.
+    """
     padded, bare = (functools.partial(_gemm, out_dtype, config, pad) for pad in (True, False))
-    if sizes is not None:
-        return padded(lhs, rhs, sizes)
+    if sizes is not None or epilogue:
+        return padded(lhs, rhs, sizes, epilogue)
     is_aligned = all(x.values.shape[1] * 4 % ALIGNMENT == 0 for x in (lhs, rhs))
     if is_aligned or lhs.scales.shape[:2] != (1, 1):
         return padded(lhs, rhs)

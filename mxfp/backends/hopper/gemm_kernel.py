@@ -30,8 +30,10 @@ from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import PingPongBarrier, tensor_core_product
 from mxfp.backends.hopper import kept_blocks
+from mxfp.backends.hopper.epilogues import Finish
 from mxfp.backends.hopper.tiling import Tiling
 from mxfp.backends.hopper.walks import Shape, Tile, Walk
+from mxfp.backends.problem import Epilogue
 
 # Scales are about this far below their values. Lifted, they underflow only if the result does.
 _LIFT = 2.0**8
@@ -78,12 +80,16 @@ class _Block:
     shape: Shape
     scale_steps: int
     scheduler: Scheduler | GroupScheduler
+    outputs: Sequence[Ref]
     memory: Sequence[Side]
+    epilogue: Epilogue | None
     lhs: Side  # Its stages in shared memory.
     rhs: Side
     ring: Ring
+    buffers: Ref  # Each warpgroup's, through which its results leave.
     landed: Ref = None  # A barrier for each stage's shifts, which few steps copy.
     tables: Ref = None
+    fetched: Ref = None  # A barrier for each warpgroup's inputs of the epilogue.
 
     @property
     def block_scaled(self) -> bool:
@@ -268,16 +274,23 @@ def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array)
 
 
 def _multiply_tile(
-    block: _Block,
-    ping_pong: PingPongBarrier | None,
-    buffers: Ref,
-    out: Ref,
-    tile: Tile,
-    turn: jax.Array,
+    block: _Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array
 ) -> None:
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
-    add_step = functools.partial(_add_step, block, turn, slabs, ping_pong)
+    buffers = block.buffers.at[warpgroup]
+
+    def finish(rows: Any) -> Finish:
+        assert block.epilogue is not None
+        corner = tile.matrix, tile.row + rows.start, tile.column
+        arrays = block.outputs, buffers, block.fetched.at[warpgroup]
+        return Finish(block.epilogue, *arrays, corner, block.shape.m)
+
+    def add_step(flags: list[jax.Array], step: jax.Array, totals: Any) -> list[jax.Array]:
+        if block.epilogue:  # By the second step, the last tile has left the buffers.
+            pl.when(step == min(1, tile.steps - 1))(finish(slabs[0]).start)
+        return _add_step(block, turn, slabs, ping_pong, flags, step, totals)
+
     totals = [warpgroups.zeros(COLUMNS)] * count
     totals = kept_blocks.over_steps(tile.steps, block.folds_of(tile), add_step, totals)
     slot = None if block.block_scaled else block.ring.wait_full(turn + tile.steps)
@@ -288,7 +301,12 @@ def _multiply_tile(
             total = (
                 lax.cond(tile.steps > 0, scale, lambda x: x, total) if tile.group else scale(total)
             )
-        _store(total, buffers.at[warpgroup], out, tile, tile.row + rows.start)
+        if not block.epilogue:
+            _store(total, buffers, block.outputs[0], tile, tile.row + rows.start)
+            continue
+        if rows is not slabs[0]:
+            finish(rows).start()
+        finish(rows).run(total)
     if slot is not None:
         block.ring.release(slot)
 
@@ -300,10 +318,10 @@ def kernel(
     tree: Any,
     scheduler: Scheduler | GroupScheduler,
     *refs: Ref,
-    buffers: Ref,
     **shared: Any,
 ) -> None:
-    block = _Block(config, shape, scale_steps, scheduler, tree.unflatten(refs[:-1]), **shared)
+    inputs, outputs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
+    block = _Block(config, shape, scale_steps, scheduler, outputs, *inputs, **shared)
     count = config.tiling.warpgroups
 
     def copy() -> None:
@@ -312,6 +330,6 @@ def kernel(
     def multiply() -> None:
         # Two warpgroups fall into alternation by themselves. Three do not.
         ping_pong = PingPongBarrier.start(lax.axis_index("warpgroup"), count) if count > 2 else None
-        block.for_each_tile(functools.partial(_multiply_tile, block, ping_pong, buffers, refs[-1]))
+        block.for_each_tile(functools.partial(_multiply_tile, block, ping_pong))
 
     warpgroups.specialize(count, [block.ring], copy, multiply)

@@ -155,7 +155,7 @@ def weight_only(problem: GemmProblem, target: Target, weight_first: bool) -> jax
 def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:
     (_, m, n, _), groups = problem.sizes, problem.groups
     if groups is None:
-        tiling, splits = choose_tiling(problem.sizes, target, scales_steps)
+        tiling, splits = choose_tiling(problem.sizes, target, scales_steps, not problem.epilogue)
         return tiling, Dense(splits)
     if groups.contracted:
         mean = groups.count, m, n, ceil_div(groups.tokens, groups.count)
@@ -165,7 +165,7 @@ def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Til
     return tiling, GroupedRows(groups.count)
 
 
-def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> jax.Array:
+def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
     block_scaled, groups = steps > 1, problem.groups
@@ -176,7 +176,9 @@ def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> jax.Array:
     options = block_scaled, rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)
-    return gemm(*sides, problem.out_dtype, config, groups.sizes if groups else None)
+    return gemm(
+        *sides, problem.out_dtype, config, groups.sizes if groups else None, problem.epilogue
+    )
 
 
 def encode(problem: Encoding, target: Target) -> QTensor:
