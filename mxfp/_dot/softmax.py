@@ -86,10 +86,12 @@ class _SplitLogits:
     def __call__(self, shard: Shard, logits: jax.Array, labels: jax.Array) -> Any:
         rows, shared = lax.collapse(logits[None], 0, -1), shard.mesh_axes(["word"])
         words = labels.ravel() - shard.positions(["word"])[0].astype(labels.dtype)
-        place = rows.at[jnp.arange(len(rows)), jnp.where(words < 0, rows.shape[1], words)]
-        label = _capped(place.get(mode="fill", fill_value=-np.inf), self.softcap)
-        label = _joined_logsumexp(label, shared)  # It is -inf on all shards but one.
-        rows = place.set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
+        places = jnp.arange(len(rows)), jnp.where(words < 0, rows.shape[1], words)
+        # If XLA put off the gather, it would have to copy the logits for the scatter.
+        label = rows.at[places].get(mode="fill", fill_value=-np.inf)
+        label, rows = lax.optimization_barrier((label, rows))
+        rows = rows.at[places].set(-jnp.inf, mode="drop", unique_indices=True)
+        label = _joined_logsumexp(_capped(label, self.softcap), shared)  # One shard has it.
         others, largest = _logsumexp(rows, _finite(label), self.softcap)
         split = Split(label, _joined_logsumexp(others, shared))
         by_token = split, lax.pmax(largest, shared) if shared else largest
