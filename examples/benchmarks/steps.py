@@ -30,13 +30,17 @@ class Model(NamedTuple):
 
 
 def inputs(model: Model) -> tuple[dict[str, Any], jax.Array]:
-    """The weights, with the blocks' in a stack, and tokens [batch, length + 1]."""
+    """The weights, with the blocks' in a stack, and tokens [batch, length + 1].
+
+    bf16 holds the weights exactly, so that a lean step starts from the same model.
+    """
     sizes, keys = model.sizes, jax.random.split(jax.random.key(1))
     params = {
         "embedding": 0.02 * jax.random.normal(keys[0], (model.words, sizes.width)),
         "blocks": models.inputs(sizes, model.layers)[0],
         "norm": jnp.ones(sizes.width),
     }
+    params = jax.tree.map(lambda w: jax.lax.reduce_precision(w, 8, 7), params)
     return params, jax.random.randint(keys[1], (sizes.batch, sizes.length + 1), 0, model.words)
 
 

@@ -189,10 +189,10 @@ def gradients(
     out_axes: Axes,
     residuals: Any,
     cotangent: jax.Array | Produced,
-    amaxes: Sequence[jax.Array | None] = (None, None),
+    amax: jax.Array | None = None,
     epilogue: Epilogue | None = None,
 ) -> list[Any]:
-    """In lhs and in rhs. `amaxes` are those of the cotangent's rows and columns, if known.
+    """In lhs and in rhs. `amax` is that of each of the cotangent's columns, if it is known.
 
     With an epilogue, its outputs take the place of the gradient in lhs.
     This is one function in the lowered program, however its dots computed their products.
@@ -202,7 +202,9 @@ def gradients(
     entropy = _used(value_of(cotangent), out_axes, sizes), fingerprint
     steps = [(side, step) for side, step in enumerate(both) if step]
     jobs = [(step.uses[0], (None, entropy, 4 + side)) for side, step in steps]
-    quantized = _quantize("cotangent", cotangent, jobs, sizes, [amaxes[side] for side, _ in steps])
+    quantized = _quantize(
+        "cotangent", cotangent, jobs, sizes, [amax if side else None for side, _ in steps]
+    )
     for (side, step), rounded in zip(steps, quantized, strict=True):
         other = saved[1 - side]
         if isinstance(other, QTensor):

@@ -1,8 +1,7 @@
 """One or two dots of an input, an elementwise activation of their products, and a dot of that.
 
-Apart, these pass over the hidden array in memory three more times than they must. Together, the
-GEMM before the activation measures the columns that the last dot will quantize, and the GEMM of
-that dot's input gradient applies the activation's derivative, and measures its results too.
+The GEMM before the activation applies it, and the GEMM of the last dot's input gradient applies its
+derivative. Each also measures the columns of what it writes, which the next quantizing pass needs.
 """
 
 import dataclasses
@@ -11,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
@@ -21,6 +21,7 @@ from mxfp._dot.epilogue import multiply_then, takes_epilogue
 from mxfp._dot.gradient import (
     OWN_DOT,
     Operands,
+    Quantized,
     differentiated,
     for_backward,
     gradients,
@@ -29,10 +30,10 @@ from mxfp._dot.gradient import (
     quantize,
     read_primals,
 )
-from mxfp._dot.plan import Dot, Options
+from mxfp._dot.plan import Dot
 from mxfp._dot.sharing import shareable_uses
 from mxfp._jaxpr.tags import tag
-from mxfp._numerics.producers import Produced, Producer
+from mxfp._numerics.producers import Operation, Produced, Producer
 from mxfp.backends.problem import Epilogue, Output
 
 
@@ -47,45 +48,56 @@ class Activation(NamedTuple):
     derivative: Producer
 
 
+_ADD = Producer((Operation("add", (0, 1), np.dtype(jnp.bfloat16)),))
+
+
 @dataclasses.dataclass(frozen=True)
 class Mlp:
-    """The plans of the dots, of which the last reads the activation."""
+    """The plans of the dots, of which the last reads the activation.
+
+    Attributes:
+      has_policy: a checkpoint may save the products. To recompute the activation from those, it
+        must not have to run a GEMM again, so the quantizing pass applies it.
+    """
 
     dots: tuple[Dot, ...]
     activation: Activation
-
-    @classmethod
-    def of(
-        cls, options: Sequence[Options], activation: Activation, x: Any, weights: Any, vectors: Any
-    ) -> "Mlp":
-        first = [Dot.sharded(o, x, w) for o, w in zip(options[:-1], weights, strict=False)]
-        products = [dot.out for dot in first]
-        hidden = Produced(products[0], (*products, *vectors), activation.function)  # type: ignore[arg-type]
-        return cls((*first, Dot.sharded(options[-1], hidden, weights[-1])), activation)
+    has_policy: bool
 
     @property
     def can_fuse(self) -> bool:
-        """On a mesh, an epilogue would keep the devices from sharing K."""
         *first, last = self.dots
-        if (
-            last.placement.may_be_sharded
-            or len({(shareable_uses(d), d.producers[0]) for d in first}) > 1
-        ):
+        if last.placement.may_be_sharded:  # An epilogue would keep the devices from sharing K.
             return False
-        if not all(map(shareable_uses, self.dots)) or last.producers[0] is None:
+        is_shared = len({(shareable_uses(dot), dot.producers[0]) for dot in first}) == 1
+        if not (is_shared and all(map(shareable_uses, self.dots))):
             return False
-        return all(step and takes_epilogue(step) for step in (first[-1].forward, last.gradients[0]))
+        steps = first[-1].forward, last.gradients[0]
+        return all(step and takes_epilogue(step) for step in steps)
 
 
-def _needs_amax(dot: Dot, use: int) -> bool:
-    """Of the columns of the cotangent (0) or of the input (1), for the weight's gradient."""
-    return (step := dot.gradients[1]) is not None and step.uses[use].needs_amax
+def _outputs(number: int, dot: Dot, use: int) -> list[Output]:
+    """An array that `dot`'s weight gradient reads: as the cotangent (0) or as the input (1)."""
+    is_measured = (step := dot.gradients[1]) and step.uses[use].needs_amax
+    return [Output(number), *[Output(number, is_amax=True)] * bool(is_measured)]
+
+
+def _activated(mlp: Mlp, lhs: Quantized, rhs: Quantized, products: Any, vectors: Any) -> list[Any]:
+    """The last of the first dots: its product, the activation, and that one's amax if it has one."""
+    (*_, dot, last), function = mlp.dots, mlp.activation.function
+    both = dataclasses.replace(function, outputs=(len(products), *function.outputs))
+    outputs = Output(0), *_outputs(1, last, 1)
+    epilogue = Epilogue((*products, *vectors), both, len(products), outputs)
+    product, *others = multiply_then(dot.forward, lhs.now, rhs.now, epilogue)
+    # For a policy around the wrapper, which would otherwise run the GEMM again.
+    hidden, *amax = (remat.as_a_dot(x, 0) for x in others)
+    return [product, hidden, *checkpoint_name(amax, remat.AMAX)]
 
 
 def _forward(mlp: Mlp, operands: Sequence[Operands], vectors: Any, save: bool) -> tuple[Any, Any]:
     """The last dot's operands lack their lhs."""
-    (*first, last), function = mlp.dots, mlp.activation.function
-    lhs, products, residuals, amax = quantize(first[0], operands[0], 0, save), [], [], None
+    *first, last = mlp.dots
+    lhs, products, residuals = quantize(first[0], operands[0], 0, save), list[Any](), []
 
     def record(dot: Dot, operands: Operands, product: jax.Array, *quantized: Any) -> jax.Array:
         if save:
@@ -94,25 +106,17 @@ def _forward(mlp: Mlp, operands: Sequence[Operands], vectors: Any, save: bool) -
         return product
 
     for dot, own in zip(first, operands, strict=False):
-        rhs = quantize(dot, own, 1, save)
-        if save and len(products) == len(first) - 1 and _needs_amax(last, 1):
-            both = dataclasses.replace(function, outputs=(len(products), *function.outputs))
-            epilogue = Epilogue(
-                (*products, *vectors), both, len(products), (Output(0), Output(1, True))
-            )
-            product, amax = multiply_then(dot.forward, lhs.now, rhs.now, epilogue)
-            # A policy that saves the product must save this too, or the GEMM would run again.
-            amax = remat.as_a_dot(checkpoint_name(amax, remat.AMAX), 0)
-        else:
+        rhs, made = quantize(dot, own, 1, save), list[Any]()
+        if len(products) < len(first) - 1 or mlp.has_policy:
             product = multiply(dot, lhs, rhs, None)
+        else:
+            product, *made = _activated(mlp, lhs, rhs, products, vectors)
         products.append(record(dot, own, product, lhs, rhs))
-    own = operands[-1]._replace(lhs=Produced.by(function, *products, *vectors))
-    lhs, rhs = quantize(last, own, 0, save, amax), quantize(last, own, 1, save)
-    return record(last, own, multiply(last, lhs, rhs, None), lhs, rhs), (
-        residuals,
-        products,
-        vectors,
-    )
+    hidden, *amax = made or [Produced.by(mlp.activation.function, *products, *vectors)]
+    own = operands[-1]._replace(lhs=hidden)
+    lhs, rhs = quantize(last, own, 0, save, *amax), quantize(last, own, 1, save)
+    result = record(last, own, multiply(last, lhs, rhs, None), lhs, rhs)
+    return result, (residuals, products, vectors)
 
 
 def _operands(x: Any, weights: Any, others: Any) -> list[Operands]:
@@ -134,32 +138,31 @@ def _backward_rule(mlp: Mlp, saved: Any, cotangent: Any) -> tuple[Any, ...]:
         return None, None, None, None
     (*first, last), (residuals, products, vectors) = mlp.dots, saved
     derivative = mlp.activation.derivative
-    numbers = [
-        derivative.outputs.index(x) for x in derivative.outputs
-    ]  # A bias shares its product's.
-    wanted = [
-        *map(Output, numbers),
-        *(Output(i, True) for i, dot in zip(numbers, first, strict=False) if _needs_amax(dot, 0)),
-    ]
-    epilogue = Epilogue((*products, *vectors), derivative, 0, tuple(dict.fromkeys(wanted)))
+    # A bias has the very cotangent of its product.
+    numbers = [derivative.outputs.index(x) for x in derivative.outputs]
+    wanted = [x for i, dot in zip(numbers, first, strict=False) for x in _outputs(i, dot, 0)]
+    outputs = tuple(dict.fromkeys([*wanted, *map(Output, numbers)]))
+    epilogue = Epilogue((*products, *vectors), derivative, 0, outputs)
     results, by_last = gradients(
-        last.gradients, last.out_axes, residuals[-1], cotangent, epilogue=epilogue
+        last.gradients, last.out_axes, residuals[-1], cotangent, None, epilogue
     )
-    found = dict(zip(epilogue.outputs, results, strict=True))
-    pairs = [
-        gradients(
-            dot.gradients, dot.out_axes, own, found[Output(i)], (None, found.get(Output(i, True)))
-        )
-        for dot, own, i in zip(first, residuals, numbers, strict=False)
-    ]
-    by_x, by_weights = zip(*pairs, strict=True)
+    found, by_x, by_weights = dict(zip(outputs, results, strict=True)), None, []
+    for dot, own, i in zip(first, residuals, numbers, strict=False):
+        arguments = dot.gradients, dot.out_axes, own, found[Output(i)], found.get(Output(i, True))
+        if by_x is not None and takes_epilogue(dot.gradients[0]) and SUM:
+            (by_x,), by_weight = gradients(*arguments, Epilogue((by_x,), _ADD, 0, (Output(0),)))
+        else:
+            part, by_weight = gradients(*arguments)
+            by_x = part if by_x is None else by_x + part
+        by_weights.append(by_weight)
     by_vectors = [
-        found[Output(i)].sum(range(v.ndim - 1), keepdims=True)
-        for v, i in zip(vectors, numbers[len(first) :], strict=True)
+        found[Output(i)].sum(range(vector.ndim - 1), keepdims=True)
+        for vector, i in zip(vectors, numbers[len(first) :], strict=True)
     ]
-    return functools.reduce(lax.add, by_x), [*by_weights, by_last], by_vectors, None
+    return by_x, [*by_weights, by_last], by_vectors, None
 
 
+SUM = True
 _product.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 

@@ -27,7 +27,9 @@ from mxfp._dot.gradient import (
     read_primals,
 )
 from mxfp._dot.plan import Dot, Options, Tensor
+from mxfp._dot.recipes import Recipe
 from mxfp._jaxpr.tags import tag
+from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.producers import Produced, Producer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -37,6 +39,7 @@ from mxfp._ops.sharding.primitive import Primitive
 
 _SPLIT = Primitive("split_logits")
 _F32 = np.dtype(np.float32)
+_BY_ROWS = {Quantizer("mxfp8"), Quantizer("fp8")}
 _SAFE_EXPONENT = 60  # Float32 sums such exponentials, and those of the tail below them.
 
 
@@ -55,6 +58,23 @@ def keeps_narrow(dot: Dot) -> bool:
     return dot.out.dtype == jnp.bfloat16 and is_direct and platform != "cpu"
 
 
+def rounds_in_blocks(dot: Dot) -> bool:
+    """Whether the gradient of the logits is rounded to `fp8_block`, in place of the recipe's format.
+
+    A back end with one scale a row would lose the softmax's tail, or slow down to keep it.
+    """
+    recipe, backend = dot.options.recipe, dot.forward.gemm.route.choice().backend
+    is_plain = (
+        _BY_ROWS.issuperset([*recipe.grad_input, *recipe.grad_weight]) and not recipe.hadamard
+    )
+    return is_plain and backend.layout is not None and not dot.options.highest
+
+
+def _in_blocks(recipe: Recipe) -> Recipe:
+    pairs = ("fp8_block", recipe.grad_input[1]), (recipe.grad_weight[0], "fp8_block")
+    return Recipe(recipe.forward, *pairs, fast_accumulate=recipe.fast_accumulate)
+
+
 def _capped(logits: jax.Array, softcap: float | None) -> jax.Array:
     wide = logits.astype(jnp.float32)
     if softcap is None:
@@ -66,20 +86,22 @@ def _finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(x), 0, x)
 
 
-def _logsumexp(logits: jax.Array, guess: jax.Array, softcap: float | None) -> list[jax.Array]:
-    """It, and the largest logit. With a `guess` that is near that, the logits are read once."""
+def _logsumexp(logits: jax.Array, guess: jax.Array, softcap: float | None) -> jax.Array:
+    """With a `guess` that is near it, the logits are read only once."""
 
     def around(center: jax.Array) -> jax.Array:
         return center + jnp.log(jnp.exp(_capped(logits, softcap) - center[..., None]).sum(-1))
 
-    largest, quick = _capped(logits, softcap).max(-1), around(guess)
-    is_far = jnp.any(jnp.abs(largest - guess) > _SAFE_EXPONENT)
-    return [lax.cond(is_far, lambda: around(_finite(largest)), lambda: quick), largest]
+    quick = around(guess)
+    is_far = jnp.any(jnp.abs(quick - guess) > _SAFE_EXPONENT)
+    return lax.cond(
+        is_far, lambda: around(_finite(_capped(logits, softcap).max(-1))), lambda: quick
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _SplitLogits:
-    """Gives the logits with -inf for the label's, their `Split`, and the largest of the others."""
+    """Gives the logits with -inf for the label's, and their `Split`."""
 
     softcap: float | None
 
@@ -92,11 +114,10 @@ class _SplitLogits:
         label, rows = lax.optimization_barrier((label, rows))
         rows = rows.at[places].set(-jnp.inf, mode="drop", unique_indices=True)
         label = _joined_logsumexp(_capped(label, self.softcap), shared)  # One shard has it.
-        others, largest = _logsumexp(rows, _finite(label), self.softcap)
-        split = Split(label, _joined_logsumexp(others, shared))
-        by_token = split, lax.pmax(largest, shared) if shared else largest
-        by_token = jax.tree.map(lambda x: x.reshape(labels.shape), by_token)
-        return rows.reshape(logits.shape), *by_token
+        others = _joined_logsumexp(_logsumexp(rows, _finite(label), self.softcap), shared)
+        return rows.reshape(logits.shape), Split(
+            *(x.reshape(labels.shape) for x in (label, others))
+        )
 
 
 def _joined_logsumexp(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
@@ -109,7 +130,7 @@ def _joined_logsumexp(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
 def _split(logits: jax.Array, labels: jax.Array, softcap: float | None) -> Any:
     tokens = [f"token{i}" for i in range(labels.ndim)]
     whole, each = Labels([*tokens, "word"]), Result(labels.shape, _F32, Labels(tokens))
-    results = Result(logits.shape, logits.dtype, whole), Split(each, each), each
+    results = Result(logits.shape, logits.dtype, whole), Split(each, each)
     return _SPLIT(_SplitLogits(softcap), (logits, labels), (whole, each.labels), results)
 
 
@@ -125,8 +146,8 @@ def _forward_rule(dot: Dot, softcap: float | None, *primals: Any) -> tuple[Split
     lhs, rhs, others, labels = read_primals(primals, {"h": primals[0], "table": primals[1]})
     operands = joined(lhs, rhs, others)
     logits, residuals = for_backward(dot, operands, *quantize_and_multiply(dot, operands, True))
-    logits, split, largest = _split(logits, labels, softcap)
-    return split, (residuals, (lhs, rhs, labels), logits, split, largest)
+    logits, split = _split(logits, labels, softcap)
+    return split, (residuals, (lhs, rhs, labels), logits, split)
 
 
 def _gradient_of_others(
@@ -169,24 +190,22 @@ def _add_label_terms(dot: Dot, dense: Any, operands: Any, factor: jax.Array) -> 
 
 
 def _backward_rule(dot: Dot, softcap: float | None, saved: Any, cotangent: Any) -> tuple[Any, ...]:
-    residuals, operands, logits, split, largest = saved
+    residuals, operands, logits, split = saved
     by_label, by_others = (
-        jnp.zeros_like(largest) if isinstance(x, SymbolicZero) else x for x in cotangent
+        jnp.zeros_like(split.label) if isinstance(x, SymbolicZero) else x for x in cotangent
     )
     by_token = _finite(split.others)[..., None], by_others[..., None]
     scalars = (jax.ShapeDtypeStruct((), x.dtype) for x in (logits, *by_token))
     producer = Producer.of(functools.partial(_gradient_of_others, softcap), *scalars)
     assert producer is not None
-    produced, amax = Produced.by(producer, logits, *by_token), None
+    produced = Produced.by(producer, logits, *by_token)
     through_dot = functools.partial(gradients, dot.gradients, dot.out_axes, residuals)
-    if softcap is None:
-        amax = jnp.abs(producer(largest[..., None], *by_token)).astype(jnp.float32)
-    else:
+    if softcap is not None:
         by_label *= 1 - jnp.square(_finite(split.label) / softcap)
     if dot.options.recipe.straight_through:  # Every term must meet the rounded operands.
         own = by_label[..., None].astype(logits.dtype)
         return *through_dot(jnp.where(logits == -jnp.inf, own, produced.value)), None, None
-    dense, mesh = through_dot(produced, (amax, None)), meshes.mesh_of(logits)
+    dense, mesh = through_dot(produced), meshes.mesh_of(logits)
     add = functools.partial(_add_label_terms, dot)
     if mesh.explicit_axes:
         add = meshes.automatically(
@@ -206,5 +225,7 @@ def split_logits(
 ) -> Split:
     """Of the product of lhs [..., D] and a matrix, for int32 `labels` [...]."""
     dot = Dot.sharded(options, operands.lhs, operands.rhs)
+    if rounds_in_blocks(dot):
+        dot = dataclasses.replace(dot, options=options._replace(recipe=_in_blocks(options.recipe)))
     arrays = differentiated(dot, _compat.vary_like(operands, (operands, labels)))
     return Split(*(tag(x, OWN_DOT) for x in _split_product(dot, softcap, *arrays, labels)))

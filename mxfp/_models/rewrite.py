@@ -38,6 +38,7 @@ class Context(NamedTuple):
       is_pure: the passes go by the decisions alone, so equal calls need rewriting only once.
       steps: the run of steps that is being traced. A scan is cut where a layer's recipe changes.
       counters: the present step.
+      has_policy: it is inside a checkpoint that the user gave a policy.
     """
 
     settings: Settings
@@ -46,6 +47,7 @@ class Context(NamedTuple):
     is_pure: bool = True
     steps: tuple[range, ...] = ()
     counters: tuple[jax.Array, ...] = ()
+    has_policy: bool = False
 
     def with_pass(self, first: Pass | None = None, last: Pass | None = None) -> "Context":
         passes = filter(None, (first, *self.passes, last))

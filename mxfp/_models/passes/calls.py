@@ -89,6 +89,7 @@ def _rebuild(scope: Scope, index: int, context: Context, operands: Sequence[Any]
     carried = {body.operands[i] for i in body.carried}
     operands = [as_floats(x) if i in carried else x for i, x in enumerate(operands)]
     if name == "remat2":
+        context = context._replace(has_policy=context.has_policy or bool(params["policy"]))
         params["policy"] = SavingAmax(params["policy"])
     if name == "shard_map":
         shard = functools.partial(_shard, mesh=params["mesh"])
@@ -102,9 +103,14 @@ def _choices(scope: Scope, index: int) -> Hashable:
     context, origins = scope.context, scope.program.origins(scope.graph.eqns[index].invars)
     settings = dataclasses.replace(context.settings, key=None)
     if settings.has_layer_rules or marks.in_wrapper.value:
-        return context.passes, context.steps, tuple(origins), settings
+        return context.passes, context.has_policy, context.steps, tuple(origins), settings
     decisions = tuple(decide(matmul, settings) for matmul in matmuls_in(scope.calls[index]))
-    return context.passes, tuple(origin.unnamed() for origin in origins), decisions
+    return (
+        context.passes,
+        context.has_policy,
+        tuple(origin.unnamed() for origin in origins),
+        decisions,
+    )
 
 
 def _run(scope: Scope, index: int, is_wanted: bool, *given: Any) -> list[Any] | None:

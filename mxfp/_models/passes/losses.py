@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._dot.softmax import keeps_narrow, split_logits
+from mxfp._dot.softmax import keeps_narrow, rounds_in_blocks, split_logits
 from mxfp._jaxpr.equations import Atom, name_of, variables
 from mxfp._jaxpr.graph import Graph
 from mxfp._jaxpr.interpreter import Rewrite
@@ -95,7 +95,9 @@ def losses_in(scope: Scope) -> dict[int, Loss]:
 
 
 def describe(scope: Scope, index: int, *operands: Any) -> str | None:
-    return "loss: cross-entropy" if _can_fuse(scope.stand_in(index, operands)) else None
+    if not _can_fuse(dot := scope.stand_in(index, operands)):
+        return None
+    return "loss: cross-entropy" + ", whose gradient is in fp8_block" * rounds_in_blocks(dot.plan())
 
 
 def _run(scope: Scope, index: int, loss: Loss, indices: Any, *operands: Any) -> list[Any] | None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mxfp._dot.epilogue import MOST_TILES
 from mxfp._dot.mlp import Activation, Mlp, mlp_product
+from mxfp._dot.plan import Dot
 from mxfp._jaxpr.equations import Atom, variables
 from mxfp._jaxpr.graph import Graph
 from mxfp._jaxpr.interpreter import Rewrite, interpret
@@ -81,15 +82,15 @@ def planned(scope: Scope, group: Group, x: Any, *others: Any) -> tuple[Mlp, list
     dots = [scope.stand_in(i, pair) for i, *pair in zip(group.dots, tokens, others, strict=False)]
     if any(dot.order or dot.factor is not None or dot.options.ragged for dot in dots):
         return None
+    if not (activation := _activation(group.fusion)):
+        return None
+    plans = tuple(Dot.sharded(dot.options, *dot.operands[:2]) for dot in dots)
+    mlp, (lhs, _, key, _) = Mlp(plans, activation, scope.context.has_policy), dots[0].operands
     weights, vectors = (
         [dot.operands.rhs for dot in dots],
         list(map(values.as_floats, others[count:])),
     )
-    arguments = [dots[0].operands.lhs, weights, vectors]
-    if not (activation := _activation(group.fusion)):
-        return None
-    mlp = Mlp.of([dot.options for dot in dots], activation, *arguments)
-    return (mlp, [*arguments, dots[0].operands.key]) if mlp.can_fuse else None
+    return (mlp, [lhs, weights, vectors, key]) if mlp.can_fuse else None
 
 
 def mlps_in(scope: Scope) -> list[Group]:

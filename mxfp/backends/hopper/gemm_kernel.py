@@ -45,7 +45,8 @@ class Config:
     """What the kernel is specialized on, besides shapes.
 
     Attributes:
-      block_scaled: the scales change with each step of K. Otherwise each row has one.
+      stepwise: for each operand, whether its scales change with each step of K. If not, each row
+        has one, which is applied last.
       square_rhs: a tile's columns share each scale, which saves a multiply per element.
       fast_accumulate: row-scaled sums stay in the tensor cores' short accumulator.
     """
@@ -53,9 +54,13 @@ class Config:
     tiling: Tiling
     multiprocessors: int
     walk: Walk
-    block_scaled: bool
+    stepwise: tuple[bool, bool] = (False, False)
     square_rhs: bool = False
     fast_accumulate: bool = False
+
+    @property
+    def block_scaled(self) -> bool:
+        return any(self.stepwise)
 
 
 class Side(NamedTuple):
@@ -96,6 +101,10 @@ class _Block:
         return self.config.block_scaled
 
     @property
+    def has_row_scales(self) -> bool:
+        return not all(self.config.stepwise)
+
+    @property
     def sums_in_tensor_cores(self) -> bool:
         return self.config.fast_accumulate and not self.block_scaled
 
@@ -127,7 +136,7 @@ class _Block:
             tile = self.config.walk.tile(self.shape, coordinates)
             j = tile.column * blocks + lax.axis_index("cluster") if blocks > 1 else tile.column
             body(tile._replace(column=j * COLUMNS), turn)
-            return turn + (tile.steps + int(not self.block_scaled))
+            return turn + (tile.steps + int(self.has_row_scales))
 
 
 def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
@@ -157,21 +166,30 @@ def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
         pl.when(sum(flags) > 0)(functools.partial(copy_shifts, index, slot))
 
     kept_blocks.over_steps(tile.steps, folds, copy_step, None)
-    if not block.block_scaled:
-        copy_scales(0, ring.wait_empty(turn + tile.steps))
+    if block.has_row_scales:
+        copy_scales(0, slot := ring.wait_empty(turn + tile.steps))
+        for _ in range(2 * block.block_scaled):
+            ring.skip(slot)
 
 
-def _slab_scales(block: _Block, slot: jax.Array, rows: Any, lift: float = 1) -> jax.Array:
-    """The product of both operands' scales, each times `lift`, for each element of a slab."""
+def _slab_scales(
+    block: _Block, slot: jax.Array, rows: Any, stepwise: bool = True, lift: float = 1
+) -> jax.Array:
+    """For each element of a slab, the product of the scales of that kind, each times `lift`."""
 
     def lifted(scales: jax.Array) -> jax.Array:
         return scales if lift == 1 else scales * lift
 
+    def by_column() -> jax.Array:
+        return over_slab(lifted(load_vector(block.rhs.scales.at[slot], 1)), 1)
+
+    has_left, has_right = (flag == stepwise for flag in block.config.stepwise)
+    if not has_left:
+        return by_column()
     row_scales = lifted(load_vector(block.lhs.scales.at[slot, rows], 0))
-    if block.config.square_rhs:
+    if has_right and block.config.square_rhs:
         return over_slab(row_scales * lifted(block.rhs.scales[slot, 0]), 0)
-    column_scales = lifted(load_vector(block.rhs.scales.at[slot], 1))
-    return over_slab(row_scales, 0) * over_slab(column_scales, 1)
+    return over_slab(row_scales, 0) * by_column() if has_right else over_slab(row_scales, 0)
 
 
 def _add_whole_step(
@@ -183,7 +201,7 @@ def _add_whole_step(
 ) -> list[jax.Array]:
     new_totals = []
     # A square block's two scales a thread can wait in registers. A row of 32 cannot.
-    scales_late = block.block_scaled and not block.config.square_rhs
+    scales_late = block.config.stepwise[1] and not block.config.square_rhs
     for i, (rows, total) in enumerate(zip(slabs, totals, strict=True)):
         a, b = block.lhs.values.at[slot, rows], block.rhs.values.at[slot]
         multiply = functools.partial(
@@ -254,7 +272,7 @@ def _add_step(
 
 def _apply_row_scales(block: _Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
     lowered = total * _LIFT**-2 if block.sums_in_tensor_cores else total
-    return lowered * _slab_scales(block, slot, rows, _LIFT)
+    return lowered * _slab_scales(block, slot, rows, False, 1 if block.block_scaled else _LIFT)
 
 
 def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array) -> None:
@@ -293,7 +311,7 @@ def _multiply_tile(
 
     totals = [warpgroups.zeros(COLUMNS)] * count
     totals = kept_blocks.over_steps(tile.steps, block.folds_of(tile), add_step, totals)
-    slot = None if block.block_scaled else block.ring.wait_full(turn + tile.steps)
+    slot = block.ring.wait_full(turn + tile.steps) if block.has_row_scales else None
     for rows, total in zip(slabs, totals, strict=True):
         if slot is not None:
             scale = functools.partial(_apply_row_scales, block, slot, rows)

@@ -168,12 +168,12 @@ def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Til
 def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
     k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
     steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
-    block_scaled, groups = steps > 1, problem.groups
+    stepwise, groups = [steps > 1 and bool(_step_length(q)) for q in (lhs, rhs)], problem.groups
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
         is_short = _has_short_groups(lhs.shape[0], groups.count)
-        block_scaled = (folds and is_short) or any(map(_step_length, (lhs, rhs)))
-    tiling, walk = _plan(problem, target, block_scaled or folds)
-    options = block_scaled, rhs.cross_axis is not None, problem.fast_accumulate
+        stepwise = [(folds and is_short) or any(map(_step_length, (lhs, rhs)))] * 2
+    tiling, walk = _plan(problem, target, any(stepwise) or folds)
+    options: Any = tuple(stepwise), rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)
     return gemm(

@@ -51,7 +51,7 @@ def test_an_epilogue_gives_the_function_of_the_product(case, shape, rng):
     scalars = [jax.ShapeDtypeStruct((), jnp.bfloat16)] * (1 + len(inputs))
     epilogue = Epilogue(tuple(inputs), Producer.of(fn, *scalars), 0, outputs)
     with hardware.kernels():
-        config = Config(tiling, 132 if hardware.ON_HOPPER else 2, Dense(), block_scaled=False)
+        config = Config(tiling, 132 if hardware.ON_HOPPER else 2, Dense())
         actual = gemm(lhs, rhs, np.dtype(jnp.bfloat16), config, None, epilogue)
     product = oracle.f64(lhs.values) @ oracle.f64(rhs.values).mT
     exact = fn(product, *map(oracle.f64, inputs))

@@ -235,7 +235,10 @@ def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     if scales == "square":
         b_scales = np.repeat(b_scales[..., ::128], 128, axis=2)[..., :n]
     splits = 2 if tiling.rows <= 128 else 1
-    config = Config(tiling, tiling.blocks, Dense(splits), steps > 1, square_rhs=scales == "square")
+    stepwise = steps > 1 and "rhs" not in scales, steps > 1 and "lhs" not in scales
+    for varies, x in zip(stepwise, (a_scales, b_scales), strict=True):
+        x[:] = x if varies else x[:, :1]
+    config = Config(tiling, tiling.blocks, Dense(splits), stepwise, square_rhs=scales == "square")
 
     def side(values, step_scales, kept_steps):
         """The operand and its values. In turn, the steps keep blocks of lhs, of both and of rhs."""

@@ -110,7 +110,7 @@ def test_every_tiling_writes_only_its_groups_rows(tiling, dtype, rng):
     m, k, n, sizes = LARGE if hardware.ON_HOPPER else (140, 16, 16, [3, 0, 130])
     a, b = (rng.uniform(size=s).astype(jnp.float8_e4m3fn) for s in ((1, m, k), (len(sizes), n, k)))
     sides = [Side(x, np.ones((len(x), 1, x.shape[1]), np.float32)) for x in (a, b)]
-    config = Config(tiling, tiling.blocks, GroupedRows(len(sizes)), block_scaled=False)
+    config = Config(tiling, tiling.blocks, GroupedRows(len(sizes)))
     product = gemm(*sides, np.dtype(dtype), config, jnp.array(sizes))[0]
     for expert, rows in zip(oracle.f64(b), slices(sizes), strict=True):
         oracle.assert_product(product[rows], oracle.f64(a[0, rows]), expert.T, 8e-3)
