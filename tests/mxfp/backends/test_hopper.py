@@ -221,7 +221,7 @@ def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, sh
     np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 
-@pytest.mark.parametrize("scales", ["rows", "square", "blocks", "kept", "kept and blocks"])
+@pytest.mark.parametrize("scales", ["rows", "square", "blocks", "kept", "kept and blocks", "kept and lhs", "rhs"])
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     from mxfp.backends.hopper.gemm import gemm
