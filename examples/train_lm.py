@@ -44,6 +44,8 @@ class Size:
     held_out_batches: int
     experts: int = 0
     attention: str | None = None  # "bf16" or a format, with rotary positions. None is ALiBi.
+    fused_loss: bool = False
+    small_optimizer: bool = False
 
 
 SIZES = {
@@ -147,18 +149,22 @@ class Block(nnx.Module):
 class Transformer(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs):
         self.embed = nnx.Embed(
-            256, size.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
+            256, size.width, dtype=jnp.float32, embedding_init=nnx.initializers.normal(1), rngs=rngs
         )
         self.blocks = nnx.Sequential(*(Block(size, rngs) for _ in range(size.layers)))
         self.norm, self.head = nnx.RMSNorm(size.width, rngs=rngs), linear(size.width, 256, rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        return self.head(self.norm(self.blocks(self.embed(tokens)))).astype(jnp.float32)
+        """What the head reads."""
+        return self.norm(self.blocks(self.embed(tokens))).astype(jnp.bfloat16)
 
 
-def loss_of(model: Transformer, windows: jax.Array) -> jax.Array:
-    logits = model(windows[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+def loss_of(model: Transformer, windows: jax.Array, head_recipe: str | None) -> jax.Array:
+    x, labels = model(windows[:, :-1]), windows[:, 1:]
+    if head_recipe:
+        return mxfp.linear_cross_entropy(x, model.head.kernel.T, labels, recipe=head_recipe).mean()
+    logits = model.head(x).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def standard_library() -> bytes:
@@ -214,32 +220,36 @@ def shard(model: Transformer) -> None:
 
 
 @functools.cache  # With the same optimizer, another seed reuses the compiled step.
-def adam(steps: int) -> optax.GradientTransformation:
+def adam(steps: int, is_small: bool) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, steps // 10, steps, 1e-4)
-    return optax.chain(
-        optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.1)
-    )
+    adamw = mxfp.optim.adamw if is_small else optax.adamw
+    return optax.chain(optax.clip_by_global_norm(1), adamw(schedule, b2=0.95, weight_decay=0.1))
 
 
-@nnx.jit
-def step(model: Transformer, optimizer: nnx.Optimizer, batch: jax.Array) -> jax.Array:
-    loss, gradients = nnx.value_and_grad(loss_of)(model, batch)
+@nnx.jit(static_argnums=3)
+def step(
+    model: Transformer, optimizer: nnx.Optimizer, batch: jax.Array, head_recipe: str | None
+) -> jax.Array:
+    loss, gradients = nnx.value_and_grad(loss_of)(model, batch, head_recipe)
     optimizer.update(model, gradients)
     return loss
 
 
-evaluate = nnx.jit(loss_of)
+evaluate = nnx.jit(loss_of, static_argnums=2)
 
 
 def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.ndarray) -> Run:
     """If the size sets `attention`, the recipe is its format, and the matmuls stay in bf16."""
     size = dataclasses.replace(size, attention=size.attention and recipe)
     model = Transformer(size, nnx.Rngs(seed))
+    head_recipe = "mxfp8" if size.fused_loss and recipe != "bf16" else None
+    if is_small := size.small_optimizer and recipe != "bf16":  # It keeps the weights' low bits.
+        nnx.update(model, jax.tree.map(lambda w: w.astype(jnp.bfloat16), nnx.state(model)))
     if is_on_mesh := not jax.sharding.get_abstract_mesh().empty:
         shard(model)
-    if recipe != "bf16" and not size.attention:  # The only difference between the runs.
+    if recipe != "bf16" and not size.attention:
         model = mxfp.quantize_model(model, rules_for(recipe, size))
-    optimizer = nnx.Optimizer(model, adam(size.steps), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, adam(size.steps, is_small), wrt=nnx.Param)
 
     def place(batch: np.ndarray) -> jax.Array:
         return jax.device_put(batch, P("data") if is_on_mesh else None)
@@ -249,9 +259,10 @@ def train(recipe: str, seed: int, size: Size, windows: np.ndarray, held_out: np.
     )
     losses = []
     for indices in (bar := tqdm.tqdm(order, f"{recipe}, seed {seed}", disable=None)):
-        losses.append(float(step(model, optimizer, place(windows[indices]))))
+        losses.append(float(step(model, optimizer, place(windows[indices]), head_recipe)))
         bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    return Run(losses, float(np.mean([evaluate(model, place(batch)) for batch in held_out])))
+    held_out_losses = [evaluate(model, place(batch), head_recipe) for batch in held_out]
+    return Run(losses, float(np.mean(held_out_losses)))
 
 
 def plot(runs: Mapping[str, Run], path: pathlib.Path) -> None:
@@ -297,6 +308,10 @@ def main() -> None:
         "--size", default="small", choices=SIZES, help="large: 10.8M parameters, for a GPU"
     )
     parser.add_argument("--steps", type=int)
+    for flag, what in (("fused-loss", "linear_cross_entropy"), ("small-optimizer", "optim.adamw")):
+        parser.add_argument(
+            f"--{flag}", action="store_true", help=f"quantized runs use mxfp.{what}"
+        )
     parser.add_argument(
         "--experts", type=int, default=0, metavar="N", help=f"route each token to {ROUTES} of N"
     )
@@ -314,7 +329,10 @@ def main() -> None:
     )
     parser.add_argument("--plot", type=pathlib.Path, default="loss.png", metavar="FILE")
     arguments = parser.parse_args()
-    size = dataclasses.replace(SIZES[arguments.size], experts=arguments.experts)
+    options = {
+        name: getattr(arguments, name) for name in ("experts", "fused_loss", "small_optimizer")
+    }
+    size = dataclasses.replace(SIZES[arguments.size], **options)
     size = dataclasses.replace(size, attention="bf16") if arguments.attention else size
     size = size if arguments.steps is None else dataclasses.replace(size, steps=arguments.steps)
     if min(size.steps, arguments.seeds, arguments.bf16_seeds) < 1:

@@ -106,7 +106,8 @@ def test_train_lm_learns_and_plots(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(train_lm.SIZES, "small", train_lm.Size(32, 32, 1, 4, 16, 80, 1))
     text, picture = tmp_path / "text", tmp_path / "loss.png"
     text.write_text("naïve words\r\n" * 99, encoding="utf-8")
-    run(monkeypatch, train_lm, "--text", text, "--plot", picture, "--recipes", "fp8")
+    lean = "--fused-loss", "--small-optimizer"
+    run(monkeypatch, train_lm, "--text", text, "--plot", picture, "--recipes", "fp8", *lean)
     losses = re.findall(r"held-out loss (\S+)", capsys.readouterr().out)
     assert [float(loss) < np.log(256) - 2 for loss in losses] == [True, True]
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -1,7 +1,7 @@
 """Complete training steps of a Llama: the embedding, the blocks, the head, the loss and AdamW.
 
-The weights are float32, the compute is bf16, and the head is the embedding. A lean step has our loss
-and our optimizer, with which the weights are bf16.
+The weights are float32, the compute is bf16, and the head is the embedding. A lean step has our
+loss and our optimizer, with which the weights are bf16.
 """
 
 import functools

@@ -95,7 +95,8 @@ def _check_shapes(h: jax.Array, table: Tensor, labels: jax.Array) -> None:
     if table.ndim != 2 or not h.ndim or table.shape[1] != h.shape[-1] or not table.size:
         raise ValueError(
             f"table has the shape {table.shape} and h has {h.shape}, but they must be "
-            "[words, width] and [..., width], with neither 0. Transpose a head that is [width, words]."
+            "[words, width] and [..., width], with neither 0. "
+            "Transpose a head that is [width, words]."
         )
     if labels.shape != h.shape[:-1]:
         raise ValueError(

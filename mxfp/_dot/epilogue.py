@@ -81,7 +81,7 @@ def _of_columns(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def multiply_then(step: Step, lhs: Residual, rhs: Residual, epilogue: Epilogue) -> list[jax.Array]:
-    """The epilogue's outputs. They and its inputs have the product's axes, which may have size 1."""
+    """The epilogue's outputs. They and its inputs have the product's axes, or 1 for some."""
     gemm, (labels, sizes) = step.gemm, signature(lhs, rhs)
     names, k = Labels(gemm.axes.names("bmn")), contraction(lhs)
     whole = Result(gemm.shape, np.dtype(jnp.bfloat16), names, gemm.spec)

@@ -150,7 +150,8 @@ def read_primals(primals: Any, operands: dict[str, Any]) -> Any:
             ):
                 raise TypeError(
                     f"{name} is a {q.format} QTensor, which is frozen, but a gradient in it was "
-                    "asked for. Keep it out of grad's arguments, or pass the float array to train it."
+                    "asked for. Keep it out of grad's arguments, or pass the float array to "
+                    "train it."
                 )
     return jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
 
@@ -234,7 +235,8 @@ def differentiated(dot: Dot, operands: Operands) -> tuple[Any, Any, Operands]:
         (values[1],) = rhs.inputs
     fused = lax.stop_gradient(fused)
     # Under shard_map, the transpose of this cast sums a replicated operand's gradient.
-    return *_compat.vary_like(values, operands), operands._replace(lhs=fused[0], rhs=fused[1])
+    lhs, rhs = _compat.vary_like(values, operands)
+    return lhs, rhs, operands._replace(lhs=fused[0], rhs=fused[1])
 
 
 def with_vjp(forward: Forward, options: Options, operands: Operands, *given: Any) -> jax.Array:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
@@ -33,7 +32,7 @@ from mxfp._dot.gradient import (
 from mxfp._dot.plan import Dot
 from mxfp._dot.sharing import shareable_uses
 from mxfp._jaxpr.tags import tag
-from mxfp._numerics.producers import Operation, Produced, Producer
+from mxfp._numerics.producers import Produced, Producer
 from mxfp.backends.problem import Epilogue, Output
 
 
@@ -46,9 +45,6 @@ class Activation(NamedTuple):
 
     function: Producer
     derivative: Producer
-
-
-_ADD = Producer((Operation("add", (0, 1), np.dtype(jnp.bfloat16)),))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +79,7 @@ def _outputs(number: int, dot: Dot, use: int) -> list[Output]:
 
 
 def _activated(mlp: Mlp, lhs: Quantized, rhs: Quantized, products: Any, vectors: Any) -> list[Any]:
-    """The last of the first dots: its product, the activation, and that one's amax if it has one."""
+    """The last of the first dots: its product, the activation, and if needed that one's amax."""
     (*_, dot, last), function = mlp.dots, mlp.activation.function
     both = dataclasses.replace(function, outputs=(len(products), *function.outputs))
     outputs = Output(0), *_outputs(1, last, 1)
@@ -146,29 +142,24 @@ def _backward_rule(mlp: Mlp, saved: Any, cotangent: Any) -> tuple[Any, ...]:
     results, by_last = gradients(
         last.gradients, last.out_axes, residuals[-1], cotangent, None, epilogue
     )
-    found, by_x, by_weights = dict(zip(outputs, results, strict=True)), None, []
+    found, pairs = dict(zip(outputs, results, strict=True)), []
     for dot, own, i in zip(first, residuals, numbers, strict=False):
-        arguments = dot.gradients, dot.out_axes, own, found[Output(i)], found.get(Output(i, True))
-        if by_x is not None and takes_epilogue(dot.gradients[0]) and SUM:
-            (by_x,), by_weight = gradients(*arguments, Epilogue((by_x,), _ADD, 0, (Output(0),)))
-        else:
-            part, by_weight = gradients(*arguments)
-            by_x = part if by_x is None else by_x + part
-        by_weights.append(by_weight)
+        amax = found.get(Output(i, is_amax=True))
+        pairs.append(gradients(dot.gradients, dot.out_axes, own, found[Output(i)], amax))
+    by_x, by_weights = zip(*pairs, strict=True)
     by_vectors = [
         found[Output(i)].sum(range(vector.ndim - 1), keepdims=True)
         for vector, i in zip(vectors, numbers[len(first) :], strict=True)
     ]
-    return by_x, [*by_weights, by_last], by_vectors, None
+    return functools.reduce(jnp.add, by_x), [*by_weights, by_last], by_vectors, None
 
 
-SUM = True
 _product.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 @jax.jit(static_argnums=0)
 def mlp_product(mlp: Mlp, x: Any, weights: Any, vectors: Any, key: jax.Array | None) -> jax.Array:
-    inputs = [*[x] * (len(weights) - 1), None]
+    inputs: Any = [*[x] * (len(weights) - 1), None]
     operands = (Operands(*pair, key) for pair in zip(inputs, weights, strict=True))
     (x, *_), weights, others = zip(*map(differentiated, mlp.dots, operands), strict=True)
     arrays = x, list(weights), vectors

@@ -38,6 +38,7 @@ class Note(NamedTuple):
       is_split: a rule singles out some layers of that stack.
       dot: the plan of what runs in its place, if anything does.
       fused: what a pass joins to that, apart from its operands' producers.
+      costs: the shares of a whole quantizing pass that its input and its gradient take.
       is_marker: the equation only shows the operands. Its result stands for zeros, and is added
         to the real product so that it receives the same gradient.
     """
@@ -51,6 +52,7 @@ class Note(NamedTuple):
     dot: Dot | None = None
     is_marker: bool = False
     fused: str | None = None
+    costs: tuple[float, float] = (1, 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

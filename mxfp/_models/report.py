@@ -22,7 +22,7 @@ from mxfp._tables import Part, Printable, Table
 _LARGE_SHARE, _LARGE_SIZE = 0.01, 2**20
 # An H100's rates, which place the break-even well enough for other accelerators too.
 _SECONDS_SAVED_PER_FLOP = 1 / 830e12 - 1 / 1480e12
-_SECONDS_TO_QUANTIZE_A_VALUE = 3 / 3e12
+_SECONDS_TO_QUANTIZE_A_VALUE = 2 / 3e12  # A training step moves 6 bytes, for its three GEMMs.
 _SECONDS_TO_LAUNCH_PASSES = 3e-6
 
 
@@ -101,7 +101,7 @@ def _fused(note: Note) -> tuple[str, ...]:
     return *producers, *filter(None, [note.fused])
 
 
-def _why_not_faster(dot: Dot, plan: Plan) -> str:
+def _why_not_faster(dot: Dot, plan: Plan, costs: tuple[float, float]) -> str:
     gain, (batch, m, n, k, *groups) = (
         dot.forward.gemm.route.choice().method.gain,
         plan.sizes.values(),
@@ -109,10 +109,9 @@ def _why_not_faster(dot: Dot, plan: Plan) -> str:
     if gain is None:
         return f"will not pay: no fp8 speed on {plan.device} by this back end"
     saved = 2 * batch * m * n * k * _SECONDS_SAVED_PER_FLOP
-    spent = (
-        batch * (m + math.prod(groups) * n) * k * _SECONDS_TO_QUANTIZE_A_VALUE
-        + _SECONDS_TO_LAUNCH_PASSES
-    )
+    is_trained = not any(isinstance(x, QTensor) for x in dot.types.tree)
+    values = m * k * costs[0] + math.prod(groups) * n * k + m * n * costs[1] * is_trained
+    spent = batch * values * _SECONDS_TO_QUANTIZE_A_VALUE + _SECONDS_TO_LAUNCH_PASSES
     pays = gain == "bandwidth" or saved > spent
     return "" if pays else f"will not pay: too small at M={m}, N={n}, K={k}"
 
@@ -133,7 +132,7 @@ def _what_runs(matmul: Matmul, note: Note) -> tuple[str | None, str | None, str]
     if dot := note.dot:
         recipe, plan = dot.options.recipe, describe(dot)
         stored = [x.format for x in dot.types.tree if isinstance(x, QTensor)]
-        name, remarks = recipe.name, [_why_not_faster(dot, plan)]
+        name, remarks = recipe.name, [_why_not_faster(dot, plan, note.costs)]
         if note.reason:
             name = f"stored {stored[-1]}"
         elif stored and stored[-1] != getattr(recipe.forward[1], "format", None):

@@ -47,7 +47,8 @@ def larger(a: jax.Array, b: jax.Array) -> jax.Array:
     """In each half, the larger magnitude or NaN, with any sign."""
 
     def meaning(a: jax.Array, b: jax.Array) -> jax.Array:
-        return sum(jnp.maximum(a & mask, b & mask) for mask in map(np.uint32, (0x7FFF, 0x7FFF0000)))
+        low, high = (jnp.maximum(a & mask, b & mask) for mask in (0x7FFF, 0x7FFF0000))
+        return low | high
 
     return instruction("max.NaN.xorsign.abs.bf16x2 $0, $1, $2;", meaning, a, b)
 

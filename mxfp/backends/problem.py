@@ -138,7 +138,7 @@ class Operand:
 
 
 class Output(NamedTuple):
-    """One of an epilogue's outputs, or if `is_amax`, the largest magnitude of each of its columns."""
+    """One of an epilogue's results, or if `is_amax`, each of its columns' largest magnitude."""
 
     number: int
     is_amax: bool = False

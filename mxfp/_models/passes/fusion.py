@@ -31,7 +31,7 @@ _MOST_READ = 2
 class Fusion:
     """An operand is `producer(*inputs)`, reshaped and transposed by `views`. `eqns` compute it."""
 
-    inputs: tuple[core.Var, ...]
+    inputs: tuple[Atom, ...]
     producer: Producer
     views: tuple[Equation, ...]
     eqns: tuple[Equation, ...]
@@ -97,7 +97,7 @@ def find_fusion(graph: Graph, operand: Atom, dots: Collection[int]) -> Fusion | 
         return None
     inputs = [*whole, *(v for v in inputs if v not in whole)]
     producer = Producer.of_equations(eqns, inputs, [root])
-    return producer and Fusion(tuple(inputs), producer, tuple(views), tuple(eqns))
+    return Fusion(tuple(inputs), producer, tuple(views), tuple(eqns)) if producer else None
 
 
 def fuse_producers(scope: Scope) -> Iterator[Amendment]:

@@ -76,7 +76,7 @@ def inputs_of(scope: Scope, group: Group) -> list[Atom]:
 
 
 def planned(scope: Scope, group: Group, x: Any, *others: Any) -> tuple[Mlp, list[Any]] | None:
-    """The plan and the arguments of `mlp_product`, from the values of `inputs_of`, if it can run."""
+    """The arguments of `mlp_product`, from the values of `inputs_of`, if it can run."""
     count, aval = len(group.dots), group.fusion.eqns[-1].outvars[0].aval
     tokens = [*[x] * (count - 1), jax.ShapeDtypeStruct(aval.shape, aval.dtype)]
     dots = [scope.stand_in(i, pair) for i, *pair in zip(group.dots, tokens, others, strict=False)]

@@ -1,5 +1,6 @@
 """Tags each matmul with what was decided about it, for `report` and `monitor` to read."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,18 +39,30 @@ class _Fusion(NamedTuple):
     describe: Callable[..., str | None] = lambda: None
 
 
-def _fusions(scope: Scope) -> dict[int, _Fusion]:
+def _fusions(scope: Scope, groups: Sequence[mlps.Group]) -> dict[int, _Fusion]:
     found = {
         group.dots[-1]: _Fusion(
             mlps.inputs_of(scope, group), functools.partial(mlps.describe, scope, group)
         )
-        for group in mlps.mlps_in(scope)
+        for group in groups
     }
     return found | {
         index: _Fusion(
             scope.graph.eqns[index].invars, functools.partial(losses.describe, scope, index)
         )
         for index in losses.losses_in(scope)
+    }
+
+
+def _costs(scope: Scope, groups: Sequence[mlps.Group]) -> dict[int, tuple[float, float]]:
+    """Dots share the pass over an input, and epilogues halve those over an MLP's hidden arrays."""
+    inputs = {
+        i: id(scope.graph.eqns[i].invars[1 - scope.dots[i].weight_side]) for i in scope.quantized
+    }
+    sharers = collections.Counter(inputs.values())
+    firsts, lasts = {i for g in groups for i in g.dots[:-1]}, {g.dots[-1] for g in groups}
+    return {
+        i: (1 / sharers[x] / (1 + (i in lasts)), 1 / (1 + (i in firsts))) for i, x in inputs.items()
     }
 
 
@@ -92,11 +105,14 @@ def noting(context: Context, shapes: Shapes) -> Context:
 
     def note_matmuls(scope: Scope) -> Iterator[Change]:
         settings, steps = scope.context.settings, scope.context.steps
-        fusions = _fusions(scope)
+        groups = mlps.mlps_in(scope)
+        fusions, costs = _fusions(scope, groups), _costs(scope, groups)
         for index, found in scope.found.items():
             eqn, inner = scope.graph.eqns[index], matmuls_in(found)
             if index in scope.dots:
-                note = _note(inner[0], settings, steps, shapes)
+                note = _note(inner[0], settings, steps, shapes)._replace(
+                    costs=costs.get(index, (1, 1))
+                )
                 fusion = fusions.get(index, _Fusion())
                 run = functools.partial(_noted_dot, scope, index, note, fusion)
                 yield Amendment(eqn.outvars[0], [*eqn.invars, *fusion.inputs], run)

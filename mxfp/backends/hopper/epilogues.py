@@ -1,4 +1,4 @@
-"""The GEMM's epilogue: an elementwise function of a slab of the product, and of other arrays' tiles.
+"""The GEMM's epilogue: an elementwise function of the product's slabs and other arrays' tiles.
 
 It needs no shared memory of its own. The tiles arrive in the two buffers through which the results
 then leave, half a slab in each. The first two arrive while the tensor cores work, and any others
@@ -37,7 +37,7 @@ def barriers(warpgroups: int) -> Any:
 def in_memory(
     epilogue: Epilogue, out: jax.ShapeDtypeStruct, covered: tuple[int, int]
 ) -> tuple[Epilogue, list[jax.ShapeDtypeStruct]]:
-    """Its inputs and the types of its outputs, for tiles that have `covered` so many rows and columns.
+    """Its inputs, and its outputs' types. The tiles have `covered` so many rows and columns.
 
     For an amax, each thread writes a word: the largest of its warp's rows in two columns.
     """

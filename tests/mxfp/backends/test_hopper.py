@@ -195,7 +195,9 @@ def test_a_pass_computes_functions_as_closely_as_fp8_can_tell(name, rng):
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, ALIGNED])
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_block2d"])
+@pytest.mark.parametrize(
+    "format", ["fp8_block", "fp8_block2d", mxfp.Format("e4m3", 128, "e8m0")], ids=str
+)
 def test_quantize_both_ways(format, shape, rng):
     from mxfp.backends.hopper.quantize import passes
 
@@ -221,7 +223,9 @@ def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, sh
     np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 
-@pytest.mark.parametrize("scales", ["rows", "square", "blocks", "kept", "kept and blocks", "kept and lhs", "rhs"])
+@pytest.mark.parametrize(
+    "scales", ["rows", "square", "blocks", "kept", "kept and blocks", "kept and lhs", "rhs"]
+)
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     from mxfp.backends.hopper.gemm import gemm

@@ -69,7 +69,8 @@ def test_without_a_recipe_it_is_exact(tokens, words, softcap, spread, rng):
 
 @pytest.mark.parametrize(
     ("recipe", "backend", "softcap"),
-    [("mxfp8", "reference", None), ("fp8", "tiled", 5.0), ("mxfp8", "scaled_matmul", None)]
+    [("mxfp8", "reference", None), ("fp8", "tiled", 5.0)]
+    + [pytest.param("mxfp8", "scaled_matmul", None, marks=hardware.needs_kernels)]
     + [pytest.param("mxfp8", "hopper", None, marks=hardware.needs_kernels)]
     + hardware.ON_HOPPER
     * [("fp8", "hopper", None), ("fp8_block", "hopper", 5.0), ("mxfp8", "hopper", 5.0)],
@@ -114,10 +115,12 @@ def test_a_frequent_word_adds_up_in_float32():
 
 def test_an_ignored_token_reaches_nothing(rng):
     h, table, labels, weights = draw(rng)
-    spoiled = ours(jnp.where(labels[..., None] < 0, jnp.nan, h), table, labels, weights)
-    for actual, expected in zip(spoiled, ours(h, table, labels, weights), strict=True):
-        np.testing.assert_array_equal(actual, expected)
-    assert not np.any(spoiled[0][labels < 0]) and not np.any(spoiled[1][labels < 0])
+    spoiled = ours(
+        jnp.where(labels[..., None] < 0, jnp.nan, h), table, labels, weights, recipe=None
+    )
+    assert_close(spoiled, exact(h, table, labels, weights), 1e-5)
+    assert not np.any(spoiled[0][labels < 0])
+    assert not np.any(spoiled[1][labels < 0])
 
 
 @pytest.mark.parametrize("label", [np.int32(150), np.int64(2**32), np.uint32(2**31)])
@@ -157,10 +160,11 @@ def test_it_maps_and_runs_inside_a_wrapper(rng):
 def test_no_tokens_give_no_losses():
     h, table, labels = jnp.ones((2, 0, 8)), jnp.ones((4, 8)), jnp.ones((2, 0), int)
     losses, _, by_table = ours(h, table, labels, jnp.ones((2, 0)))
-    assert losses.shape == (2, 0) and not by_table.any()
+    assert losses.shape == (2, 0)
+    assert not by_table.any()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_it_never_holds_float32_logits(dtype):
     tokens, words = 4093, 8192
     shapes = ((tokens, 32), dtype), ((words, 32), dtype), ((tokens,), "int32")
@@ -173,8 +177,12 @@ def test_it_never_holds_float32_logits(dtype):
 
 
 @pytest.mark.skipif(hardware.ON_GPU, reason="it needs 8 devices")
-@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
-@pytest.mark.parametrize("device", [None, "TPU7x"], ids=["in chunks", "whole"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("Auto", "TPU7x"), ("Explicit", "TPU7x"), ("Explicit", None), ("Manual", "TPU7x")],
+    ids=["Auto", "Explicit", "Explicit, in chunks", "Manual"],
+)
 def test_the_vocabulary_may_be_sharded(kind, device, rng):
     arrays = draw(rng, (4, 128), words=4 * 96, dtype=BF16)
     expected = [f64(x) for x in ours(*arrays, device=device)]

@@ -7,6 +7,8 @@ import pytest
 import scipy.linalg
 
 import mxfp
+from mxfp._dot.dot import check_options
+from mxfp._dot.plan import Dot
 from mxfp._numerics.noise import hadamard_signs
 from tests.support import oracle
 
@@ -120,6 +122,29 @@ def test_the_input_gradient_uses_a_packed_weight_as_it_is(data):
     q = mxfp.quantize(w, "mxfp4", axis=0)
     gradient = jax.grad(lambda x: (x @ q).sum())(x)
     oracle.assert_product(gradient, np.ones((48, 33)), oracle.fake_quantize(w, "mxfp4", 0).T)
+
+
+@pytest.mark.parametrize(
+    ("format", "recipe", "again"),
+    [("mxfp4", "mxfp8", "mxfp8"), ("nvfp4", "fp8", "fp8"), ("fp8_block2d", "fp8_block", None)],
+)
+def test_a_recipe_rounds_a_packed_weight_along_the_gradients_own_k(format, recipe, again, data):
+    x, w, g = data
+    q = mxfp.quantize(w, format, axis=0)
+    (gradient,) = jax.vjp(lambda x: dot(x, q, recipe=recipe), x)[1](g)
+    decoded = oracle.f64(q.dequantize())
+    decoded = oracle.fake_quantize(decoded, again) if again else decoded
+    oracle.assert_product(gradient, oracle.fake_quantize(g, recipe), decoded.T)
+
+
+@pytest.mark.parametrize(("recipe", "weight"), [(None, "bfloat16"), ("mxfp4", "mxfp8")])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "mxfp4"])
+def test_the_input_gradient_of_a_packed_weight_is_no_float32_gemm(format, recipe, weight):
+    x = jnp.ones((512, 256), jnp.bfloat16)
+    q = mxfp.quantize(x.T, format, axis=0)
+    plan = Dot.of(check_options(None, None, None, None, recipe, "auto", "NVIDIA A100"), x, q)
+    rhs = plan.gradients[0].gemm.route.problem.tree.rhs
+    assert str(rhs.format or rhs.data.dtype) == weight
 
 
 def test_gradients_compose_with_vmap_scan_and_remat(data):

@@ -186,11 +186,15 @@ def test_packed_experts(route, format, by_rows, rng):
     assert not product[sum(sizes) :].any()
 
 
-def test_packed_experts_pass_a_gradient_back(rng):
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+def test_packed_experts_pass_a_gradient_back(recipe, rng):
     x, w, _, g = operands(rng.normal, (8, 40, 6, [0, 8, 0]))
     q, decoded = mxfp.quantize(w, "mxfp4", axis=1), oracle.fake_quantize(w, "mxfp4", 1)
-    pullback = jax.vjp(lambda x: mxfp.quantized_ragged_dot(x, q, [0, 8, 0], None), x)[1]
-    oracle.assert_product(pullback(g)[0], oracle.f64(g), decoded[1].T)
+    pullback = jax.vjp(lambda x: mxfp.quantized_ragged_dot(x, q, [0, 8, 0], recipe), x)[1]
+    left, right = (
+        oracle.fake_quantize(y, recipe) if recipe else oracle.f64(y) for y in (g, decoded[1])
+    )
+    oracle.assert_product(pullback(g)[0], left, right.T)
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_tensor", "fp8_block2d"])

@@ -79,9 +79,10 @@ def quantize_both_ways(
     if cross_scales is None:
         return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
     _store_blocks(quantizer, chunk, x, [values], scales)
-    scale = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
-    chunk.store(cross_values, _encode(x, chunk.broadcast(scale, first=BLOCKS), quantizer.format))
-    chunk.store(cross_scales, scale)
+    stored = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
+    scale = chunk.broadcast(rounding.multiplier(stored, None), first=BLOCKS)
+    chunk.store(cross_values, _encode(x, scale, quantizer.format))
+    chunk.store(cross_scales, stored)
 
 
 def measure(chunks: list[Chunk], source: Source, largest: Buffer) -> None:

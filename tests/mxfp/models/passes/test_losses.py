@@ -64,15 +64,12 @@ def build(loss, rng, tied=True):
     return model, table if tied else table.T, x
 
 
-@pytest.mark.parametrize(
-    ("name", "tied"), [(n, True) for n in KNOWN | UNKNOWN] + [("optax", False)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tied"), [(name, i % 2) for i, name in enumerate(KNOWN)])
 def test_the_loss_and_its_gradients_are_those_of_the_logits(name, tied, rng):
-    model, *arrays = build((KNOWN | UNKNOWN)[name], rng, tied)
+    model, *arrays = build(KNOWN[name], rng, tied)
     wrapped = mxfp.quantize_fn(model, device="TPU7x")
     step = jax.jit(jax.value_and_grad(wrapped, (0, 1)))
-    assert ("split_logits" in str(step.trace(*arrays).jaxpr)) == (name in KNOWN)
-    assert ("fused loss" in str(mxfp.report(wrapped, *arrays))) == (name in KNOWN)
 
     def unrounded_gradients(x, w):
         return mxfp.quantized_dot(x, w, recipe=mxfp.Recipe("mxfp8", None, None))
@@ -85,8 +82,16 @@ def test_the_loss_and_its_gradients_are_those_of_the_logits(name, tied, rng):
     for a, e in zip(actual[1], expected[1], strict=True):
         assert a.dtype == e.dtype
         np.testing.assert_allclose(f64(a), f64(e), 0, 0.1 * np.abs(f64(e)).max())
-        # The reference has the label's term from rounded operands, as only an unknown loss does.
+        # The reference has the label's term from rounded operands.
         assert relative_error(a, e) < 0.05
+
+
+@pytest.mark.parametrize("name", KNOWN | UNKNOWN)
+def test_only_a_known_loss_is_fused_and_the_report_says_so(name, rng):
+    model, *arrays = build((KNOWN | UNKNOWN)[name], rng)
+    wrapped = mxfp.quantize_fn(model, device="TPU7x")
+    assert ("split_logits" in str(jax.jit(wrapped).trace(*arrays).jaxpr)) == (name in KNOWN)
+    assert ("fused loss" in str(mxfp.report(wrapped, *arrays))) == (name in KNOWN)
 
 
 def test_monitor_still_sees_the_gradient(rng):

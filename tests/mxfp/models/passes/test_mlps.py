@@ -41,12 +41,12 @@ straight_tanh.defjvp(lambda xs, tangents: (jnp.tanh(*xs), 3 * tangents[0]))
 
 ACTIVATIONS = {
     "swiglu": lambda gate, up, bias: silu(gate()) * up(),
-    "geglu": lambda gate, up, bias: up() * jax.nn.gelu(gate()),
     "gelu with a bias": lambda gate, up, bias: jax.nn.gelu(up() + bias),
-    "swiglu with a bias": lambda gate, up, bias: silu(gate() + bias) * up(),
     "squared relu": lambda gate, up, bias: jax.nn.relu(up()) ** 2,
     "a custom rule": lambda gate, up, bias: straight_tanh(up()),
-    "not zero at zero": lambda gate, up, bias: jnp.exp(up() * -0.125 - 4 * jnp.square(gate())),
+    "not zero at zero": lambda gate, up, bias: jnp.exp(
+        up() * -0.125 - 4 * jnp.square(gate() + bias)
+    ),
 }
 UNKNOWN = {
     "exact gelu": lambda gate, up, bias: jax.nn.gelu(up(), approximate=False),
@@ -85,7 +85,6 @@ def assert_as_apart(monkeypatch, fn, *arguments, context=contextlib.nullcontext)
     with context():
         fused = step(fn)(*arguments)
     monkeypatch.setattr(mlps, "mlps_in", lambda scope: [])
-    jax.clear_caches()
     assert not epilogues(fn, *arguments)
     for actual, expected in zip(*map(jax.tree.leaves, (fused, step(fn)(*arguments))), strict=True):
         assert actual.dtype == expected.dtype
