@@ -97,8 +97,8 @@ class _Translation:
         if name == "broadcast_in_dim" and isinstance(operands[0], Constant):
             return operands
         if name == "integer_pow" and eqn.params["y"] > 0:
-            power = operands[0]
-            for _ in range(1, eqn.params["y"]):
+            power = operands[0] if eqn.params["y"] == 1 else self.step("square", operands, dtype)
+            for _ in range(2, eqn.params["y"]):
                 power = self.step("mul", [power, *operands], dtype)
             return [power]
         is_known = name in {*_NATIVE, *_WIDENED} and (dtype in DTYPES or name == "gt")

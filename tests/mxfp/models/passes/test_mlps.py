@@ -85,6 +85,7 @@ def assert_as_apart(monkeypatch, fn, *arguments, context=contextlib.nullcontext)
     with context():
         fused = step(fn)(*arguments)
     monkeypatch.setattr(mlps, "mlps_in", lambda scope: [])
+    jax.clear_caches()  # A checkpoint is rewritten once.
     assert not epilogues(fn, *arguments)
     for actual, expected in zip(*map(jax.tree.leaves, (fused, step(fn)(*arguments))), strict=True):
         assert actual.dtype == expected.dtype
