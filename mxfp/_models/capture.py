@@ -69,10 +69,8 @@ def _run(
         return [x for x in results if isinstance(x, jax.Array)]
 
     # Outside `jit`, what the model computes from its inputs alone would leave no trace.
-    is_masked = any(mask is not None for mask in masks)
-    jax.block_until_ready(
-        (jit_over_arrays(call) if is_masked else call)(params, args, kwargs, masks)
-    )
+    step = call if all(mask is None for mask in masks) else jit_over_arrays(call)
+    jax.block_until_ready(step(params, args, kwargs, masks))
     jax.effects_barrier()
     # A stack's layers are numbered as rules number them, in whatever order they ran.
     return {

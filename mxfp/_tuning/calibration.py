@@ -1,6 +1,7 @@
 """`calibrate`: packs weights as `quantize_params` does, but fits their rounding to data."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -185,6 +186,15 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
     return results
 
 
+def _in_their_mesh(tree: Any) -> Any:
+    """On an Explicit mesh, the Hessians must be made there too."""
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree))
+    meshes = (x.mesh for x in shardings if isinstance(x, jax.NamedSharding))
+    mesh: Any = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    is_needed = mesh is not None and jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
+
+
 def calibrate(
     fn: Any,
     /,
@@ -224,4 +234,5 @@ def calibrate(
     if not (isinstance(memory, numbers.Real) and memory > 0):
         raise ValueError(f"memory={memory!r} is no size. Pass a positive number of bytes.")
     job = plan_packing(fn, params, as_inputs("calibrate", params, rest[0], masks), format)
-    return job.result(_fit(job, int(min(memory, sys.maxsize))))
+    with _in_their_mesh((job.params, job.inputs)):
+        return job.result(_fit(job, int(min(memory, sys.maxsize))))

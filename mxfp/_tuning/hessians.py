@@ -114,10 +114,9 @@ def _as_stack(operand: Operand, shape: Sequence[int]) -> Stack | None:
 
 
 def _how_it_reads(matmul: Matmul, stack: Stack) -> tuple[Hashable, ...]:
-    """Along which axes, in which groups, and for which layers a matmul reads its input."""
-    groups = id(matmul.eqn.invars[2]) if is_ragged(matmul) else None
+    """Along which axes, and for which layers, a matmul reads its input."""
     layers = matmul.weight.sources[0].layers(matmul.steps) if stack.layers > 1 else None
-    return _input_axes(matmul), groups, None if layers is None else layers.tobytes()
+    return _input_axes(matmul), None if layers is None else layers.tobytes()
 
 
 def find_stacks(flat: FlatFunction, program: Program) -> dict[int, Stack]:

@@ -19,7 +19,7 @@ _REARRANGING = {
 
 
 class Input(NamedTuple):
-    """What a matmul multiplies its weight by. Equal ones have equal values, equally often.
+    """An operand of a matmul. Equal ones have equal values, equally often.
 
     Attributes:
       source: stands for the value that it is a cast or a rearrangement of.
@@ -42,7 +42,7 @@ def _entering(body: Body, inner: Program, given: Sequence[Input], is_plain: bool
     ]
 
 
-def _collect(program: Program, given: Sequence[Input], found: dict[Matmul, Input]) -> list[Input]:
+def _collect(program: Program, given: Sequence[Input], found: dict[Matmul, Any]) -> list[Input]:
     """Adds the inputs of the program's matmuls to `found`, and returns its results."""
     known: dict[Any, Input] = dict(zip(program.graph.inputs, given, strict=True))
 
@@ -53,7 +53,7 @@ def _collect(program: Program, given: Sequence[Input], found: dict[Matmul, Input
     for index, eqn in enumerate(program.graph.eqns):
         here, name = program.found.get(index), name_of(eqn)
         if isinstance(here, Matmul):
-            found[here] = read(eqn.invars)[1 - here.weight_side]
+            found[here] = tuple(x for i, x in enumerate(read(eqn.invars)) if i != here.weight_side)
         elif here:
             is_plain = name in CALLS and CALLS[name].returns_as_is
             for body, inner in zip(bodies_of(eqn), here, strict=True):
@@ -65,8 +65,9 @@ def _collect(program: Program, given: Sequence[Input], found: dict[Matmul, Input
     return read(program.graph.outputs)
 
 
-def find_inputs(program: Program) -> dict[Matmul, Input]:
-    found = dict[Matmul, Input]()
+def find_inputs(program: Program) -> dict[Matmul, tuple[Input, ...]]:
+    """The operands of each matmul but its weight: the input, and any sizes of groups."""
+    found = dict[Matmul, tuple[Input, ...]]()
     _collect(program, [Input(object()) for _ in program.graph.inputs], found)
     return found
 
@@ -77,7 +78,7 @@ def find_sets(program: Program, matmuls: Mapping[int, Iterable[Matmul]]) -> list
     sets = {weight: [weight] for weight in matmuls}
     for weight, each in matmuls.items():
         for matmul in each:
-            other = first_readers.setdefault(inputs[matmul].source, weight)
+            other = first_readers.setdefault(inputs[matmul][0].source, weight)
             small, large = sorted((sets[weight], sets[other]), key=len)
             if small is not large:
                 large += small

@@ -33,13 +33,9 @@ def _scan(scope: Scope, index: int, operands: Sequence[Any]) -> list[Any]:
 
     def step(carry: list[Any], slices: Any) -> Any:
         steps, counters = (*context.steps, range(length)), (*context.counters, slices[0])
-        here, consts = (
-            context._replace(steps=steps, counters=counters),
-            operands[: body.carried.start],
-        )
-        results = list(
-            map(masked, evaluate(scope.scans[index], here, *consts, *carry, *slices[1:]))
-        )
+        here = context._replace(steps=steps, counters=counters)
+        arguments = *operands[: body.carried.start], *carry, *slices[1:]
+        results = list(map(masked, evaluate(scope.scans[index], here, *arguments)))
         return results[: len(carry)], results[len(carry) :]
 
     carry = [masked(operands[i]) for i in body.carried]

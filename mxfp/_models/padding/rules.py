@@ -105,7 +105,10 @@ def _multiplied(eqn: Equation, operands: Sequence[Any]) -> jax.Array:
     pairs = [(x.value, x.real) for x in map(masked, operands)]
 
     def has_terms(flags: Any) -> jax.Array:
-        return bind(eqn, [flags(x != 0, real).astype(x.dtype) for x, real in pairs])[0] != 0
+        return (
+            bind(eqn, [flags(jnp.not_equal(x, 0), real).astype(x.dtype) for x, real in pairs])[0]
+            != 0
+        )
 
     return has_terms(jnp.logical_and) | ~has_terms(lambda is_nonzero, real: is_nonzero | ~real)
 

@@ -1,5 +1,7 @@
 """The scale search and `calibrate`, against slow NumPy versions of both."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -226,6 +228,15 @@ def test_weights_share_a_hessian_only_if_they_share_the_input(monkeypatch):
 
 
 @pytest.mark.slow
+def test_experts_share_hessians_only_if_they_share_their_groups():
+    def model(p, x):
+        return [jax.jit(lax.ragged_dot)(x, p[n], jnp.array([n, 256 - n])) for n in p]
+
+    for n, q in mxfp.calibrate(model, {100: W, 150: W}, [(XS[0],)]).items():
+        assert_array_equal(floats(q), list(map(gptq, W, np.split(XS[0], [n]))))
+
+
+@pytest.mark.slow
 def test_an_nnx_model():
     with jax.numpy_rank_promotion("allow"):
         model = nnx.Linear(K, 8, rngs=nnx.Rngs(0))
@@ -235,19 +246,24 @@ def test_an_nnx_model():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize(
-    "specs", [(P(None, None, "x"), P()), (P(None, "x"), P(None, "x")), (P("x"), P("x"))]
+    ("kind", "specs"),
+    [
+        (jax.sharding.AxisType.Auto, (P(None, None, "x"), P(None, "x"))),
+        (jax.sharding.AxisType.Explicit, (P(None, None, "x"), P())),
+        (jax.sharding.AxisType.Explicit, (P(None, "x"), P(None, "x"))),
+        (jax.sharding.AxisType.Explicit, (P("x"), P("x"))),
+    ],
 )
 def test_a_sharded_model_stays_sharded(kind, specs):
     def model(p, xs):
-        out = None if kind == jax.sharding.AxisType.Auto else P()
+        out = None if kind == jax.sharding.AxisType.Auto else jax.NamedSharding(mesh, P())
         return [jnp.einsum("emk,ekn->emn", xs, w, out_sharding=out) for w in p]
 
     mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
-    with jax.set_mesh(mesh):
-        w, xs = jax.device_put((W, XS), specs)
-        masks = [np.tile(np.arange(256) < 200, (2, 1))]
+    w, xs = jax.device_put((W, XS), tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    masks = [np.tile(np.arange(256) < 200, (2, 1))]
+    with jax.set_mesh(mesh) if specs[1] else contextlib.nullcontext():
         q, _ = mxfp.calibrate(model, [w, w / 2], [(xs,)], format="nvfp4", masks=masks)
     assert q.values.sharding.is_equivalent_to(w.sharding, 3)
     assert_allclose(floats(q), [gptq(W[i], XS[i, :200], "nvfp4") for i in range(2)], rtol=1e-6)

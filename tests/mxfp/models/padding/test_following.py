@@ -34,7 +34,7 @@ def attending(p, x, mask):
 
 
 def time_major(p, x, mask):
-    return jnp.einsum("dn,tbd->ntb", p["a"], x.swapaxes(0, 1)).T
+    return jnp.einsum("dn,tbd->ntb", p["a"], x.swapaxes(0, 1)).T @ np.tri(N, dtype="f")
 
 
 def looping(p, x, mask):
@@ -96,11 +96,10 @@ def assert_same_rows(captured, expected):
 @pytest.mark.parametrize(
     "layer",
     [
-        attending,
         time_major,
         *(
             pytest.param(layer, marks=pytest.mark.slow)
-            for layer in (looping, sorting, dispatching, with_a_prefix, pooling)
+            for layer in (attending, looping, sorting, dispatching, with_a_prefix, pooling)
         ),
     ],
 )
