@@ -41,6 +41,7 @@ nav:
   - Quantize and export:
       - weights.md
       - calibration.md
+      - hub.md
       - checkpoints.md
   - Serve:
       - generation.md

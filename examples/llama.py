@@ -1,12 +1,12 @@
 """Runs a Llama-family model on packed weights: generates text, and measures each format."""
 
 import argparse
+import functools
 import json
 import pathlib
 import re
-import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -39,6 +39,15 @@ TOKENIZER_FILES = [
     "generation_config.json",
 ]
 WINDOW = 256
+ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
 # Our parameters, by the names that they have in a checkpoint.
 RENAMES = {
     "attention.query_ln.scale": "self_attn.q_norm.weight",
@@ -54,13 +63,16 @@ RENAMES = {
 
 
 class Mlp(nnx.Module):
-    def __init__(self, width: int, hidden: int, **options: Any):
-        self.gate_proj = nnx.Linear(width, hidden, use_bias=False, **options)
-        self.up_proj = nnx.Linear(width, hidden, use_bias=False, **options)
-        self.down_proj = nnx.Linear(hidden, width, use_bias=False, **options)
+    def __init__(self, config: Mapping[str, Any], **options: Any):
+        width, hidden = config["hidden_size"], config["intermediate_size"]
+        options["use_bias"] = config["model_type"] == "llama" and bool(config.get("mlp_bias"))
+        self.gate_proj = nnx.Linear(width, hidden, **options)
+        self.up_proj = nnx.Linear(width, hidden, **options)
+        self.down_proj = nnx.Linear(hidden, width, **options)
+        self.activation = config.get("hidden_act", "silu")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nnx.Module):
@@ -75,7 +87,7 @@ class Layer(nnx.Module):
             num_kv_heads=config.get("num_key_value_heads"),
             use_bias=family == "qwen2" or bool(config.get("attention_bias")),
             normalize_qk=family == "qwen3" and "rms",
-            window=config.get("sliding_window") if family == "mistral" else None,
+            window=config.get("sliding_window", 4096) if family == "mistral" else None,
             rope=rope,
             recipe=None,
             format=cache,
@@ -83,7 +95,9 @@ class Layer(nnx.Module):
         )
         if family == "qwen2":
             self.attention.out.bias = None
-        self.mlp = Mlp(width, config["intermediate_size"], **options)
+        if family == "qwen3":
+            self.attention.query_ln.epsilon = self.attention.key_ln.epsilon = config["rms_norm_eps"]
+        self.mlp = Mlp(config, **options)
         self.input_layernorm, self.post_attention_layernorm = (
             nnx.RMSNorm(width, epsilon=config["rms_norm_eps"], **options) for _ in range(2)
         )
@@ -126,6 +140,60 @@ class Llama(nnx.Module):
         return (self.lm_head or self.embed_tokens.attend)(self.norm(x)).astype(jnp.float32)
 
 
+def default_dtype() -> Any:
+    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+
+
+def download(model: str) -> pathlib.Path:
+    """The folder of a model on the hub, unless `model` is a folder already."""
+    if pathlib.Path(model).is_dir():
+        return pathlib.Path(model)
+    files = ["config.json", "model*.safetensors*", *TOKENIZER_FILES]
+    return pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
+
+
+def read_config(folder: pathlib.Path) -> dict[str, Any]:
+    config = json.loads((folder / "config.json").read_bytes())
+    if (family := config.get("model_type")) not in FAMILIES:
+        raise ValueError(f"it is a {family}; this runs {', '.join(FAMILIES)}")
+    if config.get("use_sliding_window"):
+        raise ValueError("it has use_sliding_window; this runs Qwen's full attention")
+    if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
+        raise ValueError(f"its hidden_act is {activation}; this runs {', '.join(ACTIVATIONS)}")
+    return {"rms_norm_eps": 1e-6} | config
+
+
+def build(
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Any],
+    dtype: Any,
+    cache: str | None = None,
+    layout: str | None = None,
+) -> Llama:
+    """The model that has a checkpoint's tensors for its parameters."""
+    rope, unused = Rope.from_config(config, layout=layout), dict(tensors)
+    model = nnx.eval_shape(lambda: Llama(config, rope, cache, dtype))
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        name = ".".join(map(str, path if path[0] == "lm_head" else ("model", *path)))
+        for ours, theirs in RENAMES.items():
+            name = name.replace(ours, theirs)
+        if name not in unused:
+            raise ValueError(f"it has no tensor {name}")
+        if not isinstance(tensor := unused.pop(name), mxfp.QTensor):
+            tensor = tensor.astype(dtype)
+        variable.set_value((tensor.T if path[-1] == "kernel" else tensor).reshape(variable.shape))
+    if names := [name for name in unused if re.fullmatch(r"model\..*\.(weight|bias)", name)]:
+        raise ValueError(f"its config has no use for the tensor {names[0]}")
+    return model
+
+
+def as_floats(tensors: Mapping[str, Any], dtype: Any = None) -> dict[str, Any]:
+    return {
+        name: x.dequantize(dtype) if isinstance(x, mxfp.QTensor) else x
+        for name, x in tensors.items()
+    }
+
+
 def load(
     folder: pathlib.Path,
     dtype: Any,
@@ -133,48 +201,34 @@ def load(
     layout: str | None = None,
     keep_packed: bool = True,
 ) -> Llama:
-    config = json.loads((folder / "config.json").read_bytes())
-    if config.get("model_type") not in FAMILIES or config.get("use_sliding_window"):
-        raise ValueError(
-            f"it is a {config.get('model_type')}; this runs plain {', '.join(FAMILIES)}"
-        )
-    tensors, rope = mxfp.load(folder), Rope.from_config(config, layout=layout)
-    model = nnx.eval_shape(lambda: Llama(config, rope, cache, dtype))
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
-        name = ".".join(map(str, path if path[0] == "lm_head" else ("model", *path)))
-        for ours, theirs in RENAMES.items():
-            name = name.replace(ours, theirs)
-        if name not in tensors:
-            raise ValueError(f"it has no tensor {name}")
-        tensor = tensors.pop(name)
-        if not isinstance(tensor, mxfp.QTensor):
-            tensor = tensor.astype(dtype)
-        elif not keep_packed:
-            tensor = tensor.dequantize(dtype)
-        variable.set_value((tensor.T if path[-1] == "kernel" else tensor).reshape(variable.shape))
-    is_packed = any(
-        isinstance(v.get_value(), mxfp.QTensor) for _, v in nnx.to_flat_state(nnx.state(model))
-    )
+    config, tensors = read_config(folder), mxfp.load(folder)
+    tensors = tensors if keep_packed else as_floats(tensors, dtype)
+    model = build(config, tensors, dtype, cache, layout)
+    is_packed = any(isinstance(x, mxfp.QTensor) for x in tensors.values())
     return mxfp.quantize_model(model, recipe=None) if is_packed else model
 
 
+def load_as_function(
+    folder: pathlib.Path, dtype: Any
+) -> tuple[Callable[..., jax.Array], dict[str, jax.Array], dict[str, jax.Array]]:
+    """`logits(matrices, others, tokens)`, the layers' matrices, and the other tensors.
+
+    They have the checkpoint's names and shapes, so once packed they are ready for `mxfp.export`.
+    """
+    config, others = read_config(folder), as_floats(mxfp.load(folder))
+    matrices = {name: others.pop(name) for name in list(others) if name.endswith("_proj.weight")}
+
+    def logits(matrices: dict[str, Any], others: dict[str, Any], tokens: jax.Array) -> jax.Array:
+        return build(config, matrices | others, dtype)(tokens)
+
+    return logits, matrices, others
+
+
 def export(source: pathlib.Path, folder: pathlib.Path, format: str) -> None:
-    """Packs the matrices of the layers, as the checkpoint has them, and writes the model."""
-    tensors, sets = mxfp.load(source), dict[str, list[str]]()
-    for name in tensors:
-        if name.endswith("_proj.weight"):
-            # vLLM fuses q, k and v, and gate and up, so each set needs one NVFP4 tensor scale.
-            fused = re.sub(r"\b([qkv]|gate|up)_proj", "fused", name)
-            sets.setdefault(fused if format == "nvfp4" else name, []).append(name)
-    for names in sets.values():
-        parts = [tensors[name] for name in names]
-        floats = [x.dequantize() if isinstance(x, mxfp.QTensor) else x for x in parts]
-        rest = mxfp.quantize(jnp.concatenate(floats), format)
-        for name, x in zip(names, floats, strict=True):
-            tensors[name], rest = rest[: len(x)], rest[len(x) :]
-    mxfp.export(folder, tensors, config=source)
-    for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
-        shutil.copyfile(path, folder / path.name)
+    """Rounds the matrices of the layers to the nearest values, and writes the model."""
+    logits, matrices, others = load_as_function(source, jnp.float32)
+    packed = mxfp.quantize_params(logits, matrices, others, jnp.zeros((1, 1), int), format=format)
+    mxfp.export(folder, packed | others, config=source)
 
 
 def load_tokenizer(folder: pathlib.Path) -> Any:
@@ -183,15 +237,15 @@ def load_tokenizer(folder: pathlib.Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def perplexity(model: Llama, tokens: np.ndarray) -> float:
-    """Over windows of `WINDOW` tokens, each read from its start."""
+def next_token_loss(model: Callable[..., jax.Array], tokens: jax.Array) -> jax.Array:
+    logs = jax.nn.log_softmax(model(tokens[:, :-1]))
+    return -jnp.take_along_axis(logs, tokens[:, 1:, None], axis=2).mean()
 
-    @nnx.jit
-    def loss(model: Llama, window: jax.Array) -> jax.Array:
-        logs = jax.nn.log_softmax(model(window[None, :-1])[0])
-        return -jnp.take_along_axis(logs, window[1:, None], axis=1).mean()
 
-    size = min(WINDOW, len(tokens))
+def perplexity(model: Llama, tokens: np.ndarray, length: int = WINDOW) -> float:
+    """Over windows of `length` tokens, each read from its start."""
+    loss = nnx.jit(lambda model, window: next_token_loss(model, window[None]))
+    size = min(length, len(tokens))
     windows = tokens[: len(tokens) // size * size].reshape(-1, size)
     return float(np.exp(np.mean([loss(model, window) for window in windows])))
 
@@ -254,14 +308,9 @@ def main() -> None:
             parser.error(f"--{flag.replace('_', '-')} is {value}: pass {least} or more")
     sampler = generation.Sampler(arguments.temperature, arguments.top_k)
     options = {"sampler": sampler, "seed": arguments.seed, "chunk": arguments.chunk}
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    folder = pathlib.Path(arguments.model)
+    dtype = default_dtype()
     try:
-        if not folder.is_dir():
-            files = ["config.json", "model*.safetensors*", *TOKENIZER_FILES]
-            folder = pathlib.Path(
-                huggingface_hub.snapshot_download(arguments.model, allow_patterns=files)
-            )
+        folder = download(arguments.model)
         tokenizer = load_tokenizer(folder)
         text = np.array(tokenizer.encode(arguments.text.read_text("utf-8")).ids)
         prompts = [tokenizer.encode(prompt).ids for prompt in arguments.prompt]

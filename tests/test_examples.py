@@ -17,7 +17,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import mxfp
-from examples import generation, llama, quickstart, train_lm
+from examples import calibrate, generation, llama, quickstart, train_lm
 from examples.benchmarks import __main__ as benchmarks
 from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
 from examples.benchmarks import generation as generating
@@ -197,15 +197,85 @@ def test_each_step_draws_afresh_from_the_samplers_distribution(sampler, shares):
     assert (draw() != draw(seed=1)).any() == bool(sampler[0])
 
 
-@jax.numpy_rank_promotion("allow")
-@pytest.mark.slow
-def test_llama_prints_its_table(monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny Llama, whose words are the numbers below 16."""
     shutil.copytree(CHECKPOINTS / "llama", folder := tmp_path / "model")
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({str(i): i for i in range(16)}, "0")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:(?s).*fuses", "error:calibrate")
+def test_one_command_calibrates_and_exports_a_mix(monkeypatch, folder, tmp_path, capsys, rng):
+    tokens, out = rng.integers(0, 16, 400), tmp_path / "out"
+    (text := tmp_path / "text").write_text(" ".join(map(str, tokens)))
+    mix = "--formats", "nvfp4", "mxfp8", "--bits", 6
+    run(monkeypatch, calibrate, folder, text, out, *mix, "--length", 64, "--held-out", 2)
+    before, after = map(float, re.findall(r"perplexity (\S+),", capsys.readouterr().out))
+    expected = llama.perplexity(llama.load(folder, jnp.float32), tokens[256:384], 64)
+    assert before == pytest.approx(expected, abs=1e-3)
+    assert 0 < abs(np.log(after / before)) < 0.2
+    packed = [x for x in mxfp.load(out).values() if isinstance(x, mxfp.QTensor)]
+    assert (len(packed), {x.format.name for x in packed}) == (14, {"nvfp4", "mxfp8"})
+    assert (out / "tokenizer.json").exists()
+    for arguments, message in {
+        (out,): "pass --overwrite",
+        (folder, "--overwrite"): "holds the model itself",
+        (tmp_path / "new",): "has 0 windows of 512 tokens",
+        (tmp_path / "new", "--bits", 5): "several --formats",
+    }.items():
+        with pytest.raises(SystemExit):
+            run(monkeypatch, calibrate, folder, text, *arguments)
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_act": "xielu"}, "its hidden_act is xielu"),
+        ({"mlp_bias": True}, "no tensor model.layers.0.mlp.down_proj.bias"),
+        ({"num_hidden_layers": 1}, "no use for the tensor model.layers.1"),
+    ],
+)
+def test_llama_refuses_a_config_that_it_cannot_follow(change, message, folder):
+    (folder / "config.json").write_text(json.dumps(llama.read_config(folder) | change))
+    with pytest.raises(ValueError, match=message):
+        llama.load(folder, jnp.float32)
+
+
+@pytest.mark.torch
+@jax.default_matmul_precision("highest")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"mlp_bias": True, "attention_bias": True, "hidden_act": "gelu"}),
+        ("qwen3", {"rms_norm_eps": 0.1, "hidden_act": "gelu_pytorch_tanh"}),
+        ("mistral", {"sliding_window": 4, "hidden_act": "relu2"}),
+    ],
+)
+def test_llama_follows_its_config_as_transformers_does(family, settings, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **settings)
+    theirs, tokens = transformers.AutoModelForCausalLM.from_config(config), np.arange(12)[None]
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.normal_(std=0.5)
+        expected = theirs(torch.tensor(tokens)).logits
+    theirs.save_pretrained(tmp_path)
+    actual = nnx.jit(lambda model: model(tokens))(llama.load(tmp_path, jnp.float32))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_llama_prints_its_table(monkeypatch, folder, tmp_path, capsys):
     run(monkeypatch, llama, folder, "--weights", "mxfp4", "--prompt", "3", "4 5", "--tokens", 2)
     assert re.search(
         r"\| mxfp4 \| fp8 \| \d+\.\d+ .* '\d+ \d+', '\d+ \d+' \|", capsys.readouterr().out
