@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Mapping
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxfp._checkpoints.configs import as_config
 from mxfp._names import check_name
@@ -13,7 +13,16 @@ from mxfp.rope._families import FAMILIES, FULL, UNKNOWN, Config, Family
 from mxfp.rope._schemes import Scheme, check_positive
 from mxfp.rope._unapplied import unapplied
 
-Arguments = tuple[int, float, str, Scheme | None, str | None]
+
+class Arguments(NamedTuple):
+    dim: int
+    theta: float
+    layout: str
+    scaling: Scheme | None
+    partial: str | None
+    mrope_section: Any
+    mrope_interleaved: bool
+
 
 _SCHEMES: dict[str, type[Scheme]] = {
     "default": Scheme,
@@ -31,13 +40,13 @@ _OLD_NAMES = {
     "rotary_pct": "partial_rotary_factor",
 }
 _UNSUPPORTED = {
-    "mrope_section": "positions along several axes. For text alone, remove the key",
     "xdrope_section": "positions along several axes. Build a Rope by hand",
     "alpha": "another theta. Build a Rope with theta * alpha ** (dim / (dim - 2))",
     "short_mscale": "an amplitude that depends on the length. Build a Rope by hand",
     "long_mscale": "an amplitude that depends on the length. Build a Rope by hand",
 }
-_AXES_KEYS = ("mrope_section", "mrope_interleaved")
+_BESIDE_THE_SCHEME = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
+_WITHOUT_ROPE = ("alibi", "use_alibi", "mla_use_nope")
 _ORIGINAL, _MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
 
 
@@ -84,7 +93,7 @@ def _parameters_by_layer(config: Config, family: Family, newer: Any) -> Mapping[
     for layer in bases if None in by_layer else by_layer:
         own, base = by_layer.get(layer, by_layer.get(None)), bases.get(layer, bases.get(None)) or {}
         stated = _without_nulls(older.get(layer) or older)
-        kept = {"rope_theta", "partial_rotary_factor"} - stated.keys()
+        kept = _BESIDE_THE_SCHEME - stated.keys()
         merged[layer] = own if own is None else {**own, **{k: base[k] for k in kept & base.keys()}}
     return merged
 
@@ -105,12 +114,12 @@ def _head_dim(config: Config, family: Family, layer_type: str | None) -> float:
 
 def _current_name(config: Config, name: Any) -> Any:
     is_longrope = name == "su" or (name == "yarn" and config["model_type"] == "phi3")
-    return "longrope" if is_longrope else name
+    return "longrope" if is_longrope else "default" if name == "mrope" else name
 
 
-def _scheme_name(config: Config, family: Family, parameters: Config) -> str:
+def _scheme_name(config: Config, parameters: Config) -> str:
     for key, meaning in _UNSUPPORTED.items():
-        if key in parameters and not (family.multi_axis and key in _AXES_KEYS):
+        if key in parameters:
             raise ValueError(
                 f"The config's {key}={parameters[key]!r} is not supported: it asks for {meaning}."
             )
@@ -145,12 +154,25 @@ def _scaling(name: str, values: Config, latent: bool) -> Scheme | None:
     return None if name == "default" else scheme
 
 
+def _axes(config: Config, family: Family, parameters: Config) -> tuple[Any, bool]:
+    """`mrope_section` and `mrope_interleaved`."""
+    sections = parameters.get("mrope_section", family.sections)
+    if sections is not None and str(config["model_type"]).startswith(("ernie", "hunyuan")):
+        raise ValueError(
+            f"The config's mrope_section={sections!r} is not supported: this model shares out its "
+            "channels in a way of its own. For text alone, remove the key."
+        )
+    is_asked = sections is not None and bool(parameters.get("mrope_interleaved"))
+    sections = tuple(sections) if isinstance(sections, list) else sections
+    return sections, family.interleaves if family.sections else is_asked
+
+
 def _read_layer(
     config: Config, family: Family, layer_type: str | None, parameters: Config, layout: str
 ) -> tuple[Arguments, Config]:
     """The arguments of a layer's `Rope`, and the settings that they carry out."""
     parameters = _without_nulls(parameters)
-    name = _scheme_name(config, family, parameters)
+    name = _scheme_name(config, parameters)
     defaults = {"rope_theta": family.theta, "partial_rotary_factor": family.fraction or 1.0}
     latent = family.latent or (family is UNKNOWN and "qk_rope_head_dim" in config)
     if latent:
@@ -179,7 +201,9 @@ def _read_layer(
         for key in ("rope_type", "type")
         if _current_name(config, parameters.get(key)) == name
     }
-    return (dim, theta, layout, scaling, partial), in_force
+    sections, interleaved = _axes(config, family, parameters)
+    in_force |= {"mrope_section": parameters.get("mrope_section"), "mrope_interleaved": interleaved}
+    return Arguments(dim, theta, layout, scaling, partial, sections, interleaved), in_force
 
 
 def _check_layer_type(config: Config, layer_type: str) -> None:
@@ -197,7 +221,7 @@ def _warn_of_unapplied(
     layer_type: str | None,
     in_force: list[Config],
 ) -> None:
-    moot = list(_AXES_KEYS) if family.multi_axis else []
+    moot = []
     flags = zip_longest(config.get("layer_types", ()), config.get("no_rope_layers", ()))
     if "no_rope_layers" in config and all(
         rotates != 0 for name, rotates in flags if layer_type is None or name in (None, layer_type)
@@ -222,8 +246,8 @@ def read(source: Any, layer_type: str | None, layout: str | None) -> Arguments:
     newer = config.get("rope_parameters")
     family = FAMILIES.get(str(config["model_type"]).removesuffix("_text"), UNKNOWN)
     config = _without_nulls(family.defaults) | config
-    if config.get("alibi"):
-        raise ValueError("The config has alibi=True, so the model has no RoPE. Do not rotate.")
+    if key := next(filter(config.get, _WITHOUT_ROPE), None):
+        raise ValueError(f"The config has {key}=True, so the model has no RoPE. Do not rotate.")
     if "rope_interleave" in family.defaults and not config["rope_interleave"]:
         layout = layout or "half"
     if not (layout := layout or family.layout):

@@ -15,7 +15,8 @@ class Family:
     Attributes:
       fraction: the default share of a head that rotates; None if the model rotates it all.
       latent: it has multi-head latent attention, which rotates a head's last channels.
-      multi_axis: its positions have several axes, which for text are equal and so give plain RoPE.
+      sections: the default `mrope_section`, if its positions have three axes.
+      interleaves: those axes take the pairs in turn, whatever the config says.
       defaults: for other top-level keys.
       by_layer: turns a config and its flat RoPE parameters into those of each layer type.
     """
@@ -25,7 +26,8 @@ class Family:
     head_dim: int | None = None
     fraction: float | None = None
     latent: bool = False
-    multi_axis: bool = False
+    sections: tuple[int, int, int] | None = None
+    interleaves: bool = False
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     by_layer: Callable[[Config, Config], Mapping[str, Config | None]] | None = None
 
@@ -60,6 +62,8 @@ _HALF, _NEIGHBOURS, _TO_HALF = "half", "interleaved", "interleaved_to_half"
 _MISTRAL_YARN = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _ROTARY_DIM = {"rotary_dim": 64}
 _MAY_INTERLEAVE = {"rope_interleave": True}
+_QWEN2_VL = Family(_HALF, 1e6, sections=(16, 24, 24))
+_QWEN3_5 = Family(_HALF, head_dim=256, fraction=0.25, sections=(11, 11, 10), interleaves=True)
 
 UNKNOWN = Family(None, fraction=1.0)
 FAMILIES = {
@@ -80,6 +84,8 @@ FAMILIES = {
     "glm4": Family(_NEIGHBOURS, head_dim=128, fraction=0.5),
     "glm4_moe": Family(_HALF, fraction=0.5),
     "glm4_moe_lite": Family(_TO_HALF, latent=True, defaults=_MAY_INTERLEAVE),
+    "glm4v": Family(_NEIGHBOURS, fraction=1.0, sections=(8, 12, 12)),
+    "glm4v_moe": Family(_HALF, fraction=0.5, sections=(8, 12, 12)),
     "glm_moe_dsa": Family(_TO_HALF, latent=True),
     "gpt_neox": Family(_HALF, fraction=0.25),
     "gpt_oss": Family(_HALF, 1.5e5, 64, defaults=_yarn(32, 4096, truncate=False)),
@@ -104,12 +110,17 @@ FAMILIES = {
     "phi": Family(_HALF, fraction=0.5),
     "phi3": Family(_HALF, fraction=1.0, defaults={"original_max_position_embeddings": 4096}),
     "qwen2": Family(_HALF),
+    "qwen2_5_omni": _QWEN2_VL,
+    "qwen2_5_vl": _QWEN2_VL,
     "qwen2_moe": Family(_HALF),
+    "qwen2_vl": _QWEN2_VL,
     "qwen3": Family(_HALF, head_dim=128),
-    "qwen3_5": Family(_HALF, head_dim=256, fraction=0.25, multi_axis=True),
-    "qwen3_5_moe": Family(_HALF, head_dim=256, fraction=0.25, multi_axis=True),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
     "qwen3_moe": Family(_HALF),
     "qwen3_next": Family(_HALF, head_dim=256, fraction=0.25),
+    "qwen3_vl": Family(_HALF, 5e5, 128, sections=(24, 20, 20), interleaves=True),
+    "qwen3_vl_moe": Family(_HALF, 5e5, sections=(24, 20, 20), interleaves=True),
     "roformer": Family(_NEIGHBOURS),
     "smollm3": Family(_HALF, 2e6),
     "stablelm": Family(_HALF, fraction=0.25),

@@ -18,6 +18,7 @@ from mxfp._numerics.inputs import as_operand, result_dtype
 from mxfp._numerics.qtensor import QTensor
 from mxfp._pytrees import static
 from mxfp.rope import _config
+from mxfp.rope._axes import AXES, as_sections, axis_of_each_pair
 from mxfp.rope._rotation import LAYOUTS, rotate
 from mxfp.rope._schemes import PLAIN, Scheme, check_positive
 
@@ -28,8 +29,8 @@ class CosSin:
     """The result of `Rope.cos_sin`. It is a pytree, and unpacks as `cos, sin`.
 
     Attributes:
-      cos, sin: float32, with the shape of the positions and then dim / 2, times the amplitude.
-      source: the dim, theta and scaling that made them.
+      cos, sin: float32 [T, dim / 2] or [B, T, dim / 2], times the amplitude.
+      source: the dim, theta and scaling that made them, and any multimodal sections.
 
     >>> from mxfp.rope import Rope
     >>> cos, sin = Rope(64).cos_sin(jnp.arange(5))
@@ -39,7 +40,7 @@ class CosSin:
 
     cos: jax.Array
     sin: jax.Array
-    source: tuple[int, float, Scheme | None] = static()
+    source: tuple[Any, ...] = static()
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.cos, self.sin))
@@ -59,6 +60,9 @@ class Rope:
       scaling: None, `Linear`, `Dynamic`, `Llama3`, `Yarn`, `LongRope` or `Proportional`.
       partial: for heads wider than `dim`, whether their "first" or "last" channels rotate.
       length: fixes the length that `Dynamic` and `LongRope` go by, as decoding needs.
+      mrope_section: for positions [3, B, T], how many pairs turn with each of time, height and
+        width, as in Qwen-VL.
+      mrope_interleaved: the three take the pairs in turn, instead of in three runs.
 
     >>> from mxfp.rope import Rope
     >>> x = jnp.array([1.0, 0, 0, 0]).reshape(1, 1, 1, 4)
@@ -72,6 +76,8 @@ class Rope:
     scaling: Scheme | None = None
     partial: str | None = None
     length: int | None = None
+    mrope_section: tuple[int, ...] | None = None
+    mrope_interleaved: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, numbers.Integral) or self.dim < 2 or self.dim % 2:
@@ -91,6 +97,9 @@ class Rope:
                 "or read a whole config with Rope.from_config."
             )
         self._scheme.frequencies(self.dim, self.theta)  # Refuses a scheme of another width.
+        if self.mrope_section is not None or self.mrope_interleaved:
+            sections = as_sections(self.mrope_section, self.dim // 2, self.mrope_interleaved)
+            object.__setattr__(self, "mrope_section", sections)
 
     @classmethod
     def from_config(
@@ -108,11 +117,16 @@ class Rope:
         >>> rope.dim, rope.layout, rope.partial
         (64, 'interleaved', 'first')
         """
-        return cls(*_config.read(config, layer_type, layout))
+        return cls(**_config.read(config, layer_type, layout)._asdict())
 
     @property
     def _scheme(self) -> Scheme:
         return self.scaling or PLAIN
+
+    @property
+    def _source(self) -> tuple[Any, ...]:
+        axes = (self.mrope_section, self.mrope_interleaved) if self.mrope_section else ()
+        return self.dim, self.theta, self.scaling, *axes
 
     @property
     def frequencies(self) -> np.ndarray:
@@ -132,6 +146,7 @@ class Rope:
     def cos_sin(self, positions: ArrayLike, *, length: ArrayLike | None = None) -> CosSin:
         """The tables for `positions`, [T] or [B, T], to compute once and pass to each layer.
 
+        With `mrope_section`, they may also be [3, B, T]. Otherwise they hold for all three axes.
         `Dynamic` and `LongRope` go by `length`, which is one number or one for each row. By default
         it is this Rope's own, or else one more than each row's largest position.
         """
@@ -142,14 +157,15 @@ class Rope:
                 f"positions has dtype {positions.dtype}, which cannot count tokens exactly. "
                 "Make them as int32, or as float32 if they have fractions."
             )
-        if positions.ndim not in (1, 2):
+        is_multimodal = self.mrope_section and positions.shape[:-2] == (AXES,)
+        if positions.ndim not in (1, 2) and not is_multimodal:
             raise ValueError(
-                f"positions has shape {positions.shape}, but must be [T] or [B, T]. "
-                "For an offset, pass offset + jnp.arange(T)."
+                f"positions has shape {positions.shape}, but must be [T] or [B, T], or with "
+                "mrope_section [3, B, T]. For an offset, pass offset + jnp.arange(T)."
             )
         length = self.length if length is None else length
         lengths = None if length is None else jnp.asarray(length, jnp.float32)
-        rows = positions.shape[:-1] or (() if lengths is None else lengths.shape[:1])
+        rows = positions.shape[-2:-1] or (() if lengths is None else lengths.shape[:1])
         if lengths is not None and lengths.size != 1 and lengths.shape != rows:
             raise ValueError(
                 f"length has shape {lengths.shape}, but positions has {positions.shape}. "
@@ -173,7 +189,7 @@ class Rope:
 
         Args:
           x: [B, T, N, H] floats, or a QTensor, which comes back in its format.
-          positions: [T] or [B, T], or their `cos_sin`. By default 0 to T - 1.
+          positions: [T], [B, T] or multimodal [3, B, T], or their `cos_sin`. By default 0 to T - 1.
           format: quantize the result along H. Like any QTensor, it then takes no gradient.
           dtype: the result's, in place of x's.
         """
@@ -200,7 +216,7 @@ class Rope:
         rotary_channels(self, shape[3])
 
     def _check_tables(self, tables: CosSin, shape: tuple[int, ...]) -> None:
-        if tables.source != (self.dim, self.theta, self.scaling):
+        if tables.source != self._source:
             raise ValueError(
                 f"These tables are for dim, theta and scaling of {tables.source}, not for {self}. "
                 "Call this Rope's own cos_sin."
@@ -226,14 +242,19 @@ def rotary_channels(rope: Rope, head_dim: int) -> slice:
 
 @jax.jit
 def _cos_sin(rope: Rope, positions: jax.Array, length: jax.Array | None) -> CosSin:
-    rows = jnp.atleast_2d(positions)
-    length = rows.max(axis=1, initial=0).astype(jnp.float32) + 1 if length is None else length
-    angles = rope._scheme.angles(rope.dim, rope.theta, rows, length.reshape(length.size, 1, 1))
-    angles = angles if positions.ndim == 2 or len(angles) != 1 else angles[0]
+    axes = positions if positions.ndim == 3 else jnp.atleast_2d(positions)[None]
+    length = axes.max(axis=(0, 2), initial=0).astype(jnp.float32) + 1 if length is None else length
+    length = length.reshape(length.size, 1, 1)
+    angles, *others = (rope._scheme.angles(rope.dim, rope.theta, rows, length) for rows in axes)
+    if rope.mrope_section:
+        owners = axis_of_each_pair(rope.mrope_section, rope.dim // 2, rope.mrope_interleaved)
+        for axis, other in enumerate(others, 1):
+            angles = jnp.where(owners[None, None] == axis, other, angles)
+    angles = angles if positions.ndim > 1 or len(angles) != 1 else angles[0]
     both = jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * rope.amplitude  # In one launch.
     # Or else XLA fuses the trigonometry into the rotation, and repeats it for every head.
     cos, sin = lax.optimization_barrier(both)
-    return CosSin(cos, sin, (rope.dim, rope.theta, rope.scaling))
+    return CosSin(cos, sin, rope._source)
 
 
 @jax.jit(static_argnums=3)

@@ -4,7 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-_LOOKS_LIKE_ROPE = re.compile(r"(^|_)(m|xd|le)?rope|rotary|yarn|(^|_)ntk", re.IGNORECASE)
+_LOOKS_LIKE_ROPE = re.compile(
+    r"(^|_)((m|xd|le)?rope|ntk|nope(?!_head_dim)|alibi)|rotary|yarn|^position_embedding_type$",
+    re.IGNORECASE,
+)
 _SWITCH = re.compile(r"(use_)?(rope|rotary)(_emb|_embeddings?)?")
 # The other names of a setting.
 _SPELLINGS = {
@@ -37,8 +40,10 @@ def unapplied(
     def holds(key: str, value: Any) -> bool:
         if _SWITCH.fullmatch(key):
             return value is True
+        if key == "position_embedding_type":
+            return value in ("rope", "rotary")
         name = next((name for name, other in _SPELLINGS.items() if other.fullmatch(key)), key)
         values = [layer[name] for layer in in_force if name in layer]
-        return key in moot or value in values or (not value and name != "rope_interleave")
+        return key in moot or value in values or (not value and "rope_interleave" not in name)
 
     return [path for path, key, value in _settings(config, "", False) if not holds(key, value)]

@@ -54,9 +54,14 @@ def projections(recipe: RecipeLike, **options: Any) -> Any:
     return functools.partial(nnx.LinearGeneral, dot_general=dot, **options)
 
 
+def _rows_of(positions: jax.Array) -> jax.Array:
+    """[B, T]. Of multimodal positions, the largest of the three."""
+    return positions.max(axis=0) if positions.ndim == 3 else jnp.atleast_2d(positions)
+
+
 def _lengths(positions: jax.Array, is_real: jax.Array | None) -> jax.Array:
     """For each row, one more than its largest real position."""
-    rows = jnp.atleast_2d(positions)
+    rows = _rows_of(positions)
     return (rows if is_real is None else jnp.where(is_real, rows, 0)).max(axis=1, initial=0) + 1
 
 
@@ -173,7 +178,7 @@ class Attention(nnx.Module):
         """Cached keys are not rotated again, so RoPE's frequencies must stay as they were."""
         if self.rope is None or self.rope.same_frequencies(1, 2**31):
             return
-        cache, rows = self.cache.get_value(), jnp.atleast_2d(positions)
+        cache, rows = self.cache.get_value(), _rows_of(positions)
         old, new = rows[:, 0], _lengths(rows, is_real)
         is_stale = (cache.lengths > 0) & (new > old) & ~self.rope.same_frequencies(old, new)
         if (stale := concrete(is_stale)) is not None and stale.any():

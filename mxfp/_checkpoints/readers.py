@@ -253,13 +253,16 @@ def _without_kernels(model: Model) -> Iterator[tuple[str, Sequence[Layer], str]]
             yield reader, layers, f"{says} Use {remedy}."
 
 
+def limits_of(model: Model) -> Sequence[Limit]:
+    if _has_one_format(model):
+        return LIMITS
+    remedy = " It can read them if all the packed layers but the experts have one format."
+    return *LIMITS, *(limit._replace(says=limit.says + remedy) for limit in MODULE_LIMITS)
+
+
 def _problems(model: Model) -> Iterator[tuple[str, str]]:
     """Each reader that cannot take the model, with the reason and the remedy."""
-    limits = list(LIMITS)
-    if not _has_one_format(model):
-        remedy = " It can read them if all the packed layers but the experts have one format."
-        limits += [limit._replace(says=limit.says + remedy) for limit in MODULE_LIMITS]
-    found = [(reader, x.finds(model), x.says) for x in limits for reader in x.readers]
+    found = [(reader, x.finds(model), x.says) for x in limits_of(model) for reader in x.readers]
     for reader, layers, says in [*found, *_without_kernels(model)]:
         if layers:
             names = ", ".join(f"{layer.name}.weight" for layer in layers[:3])

@@ -84,6 +84,14 @@ def test_a_key_that_is_not_applied_is_named():
             {"text_config": types.SimpleNamespace(**LLAMA, use_dynamic_ntk=True)},
             "text_config.use_dynamic_ntk",
         ),
+        ({"nope_layer_interval": 4}, "nope_layer_interval"),
+        ({"attn_config": {"alibi": True}}, "attn_config.alibi"),
+        ({"position_embedding_type": "nope"}, "position_embedding_type"),
+        ({"rope_scaling": {"mrope_interleaved": True}}, "rope_scaling.mrope_interleaved"),
+        (
+            {"model_type": "qwen3_vl", "rope_scaling": {"mrope_interleaved": False}},
+            "rope_scaling.mrope_interleaved",
+        ),
         ({"use_rope": False}, "use_rope"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -120,6 +128,8 @@ def test_a_scheme_added_to_a_config_keeps_its_theta():
     config = LLAMA | {"rope_scaling": yarn, "rope_interleaved": False}
     flat = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     assert Rope.from_config(config | flat) == Rope(64, 1e6, scaling=Yarn(4, 1024))
+    flat["rope_parameters"]["mrope_section"] = [8, 12, 12]
+    assert Rope.from_config(config | flat).mrope_section == (8, 12, 12)
     nested = {"full_attention": {"rope_theta": 7}, "sliding_attention": {"rope_theta": 8}}
     config |= {"model_type": "gemma3_text", "rope_parameters": nested}
     assert Rope.from_config(config, "full_attention") == Rope(64, 7, scaling=Yarn(4, 1024))
@@ -127,12 +137,20 @@ def test_a_scheme_added_to_a_config_keeps_its_theta():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
-def test_qwen3_5_rotates_text_plainly(family):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "new"])
+def test_interleaved_sections(family):
     parameters = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-    config = {"text_config": {"model_type": family, "rope_parameters": parameters}}
-    assert Rope.from_config(config) == Rope(64, 1e7, partial="first")
+    config = {"text_config": {"model_type": family, "rope_parameters": parameters, "head_dim": 256}}
+    expected = Rope(64, 1e7, partial="first", mrope_section=(11, 11, 10), mrope_interleaved=True)
+    assert Rope.from_config(config, layout="half") == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_qwen2_vls_own_spelling():
+    config = {"model_type": "qwen2_vl", "hidden_size": 3584, "num_attention_heads": 28}
+    config |= {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    assert Rope.from_config(config) == Rope(128, 1e6, mrope_section=[16, 24, 24])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +159,14 @@ def test_qwen3_5_rotates_text_plainly(family):
         ({"model_type": "llama9"}, None, "layout="),
         ({"model_type": None}, None, "layout="),
         ({"rope_scaling": {"type": "axial"}}, None, "axial"),
-        ({"rope_scaling": {"mrope_section": [8, 8]}}, None, "mrope_section"),
+        ({"rope_scaling": {"mrope_section": [8, 8]}}, None, "three counts"),
+        ({"rope_scaling": {"mrope_section": [8, 8, 8]}}, None, "add up"),
+        (
+            {"model_type": "ernie4_5", "rope_scaling": {"mrope_section": [8, 8, 16]}},
+            None,
+            "its own",
+        ),
+        ({"model_type": "deepseek_v3", "mla_use_nope": True}, None, "mla_use_nope.*no RoPE"),
         ({"rope_scaling": {"type": "dynamic", "factor": 1, "alpha": 9}}, None, "alpha"),
         ({"rope_scaling": {"type": "linear"}}, None, "no 'factor'"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, None, "low_freq_factor"),

@@ -31,6 +31,24 @@ def test_layouts_and_parts(layout, partial, x):
         assert_allclose(rope(x, positions), expected, atol=5e-6)
 
 
+@pytest.mark.parametrize(("interleaved", "axes"), [(False, "00001122"), (True, "01201200")])
+def test_each_pair_turns_with_its_own_axis(interleaved, axes, x, rng):
+    plain, x = Rope(16, 50, "interleaved", Dynamic(2, 64)), x[..., :16]
+    rope = dataclasses.replace(plain, mrope_section=(4, 2, 2), mrope_interleaved=interleaved)
+    positions = rng.integers(64, size=(3, 2, 5))
+    each = [oracle.rotate(x, at, oracle.plain(16, 50), "interleaved") for at in positions]
+    expected = np.stack([each[int(axes[i // 2])][..., i] for i in range(16)], axis=-1)
+    assert_allclose(rope(x, positions), expected, atol=5e-6)
+    assert_array_equal(rope(x, positions[1]), plain(x, positions[1]))
+    positions[2, 1, 0] = 199  # Any axis counts toward its row's length.
+    assert_array_equal(rope(x, positions), rope(x, rope.cos_sin(positions, length=[64, 200])))
+    with pytest.raises(ValueError, match="own cos_sin"):
+        plain(x, rope.cos_sin(positions))
+    for other, wrong in [(plain, positions), (rope, positions[:2])]:
+        with pytest.raises(ValueError, match=r"mrope_section \[3, B, T\]"):
+            other(x, wrong)
+
+
 def test_worked_examples():
     unit, one = np.eye(1, 4, dtype=np.float32)[None, None], np.array([1])
     assert_allclose(Rope(4)(unit, one).ravel(), [0.5403, 0, 0.8415, 0], atol=1e-4)

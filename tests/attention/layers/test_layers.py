@@ -95,6 +95,20 @@ def test_a_row_is_rotated_for_its_own_length(scaling, rng):
 
 
 @pytest.mark.slow
+def test_multimodal_positions_decode_as_they_run_forward(rng):
+    rope = Rope(32, scaling=Dynamic(4, 16), mrope_section=(8, 4, 4))
+    layer, positions = (
+        grouped(rope=rope, recipe=None, format=None),
+        rng.integers(16, size=(3, 2, 6)),
+    )
+    expected = layer(X, positions=positions, lengths=np.array([6, 6]))
+    layer.init_cache(X.shape, X.dtype)
+    steps = [layer(X[:, t], positions=positions[..., t], decode=True) for t in np.s_[:4, 4:]]
+    assert_allclose(np.concatenate(steps, axis=1), expected, atol=1e-5)
+    assert np.abs(layer(X, positions=positions[0]) - expected).max() > 0.1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scaling", SWITCHING)
 def test_decoding_across_a_change_of_frequencies_needs_a_fixed_length(scaling, rng):
     rope, x = Rope(32, scaling=scaling), rng.normal(size=(1, 12, 64)).astype(np.float32)

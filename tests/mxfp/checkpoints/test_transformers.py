@@ -11,7 +11,6 @@ from flax import nnx
 
 import mxfp
 from examples import llama
-from mxfp.rope import Rope
 
 pytestmark = pytest.mark.torch
 FORMATS = ["fp8", "fp8_tensor", "fp8_block", "fp8_block2d", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
@@ -81,15 +80,3 @@ def test_mixed_formats_in_shards(source, tmp_path, torch, transformers):
     mxfp.export(tmp_path, tensors, source, max_shard_bytes=300_000)
     assert len(list(tmp_path.glob("model-*"))) > 2
     assert_same_logits(tmp_path, torch, transformers)
-
-
-def test_qwen3_5s_text_positions(torch, transformers):
-    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
-
-    parameters = {"rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
-    config = transformers.Qwen3_5TextConfig(rope_parameters={"rope_type": "default"} | parameters)
-    x = torch.randn(1, 2, 12, 256)
-    tables = qwen.Qwen3_5TextRotaryEmbedding(config)(x, torch.tensor(TOKENS))
-    expected = qwen.apply_rotary_pos_emb(x, x, *tables)[0].transpose(1, 2)
-    actual = Rope.from_config(config)(x.transpose(1, 2).numpy())
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
