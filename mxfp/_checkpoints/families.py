@@ -13,22 +13,24 @@ def _any_of(types: str) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, types.split())))
 
 
-# It renames their layers, beyond a prefix, before it matches the targets.
+# It renames their layers beyond a prefix, or shares them, before it matches the targets.
 RENAMED = _any_of(
-    """audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr* cosmos3_* d_fine deimv2
-    deepseek_ocr2 deepseek_v4 deit *detr* dory dots3_note ergo ernie4_5_vl_moe exaone glm5_next* gte
-    hunyuan_vl hy_v3 hy_v4* hyperclovax_vision_v2 ijepa jina_embeddings_v3 kimi_k25 kimi_linear
-    laguna lara_mini lfm3* liquid_codec llava_onevision1_5* maskformer minicpm5_moe minimax_m3_vl
-    mistral_large4* nomic_bert ovis2_5 param2moe phimoe pi0* pixio pp_doclayout_* radio sarvam_moe
-    segformer step3p7 swin timesfm2_5 ultrabert vit vit_mae vit_msn vivit zamba*"""
+    """audio-spectrogram-transformer axk2 bailing_hybrid bark beit cohere_asr* cosmos3_* d_fine
+    deepseek_ocr2 deepseek_v4 deimv2 deit *detr* dory dots3_note ergo ernie4_5_vl_moe exaone
+    glm5_next* *grounding-dino gte hunyuan_vl hy_v3 hy_v4* hyperclovax_vision_v2 ibert ijepa
+    inkling2* jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini lfm3* liquid_codec
+    llava_onevision1_5* mask2former maskformer minicpm5_moe minimax_m3_vl mistral_large4*
+    nemotron_h_omni nomic_bert oneformer ovis2_5 param2moe phimoe pi0* pixio pp_doclayout_* radio
+    sam3_tracker* sarvam_moe segformer shieldgemma2 step3p7 swin timesfm2_5 ultrabert vit vit_mae
+    vit_msn vivit zamba*"""
 )
 # Their initializers, which run on loading, read a `weight` that 4- and 6-bit layers lack.
 INITIALIZED = _any_of(
     """afmoe altclip blt bridgetower chinese_clip* clap clipseg clvp cvt dinov3_vit falcon
-    falcon_mamba fastspeech2_* gpt_bigcode *grounding-dino groupvit hiera kosmos-2 longcat_flash
-    longt5 mamba mamba2 mask2former mgp-str mlcd* modernbert* mt5 nanochat neomme oneformer owlv*
-    phi4_multimodal pix2struct pop2piano pvt* recurrent_gemma rwkv seggpt siglip* swiftformer
-    swin2sr switch_transformers t5 timesformer udop umt5 videoprism* vitdet vjepa2 xclip xlstm"""
+    falcon_mamba fastspeech2_* gpt_bigcode groupvit hiera kosmos-2 longcat_flash longt5 mamba
+    mamba2 mgp-str mlcd* modernbert* mt5 nanochat neomme owlv* phi4_multimodal pix2struct
+    pop2piano pvt* recurrent_gemma rwkv seggpt siglip* swiftformer swin2sr switch_transformers t5
+    timesformer udop umt5 videoprism* vitdet vjepa2 xclip xlstm"""
 )
 # It splits some of their matrices as it loads, and so takes no compressed-tensors config at all.
 SPLIT = _any_of(

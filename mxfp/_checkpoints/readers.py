@@ -51,7 +51,7 @@ _FUSED = {
 }
 _ROUTER = re.compile(r"\b(gate|router)(\.(layer|linear|classifier|proj|wg))?$")
 _TABLE = re.compile(
-    r"\b(embed(_tokens|_positions|_in)?|\w*embeddings?|wte|wpe|shared|relative_attention_bias)$"
+    r"\b(embed_(tokens|positions|in)\w*|\w*embeddings?|embed|wte|wpe|shared|\w+_attention_bias)$"
 )
 _HEAD = re.compile(r"\b(lm_head|embed_out|predictions\.decoder)(\.\w+)?$")
 _FP8 = FORMATS["fp8"], FORMATS["fp8_tensor"]
@@ -156,6 +156,11 @@ def _tied(model: Model) -> list[Layer]:
     return _named(_TABLE, model.packed) + _named(_HEAD, model.packed)
 
 
+def _initialized(model: Model) -> list[Layer]:
+    narrow = [x for x in model.dense if x.format and element_of(x.format).bits < 8]
+    return model.within(families.INITIALIZED, narrow) or _named(_TABLE, narrow)
+
+
 def _ragged_activations(model: Model) -> list[Layer]:
     return [x for x in model.dense if x.inputs and x.shape[1] % (x.inputs.get("group_size") or 1)]
 
@@ -206,10 +211,7 @@ MODULE_LIMITS = (
     ),
     Limit(
         (TRANSFORMERS,),
-        lambda model: model.within(
-            families.INITIALIZED,
-            (x for x in model.dense if x.format and element_of(x.format).bits < 8),
-        ),
+        _initialized,
         "fails to load this model's {} in fewer than 8 bits.",
     ),
     Limit(

@@ -96,7 +96,7 @@ def test_a_row_is_rotated_for_its_own_length(scaling, rng):
 
 @pytest.mark.slow
 def test_multimodal_positions_decode_as_they_run_forward(rng):
-    rope = Rope(32, scaling=Dynamic(4, 16), mrope_section=(8, 4, 4))
+    rope = Rope(32, scaling=Dynamic(4, 16), mrope_section=(2, 7, 7))
     layer, positions = (
         grouped(rope=rope, recipe=None, format=None),
         rng.integers(16, size=(3, 2, 6)),

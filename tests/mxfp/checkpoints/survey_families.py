@@ -101,11 +101,17 @@ def accepted(layers, config):
 def faults(model):
     state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
     state = loading.revert_weight_conversion(model, state)
-    draw, matrices = random.Random(0), layers_of(state)
+    draw, rename, modules = random.Random(0), renamer(model), dict(model.named_modules())
+    # `export` knows embeddings only by their usual names.
+    tables = {f"{name}.weight" for name, x in modules.items() if isinstance(x, torch.nn.Embedding)}
+    matrices = layers_of(state)
+    is_table = {layer.name: rename(f"{layer.name}.weight")[0] in tables for layer in matrices}
     for formats in (["fp8"], ["fp8", "mxfp8", None], ["fp8", "nvfp4"]):
         names = ["fp8" if layer.is_expert else draw.choice(formats) for layer in matrices]
         layers = [
-            layer._replace(format=FORMATS.get(name) if len(layer.shape) == 2 else None)
+            layer._replace(format=FORMATS[name])
+            if name and len(layer.shape) == 2 and not is_table[layer.name]
+            else layer
             for layer, name in zip(matrices, names, strict=True)
         ]
         export = accepted(layers, model.config.to_dict())

@@ -81,6 +81,7 @@ def test_layers_that_a_server_fuses_must_be_alike(names, tmp_path):
         ("gemma4_text", {"0.experts.0.down_proj": "mxfp4"}, "only as stacks"),
         ("nomic_bert", {"0.attn.Wqkv": "fp8"}, "without their scales"),
         ("dinov2", {"0.mlp.fc1": "fp8"}, "no packed layer"),
+        ("llama", {"embed_tokens": "mxfp4", "lm_head": "fp8"}, "fewer than 8 bits"),
         ("gpt_neox", {"0.dense": "fp8", "embed_out": "mxfp4"}, "embed_out"),
     ],
 )
