@@ -209,6 +209,14 @@ def test_activations_are_quantized_as_ours_are(format, source, tmp_path):
     assert np.linalg.norm(actual - expected) < 0.2 * np.linalg.norm(x @ w.T - expected)
 
 
+@pytest.mark.parametrize("family", ["vit", "qwen3_moe"])
+def test_activations_do_not_keep_a_model_from_loading(family, source, tmp_path):
+    """transformers quantizes no activations of experts, nor of a model that it must unpack."""
+    tensors = packed(source(family), {EXPERT if "moe" in family else LAYER: ["fp8"]})
+    mxfp.export(tmp_path / "export", tensors, source(family), activations="fp8")
+    assert_reads_as(family, tmp_path / "export", tensors, source(family))
+
+
 def test_static_scales_of_activations_and_the_cache_are_read(source, tmp_path):
     tensors = packed(source("llama"), MIXES["fp8_tensor"])
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
