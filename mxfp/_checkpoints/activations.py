@@ -5,14 +5,14 @@ A static scheme is told by its scales, which are among the tensors, and a dynami
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from mxfp._checkpoints import writing
 from mxfp._checkpoints.layers import Arguments, Layer, arguments_of, describes
-from mxfp._checkpoints.schemes import method_of
+from mxfp._checkpoints.schemes import by_target, method_of
 from mxfp._numerics.formats import FORMATS, Format, FormatLike, as_format
 
 ACTIVATIONS = ("fp8", "fp8_tensor", "fp8_block", "mxfp8", "mxfp4")
@@ -63,14 +63,12 @@ def _groups(settings: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     }
 
 
-def _group_of(name: str, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The group that targets a layer: by its name, or else by its class."""
+def _group_finder(settings: Mapping[str, Any]) -> Callable[[str], Mapping[str, Any]]:
+    """Gives the group that targets a layer: by its name, or else by its class."""
     groups = [group for group in _groups(settings).values() if group.get("weights")]
-    for group in groups:
-        for target in group.get("targets") or ():
-            if target == name or (target.startswith("re:") and re.match(target[3:], name)):
-                return group
-    return next((group for group in groups if "Linear" in group.get("targets", ["Linear"])), None)
+    targets = {target: group for group in groups for target in group.get("targets") or ()}
+    named = by_target(targets)
+    return lambda name: named(name) or targets.get("Linear", {})
 
 
 def _algorithm(name: str, settings: Mapping[str, Any]) -> str:
@@ -82,10 +80,11 @@ def _algorithm(name: str, settings: Mapping[str, Any]) -> str:
     return str((settings.get("quantized_layers") or {}).get(name, settings).get("quant_algo"))
 
 
-def _stated(layer: Layer, format: Format, settings: Mapping[str, Any]) -> tuple[Layer, bool]:
+def _stated(
+    layer: Layer, format: Format, group: Mapping[str, Any], settings: Mapping[str, Any]
+) -> tuple[Layer, bool]:
     """`layer` with the config's activations if they suit `format`, and whether there were any."""
     if method_of(settings) == "compressed-tensors":
-        group = _group_of(layer.name, settings) or {}
         inputs, outputs = group.get("input_activations"), group.get("output_activations")
         fits = bool(group) and describes(group["weights"], format)
         return layer._replace(inputs=inputs, outputs=outputs) if fits else layer, bool(inputs)
@@ -144,10 +143,10 @@ def declare(
             scales[match[1]][match[2]] = tensors.pop(name)
     if activations is not None:
         return tensors, _asked(activations, layers)
-    declared, lost = [], []
+    declared, lost, group_of = [], [], _group_finder(settings)
     for layer in layers:
         if format := layer.format:
-            layer, had_scheme = _stated(layer, format, settings)
+            layer, had_scheme = _stated(layer, format, group_of(layer.name), settings)
             layer, own = _with_scales(layer, format, scales[layer.name], settings)
             tensors |= {f"{layer.name}.{kind}": x for kind, x in own.items()}
             if (had_scheme or scales[layer.name]) and not layer.inputs:
@@ -180,7 +179,9 @@ def declare_cache(
     groups = {}
     if method_of(settings) == "compressed-tensors":
         groups = {k: group for k, group in _groups(settings).items() if not group.get("weights")}
-    elif scheme == "FP8" or (isinstance(scheme, Mapping) and describes(scheme, _FP8_TENSOR)):
+    elif isinstance(scheme, Mapping):
+        scheme = _STATIC_FP8 if describes(scheme, _FP8_TENSOR) else str(scheme)
+    elif scheme in ("FP8", "static") or (settings and has_scales and not scheme):
         scheme = _STATIC_FP8
     schemes = [scheme, *(group.get("input_activations") for group in groups.values())]
     if isinstance(scheme, str) or (not has_scales and any(map(_is_static, schemes))):

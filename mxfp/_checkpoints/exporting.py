@@ -44,7 +44,7 @@ def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
 
     block = q.format.block
     if not packing_of(q.format):
-        refuse("compressed-tensors has only e4m3 with f32 scales, mxfp8, mxfp6, mxfp4 and nvfp4.")
+        refuse("an export has only e4m3 with f32 scales, mxfp8, mxfp6, mxfp4 and nvfp4.")
     if not name.endswith(".weight") or q.ndim != 2:
         refuse(
             "a weight must be a matrix under a name that ends in '.weight', or a stack of them "

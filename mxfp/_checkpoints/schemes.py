@@ -223,8 +223,19 @@ def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
     return scheme, settings
 
 
+def by_target(values: Mapping[str, Any]) -> Callable[[str], Any]:
+    """Gives the value for a module: that of its name, or else of the first pattern that matches."""
+    patterns = [target for target in values if target.startswith("re:")]
+
+    def value_of(module: str) -> Any:
+        matches = (target for target in patterns if re.match(target.removeprefix("re:"), module))
+        return values.get(module) or values.get(next(matches, ""))
+
+    return value_of
+
+
 class StatedBlocks:
-    """The blocks that a config names, as (rows, columns)."""
+    """The blocks that a config names, as (rows, columns): `all`, and that `of` a module."""
 
     def __init__(self, settings: Mapping[str, Any]):
         mistral = [settings.get("block_size_out"), settings.get("block_size_in")]
@@ -232,14 +243,14 @@ class StatedBlocks:
         self.all = [self._parse(whole)] if whole else []
         if "quant_algo" in settings and (size := settings.get("group_size")):
             self.all += [self._parse([size, size])] * ("FP8_" in str(settings["quant_algo"]))
-        self._by_target: dict[str, tuple[int, int]] = {}
+        blocks: dict[str, tuple[int, int]] = {}
         for group in (settings.get("config_groups") or {}).values():
             weights = (group or {}).get("weights") or {}
             size = weights.get("group_size")
             if block := weights.get("block_structure") or (size and size != -1 and [1, size]):
                 self.all.append(self._parse(block))
-                self._by_target |= dict.fromkeys(group.get("targets") or (), self.all[-1])
-        self._patterns = [target for target in self._by_target if target.startswith("re:")]
+                blocks |= dict.fromkeys(group.get("targets") or (), self.all[-1])
+        self.of = by_target(blocks)
 
     @staticmethod
     def _parse(block: Any) -> tuple[int, int]:
@@ -250,8 +261,3 @@ class StatedBlocks:
                 "Correct it, or get the config again."
             )
         return int(match[1]), int(match[2])
-
-    def of(self, module: str) -> tuple[int, int] | None:
-        """The block of the group that targets `module` by its name."""
-        matches = (t for t in self._patterns if re.match(t.removeprefix("re:"), module))
-        return self._by_target.get(module) or self._by_target.get(next(matches, ""))

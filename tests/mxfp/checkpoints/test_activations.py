@@ -126,3 +126,11 @@ def test_each_stacked_expert_gets_its_static_scale(tmp_path):
     scales = {n: x.item() for n, x in mxfp.load(tmp_path).items() if not n.endswith("weight")}
     kinds = "gate_proj", "up_proj"
     assert scales == {f"experts.{e}.{k}.input_global_scale": 2 << e for e in (0, 1) for k in kinds}
+
+
+@pytest.mark.parametrize("scheme", [None, "static", {"num_bits": 8, "type": "float"}, "NVFP4"])
+def test_other_spellings_of_a_caches_scheme(scheme, recwarn, tmp_path):
+    tensors = {"attn.k_proj.weight": packed("fp8"), "attn.k_scale": np.float32([2])}
+    mxfp.export(tmp_path, tensors, stating("fp8", kv_cache_scheme=scheme))
+    expected = (None, 1) if scheme == "NVFP4" else (STATIC, 0)
+    assert (settings_in(tmp_path).get("kv_cache_scheme"), len(recwarn)) == expected
