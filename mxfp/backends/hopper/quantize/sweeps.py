@@ -24,6 +24,7 @@ from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, SQUARE, WITHIN,
 
 _ROUNDS = 512  # Passes that share a kernel take this many turns, so none runs far ahead.
 _LAG = 4  # Turns. A pass over columns trails, as one over rows reads memory in longer runs.
+_BAND = 4  # Squares side by side along K, so that what they write turned is contiguous too.
 LONGEST_VECTOR = 16  # Values that one access moves.
 
 
@@ -127,9 +128,13 @@ class Pass:
 
     def run_block(self, index: jax.Array, refs: list[Ref]) -> None:
         """The work of one thread block. Neighbours read neighbouring memory."""
-        grid, size, place = self.grid[1:], self.padded[1:], {}
+        grid, size, place = list(self.grid[1:]), self.padded[1:], {}
+        band = math.gcd(grid[BLOCKS], _BAND) if self.geometry == SQUARE else 1
+        index, in_band = lax.div(index, band), lax.rem(index, band)
+        grid[BLOCKS] //= band
         for axis in (ROWS, BLOCKS) if self.source.transposed else (BLOCKS, ROWS):
             index, place[axis] = lax.div(index, grid[axis]), lax.rem(index, grid[axis])
+        place[BLOCKS] = place[BLOCKS] * band + in_band
 
         def window(axis: int, count: int, i: int) -> Any:
             extent = self.geometry.shape[axis]
