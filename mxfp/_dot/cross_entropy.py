@@ -91,26 +91,32 @@ def _cross_entropy(
     return _in_chunks(losses, table, h, labels)
 
 
-def _check_shapes(h: jax.Array, table: Tensor, labels: jax.Array) -> None:
+def _check_shapes(h: jax.Array, table: Tensor, labels: tuple[int, ...]) -> None:
     if table.ndim != 2 or not h.ndim or table.shape[1] != h.shape[-1] or not table.size:
         raise ValueError(
             f"table has the shape {table.shape} and h has {h.shape}, but they must be "
             "[words, width] and [..., width], with neither 0. "
             "Transpose a head that is [width, words]."
         )
-    if labels.shape != h.shape[:-1]:
+    if labels != h.shape[:-1]:
         raise ValueError(
-            f"labels has the shape {labels.shape}, but each token of h needs one. "
+            f"labels has the shape {labels}, but each token of h needs one. "
             f"Pass the shape {h.shape[:-1]}."
         )
 
 
-def _as_labels(labels: Any) -> jax.Array:
+def _as_labels(labels: Any, words: int) -> jax.Array:
     labels = narrowed(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels has dtype {labels.dtype}. Pass each token's word as an integer.")
     if labels.dtype == jnp.uint32:
         labels = jnp.minimum(labels, 2**31 - 1)
+    is_at_hand = not isinstance(labels, jax.core.Tracer) and labels.is_fully_addressable
+    if is_at_hand and (last := np.asarray(labels).max(initial=0)) >= words:
+        raise ValueError(
+            f"labels has {last}, but the table has only {words} words. "
+            "Give a token that is to be ignored a negative label."
+        )
     return labels.astype(jnp.int32)
 
 
@@ -135,7 +141,7 @@ def linear_cross_entropy(
       h: [..., width]. The table is cast to its dtype. The logits are bf16 if it is, else float32.
       table: [words, width], floats or a `QTensor`. On a mesh, its words may be sharded.
       labels: integers [...]. A token with a negative label is ignored, whatever `h` holds for it.
-        One past the last word gives NaN.
+        One past the last word is an error, or under `jit`, gives NaN.
       softcap: if given, the logits become `softcap * tanh(logits / softcap)`.
       recipe, precision, backend, device, key: as for `quantized_dot`.
 
@@ -147,8 +153,8 @@ def linear_cross_entropy(
     Array([2.08, 2.08, 0.  ], dtype=float32)
     """
     h, table = as_floats("h", h), as_operand("table", table)
-    labels = _as_labels(labels)
-    _check_shapes(h, table, labels)
+    _check_shapes(h, table, np.shape(labels))
+    labels = _as_labels(labels, len(table))
     if softcap is not None and not (isinstance(softcap, Real) and 0 < softcap < math.inf):
         raise ValueError(f"softcap={softcap!r} is not a positive number. Pass one, or None.")
     # Float16 is too short for the gradient of a mean over tokens, times a word's share.

@@ -65,9 +65,8 @@ def rounds_in_blocks(dot: Dot) -> bool:
     A back end with one scale a row would lose the softmax's tail, or slow down to keep it.
     """
     recipe, backend = dot.options.recipe, dot.forward.gemm.route.choice().backend
-    is_plain = (
-        _BY_ROWS.issuperset([*recipe.grad_input, *recipe.grad_weight]) and not recipe.hadamard
-    )
+    entries = *recipe.grad_input, *recipe.grad_weight
+    is_plain = _BY_ROWS.issuperset(entries) and not recipe.hadamard
     return is_plain and backend.layout is not None and not dot.options.highest
 
 
@@ -93,11 +92,11 @@ def _logsumexp(logits: jax.Array, guess: jax.Array, softcap: float | None) -> ja
     def around(center: jax.Array) -> jax.Array:
         return center + jnp.log(jnp.exp(_capped(logits, softcap) - center[..., None]).sum(-1))
 
+    def safely() -> jax.Array:
+        return around(_finite(_capped(logits, softcap).max(-1)))
+
     quick = around(guess)
-    is_far = jnp.any(jnp.abs(quick - guess) > _SAFE_EXPONENT)
-    return lax.cond(
-        is_far, lambda: around(_finite(_capped(logits, softcap).max(-1))), lambda: quick
-    )
+    return lax.cond(jnp.any(jnp.abs(quick - guess) > _SAFE_EXPONENT), safely, lambda: quick)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +115,8 @@ class _SplitLogits:
         rows = rows.at[places].set(-jnp.inf, mode="drop", unique_indices=True)
         label = _joined_logsumexp(_capped(label, self.softcap), shared)  # One shard has it.
         others = _joined_logsumexp(_logsumexp(rows, _finite(label), self.softcap), shared)
-        return rows.reshape(logits.shape), Split(
-            *(x.reshape(labels.shape) for x in (label, others))
-        )
+        split = Split(label.reshape(labels.shape), others.reshape(labels.shape))
+        return rows.reshape(logits.shape), split
 
 
 def _joined_logsumexp(x: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
@@ -209,9 +207,8 @@ def _backward_rule(dot: Dot, softcap: float | None, saved: Any, cotangent: Any) 
     dense, mesh = through_dot(produced), meshes.mesh_of(logits)
     add: Any = functools.partial(_add_label_terms, dot)
     if mesh.explicit_axes:
-        add = meshes.automatically(
-            add, mesh, jax.tree.map(lambda x: meshes.sharding_of(x).spec, dense)
-        )
+        specs = jax.tree.map(lambda x: meshes.sharding_of(x).spec, dense)
+        add = meshes.automatically(add, mesh, specs)
     by_lhs, by_rhs = add(dense, operands, by_label)
     # XLA scatters a tied embedding's own gradient in place, unless it sees another scatter here.
     return by_lhs, lax.optimization_barrier(by_rhs), None, None

@@ -54,10 +54,7 @@ def _pair(
 
 def find_call(graph: Graph, fn: Callable[..., Any], *inputs: Atom) -> Match | None:
     """Where the graph computes `fn(*inputs)`, if it does."""
-    types = [
-        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, sharding=_sharding(v)) for v in inputs
-    ]
-    pattern = Graph.of(jax.make_jaxpr(fn)(*types))
+    pattern = Graph.of(jax.make_jaxpr(fn)(*(v.aval for v in inputs)))
     given, reached = dict(zip(pattern.inputs, inputs, strict=True)), variables(inputs[:1])
     for _ in pattern.eqns:
         readers = sorted({i for v in reached for i in graph.readers[v] if i < len(graph.eqns)})
@@ -68,7 +65,3 @@ def find_call(graph: Graph, fn: Callable[..., Any], *inputs: Atom) -> Match | No
                 unused = (i for j in eqns for v in graph.eqns[j].outvars for i in graph.readers[v])
                 return Match(eqns | {i for i in unused if graph.is_dead(i)}, result)
     return None
-
-
-def _sharding(v: Atom) -> Any:
-    return None if v.aval.sharding.mesh.empty else v.aval.sharding

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from mxfp._jaxpr.calls import bodies_of
-from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr
+from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr, variables
 from mxfp._pytrees import static
 
 Functions = Mapping[str, Callable[..., jax.Array]]
@@ -64,6 +64,8 @@ def _is_traced_or_scalar(atom: Any) -> bool:
 
 def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
     """Whether a `Producer` of that shape can hold it."""
+    if eqn.primitive.name == "pvary":  # `shard_map` puts one after each constant.
+        return not variables(eqn.invars) and not eqn.invars[0].aval.shape
     if [v.aval.shape for v in eqn.outvars] != [shape] or eqn.outvars[0].aval.dtype not in DTYPES:
         return False
     if not all(v.aval.dtype in DTYPES and _is_traced_or_scalar(v) for v in eqn.invars):
@@ -94,7 +96,7 @@ class _Translation:
             return self.run(
                 called.eqns, dict(zip(called.invars, operands, strict=True)), called.outvars
             )
-        if name == "broadcast_in_dim" and isinstance(operands[0], Constant):
+        if name in ("broadcast_in_dim", "pvary") and isinstance(operands[0], Constant):
             return operands
         if name == "integer_pow" and eqn.params["y"] > 0:
             power = operands[0] if eqn.params["y"] == 1 else self.step("square", operands, dtype)

@@ -30,13 +30,19 @@ class Group(NamedTuple):
         return self.fusion.inputs[len(self.dots) - 1 :]
 
 
+def _is_dense(scope: Scope, index: int) -> bool:
+    """Whether it is a quantized `dot_general` whose rhs is the weight."""
+    matmul = scope.dots[index] if index in scope.quantized else None
+    return matmul is not None and matmul.name == "dot_general" and matmul.weight_side == 1
+
+
 def _find(scope: Scope, last: int) -> Group | None:
     graph, hidden = scope.graph, scope.graph.eqns[last].invars[0]
     if not (fusion := find_fusion(graph, hidden, [last])) or fusion.views:
         return None
     products = [v for v in fusion.inputs if v.aval.shape == hidden.aval.shape]
     group = Group([*map(graph.position, products), last], fusion)
-    if len(products) > MOST_TILES or not all(i in scope.quantized for i in group.dots):
+    if len(products) > MOST_TILES or not all(_is_dense(scope, i) for i in group.dots):
         return None
     inside = {graph.position(eqn.outvars[0]) for eqn in fusion.eqns} | {last}
     made = [*products, *(eqn.outvars[0] for eqn in fusion.eqns)]
@@ -56,18 +62,15 @@ def _find(scope: Scope, last: int) -> Group | None:
 def _activation(fusion: Fusion) -> Activation | None:
     """The derivative comes from the equations, since only they know of a custom rule."""
     result = fusion.eqns[-1].outvars[0]
-    graph, shape = Graph(fusion.inputs, fusion.eqns, [result], {}), result.aval.shape
+    graph = Graph(fusion.inputs, fusion.eqns, [result], {})
 
     def derivative(cotangent: jax.Array, *inputs: jax.Array) -> Any:
         return jax.vjp(lambda *xs: interpret(graph, xs)[0], *inputs)[1](cotangent)
 
-    whole = jax.ShapeDtypeStruct(shape, result.aval.dtype)
-    found = Producer.of(derivative, *[whole] * (1 + len(fusion.inputs)))
-    return (
-        Activation(fusion.producer, found)
-        if found and len(set(found.outputs)) <= MOST_TILES
-        else None
-    )
+    found = Producer.of(derivative, *[result.aval] * (1 + len(fusion.inputs)))
+    if found is None or len(set(found.outputs)) > MOST_TILES:
+        return None
+    return Activation(fusion.producer, found)
 
 
 def inputs_of(scope: Scope, group: Group) -> list[Atom]:
@@ -80,16 +83,14 @@ def planned(scope: Scope, group: Group, x: Any, *others: Any) -> tuple[Mlp, list
     count, aval = len(group.dots), group.fusion.eqns[-1].outvars[0].aval
     tokens = [*[x] * (count - 1), jax.ShapeDtypeStruct(aval.shape, aval.dtype)]
     dots = [scope.stand_in(i, pair) for i, *pair in zip(group.dots, tokens, others, strict=False)]
-    if any(dot.order or dot.factor is not None or dot.options.ragged for dot in dots):
+    if any(dot.factor is not None for dot in dots):
         return None
     if not (activation := _activation(group.fusion)):
         return None
     plans = tuple(Dot.sharded(dot.options, *dot.operands[:2]) for dot in dots)
     mlp, (lhs, _, key, _) = Mlp(plans, activation, scope.context.has_policy), dots[0].operands
-    weights, vectors = (
-        [dot.operands.rhs for dot in dots],
-        list(map(values.as_floats, others[count:])),
-    )
+    weights = [dot.operands.rhs for dot in dots]
+    vectors = list(map(values.as_floats, others[count:]))
     return (mlp, [lhs, weights, vectors, key]) if mlp.can_fuse else None
 
 

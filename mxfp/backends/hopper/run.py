@@ -155,7 +155,7 @@ def weight_only(problem: GemmProblem, target: Target, weight_first: bool) -> jax
 def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:
     (_, m, n, _), groups = problem.sizes, problem.groups
     if groups is None:
-        tiling, splits = choose_tiling(problem.sizes, target, scales_steps, not problem.epilogue)
+        tiling, splits = choose_tiling(problem.sizes, target, scales_steps)
         return tiling, Dense(splits)
     if groups.contracted:
         mean = groups.count, m, n, ceil_div(groups.tokens, groups.count)
@@ -176,9 +176,10 @@ def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
     options: Any = tuple(stepwise), rhs.cross_axis is not None, problem.fast_accumulate
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)
-    return gemm(
-        *sides, problem.out_dtype, config, groups.sizes if groups else None, problem.epilogue
-    )
+    if problem.epilogue and walk != Dense():  # No block has a whole sum.
+        return problem.epilogue.by_xla(gemm(*sides, problem.out_dtype, config))
+    sizes = groups.sizes if groups else None
+    return gemm(*sides, problem.out_dtype, config, sizes, problem.epilogue)
 
 
 def encode(problem: Encoding, target: Target) -> QTensor:

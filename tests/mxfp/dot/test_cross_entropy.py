@@ -124,10 +124,16 @@ def test_an_ignored_token_reaches_nothing(rng):
 
 
 @pytest.mark.parametrize("label", [np.int32(150), np.int64(2**32), np.uint32(2**31)])
-def test_a_word_past_the_vocabulary_gives_nan(label, rng):
+def test_a_word_past_the_vocabulary_is_refused(label, rng):
     h, table, *_ = draw(rng, (2,))
-    losses = mxfp.linear_cross_entropy(h, table, np.array([3, label], label.dtype))
-    assert np.isnan(losses).tolist() == [False, True]
+    with pytest.raises(ValueError, match="only 150 words"):
+        mxfp.linear_cross_entropy(h, table, np.array([3, label], label.dtype))
+
+
+def test_a_traced_word_past_the_vocabulary_gives_nan(rng):
+    h, table, _, weights = draw(rng, (2,))
+    losses, by_h, _ = ours(h, table, np.int32([3, 150]), weights, recipe=None)
+    assert np.isnan(losses).tolist() == np.isnan(by_h).all(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(("format", "recipe"), [("nvfp4", None), ("mxfp4", "mxfp8")])

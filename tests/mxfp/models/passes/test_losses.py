@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import mxfp
+from tests.support import hardware
 from tests.support.oracle import f64, relative_error
 
 pytestmark = pytest.mark.usefixtures("as_flax_expects")
@@ -92,6 +93,27 @@ def test_only_a_known_loss_is_fused_and_the_report_says_so(name, rng):
     wrapped = mxfp.quantize_fn(model, device="TPU7x")
     assert ("split_logits" in str(jax.jit(wrapped).trace(*arrays).jaxpr)) == (name in KNOWN)
     assert ("fused loss" in str(mxfp.report(wrapped, *arrays))) == (name in KNOWN)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(hardware.ON_GPU, reason="it needs 8 devices")
+@pytest.mark.parametrize("is_manual", [False, True], ids=["Explicit", "shard_map"])
+def test_it_is_found_on_a_mesh(is_manual, rng):
+    def losses(table, x, labels):
+        return by_optax(wide(x @ table.astype(x.dtype).T), labels)
+
+    def step(fn):
+        wrapped = mxfp.quantize_fn(fn, device="TPU7x")
+        return jax.jit(jax.value_and_grad(lambda *xs: wrapped(*xs).mean()))
+
+    arrays = *build(by_optax, rng)[1:], rng.integers(0, WORDS, (2, 24)).astype(np.int32)
+    expected, specs = step(losses)(*arrays), (jax.P(), jax.P("data"), jax.P("data"))
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        fn = step(jax.shard_map(losses, out_specs=specs[1]) if is_manual else losses)
+        arrays = jax.device_put(arrays, specs)
+        assert "split_logits" in str(fn.trace(*arrays).jaxpr)
+        for a, e in zip(fn(*arrays), expected, strict=True):
+            np.testing.assert_allclose(a, e, 0, 0.03 * np.abs(e).max())
 
 
 def test_monitor_still_sees_the_gradient(rng):

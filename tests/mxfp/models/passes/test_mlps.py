@@ -116,6 +116,37 @@ def test_a_pattern_that_is_not_known_runs_apart(name, rng):
     assert "derivative" not in str(mxfp.report(fn, *arguments))
 
 
+def test_experts_run_apart(rng):
+    def experts(p, x):
+        def dot(x, name):
+            return jax.lax.ragged_dot(x, p[name].astype(x.dtype)[None], jnp.int32([len(x)]))
+
+        return dot(silu(dot(x, "gate")) * dot(x, "up"), "down")
+
+    assert not epilogues(mxfp.quantize_fn(experts, device=hardware.H100), *inputs(rng, (64,)))
+
+
+def test_the_kernels_run_it(rng, monkeypatch):
+    sizes = [(3, 700), 640, 1000] if hardware.ON_HOPPER else [(1, 32), 64, 96]
+    fn = wrapped(ACTIVATIONS["swiglu"])
+    assert_as_apart(monkeypatch, fn, *inputs(rng, *sizes), context=hardware.kernels)
+
+
+@pytest.mark.skipif(hardware.ON_GPU, reason="it needs 8 devices")
+def test_each_device_of_a_shard_map_fuses_its_own(rng, monkeypatch):
+    layer, specs = functools.partial(mlp, ACTIVATIONS["gelu with a bias"]), (jax.P(), jax.P("x"))
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        fn = mxfp.quantize_fn(jax.shard_map(layer, out_specs=specs[1]), device=hardware.H100)
+        arguments = jax.device_put(inputs(rng), specs)
+        step = jax.jit(jax.grad(lambda *xs: fn(*xs).astype("float32").var()))
+        assert ", then " in str(step.trace(*arguments).jaxpr)
+        fused = step(*arguments)
+        monkeypatch.setattr(mlps, "mlps_in", lambda scope: [])
+        jax.clear_caches()
+        for name in ("up", "bias", "down"):
+            assert oracle.relative_error(fused[name], step(*arguments)[name]) < 0.03
+
+
 @pytest.mark.parametrize("form", ["scan", "remat", "vmap", "packed"])
 def test_it_is_right_under_transformations(form, rng, monkeypatch):
     layer, (params, x) = functools.partial(mlp, ACTIVATIONS["swiglu"]), inputs(rng)
