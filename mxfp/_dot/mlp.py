@@ -60,16 +60,16 @@ class Mlp:
     activation: Activation
     has_policy: bool
 
-    @property
-    def can_fuse(self) -> bool:
-        *first, last = self.dots
-        if last.placement.may_be_sharded:  # An epilogue would keep the devices from sharing K.
-            return False
-        is_shared = len({(shareable_uses(dot), dot.producers[0]) for dot in first}) == 1
-        if not (is_shared and all(map(shareable_uses, self.dots))):
-            return False
-        steps = first[-1].forward, last.gradients[0]
-        return all(step and takes_epilogue(step) for step in steps)
+
+def can_fuse(dots: Sequence[Dot]) -> bool:
+    *first, last = dots
+    # On a mesh, an epilogue would keep the devices from sharing K.
+    if last.placement.may_be_sharded or last.is_empty or not takes_epilogue(first[-1].forward):
+        return False
+    is_shared = len({(shareable_uses(dot), dot.producers[0]) for dot in first}) == 1
+    if not (is_shared and all(map(shareable_uses, dots))):
+        return False
+    return (step := last.gradients[0]) is not None and takes_epilogue(step)
 
 
 def _outputs(number: int, dot: Dot, use: int) -> list[Output]:

@@ -1,22 +1,23 @@
 """Finds dots whose products go only into the activation that another dot reads, as in an MLP."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from mxfp._dot.epilogue import MOST_TILES
-from mxfp._dot.mlp import Activation, Mlp, mlp_product
+from mxfp._dot.mlp import Activation, Mlp, can_fuse, mlp_product
 from mxfp._dot.plan import Dot
-from mxfp._jaxpr.equations import Atom, variables
+from mxfp._jaxpr.equations import Atom, primitives_in, variables
 from mxfp._jaxpr.graph import Graph
 from mxfp._jaxpr.interpreter import Rewrite, interpret
 from mxfp._models import values
 from mxfp._models.passes.fusion import Fusion, find_fusion
 from mxfp._models.rewrite import Scope
 from mxfp._numerics.producers import Producer
+from mxfp._ops.routing.devices import resolve_target
 
 
 class Group(NamedTuple):
@@ -78,38 +79,56 @@ def inputs_of(scope: Scope, group: Group) -> list[Atom]:
     return [eqns[0].invars[0], *(eqn.invars[1] for eqn in eqns), *group.vectors]
 
 
-def planned(scope: Scope, group: Group, x: Any, *others: Any) -> tuple[Mlp, list[Any]] | None:
-    """The arguments of `mlp_product`, from the values of `inputs_of`, if it can run."""
-    count, aval = len(group.dots), group.fusion.eqns[-1].outvars[0].aval
-    tokens = [*[x] * (count - 1), jax.ShapeDtypeStruct(aval.shape, aval.dtype)]
-    dots = [scope.stand_in(i, pair) for i, *pair in zip(group.dots, tokens, others, strict=False)]
-    if any(dot.factor is not None for dot in dots):
-        return None
-    if not (activation := _activation(group.fusion)):
-        return None
-    plans = tuple(Dot.sharded(dot.options, *dot.operands[:2]) for dot in dots)
-    mlp, (lhs, _, key, _) = Mlp(plans, activation, scope.context.has_policy), dots[0].operands
-    weights = [dot.operands.rhs for dot in dots]
-    vectors = list(map(values.as_floats, others[count:]))
-    return (mlp, [lhs, weights, vectors, key]) if mlp.can_fuse else None
+class Planner:
+    """Plans the groups of one scope. That is slow, so equal layers share what they can."""
+
+    def __init__(self, scope: Scope):
+        self._scope, self._can_fuse = scope, functools.cache(can_fuse)
+        self._activations = dict[Hashable, Activation | None]()
+
+    def _activation(self, fusion: Fusion) -> Activation | None:
+        if any("custom_jvp_call" in primitives_in(eqn) for eqn in fusion.eqns):
+            return _activation(fusion)  # Equal functions may have different rules.
+        if fusion.producer not in self._activations:
+            self._activations[fusion.producer] = _activation(fusion)
+        return self._activations[fusion.producer]
+
+    def _arguments(self, group: Group, x: Any, *others: Any) -> tuple[Any, ...] | None:
+        """Those of `mlp_product`, from the values of `inputs_of`, if it can run."""
+        scope, count, aval = self._scope, len(group.dots), group.fusion.eqns[-1].outvars[0].aval
+        tokens = [*[x] * (count - 1), jax.ShapeDtypeStruct(aval.shape, aval.dtype)]
+        dots = [scope.stand_in(i, xs) for i, *xs in zip(group.dots, tokens, others, strict=False)]
+        plans = tuple(Dot.sharded(dot.options, *dot.operands[:2]) for dot in dots)
+        if any(dot.factor is not None for dot in dots) or not self._can_fuse(plans):
+            return None
+        if (activation := self._activation(group.fusion)) is None:
+            return None
+        mlp, (lhs, _, key, _) = Mlp(plans, activation, scope.context.has_policy), dots[0].operands
+        vectors = list(map(values.as_floats, others[count:]))
+        return mlp, lhs, [dot.operands.rhs for dot in dots], vectors, key
+
+    def describe(self, group: Group, *inputs: Any) -> str | None:
+        text = f"gradient: the derivative of {group.fusion.producer}"
+        return text if self._arguments(group, *inputs) else None
+
+    def run(self, group: Group, *inputs: Any) -> list[jax.Array] | None:
+        arguments = self._arguments(group, *inputs)
+        return [mlp_product(*arguments)] if arguments else None
 
 
 def mlps_in(scope: Scope) -> list[Group]:
+    """Only GPU kernels have epilogues."""
+    devices = {scope.decisions[index].device for index in scope.quantized}
+    if not any(resolve_target(device).platform == "cuda" for device in devices):
+        return []
     return [group for index in scope.quantized if (group := _find(scope, index))]
 
 
-def describe(scope: Scope, group: Group, *inputs: Any) -> str | None:
-    return planned(scope, group, *inputs) and f"gradient: the derivative of {group.fusion.producer}"
-
-
-def _run(scope: Scope, group: Group, *inputs: Any) -> list[jax.Array] | None:
-    found = planned(scope, group, *inputs)
-    return found and [mlp_product(found[0], *found[1])]
-
-
 def fuse_mlps(scope: Scope) -> Iterator[Rewrite]:
+    planner = Planner(scope)
     for group in mlps_in(scope):
         between = (scope.graph.position(eqn.outvars[0]) for eqn in group.fusion.eqns)
-        result = scope.graph.eqns[group.dots[-1]].outvars
-        run = functools.partial(_run, scope, group)
-        yield Rewrite([*group.dots, *between], inputs_of(scope, group), result, run)
+        inputs, result = inputs_of(scope, group), scope.graph.eqns[group.dots[-1]].outvars
+        yield Rewrite(
+            [*group.dots, *between], inputs, result, functools.partial(planner.run, group)
+        )

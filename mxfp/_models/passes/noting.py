@@ -40,18 +40,14 @@ class _Fusion(NamedTuple):
 
 
 def _fusions(scope: Scope, groups: Sequence[mlps.Group]) -> dict[int, _Fusion]:
-    found = {
-        group.dots[-1]: _Fusion(
-            mlps.inputs_of(scope, group), functools.partial(mlps.describe, scope, group)
-        )
-        for group in groups
-    }
-    return found | {
-        index: _Fusion(
-            scope.graph.eqns[index].invars, functools.partial(losses.describe, scope, index)
-        )
-        for index in losses.losses_in(scope)
-    }
+    found, planner = {}, mlps.Planner(scope)
+    for group in groups:
+        describe = functools.partial(planner.describe, group)
+        found[group.dots[-1]] = _Fusion(mlps.inputs_of(scope, group), describe)
+    for index in losses.losses_in(scope):
+        describe = functools.partial(losses.describe, scope, index)
+        found[index] = _Fusion(scope.graph.eqns[index].invars, describe)
+    return found
 
 
 def _costs(scope: Scope, groups: Sequence[mlps.Group]) -> dict[int, tuple[float, float]]:
