@@ -100,6 +100,12 @@ class Dot:
         return any(x.size == 0 for x in self.types.tree)
 
     @property
+    def is_narrow(self) -> bool:
+        """As in `GemmProblem`. A QTensor's dtype counts only if there are no floats."""
+        floats = [x for x in self.types.tree if not isinstance(x, QTensor)] or self.types.tree
+        return not self.options.highest and all(x.dtype.itemsize <= 2 for x in floats)
+
+    @property
     def out_axes(self) -> Axes:
         left, right = self.axes
         return Axes.in_order(len(left.batch), len(left.free), len(right.free))
@@ -216,7 +222,9 @@ class Dot:
         if swapped := axes.transposed and not (groups and not groups.contracted):
             lhs, rhs, axes = rhs, lhs, axes.swapped  # It is computed as it will lie in memory.
         fast = options.recipe.fast_accumulate and not options.highest
-        problem = GemmProblem(lhs, rhs, out.dtype, options.highest, fast, groups)
+        problem = GemmProblem(
+            lhs, rhs, out.dtype, options.highest, fast, groups, narrow=self.is_narrow
+        )
         # A recipe or a frozen weight can leave a gradient GEMM unquantized, whatever runs forward.
         is_free = self.is_empty or (name != "forward" and len(problem.formats) < 2)
         route = DOTS.route(problem, self.placement, ALWAYS_ABLE if is_free else options.backend)

@@ -55,6 +55,15 @@ def widen(x: jax.Array) -> jax.Array:
     return keep_cast(x.astype(jnp.float32), jnp.finfo(x.dtype).nmant)
 
 
+def split_into_bf16(x: jax.Array, count: int) -> list[jax.Array]:
+    """So many float32 terms, which bf16 holds and whose sum is `x`, if they have enough bits."""
+    rest, terms = widen(x), []
+    for _ in range(count - 1):
+        terms.append(_float(_bits(rest) & ~0xFFFF))
+        rest = jnp.where(rest == terms[-1], 0, rest - terms[-1])  # An infinity has no rest.
+    return [*terms, rest]
+
+
 def binade(x: jax.Array) -> jax.Array:
     """The largest power of two at or below |x|."""
     return _float(_bits(x) & _EXPONENT_MASK)

@@ -181,6 +181,8 @@ class GemmProblem:
       highest: the caller asked for `precision="highest"`, which forbids lossy folding.
       fast_accumulate: fp8 tensor cores may keep the whole sum in their short accumulator.
       epilogue: only a method that `has_epilogue` is given one.
+      narrow: the dot has 16-bit operands and the default precision, so a value that bf16 cannot
+        hold may be rounded to it, to spare a float32 GEMM.
     """
 
     lhs: Operand
@@ -190,6 +192,7 @@ class GemmProblem:
     fast_accumulate: bool = static(default=False)
     groups: Groups | None = None
     epilogue: Epilogue | None = None
+    narrow: bool = static(default=False)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

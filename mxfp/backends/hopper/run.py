@@ -113,11 +113,8 @@ def _as_side(q: QTensor, steps: int) -> Side:
 
 def _in_bf16_terms(x: jax.Array, count: int) -> jax.Array:
     """[M, K] as [M * count, K], where each token is exactly the sum of so many rows."""
-    rest, terms = rounding.widen(x), []
-    for _ in range(count - 1):
-        terms.append(lax.bitcast_convert_type(rest.view(jnp.int32) & ~0xFFFF, jnp.float32))
-        rest = jnp.where(rest == terms[-1], 0, rest - terms[-1])  # An infinity has no rest.
-    return lax.collapse(jnp.stack([*terms, rest], axis=1), 0, 2).astype(jnp.bfloat16)
+    terms = jnp.stack(rounding.split_into_bf16(x, count), axis=1)
+    return lax.collapse(terms, 0, 2).astype(jnp.bfloat16)
 
 
 def weights_only(

@@ -150,7 +150,7 @@ def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) ->
     if bf16_terms(tokens) > 1:  # For a tiny weight, both take two launches and no more time.
         return weight.data.size < _TINY_WEIGHT
     if weight.format and scales_each_step(weight.format):
-        return False  # It would have to be multiplied in float32.
+        return False  # Dequantizing would round it to bf16.
     (_, m, k), n, format = tokens.data.shape, weight.data.shape[1], str(weight.format)
     by_kernel = plan_weight_only(tokens, [weight], target)[0] * (1.06 if format == "mxfp8" else 1)
     dequantizing, by_cublas = 2100 + 1.6e-3 * n * k, 2.31e-6 * m * n * k

@@ -1,12 +1,15 @@
 """The meaning of the dot: dequantize, multiply, and sum in float32."""
 
 import dataclasses
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from mxfp._arrays import nominal
 from mxfp._numerics import noise, rounding
@@ -61,34 +64,60 @@ def _split_row_scale(q: QTensor) -> tuple[QTensor, jax.Array]:
     return dataclasses.replace(q, scales=jnp.ones_like(q.scales)), multipliers(q)
 
 
-def _widen(operand: Operand, target: Target) -> tuple[jax.Array, jax.Array | None]:
+def _rounds_to_bf16(problem: GemmProblem, target: Target) -> bool:
+    return problem.narrow and target.platform != "cpu"
+
+
+def _decoded(operand: Operand, rounds: bool) -> jax.Array:
+    if operand.format is None:
+        return jnp.asarray(operand.data)
+    return operand.quantized().dequantize(jnp.bfloat16 if rounds else exact_dtype(operand.format))
+
+
+def _widen(operand: Operand, target: Target, rounds: bool) -> tuple[jax.Array, jax.Array | None]:
     """The operand's values, in bf16 where that is exact and faster, and a row scale if any."""
     format = operand.format
-    if format is None:
-        assert not isinstance(operand.data, QTensor)
-        return operand.data, None
-    q = operand.quantized()
-    if target.platform == "cpu" or (format.scale == "f32" and block_length(format)):
-        return q.dequantize(jnp.float32), None
-    if format.scale == "e8m0":
-        return q.dequantize(jnp.bfloat16), None
-    q, row_scale = _split_row_scale(q)
+    if format and target.platform == "cpu":
+        return operand.quantized().dequantize(jnp.float32), None
+    if not format or format.scale == "e8m0" or (format.scale == "f32" and block_length(format)):
+        return _decoded(operand, rounds), None
+    q, row_scale = _split_row_scale(operand.quantized())
     return q.dequantize(jnp.bfloat16), row_scale
 
 
-def _in_one_dtype(lhs: jax.Array, rhs: jax.Array, target: Target) -> tuple[Any, Any, Any]:
-    """Operands and a precision under which every product is exact in float32, unlike TF32's."""
+def _bf16_terms(x: jax.Array) -> list[jax.Array]:
+    terms = rounding.split_into_bf16(x, 2) if x.dtype == jnp.float16 else [x]
+    return [term.astype(jnp.bfloat16) for term in terms]
+
+
+def _product(
+    dot: Callable[..., jax.Array],
+    operands: Sequence[jax.Array],
+    out_dtype: DTypeLike,
+    target: Target,
+    rounds: bool,
+) -> jax.Array:
+    """`dot` in one dtype, with float32 sums. Unlike in TF32, each product of values is exact."""
+    (lhs, rhs), precision = operands, lax.Precision.DEFAULT
     if lhs.dtype == rhs.dtype and lhs.dtype.itemsize == 2 and target.platform != "cpu":
-        return lhs, rhs, lax.Precision.DEFAULT
-    return lhs.astype(jnp.float32), rhs.astype(jnp.float32), lax.Precision.HIGHEST
+        pairs = [(lhs, rhs)]
+    elif rounds:
+        pairs = list(itertools.product(_bf16_terms(lhs), _bf16_terms(rhs)))
+    else:
+        pairs = [(lhs.astype(jnp.float32), rhs.astype(jnp.float32))]
+        precision = lax.Precision.HIGHEST
+    if len(pairs) == 1 and out_dtype == pairs[0][0].dtype:
+        # This sums in float32 too, and spares a pass that would only round the result.
+        return dot(*pairs[0], precision=precision)
+    first, *rest = (
+        dot(*xs, precision=precision, preferred_element_type=jnp.float32) for xs in pairs
+    )
+    return sum(rest, first).astype(out_dtype)
 
 
 def _run_groups(problem: GemmProblem, target: Target) -> jax.Array:
-    lhs, rhs = (
-        x.quantized().dequantize(exact_dtype(x.format)) if x.format else jnp.asarray(x.data)
-        for x in (problem.lhs, problem.rhs)
-    )
-    (lhs, rhs, precision), groups = _in_one_dtype(lhs, rhs, target), problem.groups
+    rounds, groups = _rounds_to_bf16(problem, target), problem.groups
+    lhs, rhs = (_decoded(x, rounds) for x in (problem.lhs, problem.rhs))
     assert groups is not None
     if groups.contracted:  # Empty tiles hold zeros, so they can join the group before them.
         tiles, _, _, length = problem.sizes
@@ -96,18 +125,23 @@ def _run_groups(problem: GemmProblem, target: Target) -> jax.Array:
         lhs, rhs, numbers = *(lax.collapse(x.mT, 0, 2) for x in (lhs, rhs)), _RAGGED_CONTRACTION
     else:
         lhs, rhs, numbers, sizes = lhs[0], rhs.mT, _RAGGED_ROWS, jnp.diff(groups.edges)
-    product = lax.ragged_dot_general(lhs, rhs, sizes, numbers, precision, jnp.float32)
+    dot = functools.partial(
+        lax.ragged_dot_general, group_sizes=sizes, ragged_dot_dimension_numbers=numbers
+    )
+    product = _product(dot, (lhs, rhs), jnp.float32, target, rounds)
     product = product if groups.contracted else groups.masked(product, 0)[None]
     return product.astype(problem.out_dtype)
 
 
 def run(problem: GemmProblem, target: Target) -> jax.Array:
-    (lhs, lhs_scale), (rhs, rhs_scale) = _widen(problem.lhs, target), _widen(problem.rhs, target)
-    lhs, rhs, precision = _in_one_dtype(lhs, rhs, target)
-    if lhs_scale is None and rhs_scale is None and problem.out_dtype == lhs.dtype:
-        # This sums in float32 too, and spares a pass that would only round the result.
-        return lax.dot_general(lhs, rhs, CONTRACT_LAST, precision)
-    product = lax.dot_general(lhs, rhs, CONTRACT_LAST, precision, jnp.float32)
+    rounds = _rounds_to_bf16(problem, target)
+    (lhs, lhs_scale), (rhs, rhs_scale) = (
+        _widen(x, target, rounds) for x in (problem.lhs, problem.rhs)
+    )
+    dot = functools.partial(lax.dot_general, dimension_numbers=CONTRACT_LAST)
+    if lhs_scale is None and rhs_scale is None:
+        return _product(dot, (lhs, rhs), problem.out_dtype, target, rounds)
+    product = _product(dot, (lhs, rhs), jnp.float32, target, rounds)
     if lhs_scale is not None and rhs_scale is not None:
         product = apply_row_scales(product, lhs_scale, rhs_scale)
     elif lhs_scale is not None:

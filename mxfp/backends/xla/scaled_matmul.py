@@ -39,7 +39,15 @@ def slower(problem: GemmProblem, target: Target) -> str | None:
         return f"on {target.kind} it expands to dequantize and a wide dot"
     if target.sm == 90:
         return "on sm90 it expands to dequantize and a wide dot, slower than any other back end"
+    if problem.narrow and not (_is_fused(problem, target) or _gives_bf16(problem)):
+        return f"on {target.kind} it expands to a float32 dot"
     return None
+
+
+def _gives_bf16(problem: GemmProblem) -> bool:
+    """An unfused call dequantizes to its result's type, and float16 cannot hold MX scales."""
+    is_final = not (_NVFP4 in problem.formats or (problem.groups and problem.groups.contracted))
+    return is_final and problem.out_dtype == jnp.bfloat16
 
 
 def _is_fused(problem: GemmProblem, target: Target) -> bool:
@@ -84,11 +92,8 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
 def run(problem: GemmProblem, target: Target) -> jax.Array:
     lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
     (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (_arguments(q, target) for q in (lhs, rhs))
-    # An unfused call dequantizes to the result's type, and float16 cannot hold MX scales.
-    direct = problem.out_dtype == jnp.bfloat16 and lhs.tensor_scale is None
-    multiply = functools.partial(
-        jax.nn.scaled_matmul, preferred_element_type=jnp.bfloat16 if direct else jnp.float32
-    )
+    dtype = jnp.bfloat16 if _gives_bf16(problem) else jnp.float32
+    multiply = functools.partial(jax.nn.scaled_matmul, preferred_element_type=dtype)
     product = _batching_every_operand(multiply)(lhs_values, rhs_values, lhs_scales, rhs_scales)
     product = _compat.vary_like(crop(product, problem.sizes[:3]), lhs)
     if lhs.tensor_scale is not None and rhs.tensor_scale is not None:
