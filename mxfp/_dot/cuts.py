@@ -122,9 +122,11 @@ def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
             entries = cut.for_each_piece(entries, axis)
         return entries
 
+    zeros = jax.tree.map(for_each_piece, zero_points)
+
     def errors_of(amax: jax.Array, scales: jax.Array) -> jax.Array:
         multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
-        errors = search.squared_errors(x, format, piece, multipliers, for_each_piece(amax))
+        errors = search.squared_errors(x, format, piece, multipliers, for_each_piece(amax), zeros)
         for axis, cut in cuts.items():
             errors = cut.total(errors, axis)
         return errors
@@ -133,7 +135,6 @@ def encode(operand: Operand, cuts: Mapping[int, Cut]) -> QTensor:
         scales = search.best_scales(scales, format, functools.partial(errors_of, amax_of(x)))
     multipliers = for_each_piece(rounding.multiplier(scales, tensor_scale))
     draws = None if operand.noise is None else operand.noise.draws(x.shape[K])
-    zeros = jax.tree.map(for_each_piece, zero_points)
     values = encoding.round_blocks(x, format, piece, multipliers, draws, zeros)
     return QTensor(values, scales, tensor_scale, format, -1, x.dtype, 0, cross_axis, zero_points)
 

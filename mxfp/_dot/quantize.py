@@ -86,7 +86,7 @@ def quantize(
       format: a `Format`, a name from `mxfp.FORMATS`, or a `Quantizer` with its own options.
       axis: the axis that blocks run along. A square block also spans the last other axis.
       scale_rule: for power-of-two scales, "up" (never clips), "even" or "floor" (OCP MX v1.0).
-        For those and for NVFP4, "search" takes the scale with the least squared error.
+        For those, NVFP4 and int4, "search" takes the scale with the least squared error.
       key: a PRNG key, to round stochastically. That is unbiased unless the scale rule clips.
       backend: "auto", "hopper" (a kernel) or "reference" (plain XLA). All give the same bits.
       device: as in `quantized_dot`.

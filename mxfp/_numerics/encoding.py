@@ -178,12 +178,13 @@ def encode(
     format, dtype, x = quantizer.format, x.dtype, within_range(x, quantizer)
     cross_axis = default_cross_axis(format, axis)
     block = block_shape(format, x.shape, axis, cross_axis)
+    sharing = () if block_length(format) else shared_over.row
 
     def amax_of(x: jax.Array) -> jax.Array:
         if format.block == "tensor":
             amax = finite_amax(x, axis, shared_over)
         else:
-            amax = share_amax(block_amax(x, block), () if block_length(format) else shared_over.row)
+            amax = share_amax(block_amax(x, block), sharing)
         if covered is None or format.scale == "e4m3":
             return amax
         return jnp.broadcast_to(covered, amax.shape)
@@ -199,7 +200,8 @@ def encode(
 
         def errors_of(scales: jax.Array) -> jax.Array:
             multipliers = rounding.multiplier(scales, tensor_scale)
-            return search.squared_errors(x, format, block, multipliers, amax)
+            errors = search.squared_errors(x, format, block, multipliers, amax, zero_points)
+            return _compat.vary_like(lax.psum(errors, sharing), errors) if sharing else errors
 
         scales = search.best_scales(scales, format, errors_of)
     multipliers = rounding.multiplier(scales, tensor_scale)

@@ -192,7 +192,7 @@ class Quantizer:
       format: a `Format` or its name.
       scale_rule: how a power-of-two scale is chosen. "up" never clips. "floor", the rule of OCP
         MX v1.0, can clip a block's largest values. "even" lies between. "search" tries a few
-        scales and takes the one with the least squared error; it serves NVFP4 too.
+        scales and takes the one with the least squared error; it serves NVFP4 and int4 too.
       stochastic: round elements up or down at random, without bias unless they clip.
       amax: a fixed range. Finite values are clipped to ±amax, and the scale of each row, or of the
         tensor, follows from it instead of from the data. NVFP4's blocks keep their own scales.
@@ -215,10 +215,14 @@ class Quantizer:
     ):
         format = as_format(format)
         check_name("scale rule", scale_rule, ("up", "even", "floor", "search"))
-        if scale_rule == "search" and format.scale == "f32":
+        if (
+            scale_rule == "search"
+            and format.scale == "f32"
+            and not element_of(format).has_zero_point
+        ):
             raise ValueError(
                 f"scale_rule='search' chooses among 8-bit scales, but {format} has f32 scales. "
-                "Leave scale_rule out, or use an MX format or 'nvfp4'."
+                "Leave scale_rule out, or use an MX format, 'nvfp4' or 'int4'."
             )
         if scale_rule in ("even", "floor") and format.scale != "e8m0":
             raise ValueError(
