@@ -29,8 +29,9 @@ INITIALIZED = _any_of(
     """afmoe altclip blt bridgetower chinese_clip* clap clipseg clvp cvt dinov3_vit falcon
     falcon_mamba fastspeech2_* gpt_bigcode groupvit hiera kosmos-2 longcat_flash longt5 mamba
     mamba2 mgp-str mlcd* modernbert* mt5 nanochat neomme owlv* phi4_multimodal pix2struct
-    pop2piano pvt* recurrent_gemma rwkv seggpt siglip* swiftformer swin2sr switch_transformers t5
-    timesformer udop umt5 videoprism* vitdet vjepa2 xclip xlstm"""
+    pop2piano pvt* recurrent_gemma rwkv sam3_lite_text seggpt siglip* swiftformer swin2sr
+    switch_transformers t5 timesformer udop umt5 videoprism* vitdet vjepa2 wav2vec2-bert
+    wav2vec2-conformer wavlm xclip xcodec xlstm"""
 )
 # It splits some of their matrices as it loads, and so takes no compressed-tensors config at all.
 SPLIT = _any_of(
