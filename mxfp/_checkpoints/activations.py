@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from mxfp._checkpoints import writing
-from mxfp._checkpoints.layers import Arguments, Layer, arguments_of, describes
-from mxfp._checkpoints.schemes import by_target, method_of
+from mxfp._checkpoints.layers import Arguments, Layer, arguments_of, describes, is_integer
+from mxfp._checkpoints.schemes import group_finder, groups_of, method_of
 from mxfp._numerics.formats import FORMATS, Format, FormatLike, as_format
 
-ACTIVATIONS = ("fp8", "fp8_tensor", "fp8_block", "mxfp8", "mxfp4")
+ACTIVATIONS = ("fp8", "fp8_tensor", "fp8_block", "mxfp8", "mxfp4", "int8")
 _NVFP4, _FP8_TENSOR = FORMATS["nvfp4"], FORMATS["fp8_tensor"]
 _STATIC_FP8 = arguments_of(_FP8_TENSOR, False)
 _DYNAMIC_FP8 = {"FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "MXFP8", "W4A8_MXFP4_FP8"}
@@ -47,28 +47,19 @@ def _asked(activations: FormatLike | Literal[False], layers: Sequence[Layer]) ->
             f"activations={format.name!r} is not a format that readers compute on each call. "
             f"Choose one of: {', '.join(ACTIVATIONS)}."
         )
-    choose = _fp8_for if format.name == "fp8" else lambda _: _dynamic(format)
+
+    def choose(weights: Format) -> Arguments | None:
+        if is_integer(weights) or is_integer(format):  # Only int8 rows have a kernel together.
+            return _dynamic(format) if weights == format else None
+        return _fp8_for(weights) if format.name == "fp8" else _dynamic(format)
+
     layers = [x._replace(inputs=choose(x.format)) if x.format else x for x in layers]
     if not any(layer.inputs for layer in layers):
         raise ValueError(
-            f"activations={format.name!r} applies to no layer: it needs packed weights, and "
-            "nvfp4 ones take no fp8 activations. Leave it out."
+            f"activations={format.name!r} applies to no layer: it needs packed weights. nvfp4 "
+            "ones take no fp8 activations, and among integers only int8 meets int8. Leave it out."
         )
     return layers
-
-
-def _groups(settings: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    return {
-        k: g for k, g in (settings.get("config_groups") or {}).items() if isinstance(g, Mapping)
-    }
-
-
-def _group_finder(settings: Mapping[str, Any]) -> Callable[[str], Mapping[str, Any]]:
-    """Gives the group that targets a layer: by its name, or else by its class."""
-    groups = [group for group in _groups(settings).values() if group.get("weights")]
-    targets = {target: group for group in groups for target in group.get("targets") or ()}
-    named = by_target(targets)
-    return lambda name: named(name) or targets.get("Linear", {})
 
 
 def _algorithm(name: str, settings: Mapping[str, Any]) -> str:
@@ -124,7 +115,7 @@ def _with_scales(
     ):
         scales = {"input_global_scale": _scale(scale) if is_global else 1 / _scale(scale)}
         return layer._replace(inputs=arguments_of(_NVFP4, False, "local")), scales
-    if format.scale == "f32" and not is_global:
+    if format.scale == "f32" and not (is_global or is_integer(format)):
         return layer._replace(inputs=_STATIC_FP8), {"input_scale": _scale(scale)}
     return layer._replace(inputs=None), {}
 
@@ -143,7 +134,7 @@ def declare(
             scales[match[1]][match[2]] = tensors.pop(name)
     if activations is not None:
         return tensors, _asked(activations, layers)
-    declared, lost, group_of = [], [], _group_finder(settings)
+    declared, lost, group_of = [], [], group_finder(settings)
     for layer in layers:
         if format := layer.format:
             layer, had_scheme = _stated(layer, format, group_of(layer.name), settings)
@@ -178,7 +169,7 @@ def declare_cache(
     scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
     groups = {}
     if method_of(settings) == "compressed-tensors":
-        groups = {k: group for k, group in _groups(settings).items() if not group.get("weights")}
+        groups = {k: group for k, group in groups_of(settings).items() if not group.get("weights")}
     elif isinstance(scheme, Mapping):
         scheme = _STATIC_FP8 if describes(scheme, _FP8_TENSOR) else str(scheme)
     elif scheme in ("FP8", "static") or (settings and has_scales and not scheme):

@@ -21,7 +21,8 @@ from mxfp._checkpoints.writing import flush
 
 _PENDING, _MANIFEST = ".export.pending", "files.json"
 _MODEL_FILE = re.compile(
-    r"(hf_quant_)?config\.json|model(\.safetensors)?(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"(hf_quant_|quantize_|quant_)?config\.json|"
+    r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 
 

@@ -1,8 +1,6 @@
 """Takes stacked experts apart, since compressed-tensors has a matrix for each expert."""
 
-import dataclasses
 import functools
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,30 +15,6 @@ EXPERT = re.compile(r"\bexperts\.\d+\.")
 STACK = re.compile(r"((?:.*\.)?experts)\.([a-zA-Z]\w*)(\.weight)?")
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _INPUT_SCALE = "_input_scale"  # ModelOpt's static scale of a stack's activations.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Part:
-    """One expert's share of a leaf. It is cut out when it is written, so no stack is doubled."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    cut: Callable[[], np.ndarray]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.cut().reshape(self.shape), dtype)
 
 
 def _matrices(
@@ -60,7 +34,7 @@ def _matrices(
     leaves, structure = jax.tree.flatten(jax.eval_shape(select, unplaced))
     for expert in range(len(stack)):
         cuts = (functools.partial(cut, leaf, expert) for leaf in range(len(leaves)))
-        own = [_Part(x.shape, x.dtype, f) for x, f in zip(leaves, cuts, strict=True)]
+        own = [writing.Deferred(x.shape, x.dtype, f) for x, f in zip(leaves, cuts, strict=True)]
         yield jax.tree.unflatten(structure, own)
 
 

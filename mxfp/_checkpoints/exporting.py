@@ -12,11 +12,12 @@ from typing import Any, Literal, NoReturn
 import jax
 import numpy as np
 
-from mxfp._checkpoints import atomic, experts, families, folders, overwriting, writing
+from mxfp._arrays import ceil_div
+from mxfp._checkpoints import atomic, experts, families, folders, overwriting, words, writing
 from mxfp._checkpoints.activations import declare, declare_cache
 from mxfp._checkpoints.configs import as_config
 from mxfp._checkpoints.folders import INDEX, SINGLE
-from mxfp._checkpoints.layers import layers_of, packing_of
+from mxfp._checkpoints.layers import Layer, is_integer, layers_of, packing_of
 from mxfp._checkpoints.published import DTYPE_KEY, EXPORT_KEY
 from mxfp._checkpoints.readers import READERS, Model, check
 from mxfp._checkpoints.schemes import stated_settings
@@ -44,7 +45,10 @@ def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
 
     block = q.format.block
     if not packing_of(q.format):
-        refuse("an export has only e4m3 with f32 scales, mxfp8, mxfp6, mxfp4 and nvfp4.")
+        refuse(
+            "an export has only e4m3 with f32 scales, mxfp8, mxfp6, mxfp4, nvfp4, and "
+            "int8 or int4 with f32 scales along rows."
+        )
     if not name.endswith(".weight") or q.ndim != 2:
         refuse(
             "a weight must be a matrix under a name that ends in '.weight', or a stack of them "
@@ -66,9 +70,35 @@ def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
     refuse("its rows have different tensor scales. Export the parts that it was joined from.")
 
 
-def _tensors_of(name: str, x: Any) -> dict[str, Stored]:
+def _integer_tensors(q: QTensor, layer: Layer) -> dict[str, Any]:
+    """By the endings of their names. Codes in words are unsigned."""
+    element, (rows, groups) = element_of(q.format), q.scales.shape
+
+    def recoded(leaf: Any, shape: tuple[int, ...], dtype: Any, fn: Any) -> writing.Deferred:
+        return writing.Deferred(shape, np.dtype(dtype), lambda: fn(writing.to_host(leaf)))
+
+    def in_words(values: np.ndarray) -> np.ndarray:
+        return words.as_words(values if element.has_zero_point else values.view(np.uint8) ^ 0x80)
+
+    def in_columns(zero_points: np.ndarray) -> np.ndarray:
+        return words.as_words(words.pair_nibbles(zero_points.T)).T
+
+    tensors = {"_scale": recoded(q.scales, (rows, groups), np.float32, lambda x: x * element.unit)}
+    if layer.packing == "int-quantized":
+        return tensors | {"": q.values}
+    if not layer.symmetric:
+        shape = ceil_div(rows, 8), groups
+        tensors["_zero_point"] = recoded(q.zero_points, shape, np.int32, in_columns)
+    packed = recoded(q.values, (rows, ceil_div(q.values.shape[1], 4)), np.int32, in_words)
+    return tensors | {"_packed": packed, "_shape": np.array(q.shape, np.int64)}
+
+
+def _tensors_of(name: str, x: Any, layers: Mapping[str, Layer]) -> dict[str, Stored]:
     if not isinstance(x, QTensor):
         return {name: Stored(x, CODES[x.dtype.newbyteorder("=")])}
+    if is_integer(x.format):
+        own = _integer_tensors(x, layers[name])
+        return {name + ending: Stored(y, CODES[y.dtype]) for ending, y in own.items()}
     is_packed = element_of(x.format).bits < 8
     tensors = {
         f"{name}_packed" if is_packed else name: Stored(x.values, CODES[x.values.dtype]),
@@ -168,7 +198,8 @@ def export(
       folder: it is made if it does not exist.
       tensors: a flat dict, as `load` gives. A QTensor is a matrix [out, in] under `...weight`, or
         a stack [experts, out, in] under a name such as `...experts.gate_up_proj`. It is in fp8 (by
-        tensor, row or block), `mxfp8`, `mxfp6`, `mxfp4` or `nvfp4`. Formats may be mixed.
+        tensor, row or block), `mxfp8`, `mxfp6`, `mxfp4`, `nvfp4`, `int8` or `int4`. Formats may be
+        mixed.
       config: the model's Hugging Face config: a dict, a config object, a `config.json` or its
         folder. A folder's tokenizer, preprocessor and generation files are copied. By default,
         the config in `folder`, if any.
@@ -203,9 +234,9 @@ def export(
     settings = settings if isinstance(settings, Mapping) else {}
     tensors, cache = declare_cache(_as_matrices(tensors, config), settings)
     tensors, layers = declare(tensors, layers_of(tensors), settings, activations)
-    files = {}
+    files, named = {}, {f"{layer.name}.weight": layer for layer in layers}
     for file_name, shard in _shards(tensors, max_shard_bytes).items():
-        stored = [pair for name, x in shard.items() for pair in _tensors_of(name, x).items()]
+        stored = [pair for name, x in shard.items() for pair in _tensors_of(name, x, named).items()]
         dtypes = {DTYPE_KEY + n: str(x.dtype) for n, x in shard.items() if isinstance(x, QTensor)}
         files[file_name] = stored, {"format": "pt", EXPORT_KEY: "1"} | dtypes
     places = _unique(
@@ -219,7 +250,7 @@ def export(
             with (partial / file_name).open("wb") as file:
                 writing.write(file, dict(stored), metadata)
         if len(files) > 1:
-            size = sum(x.nbytes for x in tensors.values())
+            size = sum(x.nbytes for stored, _ in files.values() for _, x in stored)
             index = {"metadata": {"total_size": size}, "weight_map": places}
             _write_json(partial / INDEX, json.dumps(index, indent=2))
         for path in companions:

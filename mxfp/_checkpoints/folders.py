@@ -14,7 +14,13 @@ from mxfp._checkpoints.tensors import Entry, parse_json, read_header, refuse
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 VERSION_KEY = "mxfp.version"
-CONFIGS = ("config.json", "hf_quant_config.json", "params.json")
+CONFIGS = (
+    "config.json",
+    "hf_quant_config.json",
+    "params.json",
+    "quantize_config.json",
+    "quant_config.json",
+)
 _ATTEMPTS = 100
 
 

@@ -1,13 +1,14 @@
 """Puts the tensors of a published checkpoint together as QTensors, whose leaves stay on disk."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from mxfp._arrays import ceil_div
+from mxfp._checkpoints import integers
 from mxfp._checkpoints.folders import Checkpoint
 from mxfp._checkpoints.schemes import (
     COMPANION,
@@ -16,10 +17,11 @@ from mxfp._checkpoints.schemes import (
     Naming,
     Scheme,
     StatedBlocks,
+    groups_of,
     recognize,
 )
-from mxfp._checkpoints.tensors import Entry
-from mxfp._numerics.formats import E4M3, E5M2, E8M0, FORMATS, Format
+from mxfp._checkpoints.tensors import Entry, refuse
+from mxfp._numerics.formats import E4M3, E5M2, E8M0, FORMATS, Format, element_of
 from mxfp._numerics.layout import misfit, resized
 from mxfp._numerics.qtensor import QTensor
 
@@ -171,6 +173,17 @@ def _check_companion(entry: Entry, weights: Mapping[str, QTensor], scheme: Schem
         )
 
 
+def _check_types(
+    weights: Mapping[str, QTensor], settings: Mapping[str, Any], checkpoint: Checkpoint
+) -> None:
+    """Refuses floats in a checkpoint whose config has only integers."""
+    types = {g["weights"].get("type") for g in groups_of(settings).values() if g.get("weights")}
+    for name, q in weights.items() if types == {"int"} else ():
+        if element_of(q.format).is_float:
+            problem = f"it is in {q.format}, but its config says {settings.get('format')} integers."
+            refuse(checkpoint.path, name, f"{problem} Get both again.")
+
+
 def _model_dtype(config: Mapping[str, Any]) -> str:
     tables = (table for table in (config, config.get("text_config")) if isinstance(table, dict))
     name = next(filter(None, (t.get("dtype") or t.get("torch_dtype") for t in tables)), None)
@@ -178,7 +191,11 @@ def _model_dtype(config: Mapping[str, Any]) -> str:
 
 
 def _take_weight(
-    values: Entry, naming: Naming, left: dict[str, Entry], stated: StatedBlocks, dtype: str
+    values: Entry,
+    naming: Naming,
+    left: dict[str, Entry],
+    stated: StatedBlocks,
+    dtype_of: Callable[[Entry, str], str],
 ) -> tuple[str, QTensor]:
     """Takes `values` and its scales out of `left`, as a QTensor and its name."""
     stem = values.name.removesuffix(naming.values)
@@ -193,7 +210,7 @@ def _take_weight(
         format, axis, values, scales, outer = _narrow(naming, values, scales, outer)
     if outer is not None:
         del left[outer.name]
-    dtype = values.file.metadata.get(DTYPE_KEY + name, dtype)
+    dtype = dtype_of(values, name)
     cross_axis = -2 if isinstance(format.block, tuple) else None
     leaves: Any = values, scales, outer
     q = QTensor(leaves[0], leaves[1], leaves[2], format, axis, jnp.dtype(dtype), 0, cross_axis)
@@ -206,9 +223,13 @@ def assemble(checkpoint: Checkpoint) -> dict[str, Entry | QTensor]:
     """Every tensor of the checkpoint, either as part of a QTensor or as itself."""
     scheme, settings = recognize(checkpoint)
     entries, stated = checkpoint.entries, StatedBlocks(settings)
-    _check_foreign(entries)
-    dtype = _model_dtype(checkpoint.configs.get("config.json", {}))
-    left, weights = dict(entries), dict[str, QTensor]()
+    left, dtype = dict(entries), _model_dtype(checkpoint.configs.get("config.json", {}))
+
+    def dtype_of(values: Entry, name: str) -> str:
+        return values.file.metadata.get(DTYPE_KEY + name, dtype)
+
+    weights = dict(integers.take_weights(scheme.name, left, settings, stated, dtype_of))
+    _check_foreign(left)
     for name, entry in entries.items():
         fitting = (
             naming
@@ -217,7 +238,8 @@ def assemble(checkpoint: Checkpoint) -> dict[str, Entry | QTensor]:
             and name.removesuffix(naming.values) + naming.scales in left
         )
         if name in left and entry.dtype in (*_FP8, *_BYTES) and (naming := next(fitting, None)):
-            weights.update([_take_weight(entry, naming, left, stated, dtype)])
+            weights.update([_take_weight(entry, naming, left, stated, dtype_of)])
+    _check_types(weights, settings, checkpoint)
     for entry in left.values():
         if EXPORT_KEY not in entry.file.metadata:  # There, it was handed over as a plain array.
             _check_leftover(entry, entries, bool(settings))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from mxfp._checkpoints import families
 from mxfp._checkpoints.activations import ACTIVATIONS
 from mxfp._checkpoints.experts import EXPERT
-from mxfp._checkpoints.layers import Layer, describes
-from mxfp._numerics.formats import FORMATS, element_of
+from mxfp._checkpoints.layers import Layer, describes, is_integer
+from mxfp._numerics.formats import FORMATS, Format
 
 TRANSFORMERS, VLLM, SGLANG = READERS = "transformers", "vLLM", "SGLang"
 _SERVERS = VLLM, SGLANG
@@ -32,7 +32,11 @@ _KERNELS = {
     **{("mxfp4", inputs): (_SERVERS, _SERVERS) for inputs in (None, *ACTIVATIONS)},
     ("nvfp4", None): (_SERVERS, _SERVERS),
     ("nvfp4", "nvfp4"): (_SERVERS, _SERVERS),
+    ("int8", None): (_SERVERS, _SERVERS),
+    ("int8", "int8"): (_SERVERS, (VLLM,)),
+    ("int4", None): (_SERVERS, _SERVERS),
 }
+_MARLIN_GROUPS = 32, 64, 128, "row"  # Those of the servers' kernels for integer weights.
 # The layers that servers join into one matrix.
 _FUSED = {
     name: names
@@ -120,7 +124,10 @@ def _unlike_experts(model: Model) -> list[Layer]:
 
 def _undecoded_experts(model: Model) -> list[Layer]:
     formats = {layer.format for layer in model.fused_experts}
-    if formats <= {None, *_FP8} or formats in ({FORMATS["mxfp4"]}, {FORMATS["mxfp6"]}):
+    needs_only_scales = (
+        x.is_repacked and x.symmetric and not x.tensor_scale for x in model.fused_experts
+    )
+    if formats <= {None, *_FP8} or (len(formats) == 1 and all(needs_only_scales)):
         return []
     return [layer for layer in model.fused_experts if layer.format not in (None, *_FP8)]
 
@@ -181,8 +188,8 @@ LIMITS = (
     Limit(
         (TRANSFORMERS,),
         _undecoded_experts,
-        "misreads the experts {}. It needs all of a model's experts in mxfp4, or all in mxfp6, "
-        "or else each layer's in fp8, fp8_tensor or floats.",
+        "misreads the experts {}. It needs all of a model's experts in mxfp4, mxfp6, symmetric "
+        "int4, or int8 with float activations, or else each layer's in fp8, fp8_tensor or floats.",
     ),
     Limit(
         (TRANSFORMERS,),
@@ -212,7 +219,7 @@ MODULE_LIMITS = (
     Limit(
         (TRANSFORMERS,),
         _initialized,
-        "fails to load this model's {} in fewer than 8 bits.",
+        "fails to load this model's {} in fewer than 8 bits, or in int8 with float activations.",
     ),
     Limit(
         (TRANSFORMERS,),
@@ -224,7 +231,7 @@ MODULE_LIMITS = (
 
 
 def _has_one_format(model: Model) -> bool:
-    return len({layer.format for layer in model.dense}) <= 1
+    return len({(layer.format, layer.packing) for layer in model.dense}) <= 1
 
 
 def should_unpack(model: Model, has_activations: bool) -> bool:
@@ -234,14 +241,22 @@ def should_unpack(model: Model, has_activations: bool) -> bool:
     )
 
 
+def _kernel_of(layer: Layer, format: Format) -> tuple[str, str | None]:
+    """Its key in `_KERNELS`."""
+    is_usual = is_integer(format) and format.block in _MARLIN_GROUPS
+    if not (inputs := layer.inputs):
+        return format.element if is_usual else str(format), None
+    if (inputs.get("type"), inputs.get("num_bits")) == ("int", 8):
+        return str(format), "int8"
+    names = (x for x in (*ACTIVATIONS, "nvfp4") if describes(inputs, FORMATS[x], False))
+    return str(format), next(names, "other")
+
+
 def _without_kernels(model: Model) -> Iterator[tuple[str, Sequence[Layer], str]]:
     cases = collections.defaultdict(list)
-    for layer in model.packed:
-        inputs = layer.inputs and next(
-            (x for x in (*ACTIVATIONS, "nvfp4") if describes(layer.inputs, FORMATS[x], False)),
-            "other",
-        )
-        cases[str(layer.format), inputs, layer.is_expert].append(layer)
+    for layer in model.layers:
+        if layer.format:
+            cases[*_kernel_of(layer, layer.format), layer.is_expert].append(layer)
     for (weights, inputs, is_expert), layers in cases.items():
         for reader in _SERVERS:
             known = [key for key, kinds in _KERNELS.items() if reader in kinds[is_expert]]

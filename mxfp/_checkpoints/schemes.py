@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from mxfp._checkpoints.folders import Checkpoint
 from mxfp._checkpoints.tensors import parse_json
 
-REMEDY = "Use a checkpoint in floats, fp8, MXFP8, MXFP6, MXFP4 or NVFP4."
+REMEDY = "Use a checkpoint in floats, fp8, MXFP8, MXFP6, MXFP4, NVFP4, int8 or int4."
 SETTINGS_KEYS = ("quantization_config", "compression_config", "quantization")
 # What a config may hold: for each key, a set of values, the rules of a table, or a test.
 Rules: TypeAlias = Mapping[str, Any]
@@ -31,6 +31,18 @@ class Scheme:
     methods: tuple[str, ...]
     rules: Rules
     namings: tuple[Naming, ...]
+
+
+class _ByType(NamedTuple):
+    """The rules of a group of layers, for each type that its weights may have."""
+
+    rules: Mapping[str, Rules]
+
+    def of(self, group: Any) -> Rules:
+        match group:
+            case {"weights": {"type": str(kind)}} if kind in self.rules:
+                return self.rules[kind]
+        return self.rules["float"]
 
 
 def _anything(_: Any) -> bool:
@@ -70,8 +82,18 @@ _WEIGHTS = {
 _PACKINGS = {"float-quantized", "naive-quantized", "mxfp8-quantized", "dense"} | {
     f"{name}-pack-quantized" for name in ("nvfp4", "mxfp4", "mxfp6")
 }
-_GROUP = {"weights": _WEIGHTS, "format": _PACKINGS}
-_GROUPS = {"*": _GROUP | _free("targets input_activations output_activations")}
+_INTEGER_PACKINGS = {"int-quantized", "pack-quantized"}
+_GROUP = {"weights": _WEIGHTS, "format": _PACKINGS} | _free(
+    "targets input_activations output_activations"
+)
+_INTEGER_GROUP = _GROUP | {
+    "weights": _WEIGHTS | {"type": {"int"}, "num_bits": {4, 8}, "symmetric": {True, False}},
+    "format": _INTEGER_PACKINGS | {"naive-quantized", "dense"},
+}
+# Their configs list each producer's own options for calibrating, and only these bear on the bytes.
+_LAYOUT_KEYS = {"*": _anything, "pack_dtype": {"int32"}} | dict.fromkeys(
+    ("is_marlin_format", "adapter", "rotation"), frozenset()
+)
 _ALGORITHMS = {
     "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8", "MXFP4",
     "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION",
@@ -116,7 +138,7 @@ SCHEMES = (
         | _ALGORITHM
         | _free("producer kv_cache_quantized_layers kv_cache_schema_version")
         | _free("kv_cache_deployment_supported")
-        | {"config_groups": _GROUPS, "quantized_layers": {"*": _ALGORITHM}},
+        | {"config_groups": {"*": _GROUP}, "quantized_layers": {"*": _ALGORITHM}},
         (
             Naming("weight", "weight_scale", "weight", "weight_scale_2"),
             Naming("", "_weight_scale", "", "_weight_scale_2", may_be_transposed=True),
@@ -130,8 +152,8 @@ SCHEMES = (
         | _free("quantization_status global_compression_ratio moe_sparsity_config")
         | _free("run_compressed use_optimized_inference")
         | {
-            "config_groups": _GROUPS,
-            "format": _PACKINGS | {"mixed-precision"},
+            "config_groups": {"*": _ByType({"float": _GROUP, "int": _INTEGER_GROUP})},
+            "format": _PACKINGS | _INTEGER_PACKINGS | {"mixed-precision"},
             "transform_config": {"config_groups": {"*": _is_folded}},
             "sparsity_config": lambda table: (
                 isinstance(table, dict) and table.get("format") == "dense"
@@ -151,9 +173,28 @@ UNNAMED = Scheme(
     {key: rule for scheme in SCHEMES for key, rule in scheme.rules.items()},
     tuple(sorted((x for s in SCHEMES for x in s.namings), key=lambda x: not x.tensor_scale)),
 )
+# These have the same tensors, so only a config tells them apart.
+_BY_CONFIG = (
+    Scheme(
+        "GPTQ",
+        ("gptq",),
+        _LAYOUT_KEYS
+        | {"bits": {4, 8}}
+        | dict.fromkeys(("checkpoint_format", "format"), frozenset({"gptq", "gptq_v2"})),
+        (),
+    ),
+    Scheme(
+        "AWQ",
+        ("awq",),
+        _LAYOUT_KEYS
+        | dict.fromkeys(("bits", "w_bit"), frozenset({4}))
+        | dict.fromkeys(("version", "checkpoint_format", "format"), frozenset({"gemm", "GEMM"})),
+        (),
+    ),
+)
 # Parts of tensors' names that give away a scheme which we cannot read.
 FOREIGN = {
-    "qweight|qzeros": "GPTQ or AWQ",
+    "qweight|qzeros": "GPTQ or AWQ, without a config that says which",
     "absmax|SCB": "bitsandbytes",
     "weight_zero_point": "one with zero points",
     "weight_g_idx": "one with reordered columns",
@@ -170,12 +211,13 @@ COMPANION = re.compile(
 
 def _breaches(settings: Any, rule: Any, key: str) -> Iterator[str]:
     """The settings that `rule` does not allow. An empty one asks for nothing."""
+    rule = rule.of(settings) if isinstance(rule, _ByType) else rule
     if isinstance(rule, Mapping) and isinstance(settings, Mapping):
         for name, value in settings.items():
             inner = rule.get(name, rule.get("*"))
             if value or (name == "symmetric" and value is not None):
                 yield from _breaches(value, inner, f"{key}.{name}".removeprefix("."))
-    elif not (rule(settings) if callable(rule) else isinstance(rule, set) and settings in [*rule]):
+    elif not (rule(settings) if callable(rule) else isinstance(rule, Set) and settings in [*rule]):
         yield f"{key}={settings!r:.80}"
 
 
@@ -189,12 +231,29 @@ def stated_settings(configs: Mapping[str, Mapping[str, Any]]) -> tuple[str, Any]
     for name in ("hf_quant_config.json", "params.json"):  # ModelOpt's, and Mistral's.
         if settings := configs.get(name, {}).get("quantization"):
             return name, settings
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (settings := configs.get(name, {})).keys() & {"bits", "w_bit"}:
+            return name, {"quant_method": method, **settings}
     return "", {}
 
 
 def method_of(settings: Mapping[str, Any]) -> str | None:
     marks = {"quant_algo": "modelopt", "qformat_weight": "fp8", "bits": "MLX"}
     return settings.get("quant_method") or next((marks[k] for k in marks if k in settings), None)
+
+
+def groups_of(settings: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    return {
+        k: g for k, g in (settings.get("config_groups") or {}).items() if isinstance(g, Mapping)
+    }
+
+
+def group_finder(settings: Mapping[str, Any]) -> Callable[[str], Mapping[str, Any]]:
+    """Gives the group that targets a layer: by its name, or else by its class."""
+    groups = [group for group in groups_of(settings).values() if group.get("weights")]
+    targets = {target: group for group in groups for target in group.get("targets") or ()}
+    named = by_target(targets)
+    return lambda name: named(name) or targets.get("Linear", {})
 
 
 def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
@@ -212,7 +271,11 @@ def recognize(checkpoint: Checkpoint) -> tuple[Scheme, Mapping[str, Any]]:
     if not isinstance(settings, Mapping):
         refuse(f"{source} gives the unknown quantization scheme {settings!r}.")
     method = method_of(settings)
-    scheme = next((s for s in SCHEMES if method in s.methods), None) if method else UNNAMED
+    scheme = (
+        next((s for s in (*SCHEMES, *_BY_CONFIG) if method in s.methods), None)
+        if method
+        else UNNAMED
+    )
     if scheme is None:
         refuse(f"its quantization scheme ({method}), from {source}, is unknown.")
     if breaches := list(_breaches(settings, scheme.rules, "")):
@@ -243,6 +306,9 @@ class StatedBlocks:
         self.all = [self._parse(whole)] if whole else []
         if "quant_algo" in settings and (size := settings.get("group_size")):
             self.all += [self._parse([size, size])] * ("FP8_" in str(settings["quant_algo"]))
+        size = settings.get("group_size") or settings.get("q_group_size")
+        if method_of(settings) in ("gptq", "awq") and size and size != -1:
+            self.all.append(self._parse([1, size]))
         blocks: dict[str, tuple[int, int]] = {}
         for group in (settings.get("config_groups") or {}).values():
             weights = (group or {}).get("weights") or {}

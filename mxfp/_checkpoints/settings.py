@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mxfp._checkpoints import readers, targets
-from mxfp._checkpoints.layers import Layer, arguments_of, packing_of
+from mxfp._checkpoints.layers import Layer, arguments_of
 from mxfp._checkpoints.readers import Model
 from mxfp._checkpoints.schemes import SETTINGS_KEYS
 from mxfp._numerics.formats import FORMATS
@@ -16,7 +16,8 @@ def _scheme(layer: Layer) -> str | None:
     """A group without its targets, as JSON."""
     if layer.format is None:
         return None
-    scheme = {"format": packing_of(layer.format), "weights": arguments_of(layer.format)}
+    weights = {**arguments_of(layer.format), "symmetric": layer.symmetric}
+    scheme = {"format": layer.packing, "weights": weights}
     sides = {"input_activations": layer.inputs, "output_activations": layer.outputs}
     return json.dumps(scheme | {key: side for key, side in sides.items() if side})
 

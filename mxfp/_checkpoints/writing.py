@@ -3,9 +3,11 @@
 The safetensors package needs every tensor in host memory at once.
 """
 
+import dataclasses
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import jax
@@ -25,6 +27,30 @@ class Stored(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.array.size * self.array.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """An array that is made when it is written, so that no model is doubled in memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    make: Callable[[], np.ndarray]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.make().reshape(self.shape), dtype)
 
 
 def check_reachable(name: str, x: Any) -> None:

@@ -68,6 +68,7 @@ ELEMENTS = {
     "int8": Element(8, 6, 0, 127 / 64, np.dtype(np.int8), unit=2.0**-6),
     "int4": Element(4, 3, 3, 15.0, np.dtype(np.int8), has_zero_point=True),
 }
+INT4_MIDDLE = 8  # The zero point of a symmetric int4, and what others subtract to make it signed.
 SCALE_DTYPES = {"e8m0": E8M0, "e4m3": E4M3, "f32": np.dtype(np.float32)}
 
 Block: TypeAlias = int | tuple[int, int] | Literal["row", "tensor"]

@@ -13,7 +13,16 @@ from jax import lax
 from mxfp._arrays import map_blocks, materialize_on_cpu, repeat_to
 from mxfp._numerics import packing, rounding
 from mxfp._numerics.encoding import block_amax, per_tensor_shape
-from mxfp._numerics.formats import E4M3, E5M2, ELEMENTS, FORMATS, SCALE_DTYPES, Format, element_of
+from mxfp._numerics.formats import (
+    E4M3,
+    E5M2,
+    ELEMENTS,
+    FORMATS,
+    INT4_MIDDLE,
+    SCALE_DTYPES,
+    Format,
+    element_of,
+)
 from mxfp._numerics.layout import map_scales
 from mxfp._numerics.qtensor import QTensor, block_shape, blocks_of, carriers, multipliers
 
@@ -22,7 +31,6 @@ if TYPE_CHECKING:
 
 _E2M1, _INT8, _INT4 = map(np.dtype, (jnp.float4_e2m1fn, jnp.int8, jnp.int4))
 _ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", _E2M1: "e2m1", _INT8: "int8", _INT4: "int4"}
-_INT4_OFFSET = 8  # qwix's int4 is signed.
 NAMED_QTYPES = {name: FORMATS[name] for name in ("mxfp8", "mxfp4", "mxint8", "nvfp4")} | {
     "mxfp8_16": Format("e4m3", 16, "e8m0")
 }
@@ -66,11 +74,11 @@ def _infer_format(
 
 
 def _to_unsigned(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.int8) + _INT4_OFFSET
+    return x.astype(jnp.int8) + INT4_MIDDLE
 
 
 def _to_signed(x: jax.Array) -> jax.Array:
-    return (x.astype(jnp.int8) - _INT4_OFFSET).astype(_INT4)
+    return (x.astype(jnp.int8) - INT4_MIDDLE).astype(_INT4)
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))

@@ -1,5 +1,6 @@
 """Tiny random models of many families, exported and opened by default `from_pretrained`."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -166,6 +167,35 @@ def test_it_makes_the_round_trip_or_is_refused(family, mix, source, tmp_path):
     else:
         mxfp.export(folder, tensors, source(family))
         assert_reads_as(family, folder, tensors, source(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "formats", "is_read"),
+    [
+        ("llama", ["int4"], True),
+        ("llama", ["int4", "int8", "fp8"], True),
+        ("qwen3_moe", ["int8"], True),
+        ("qwen3_moe", ["int4"], False),
+        ("t5", ["int8", "fp8"], False),
+    ],
+)
+def test_integers(family, formats, is_read, source, tmp_path):
+    tensors, folder = packed(source(family), {LAYER: formats}), tmp_path / "export"
+    if is_read:
+        mxfp.export(folder, tensors, source(family))
+        assert_reads_as(family, folder, tensors, source(family))
+    else:
+        with pytest.raises(ValueError, match=r"transformers .* pass readers="):
+            mxfp.export(folder, tensors, source(family))
+
+
+def test_symmetric_int4_experts(source, tmp_path):
+    tensors = packed(source("qwen3_moe"), {EXPERT: ["int4"]})
+    for name, q in tensors.items():
+        if isinstance(q, mxfp.QTensor):
+            tensors[name] = dataclasses.replace(q, zero_points=jnp.full_like(q.zero_points, 8))
+    mxfp.export(tmp_path / "export", tensors, source("qwen3_moe"))
+    assert_reads_as("qwen3_moe", tmp_path / "export", tensors, source("qwen3_moe"))
 
 
 def test_a_vision_tower_in_floats_is_told_from_the_layers_of_text(source, tmp_path):

@@ -28,6 +28,8 @@ NAMES = {
     "float8_e8m0fnu": "F8_E8M0",
     "int8": "I8",
     "int32": "I32",
+    "int64": "I64",
+    "float16": "F16",
     "uint32": "U32",
 }
 

@@ -36,6 +36,10 @@ def packed(format):
         ("mxfp4", "mxfp4", "tvs", "tvs"),
         ("nvfp4", None, "tvs", "vs"),
         ("nvfp4", "mxfp8", "t", ""),
+        ("int8", None, "tvs", "tvs"),
+        ("int8", "int8", "tvs", "v"),
+        ("int4", None, "tvs", "vs"),
+        (mxfp.Format("int4", 16, "f32"), None, "t", ""),
     ],
 )
 def test_a_named_reader_takes_it_or_refuses(format, activations, linear, experts, tmp_path):
