@@ -31,7 +31,7 @@ else:  # It runs as a script, or beside a notebook.
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 FORMATS = ["none", "fp8", "mxfp8", "nvfp4", "mxfp4"]
-WEIGHT_FORMATS = [*FORMATS, "fp8_tensor", "fp8_block2d"]
+WEIGHT_FORMATS = [*FORMATS, "fp8_tensor", "fp8_block2d", "int8", "int4"]
 TOKENIZER_FILES = [
     "tokenizer*",
     "special_tokens_map.json",

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import operator
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from mxfp._models.packing.params import (
 from mxfp._models.settings import layer_name
 from mxfp._models.tracing import named_leaves
 from mxfp._numerics import search
+from mxfp._numerics.encoding import Scales
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor, packed
 from mxfp._progress import with_progress
@@ -74,14 +76,14 @@ class _Weight:
     def fit_layer(self, layer: int, hessians: Sequence[jax.Array]) -> None:
         q = self._default
         weights = functools.reduce(jnp.astype, self._casts, self._matrices(self._x, layer))
-        whole = jnp.float32(1) if q.tensor_scale is None else q.tensor_scale
-        scales = (
-            self._matrices(jnp.broadcast_to(s, q.scales.shape), layer) for s in (q.scales, whole)
+        stored = jax.tree.map(
+            lambda leaf: self._matrices(jnp.broadcast_to(leaf, q.scales.shape), layer),
+            Scales(q.scales, q.tensor_scale, q.zero_points),
         )
-        for w, hessian, *stored in zip(weights, hessians, *scales, strict=True):
-            both = (s[:, :: self._parts] for s in stored)
-            values, fitted = gptq.fit(w, hessian, *both, self._format, self._runs)
-            self._fitted.append((values, repeat_to(fitted, self._parts, 1, stored[0].shape[1])))
+        for expert, (w, hessian) in enumerate(zip(weights, hessians, strict=True)):
+            default = jax.tree.map(operator.itemgetter(np.s_[expert, :, :: self._parts]), stored)
+            values, fitted = gptq.fit(w, hessian, default, self._format, self._runs)
+            self._fitted.append((values, repeat_to(fitted, self._parts, 1, stored.scales.shape[2])))
 
     def result(self) -> QTensor:
         q, order = self._default, self._stack.order
@@ -206,7 +208,7 @@ def calibrate(
     """The result of `quantize_params`, with the rounding fitted to the inputs that matmuls get.
 
     It chooses each block's scale by the error of the matmul's output, and then rounds by GPTQ.
-    The results are ordinary QTensors. Formats with f32 scales are packed without fitting.
+    The results are ordinary QTensors. Other formats with f32 scales than int4 are not fitted.
 
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.

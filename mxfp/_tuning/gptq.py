@@ -1,6 +1,7 @@
 """Rounds one matrix so that its product with the calibration inputs changes least."""
 
 import functools
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,13 @@ from jax import lax
 
 from mxfp._arrays import pad_to_multiple, repeat_to
 from mxfp._numerics import encoding, rounding, search
+from mxfp._numerics.encoding import Scales
 from mxfp._numerics.formats import Format, element_of
 
 DAMPING = 0.01  # Added to the Hessian's diagonal, as a share of its mean.
 _PANEL = 64  # Columns that are rounded one by one, between two large matmuls.
 _HIGHEST = lax.Precision.HIGHEST
+_Grid: TypeAlias = tuple[jax.Array, jax.Array | None]  # Each value's whole scale and zero point.
 
 
 def _in_whole_blocks(x: jax.Array, runs: int, block: int) -> jax.Array:
@@ -23,28 +26,27 @@ def _in_whole_blocks(x: jax.Array, runs: int, block: int) -> jax.Array:
 def _weighted_scales(
     w: jax.Array,
     hessian: jax.Array,
-    scales: jax.Array,
-    tensor_scale: jax.Array,
+    default: Scales,
     format: Format,
     runs: int,
 ) -> jax.Array:
     """The search, with each block's error weighted by that block's part of the Hessian."""
     assert isinstance(format.block, int)
-    block, count = (1, format.block), scales.shape[1]
+    block, count = (1, format.block), default.scales.shape[1]
     padded = functools.partial(_in_whole_blocks, runs=runs, block=format.block)
     w, tiles = padded(w), padded(padded(hessian).T)
     diagonal = jnp.einsum("bibj->bij", tiles.reshape(count, format.block, count, format.block))
     amax = encoding.block_amax(w, block)
 
     def errors_of(scales: jax.Array) -> jax.Array:
-        multipliers = rounding.multiplier(scales, tensor_scale)
-        e = search.residuals(w, format, block, multipliers, amax)[:, 0]
+        multipliers = rounding.multiplier(scales, default.tensor_scale)
+        e = search.residuals(w, format, block, multipliers, amax, default.zero_points)[:, 0]
         return (jnp.einsum("nbi,bij->nbj", e, diagonal, precision=_HIGHEST) * e).sum(2)
 
-    return search.best_scales(scales, format, errors_of)
+    return search.best_scales(default.scales, format, errors_of)
 
 
-def _compensated(w: jax.Array, hessian: jax.Array, scales: jax.Array, format: Format) -> jax.Array:
+def _compensated(w: jax.Array, hessian: jax.Array, grid: _Grid, format: Format) -> jax.Array:
     """[K, N] weights, each row moved to make up for the rounding of the rows before it.
 
     This is GPTQ (Frantar et al., 2022) in its LDL form (Chee et al., 2023), which inverts nothing.
@@ -53,21 +55,22 @@ def _compensated(w: jax.Array, hessian: jax.Array, scales: jax.Array, format: Fo
     feedback = jnp.triu(upper / jnp.diag(upper)[None], 1).T
     k, n = w.shape
     feedback = pad_to_multiple(feedback, {0: _PANEL, 1: _PANEL})
-    w, scales = (pad_to_multiple(x, {0: _PANEL}) for x in (w, scales))
+    w, grid = jax.tree.map(lambda x: pad_to_multiple(x, {0: _PANEL}), (w, grid))
 
-    def round_row(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        index, original, target, scale, weights = row
+    def round_row(errors: jax.Array, row: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        index, original, target, (scale, zero), weights = row
         target += (weights[:, None] * errors).sum(0)
-        rounded = rounding.round_to(rounding.normalize(target, scale, format), element_of(format))
+        normalized = rounding.normalize(target, scale, format)
+        rounded = rounding.round_around(normalized, element_of(format), zero)
         return errors.at[index].set(original - rounded * scale), target
 
     def round_panel(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
-        own, scale, weights = (
-            lax.dynamic_slice_in_dim(x, start, _PANEL) for x in (w, scales, feedback)
+        own, own_grid, weights = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, _PANEL), (w, grid, feedback)
         )
         targets = own + jnp.dot(weights, errors, precision=_HIGHEST)
         within = lax.dynamic_slice_in_dim(weights, start, _PANEL, axis=1)
-        rows = jnp.arange(_PANEL), own, targets, scale, within
+        rows = jnp.arange(_PANEL), own, targets, own_grid, within
         new, targets = lax.scan(round_row, jnp.zeros_like(own), rows)
         return lax.dynamic_update_slice_in_dim(errors, new, start, axis=0), targets
 
@@ -75,16 +78,15 @@ def _compensated(w: jax.Array, hessian: jax.Array, scales: jax.Array, format: Fo
     return targets.reshape(-1, n)[:k]
 
 
-@jax.jit(static_argnums=(4, 5))
+@jax.jit(static_argnums=(3, 4))
 def fit(
     w: jax.Array,
     hessian: jax.Array,
-    scales: jax.Array,
-    tensor_scale: jax.Array,
+    default: Scales,
     format: Format,
     runs: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """The carriers and the scales of an [N, K] matrix, given the default rule's `scales`.
+    """The carriers and the scales of an [N, K] matrix, given the `default` rule's scales.
 
     K consists of so many equal `runs`, such as heads, and each of them starts a new block. With
     the identity for a Hessian, this is the plain search.
@@ -92,11 +94,12 @@ def fit(
     assert isinstance(format.block, int)
     w, (n, k), energy = rounding.widen(w), w.shape, jnp.diag(hessian)
     hessian = hessian / energy.mean() + DAMPING * jnp.eye(k, dtype=hessian.dtype)
-    scales = _weighted_scales(w, hessian, scales, tensor_scale, format, runs)
-    multipliers = rounding.multiplier(scales, tensor_scale).reshape(n * runs, -1)
+    scales, block = _weighted_scales(w, hessian, default, format, runs), format.block
+    grid = rounding.multiplier(scales, default.tensor_scale), default.zero_points
+    multipliers, zeros = grid = jax.tree.map(lambda x: x.reshape(n * runs, -1), grid)
     order = jnp.argsort(-energy)  # The busiest channels go first, while most others can adapt.
-    each = repeat_to(multipliers, format.block, 1, k // runs).reshape(n, k)
-    targets = _compensated(w.T[order], hessian[order][:, order], each.T[order], format)
+    each = jax.tree.map(lambda x: repeat_to(x, block, 1, k // runs).reshape(n, k).T[order], grid)
+    targets = _compensated(w.T[order], hessian[order][:, order], each, format)
     targets = targets[jnp.argsort(order)].T.reshape(n * runs, -1)
-    carriers = encoding.round_blocks(targets, format, (1, format.block), multipliers, None)
+    carriers = encoding.round_blocks(targets, format, (1, block), multipliers, None, zeros)
     return carriers.reshape(n, k), scales
