@@ -5,7 +5,7 @@ A static scheme is told by its scales, which are among the tensors, and a dynami
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np

@@ -60,7 +60,7 @@ def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
             refuse("a Conv1D layer stays [in, out]. Quantize it along its last axis.")
         refuse("a matrix must be [out, in], with its blocks along `in`. Transpose it.")
     if isinstance(block, int) and q.shape[1] % block:
-        refuse(f"its rows must be whole blocks of {block}. Use a format such as 'fp8' for it.")
+        refuse(f"its rows must be whole blocks of {block}. Use shorter ones, or 'fp8', for it.")
     if (scale := tensor_wide_scale(q)) is None:
         return q
     if len(distinct := np.unique(writing.to_host(scale))) == 1:

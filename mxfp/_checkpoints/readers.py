@@ -164,7 +164,7 @@ def _tied(model: Model) -> list[Layer]:
 
 
 def _initialized(model: Model) -> list[Layer]:
-    narrow = [x for x in model.dense if x.format and element_of(x.format).bits < 8]
+    narrow = [x for x in model.dense if x.is_repacked]
     return model.within(families.INITIALIZED, narrow) or _named(_TABLE, narrow)
 
 

@@ -19,7 +19,7 @@ _FACTORS = (0.96, 0.92, 0.88, 0.84, 0.8, 0.76, 0.72, 0.68)
 
 
 def has_candidates(format: Format) -> bool:
-    return format.scale in _STEPS
+    return format.scale in _STEPS or element_of(format).has_zero_point
 
 
 def _neighbours(scales: jax.Array, step: jax.Array, format: Format) -> jax.Array:
