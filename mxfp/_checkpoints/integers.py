@@ -20,17 +20,13 @@ _LAST_BORROWING_GPTQMODEL = (7, 3)
 
 
 class _Layer(NamedTuple):
-    """A layer's tensors, which it takes out of `left`, the config's settings, and its own group's."""
+    """A layer, which takes its tensors out of `left`. `group` is its own part of `settings`."""
 
     prefix: str
     left: dict[str, Entry]
     settings: Mapping[str, Any]
     stated: StatedBlocks
     group: Mapping[str, Any]
-
-    @property
-    def module(self) -> str:
-        return self.prefix.removesuffix(".")
 
     def take(self, kind: str, owner: Entry) -> Entry:
         if (name := self.prefix + kind) not in self.left:
@@ -179,11 +175,11 @@ def _block(weight: _Weight, layer: _Layer, values: Entry) -> Any:
     if tuple(rows) == weight.bytes_.shape[:-1] and count:
         if count == 1:
             return "row"
-        stated = [layer.stated.of(layer.module), *layer.stated.all]
+        own = (layer.group.get("weights") or {}).get("group_size")
         whole = None if weight.length % count else weight.length // count
-        sizes = weight.group, *(block[1] for block in stated if block), whole
+        sizes = weight.group, own, *(block[1] for block in layer.stated.all), whole
         if size := next((n for n in sizes if n and ceil_div(weight.length, n) == count), None):
-            return size
+            return int(size)
     values.refuse(
         f"its scales {weight.scales.shape} are not those of rows or of groups within them, and a "
         f"QTensor has no other blocks of integers. {REMEDY}"
