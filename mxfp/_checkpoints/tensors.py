@@ -61,8 +61,22 @@ class File:
             buffer = buffer[count:]
 
 
+class Shaped:
+    """Stands in for an array that is not in memory."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Entry(Shaped):
     """A tensor that is still on disk. Its `view`, `reshape` and `map` read nothing."""
 
     file: File
@@ -77,14 +91,6 @@ class Entry:
         if self.convert is None:
             return self.stored_dtype
         return self.convert(np.empty(0, self.stored_dtype)).dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def view(self, dtype: Any) -> "Entry":
         return dataclasses.replace(self, stored_dtype=np.dtype(dtype))

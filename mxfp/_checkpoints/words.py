@@ -1,14 +1,13 @@
 """Integer codes that checkpoints pack into int32 words, read and written a part at a time."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from mxfp._arrays import ceil_div
-from mxfp._checkpoints.tensors import Entry
+from mxfp._checkpoints.tensors import Entry, Shaped
 
 WORD_BITS = 32
 
@@ -37,7 +36,7 @@ def _padded(x: np.ndarray, multiple: int) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recoded:
+class Recoded(Shaped):
     """A tensor on disk, seen in another layout. As of an Entry, only the part asked for is read.
 
     Attributes:
@@ -58,14 +57,6 @@ class Recoded:
     @classmethod
     def constant(cls, value: np.generic, shape: tuple[int, ...]) -> "Recoded":
         return cls(shape, value.dtype, lambda box: np.full(list(map(len, box)), value))
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         index = (*index, *[slice(None)] * (self.ndim - len(index)))

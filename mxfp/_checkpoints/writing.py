@@ -5,7 +5,6 @@ The safetensors package needs every tensor in host memory at once.
 
 import dataclasses
 import json
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax
 import numpy as np
 
-from mxfp._checkpoints.tensors import DTYPES
+from mxfp._checkpoints.tensors import DTYPES, Shaped
 
 CODES = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
 
@@ -30,20 +29,12 @@ class Stored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Deferred:
+class Deferred(Shaped):
     """An array that is made when it is written, so that no model is doubled in memory."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     make: Callable[[], np.ndarray]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
