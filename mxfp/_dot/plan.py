@@ -18,7 +18,13 @@ from mxfp._dot.groups import Division, within_rows
 from mxfp._dot.operands import Use
 from mxfp._dot.recipes import Recipe
 from mxfp._dot.residual import Residual, suits
-from mxfp._numerics.formats import Quantizer, block_length, element_of, has_tensor_scale
+from mxfp._numerics.formats import (
+    Quantizer,
+    block_length,
+    element_of,
+    has_tensor_scale,
+    is_mx_float,
+)
 from mxfp._numerics.inputs import result_dtype
 from mxfp._numerics.producers import Produced, Producer, value_of
 from mxfp._numerics.qtensor import QTensor
@@ -186,11 +192,15 @@ class Dot:
         sizes: Any = jax.ShapeDtypeStruct(right.sizes(rhs.shape)[:1], np.int32)
         return Groups(sizes, left.sizes(lhs.shape)[1], contracted, self.placement.xla_partitions)
 
-    def _requantizes(self, cotangent: Use, weight: Use) -> bool:
-        """Whether a packed rhs is rounded again, since its blocks run across this gradient's K."""
-        rhs = self.types.tree[1]
-        is_asked = bool(cotangent.quantizer and weight.quantizer)
-        return is_asked and isinstance(rhs, QTensor) and not suits(rhs, weight.axes)
+    def _second_rounding(self, cotangent: Use, weight: Use) -> Quantizer | None:
+        """How a packed rhs is rounded for lhs's gradient, if its blocks run across that K."""
+        rhs, other, own = self.types.tree[1], cotangent.quantizer, weight.quantizer
+        if not (other and own and isinstance(rhs, QTensor)) or suits(rhs, weight.axes):
+            return None
+        if element_of(own.format).bits == 8:
+            return own
+        # Rounding to 4 bits twice would double the weight's error.
+        return Quantizer("mxfp8") if is_mx_float(other.format) else None
 
     def _gradient(self, name: str, side: int, uses: Any) -> Step:
         operands, spec = self.types.tree, self.specs[side]
@@ -198,9 +208,9 @@ class Dot:
         saved = dataclasses.replace(uses[1], saved=True, pack=not self.placement.may_be_sharded)
         other, narrow = operands[1 - side], self.out.dtype == _BF16 and not self.options.highest
         saved = dataclasses.replace(saved, decodes_to=_BF16 if narrow else None)
-        if not side and self._requantizes(*uses):
+        if not side and (quantizer := self._second_rounding(*uses)):
             other = _floats(other.shape, saved.decodes_to or exact_dtype(other.format))
-            saved = dataclasses.replace(saved, quantizer=_in_eight_bits(saved.quantizer))
+            saved = dataclasses.replace(saved, quantizer=quantizer)
         arrays = self.out, other
         out = self.offered.tree[1].inputs[0] if side and self.widens_gradient else operands[side]
         return self._step(name, arrays, [uses[0], saved], out, self.axes[side], spec)
@@ -249,11 +259,6 @@ def _divided(uses: list[Use], groups: Groups, tile: int | None) -> list[Use]:
             uses, (Division("rows", *counts), Division("batch", *counts)), strict=True
         )
     ]
-
-
-def _in_eight_bits(quantizer: Quantizer) -> Quantizer:
-    """Rounding to 4 bits twice would double a weight's error, and be no faster."""
-    return quantizer if element_of(quantizer.format).bits == 8 else Quantizer("mxfp8")
 
 
 def _floats(shape: tuple[int, ...], dtype: Any) -> Any:
