@@ -29,7 +29,7 @@ from mxfp._dot.gradient import (
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import Recipe
 from mxfp._jaxpr.tags import tag
-from mxfp._numerics.formats import Format, Quantizer
+from mxfp._numerics.formats import Quantizer
 from mxfp._numerics.producers import Produced, Producer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -39,7 +39,6 @@ from mxfp._ops.sharding.primitive import Primitive
 
 _SPLIT = Primitive("split_logits")
 _F32 = np.dtype(np.float32)
-IN_BLOCKS = Format("e4m3", 128, "e8m0")  # Powers of two spare the kernel its divisions.
 _BY_ROWS = {Quantizer("mxfp8"), Quantizer("fp8")}
 _SAFE_EXPONENT = 60  # Float32 sums such exponentials, and those of the tail below them.
 
@@ -60,7 +59,7 @@ def keeps_narrow(dot: Dot) -> bool:
 
 
 def rounds_in_blocks(dot: Dot) -> bool:
-    """Whether the gradient of the logits is rounded `IN_BLOCKS`, in place of the recipe's format.
+    """Whether the logits' gradient is rounded to `fp8_block`, in place of the recipe's format.
 
     A back end with one scale a row would lose the softmax's tail, or slow down to keep it.
     """
@@ -71,7 +70,7 @@ def rounds_in_blocks(dot: Dot) -> bool:
 
 
 def _in_blocks(recipe: Recipe) -> Recipe:
-    pairs = (IN_BLOCKS, recipe.grad_input[1]), (recipe.grad_weight[0], IN_BLOCKS)
+    pairs = ("fp8_block", recipe.grad_input[1]), (recipe.grad_weight[0], "fp8_block")
     return Recipe(recipe.forward, *pairs, fast_accumulate=recipe.fast_accumulate)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._dot.softmax import IN_BLOCKS, keeps_narrow, rounds_in_blocks, split_logits
+from mxfp._dot.softmax import keeps_narrow, rounds_in_blocks, split_logits
 from mxfp._jaxpr.equations import Atom, name_of, variables
 from mxfp._jaxpr.graph import Graph
 from mxfp._jaxpr.interpreter import Rewrite
@@ -97,9 +97,7 @@ def losses_in(scope: Scope) -> dict[int, Loss]:
 def describe(scope: Scope, index: int, *operands: Any) -> str | None:
     if not _can_fuse(dot := scope.stand_in(index, operands)):
         return None
-    return "loss: cross-entropy" + f", with a gradient in {IN_BLOCKS}" * rounds_in_blocks(
-        dot.plan()
-    )
+    return "loss: cross-entropy" + ", with a gradient in fp8_block" * rounds_in_blocks(dot.plan())
 
 
 def _run(scope: Scope, index: int, loss: Loss, indices: Any, *operands: Any) -> list[Any] | None:

@@ -10,6 +10,7 @@ from mxfp._mosaic.sizes import STEP
 from mxfp._numerics.formats import block_length, is_mx_float
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method, of_a_kernel
+from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.problem import Backend, GemmProblem, OperandLayout
 
@@ -41,7 +42,7 @@ BACKEND = Backend(
     _method,
     support.declines,
     support.slower,
-    layout=OperandLayout(lazy(_RUN, "prepare"), is_mx_float, support.fuses),
+    layout=OperandLayout(lazy(_RUN, "prepare"), folding.can_fold, support.fuses),
     opaque=True,
     symbolic=False,
     tile=STEP,

@@ -14,8 +14,8 @@ from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
-from mxfp._numerics.formats import block_length, is_mx_float
-from mxfp._numerics.qtensor import QTensor, multipliers
+from mxfp._numerics.formats import block_length
+from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
 from mxfp.backends.groups import Groups
@@ -39,7 +39,7 @@ def _has_short_groups(tiles: int, groups: int) -> bool:
 def _as_a_pass_takes_it(operand: Operand) -> Operand:
     """Floats, with the rotation done by XLA unless the pass has it."""
     assert operand.format is not None
-    folds = is_mx_float(operand.format)
+    folds = folding.can_fold(operand.format)
     owners = operand.owners if folds else None
     if owners and _has_short_groups(len(owners.ids), owners.count):
         operand = dataclasses.replace(operand, owners=None)  # Each tile is folded alone.
@@ -51,7 +51,7 @@ def _as_a_pass_takes_it(operand: Operand) -> Operand:
 def _has_row_pass(operand: Operand) -> bool:
     assert operand.format is not None
     is_row_scaled = operand.noise is None and not block_length(operand.format)
-    return is_row_scaled or is_mx_float(operand.format)
+    return is_row_scaled or folding.can_fold(operand.format)
 
 
 def _quantize(operand: Operand) -> QTensor:
@@ -67,7 +67,7 @@ def _to_fp8(operand: Operand) -> QTensor:
     """The operand as `prepare` would give it."""
     q = operand.data
     assert isinstance(q, QTensor)
-    if is_mx_float(q.format) and not folding.is_folded(q):
+    if folding.can_fold(q.format) and not folding.is_folded(q):
         return passes.fold(q, operand.transposed)
     if operand.transposed:
         return dataclasses.replace(q, values=passes.make_contiguous(q.values))
@@ -104,7 +104,7 @@ def _step_length(q: QTensor) -> int | None:
 def _as_side(q: QTensor, steps: int) -> Side:
     if folding.is_folded(q):
         return _as_side(folding.row_scaled(q), steps)._replace(shifts=_step_shifts(q))
-    (batch, rows, _), block, scales = q.shape, block_length(q.format), multipliers(q).mT
+    (batch, rows, _), block, scales = q.shape, block_length(q.format), q.scales.mT
     if block is not None:
         scales = repeat_to(scales, block // STEP, 1, steps)
         scales = scales if q.cross_axis is None else repeat_to(scales, block, 2, rows)

@@ -59,8 +59,7 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     """Why the GEMM cannot take an operand in `format`."""
     if is_mx_float(format):
         return f"it folds {format} scales, which precision='highest' forbids" if highest else None
-    is_scaled = format.scale == "f32" or (format.scale, format.block) == ("e8m0", STEP)
-    if not (element_of(format).is_fp8 and is_scaled):
+    if not element_of(format).is_fp8 or format.scale != "f32":
         return f"{format} does not fold into fp8"
     if (block_length(format) or STEP) % STEP:
         return f"it applies scales every {STEP} values, more rarely than {format} needs"

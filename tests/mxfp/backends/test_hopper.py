@@ -195,9 +195,7 @@ def test_a_pass_computes_functions_as_closely_as_fp8_can_tell(name, rng):
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, ALIGNED])
-@pytest.mark.parametrize(
-    "format", ["fp8_block", "fp8_block2d", mxfp.Format("e4m3", 128, "e8m0")], ids=str
-)
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_block2d"])
 def test_quantize_both_ways(format, shape, rng):
     from mxfp.backends.hopper.quantize import passes
 

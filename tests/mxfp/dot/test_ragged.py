@@ -194,7 +194,9 @@ def test_packed_experts_pass_a_gradient_back(recipe, rng):
     left, right = (
         oracle.fake_quantize(y, recipe) if recipe else oracle.f64(y) for y in (g, decoded[1])
     )
-    oracle.assert_product(pullback(g)[0], left, right.T)
+    oracle.assert_product(
+        pullback(g)[0], left, right.T, 3e-3 if recipe and hardware.ON_GPU else 1e-5
+    )
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_tensor", "fp8_block2d"])

@@ -36,4 +36,4 @@ def test_rounding_is_close_and_unbiased_at_any_size(rng):
 def test_values_out_of_range_saturate():
     mu, root = rounded(jnp.array([0.0, -1e30, 1.0]), jnp.array([0.0, np.inf, 1e-20]))
     assert (root == np.float32([[2.0**-44, 1.875 * 2**19, 2.0**-44]])).all()
-    assert (mu / root == np.float32([[0, -31.5, 31.5]])).all()
+    assert np.allclose(mu / root, np.float32([[0, -31.5, 31.5]]), 1e-6, 0)  # A GPU's division.

@@ -12,12 +12,14 @@ from mxfp._mosaic.intrinsics import round_to_carriers
 from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, Element, Format, Quantizer, element_of
 from mxfp.backends import folding
-from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source
+from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Fused, Source
 from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN
 
 
-def _encode(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
-    normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
+def _encode(x: jax.Array, scale: jax.Array, format: Format, exact: bool = True) -> jax.Array:
+    """Unless it is `exact`, a tie may round either way, in a third of the instructions."""
+    x = x.astype(jnp.float32)
+    normalized = rounding.normalize(x, scale, format) if exact else x * (1 / scale)
     return round_to_carriers(normalized, element_of(format))
 
 
@@ -40,12 +42,13 @@ def _store_blocks(
     values: list[Buffer],
     scales: Buffer,
     tensor_scale: jax.Array | None = None,
+    exact: bool = True,
 ) -> None:
     format, largest = quantizer.format, chunk.block_amax(x)
     if isinstance(format.block, tuple):
         largest = chunk.broadcast(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
     stored = rounding.choose_scale(largest, quantizer, tensor_scale)
-    carriers = _encode(x, chunk.broadcast(rounding.multiplier(stored, tensor_scale)), format)
+    carriers = _encode(x, chunk.broadcast(rounding.multiplier(stored, tensor_scale)), format, exact)
     for buffer in values:
         chunk.store(buffer, chunk.pack(carriers, element_of(format)))
     chunk.store(scales, stored)
@@ -78,11 +81,12 @@ def quantize_both_ways(
     x = chunk.load(source)
     if cross_scales is None:
         return _store_blocks(quantizer, chunk, x, [values, cross_values], scales)
-    _store_blocks(quantizer, chunk, x, [values], scales)
-    stored = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
-    scale = chunk.broadcast(rounding.multiplier(stored, None), first=BLOCKS)
-    chunk.store(cross_values, _encode(x, scale, quantizer.format))
-    chunk.store(cross_scales, stored)
+    exact = not (isinstance(source, Fused) and source.is_approximate)
+    _store_blocks(quantizer, chunk, x, [values], scales, exact=exact)
+    scale = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
+    spread = chunk.broadcast(scale, first=BLOCKS)
+    chunk.store(cross_values, _encode(x, spread, quantizer.format, exact))
+    chunk.store(cross_scales, scale)
 
 
 def measure(chunks: list[Chunk], source: Source, largest: Buffer) -> None:

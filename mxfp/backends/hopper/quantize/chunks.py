@@ -80,6 +80,11 @@ class Fused:
     inputs: tuple[Buffer, ...]
     producer: Producer = static()
 
+    @property
+    def is_approximate(self) -> bool:
+        """Whether it has an exponential, whose last bits differ from XLA's in any case."""
+        return any(step.name == "exp" for step in self.producer.steps)
+
 
 Source: TypeAlias = Buffer | Fused
 

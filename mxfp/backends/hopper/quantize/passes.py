@@ -26,7 +26,6 @@ from mxfp._numerics.formats import (
     Quantizer,
     block_length,
     element_of,
-    is_mx_float,
 )
 from mxfp._numerics.qtensor import QTensor
 from mxfp.backends import folding
@@ -131,7 +130,7 @@ def _row_amax(operand: Operand) -> jax.Array:
 
 
 def _row_format(format: Format) -> Format:
-    if is_mx_float(format):
+    if folding.can_fold(format):
         return folding.row_format(format)
     return dataclasses.replace(format, block="row")
 
@@ -140,7 +139,7 @@ def _row_outputs(format: Format, may_keep: bool, transposed: bool = False) -> di
     """In the order that `_row_scaled` takes them."""
     values = Buffer(element_of(_row_format(format)).storage, MX_BLOCK, transposed)
     outputs = {"values": values, "scales": Buffer(jnp.float32, 0)}
-    keeps = may_keep and is_mx_float(format)
+    keeps = may_keep and folding.can_fold(format)
     return outputs | ({"shifts": Buffer(jnp.int8, 1, by_steps=True)} if keeps else {})
 
 
@@ -167,7 +166,7 @@ def _row_pass(operand: Operand, keep_order: bool, may_keep: bool) -> Pass:
         inputs["largest"] = Buffer(_row_amax(operand), 0)
     if operand.noise is not None:
         inputs["seeds"] = Buffer(operand.noise.row_seeds, 0)
-    if is_mx_float(format):
+    if folding.can_fold(format):
         body = functools.partial(bodies.quantize_and_fold, quantizer, operand.hadamard)
     else:
         body = functools.partial(bodies.quantize_rows, quantizer)
@@ -253,15 +252,15 @@ def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:
     """Reads a transposed operand once, and quantizes it and its transpose to 128-blocks of fp8."""
     x, quantizer = _floats(operand)
     format = quantizer.format
-    dtype, scale_dtype = element_of(format).storage, SCALE_DTYPES[format.scale]
+    dtype = element_of(format).storage
     side = geometry.SQUARE.shape[0]
     outputs = {
         "values": Buffer(dtype, side),
-        "scales": Buffer(scale_dtype, 1, transposed=True),
+        "scales": Buffer(jnp.float32, 1, transposed=True),
         "cross_values": Buffer(dtype, side, transposed=True),
     }
     if not isinstance(format.block, tuple):
-        outputs["cross_scales"] = Buffer(scale_dtype, side, row_span=side)
+        outputs["cross_scales"] = Buffer(jnp.float32, side, row_span=side)
     body = functools.partial(bodies.quantize_both_ways, quantizer)
     values, scales, cross_values, *rest = Pass(
         body, geometry.SQUARE, {"source": _source(operand, side)}, outputs

@@ -42,6 +42,8 @@ def draw(rng, *layers, widths=WIDTHS):
 
 
 def check(products, x, weights, format):
+    if format == "nvfp4":  # Weights that read one input share a tensor scale, as one matrix does.
+        products, weights = ([np.concatenate(parts, -1)] for parts in (products, weights))
     for product, stack in zip(products, weights, strict=True):
         for y, w in zip(
             product.reshape(-1, 3, stack.shape[-1]),
@@ -51,7 +53,7 @@ def check(products, x, weights, format):
             oracle.assert_product(y, oracle.f64(x), oracle.fake_quantize(w, format, 0), 4e-3)
 
 
-CASES = [("mxfp4", False, (2,)), ("fp8", True, ())] + hardware.ON_HOPPER * [
+CASES = [("mxfp4", False, (2,)), ("fp8", True, ()), ("nvfp4", False, (1,))] + hardware.ON_HOPPER * [
     (format, by_rows, (3,))
     for format in ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block2d")
     for by_rows in (False, True)
