@@ -47,9 +47,15 @@ def _adapted_block(params: Any, x: jax.Array) -> jax.Array:
     return models.block(joined, x, ADAPTED.head, dot)
 
 
+def _unstacked(stacks: Any) -> list[Any]:
+    return [jax.tree.map(operator.itemgetter(i), stacks) for i in range(LAYERS)]
+
+
 def _adapted_loss(frozen: Any, adapters: Any, x: jax.Array) -> jax.Array:
-    is_unrolled = isinstance(frozen, list)
-    params: Any = list(zip(frozen, adapters, strict=True)) if is_unrolled else (frozen, adapters)
+    """The adapters are in stacks. So are the frozen weights, unless they are to be unrolled."""
+    params: Any = frozen, adapters
+    if isinstance(frozen, list):
+        params = list(zip(frozen, _unstacked(adapters), strict=True))
     return jnp.square(models.through_layers(params, x, _adapted_block).astype(jnp.float32)).mean()
 
 
@@ -70,13 +76,7 @@ def qlora(format: str, recipe: str | None) -> Job:
         def prepare(frozen: Any, adapters: Any, x: jax.Array) -> tuple[Any, ...]:
             if not packed:
                 frozen = frozen | {name: frozen[name].dequantize() for name in adapters}
-            if scan:
-                return frozen, adapters, x
-            layers = [
-                [jax.tree.map(operator.itemgetter(i), tree) for i in range(LAYERS)]
-                for tree in (frozen, adapters)
-            ]
-            return *layers, x
+            return frozen if scan else _unstacked(frozen), adapters, x
 
         loss = mxfp.quantize_fn(_adapted_loss, recipe) if packed else _adapted_loss
         return Entrant(jax.grad(loss, 1), prepare)

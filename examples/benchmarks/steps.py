@@ -30,17 +30,13 @@ class Model(NamedTuple):
 
 
 def inputs(model: Model) -> tuple[dict[str, Any], jax.Array]:
-    """The weights, with the blocks' in a stack, and tokens [batch, length + 1].
-
-    bf16 holds the weights exactly, so that a lean step starts from the same model.
-    """
+    """The weights, with the blocks' in a stack, and tokens [batch, length + 1]."""
     sizes, keys = model.sizes, jax.random.split(jax.random.key(1))
     params = {
         "embedding": 0.02 * jax.random.normal(keys[0], (model.words, sizes.width)),
         "blocks": models.inputs(sizes, model.layers)[0],
         "norm": jnp.ones(sizes.width),
     }
-    params = jax.tree.map(lambda w: jax.lax.reduce_precision(w, 8, 7), params)
     return params, jax.random.randint(keys[1], (sizes.batch, sizes.length + 1), 0, model.words)
 
 
@@ -69,16 +65,25 @@ def lean_loss(params: Any, tokens: jax.Array, model: Model, recipe: str) -> jax.
     return mxfp.linear_cross_entropy(x, params["embedding"], labels, recipe=recipe).mean()
 
 
+def _remainder(master: jax.Array, zeros: jax.Array) -> jax.Array:
+    """The 8 bits after bf16's, so that a lean step starts from the same weights as the others."""
+    return (master.view(jnp.int32) >> 8).astype(jnp.int8) if zeros.dtype == jnp.int8 else zeros
+
+
 def _entrant(loss: models.Function, rate: float, scan: bool, lean: bool = False) -> Entrant:
-    adamw, dtype = (mxfp.optim.adamw, jnp.bfloat16) if lean else (optax.adamw, jnp.float32)
+    adamw = mxfp.optim.adamw if lean else optax.adamw
     optimizer = optax.chain(
         optax.clip_by_global_norm(LARGEST_NORM), adamw(rate, weight_decay=DECAY)
     )
 
     def prepare(params: Any, tokens: jax.Array) -> tuple[Any, ...]:
         params = params if scan else params | {"blocks": models.unstacked(params["blocks"])}
-        params = jax.tree.map(lambda w: w.astype(dtype), params)
-        return tokens, (params, optimizer.init(params))
+        if not lean:
+            return tokens, (params, optimizer.init(params))
+        narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16), params)
+        clipping, state = optimizer.init(narrow)
+        remainders = jax.tree.map(_remainder, params, state.remainders)
+        return tokens, (narrow, (clipping, state._replace(remainders=remainders)))
 
     def step(tokens: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         params, moments = state

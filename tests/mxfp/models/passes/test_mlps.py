@@ -89,7 +89,8 @@ def assert_as_apart(monkeypatch, fn, *arguments, context=contextlib.nullcontext)
     assert not epilogues(fn, *arguments)
     for actual, expected in zip(*map(jax.tree.leaves, (fused, step(fn)(*arguments))), strict=True):
         assert actual.dtype == expected.dtype
-        assert oracle.relative_error(actual, expected) < 0.03
+        error = oracle.f64(actual) - oracle.f64(expected)
+        assert np.linalg.norm(error) <= 0.03 * np.linalg.norm(oracle.f64(expected))
         # A last bit of bf16 can change an element's code, and so a term by an eighth.
         bound = 0.08 * np.abs(oracle.f64(expected)).max()
         np.testing.assert_allclose(oracle.f64(actual), oracle.f64(expected), rtol=0, atol=bound)
