@@ -34,6 +34,7 @@ from mxfp._numerics import search
 from mxfp._numerics.encoding import Scales
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor, packed
+from mxfp._ops.sharding import meshes
 from mxfp._progress import with_progress
 from mxfp._pytrees import trace_abstractly
 from mxfp._tuning import gptq
@@ -80,6 +81,8 @@ class _Weight:
             lambda leaf: self._matrices(jnp.broadcast_to(leaf, q.scales.shape), layer),
             Scales(q.scales, q.tensor_scale, q.zero_points),
         )
+        if meshes.mesh_of(weights).explicit_axes:  # Fitting gathers along every axis.
+            weights, stored, hessians = jax.reshard((weights, stored, hessians), jax.P())
         for expert, (w, hessian) in enumerate(zip(weights, hessians, strict=True)):
             default = jax.tree.map(operator.itemgetter(np.s_[expert, :, :: self._parts]), stored)
             values, fitted = gptq.fit(w, hessian, default, self._format, self._runs)
@@ -191,8 +194,8 @@ def _fit(job: Job, memory: int) -> dict[int, QTensor]:
 def _in_their_mesh(tree: Any) -> Any:
     """On an Explicit mesh, the Hessians must be made there too."""
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree))
-    meshes = (x.mesh for x in shardings if isinstance(x, jax.NamedSharding))
-    mesh: Any = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    found = (x.mesh for x in shardings if isinstance(x, jax.NamedSharding))
+    mesh: Any = next((mesh for mesh in found if mesh.explicit_axes), None)
     is_needed = mesh is not None and jax.sharding.get_abstract_mesh().empty
     return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
 

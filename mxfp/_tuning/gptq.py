@@ -62,7 +62,7 @@ def _compensated(w: jax.Array, hessian: jax.Array, grid: _Grid, format: Format) 
         target += (weights[:, None] * errors).sum(0)
         normalized = rounding.normalize(target, scale, format)
         rounded = rounding.round_around(normalized, element_of(format), zero)
-        return lax.dynamic_update_index_in_dim(errors, original - rounded * scale, index, 0), target
+        return errors.at[index].set(original - rounded * scale), target
 
     def round_panel(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         own, own_grid, weights = jax.tree.map(
