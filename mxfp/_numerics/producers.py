@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from mxfp._jaxpr.calls import bodies_of
-from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr, variables
+from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr
 from mxfp._pytrees import static
 
 Functions = Mapping[str, Callable[..., jax.Array]]
@@ -64,8 +64,6 @@ def _is_traced_or_scalar(atom: Any) -> bool:
 
 def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
     """Whether a `Producer` of that shape can hold it."""
-    if eqn.primitive.name == "pvary":  # `shard_map` puts one after each constant.
-        return not variables(eqn.invars) and not eqn.invars[0].aval.shape
     if [v.aval.shape for v in eqn.outvars] != [shape] or eqn.outvars[0].aval.dtype not in DTYPES:
         return False
     if not all(v.aval.dtype in DTYPES and _is_traced_or_scalar(v) for v in eqn.invars):
@@ -96,8 +94,8 @@ class _Translation:
             return self.run(
                 called.eqns, dict(zip(called.invars, operands, strict=True)), called.outvars
             )
-        if name in ("broadcast_in_dim", "pvary") and isinstance(operands[0], Constant):
-            return operands
+        if name in ("broadcast_in_dim", "pvary", CAST) and isinstance(operands[0], Constant):
+            return [Constant(float(np.asarray(operands[0].value, dtype)))]
         if name == "integer_pow" and eqn.params["y"] > 0:
             power = operands[0] if eqn.params["y"] == 1 else self.step("square", operands, dtype)
             for _ in range(2, eqn.params["y"]):

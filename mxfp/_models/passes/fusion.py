@@ -52,6 +52,12 @@ def _is_widening(eqn: Equation) -> bool:
     return eqn.primitive.name == CAST and new.dtype.itemsize > old.dtype.itemsize
 
 
+def _is_constant(graph: Graph, v: Atom) -> bool:
+    """`shard_map` hides each scalar behind these."""
+    start, _ = graph.before(v, lambda eqn: name_of(eqn) in ("pvary", CAST))
+    return not variables([start]) and not v.aval.shape
+
+
 def _cone(graph: Graph, root: Atom) -> tuple[list[Equation], list[Atom]]:
     """The elementwise equations that serve only `root`, and the variables that they read."""
     inside, waiting, inputs = set[int](), {root: None}, []
@@ -59,7 +65,8 @@ def _cone(graph: Graph, root: Atom) -> tuple[list[Equation], list[Atom]]:
         # All that reads a variable comes after it, so the latest can be decided.
         del waiting[v := max(waiting, key=graph.position)]
         eqn, is_own = graph.maker(v), v is root or inside.issuperset(graph.readers[v])
-        if eqn and is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn)):
+        fits = eqn and is_elementwise(eqn, root.aval.shape) and (is_own or _is_widening(eqn))
+        if eqn and (fits or (is_own and _is_constant(graph, v))):
             inside.add(graph.position(v))
             waiting |= dict.fromkeys(variables(eqn.invars))
         else:
