@@ -155,9 +155,13 @@ def _source(config: Any, folder: pathlib.Path) -> tuple[dict[str, Any], list[pat
     if "config.json" not in configs:
         configs["config.json"] = {} if config is None else as_config(config)  # Which raises.
     if not folder.exists() or not source.samefile(folder):
-        found = {path for pattern in _COMPANIONS for path in source.glob(pattern)}
-        return configs, sorted(filter(pathlib.Path.is_file, found))
+        return configs, _companions(source)
     return configs, []
+
+
+def _companions(folder: pathlib.Path) -> list[pathlib.Path]:
+    found = {path for pattern in _COMPANIONS for path in folder.glob(pattern)}
+    return sorted(filter(pathlib.Path.is_file, found))
 
 
 def _shards(tensors: Mapping[str, Any], limit: int) -> dict[str, dict[str, Any]]:
@@ -229,7 +233,7 @@ def export(
         check_name("reader", str(reader).lower(), [name.lower() for name in READERS])
     configs, companions = _source(config, folder)
     if not overwrite:
-        overwriting.check_folder(folder, companions)
+        overwriting.check_folder(folder, companions, _companions(folder))
     config, settings = configs["config.json"], stated_settings(configs)[1]
     settings = settings if isinstance(settings, Mapping) else {}
     tensors, cache = declare_cache(_as_matrices(tensors, config), settings)

@@ -3,7 +3,7 @@
 import filecmp
 import io
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from mxfp._checkpoints import atomic
 from mxfp._checkpoints.folders import VERSION_KEY
@@ -32,8 +32,13 @@ def check_file(path: pathlib.Path) -> None:
         )
 
 
-def check_folder(folder: pathlib.Path, copied: Iterable[pathlib.Path]) -> None:
-    """`copied` are the files that will be copied into it. An earlier export's may be replaced."""
+def check_folder(
+    folder: pathlib.Path, copied: Sequence[pathlib.Path], present: Sequence[pathlib.Path]
+) -> None:
+    """`copied` and `present` are the tokenizer's files and the like, of the source and of `folder`.
+
+    An earlier export's may be replaced, but none may be left to be taken for the new model's.
+    """
     files = atomic.listing(folder) if folder.exists() else {}
     weights = sorted(name for name in files if name.endswith(_WEIGHTS))
     at_risk = list(filter(atomic.is_model_file, weights))
@@ -43,6 +48,12 @@ def check_folder(folder: pathlib.Path, copied: Iterable[pathlib.Path]) -> None:
         raise FileExistsError(
             f"{folder} holds a model that mxfp.export did not write, in {name}. Name another "
             "folder, or pass overwrite=True to replace that model."
+        )
+    left = sorted({path.name for path in present} - {path.name for path in copied})
+    if at_risk and copied and left:
+        raise FileExistsError(
+            f"{folder} holds an earlier export with {left[0]}, which {copied[0].parent} lacks. "
+            "Delete that file, or pass overwrite=True to keep it beside the new model."
         )
     for path in () if at_risk else copied:
         if path.name in files and not filecmp.cmp(path, files[path.name], shallow=False):

@@ -96,6 +96,9 @@ def test_a_folder_brings_its_tokenizer_along(tmp_path):
     assert contents(folder).keys() == brought | {"config.json", "model.safetensors"}
     assert all(contents(folder)[name] == contents(source)[name] for name in brought)
     assert not any(path.is_symlink() for path in folder.iterdir())
+    (source / "chat_template.jinja").unlink()
+    with pytest.raises(FileExistsError, match=r"earlier export with chat_template\.jinja"):
+        mxfp.export(folder, {"a": W}, source)
 
 
 @pytest.mark.parametrize(
