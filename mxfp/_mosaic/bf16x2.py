@@ -16,7 +16,8 @@ from mxfp._mosaic.registers import halves, in_turn, instruction, regroup
 from mxfp._numerics.formats import ELEMENTS, Element
 
 _BOTH = 0x00010001
-_MULTIPLY = "mul.rn.bf16x2 $0, $1, $2;"
+# sm80 has no multiplication of bf16. Where there is one, ptxas takes this sum with -0 for it.
+_MULTIPLY = "{.reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero;}"
 
 
 def _from_halves(x: jax.Array) -> jax.Array:
@@ -44,7 +45,7 @@ def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    """In each half, the larger magnitude or NaN, with any sign."""
+    """In each half, the larger magnitude or NaN, with any sign. This alone needs sm86."""
 
     def meaning(a: jax.Array, b: jax.Array) -> jax.Array:
         low, high = (jnp.maximum(a & mask, b & mask) for mask in (0x7FFF, 0x7FFF0000))

@@ -27,6 +27,7 @@ def launch(
     approx_math: bool = False,
     reduces_across_warps: bool = True,
     in_place: int = 0,
+    sm: int | None = None,
     **options: Any,
 ) -> list[Any]:
     """Runs `body(index, *input_refs, *output_refs, **scratch)` for each index of `grid`.
@@ -37,6 +38,8 @@ def launch(
     Args:
       inputs: arrays, or one layer of stacks as `Layered`, whose Refs are of that layer.
       in_place: `body` writes to so many of the first inputs, which follow the outputs as results.
+      sm: the compute capability, times ten, whose instructions Mosaic may use. By default it is
+        that of this machine's GPU, or without one, Hopper's.
     """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -52,7 +55,8 @@ def launch(
         body = functools.partial(_in_layer, body, [isinstance(x, Layered) for x in inputs])
         arrays.append(number.reshape(1))
     arrays[:in_place] = _kept_whole(arrays[:in_place])
-    results = _compat.vary_like(_launch(body, arrays, outputs, grid, in_place, options), arrays)
+    results = _launch(body, arrays, outputs, grid, in_place, sm, options)
+    results = _compat.vary_like(results, arrays)
     written = zip(inputs, _kept_whole(results[len(outputs) :]), strict=False)
     return results[: len(outputs)] + [
         Layered(new, old.number) if isinstance(old, Layered) else new for old, new in written
@@ -93,6 +97,7 @@ def _launch(
     outputs: Sequence[jax.ShapeDtypeStruct],
     grid: tuple[int, ...],
     in_place: int,
+    sm: int | None,
     options: dict[str, Any],
 ) -> list[jax.Array]:
     blocks = math.prod(grid)
@@ -117,7 +122,7 @@ def _launch(
     @jax.custom_batching.custom_vmap
     def call(*inputs: jax.Array) -> list[jax.Array]:
         with jax.enable_x64(False):  # Index arithmetic must stay in 32 bits.
-            return list(call_compiling(run, inputs))
+            return list(call_compiling(run, inputs, sm))
 
     @call.def_vmap
     def mapped(size: int, is_mapped: list[bool], *inputs: jax.Array) -> tuple[Any, list[bool]]:
@@ -132,7 +137,7 @@ def _launch(
             body(index[1:], *(ref.at[index[0]] if m else ref for ref, m in flagged), **scratch)
 
         stacked = [jax.ShapeDtypeStruct((size, *out.shape), out.dtype) for out in outputs]
-        results = _launch(on_example, inputs, stacked, (size, *grid), in_place, options)
+        results = _launch(on_example, inputs, stacked, (size, *grid), in_place, sm, options)
         return results, [True] * len(results)
 
     return call(*inputs)

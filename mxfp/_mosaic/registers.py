@@ -90,8 +90,10 @@ def seldom(
         return jnp.where(spread(where, x) != 0, meaning(x, y), x)
     count = x.size // THREADS
     moves = " ".join(f"mov.b32 ${i}, ${count + i};" for i in range(count))
-    pattern = template.replace("$0", "${0}").replace("$1", "${0}").replace("$2", "${1}")
-    work = " ".join(pattern.format(i, 2 * count + i) for i in range(count))
+    pattern = template.replace("$0", "$x").replace("$1", "$x").replace("$2", "$y")
+    work = " ".join(
+        pattern.replace("$x", f"${i}").replace("$y", f"${2 * count + i}") for i in range(count)
+    )
     branch = f".reg .pred p; setp.eq.u32 p, ${3 * count}, 0; @p bra.uni done;"
 
     def each(*values: np.ndarray) -> list[Any]:

@@ -11,6 +11,7 @@ from jax.extend.backend import get_default_device
 from mxfp._ops.sharding import meshes
 
 DeviceLike: TypeAlias = Any  # A jax.Device, or a kind such as "NVIDIA H100".
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # Any other has 99.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,24 +40,34 @@ class Target:
     def is_gpu(self) -> bool:
         return self.platform in ("cuda", "rocm")
 
+    @property
+    def runs_kernels(self) -> bool:
+        """Whether it has sm80's instructions, which are the fewest that a kernel of ours needs."""
+        return (self.sm or 0) >= 80
 
-def _cuda(sm: int | None) -> Target:
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block may have. A multiprocessor has 1024 bytes more."""
+        return 1024 * _SHARED_KIB.get(self.sm or 0, 99)
+
+
+def _cuda(sm: int | None, **sizes: int) -> Target:
     """A GPU that is not in the table is taken to be newer than those that are."""
     level = sm or 100
-    return Target("cuda", "", sm, fp8=level >= 89, int8=level >= 75, block_scales=level >= 100)
+    return Target("cuda", "", sm, level >= 89, level >= 75, level >= 100, **sizes)
 
 
 # The first row whose words are in a device's name describes it.
 _DEVICES = {
     r"V100S?": _cuda(70),
     r"T4G?|RTX 20\d\d": _cuda(75),
-    r"A100|A800|A30": _cuda(80),
-    r"A10G?|A16|A40|RTX 30\d\d|RTX A\d+": _cuda(86),
-    r"L4|L20|L40S?|RTX 40[5-9]0|ADA": _cuda(89),
-    r"H200": dataclasses.replace(_cuda(90), bandwidth=4400),
+    r"A100|A800|A30": _cuda(80, multiprocessors=108, bandwidth=1700),
+    r"A10G?|A16|A40|RTX 30\d\d|RTX A\d+": _cuda(86, multiprocessors=82, bandwidth=700),
+    r"L4|L20|L40S?|RTX 40[5-9]0|ADA": _cuda(89, multiprocessors=142, bandwidth=800),
+    r"H200": _cuda(90, bandwidth=4400),
     r"H100|H800|H20|GH200|SM90": _cuda(90),
-    r"G?B[123]00|SM100": _cuda(100),
-    r"RTX 50[5-9]0|RTX PRO|GB10": _cuda(120),
+    r"G?B[123]00|SM100": _cuda(100, multiprocessors=148, bandwidth=7000),
+    r"RTX 50[5-9]0|RTX PRO|GB10": _cuda(120, multiprocessors=188, bandwidth=1600),
     r"MI35\dX?": Target("rocm", "", fp8=True, int8=True),
     r"MI3\d\d\w?": Target("rocm", "", int8=True),  # Its fp8 types are not OCP's.
     r"MI\d+\w?|AMD|ROCM": Target("rocm", ""),
@@ -77,9 +88,8 @@ def _from_device(device: Any) -> Target:
     kind = device.device_kind
     listed = _look_up(kind) or Target(device.platform, kind)
     if capability := re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", "")):
-        row = _cuda(int("".join(capability.groups())))
         sizes = {"multiprocessors": device.core_count, "bandwidth": listed.bandwidth}
-        return dataclasses.replace(row, kind=kind, **sizes)
+        return dataclasses.replace(_cuda(int("".join(capability.groups())), **sizes), kind=kind)
     return listed
 
 
