@@ -23,8 +23,8 @@ from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, round_tiles
 from mxfp.attention.backends.hopper.runs import Run
 from mxfp.attention.backends.protocol import AttentionProblem
-from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.problem import Operand
+from mxfp.backends.quantize import passes
 
 _SMALLEST_VALUE_SCALE = 2.0**-96  # Its inverse is summed, and must not overflow.
 

@@ -22,7 +22,7 @@ from mxfp._mosaic.wgmma import register_order
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import E4M3, Format, Quantizer, element_of
 from mxfp.attention._centers import Centers, difference, is_center
-from mxfp.backends.hopper.quantize.geometry import ROWS, WITHIN, Geometry
+from mxfp.backends.quantize.geometry import ROWS, WITHIN, Geometry
 
 KEYS = 128  # In a tile.
 MXFP8 = Quantizer("mxfp8")

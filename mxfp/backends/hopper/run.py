@@ -21,12 +21,12 @@ from mxfp.backends import folding
 from mxfp.backends.groups import Groups
 from mxfp.backends.hopper.gemm import gemm
 from mxfp.backends.hopper.gemm_kernel import Config, Side
-from mxfp.backends.hopper.quantize import passes
 from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weight_only
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
 from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 from mxfp.backends.problem import Encoding, GemmProblem, Operand
+from mxfp.backends.quantize import passes
 
 _SHORT_GROUP = 12  # Tiles, on average.
 

@@ -84,7 +84,7 @@ def test_quantize_other_ranks_and_dtypes(format, shape, axis, dtype, rule, rng):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp4"])
 def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     x = jnp.asarray(awkward(rng, shape))[None]
     q = mxfp.quantize(x, format, backend="reference")
@@ -97,7 +97,7 @@ def test_fold_alone_and_fused_with_quantize(format, transposed, shape, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("format", ["mxfp8", "fp8"])
 def test_two_passes_share_a_kernel(format, shape, rng):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     x, quantizer = jnp.asarray(awkward(rng, shape))[None], mxfp.Quantizer(format)
     operands = Operand(x, quantizer), Operand(x.mT, quantizer, transposed=True)
@@ -109,7 +109,7 @@ def test_two_passes_share_a_kernel(format, shape, rng):
 @pytest.mark.parametrize("k", [200, 768] + hardware.ON_HOPPER * [64, 2048, 2880, 8192])
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp8", np.float16), ("fp8", jnp.bfloat16)])
 def test_a_block_takes_more_rows_where_there_are_many(format, dtype, k, rng, monkeypatch):
-    from mxfp.backends.hopper.quantize import geometry, passes
+    from mxfp.backends.quantize import geometry, passes
 
     monkeypatch.setattr(geometry, "_FILLING_BLOCKS", 0)
     x = jnp.asarray(awkward(rng, (70, k), dtype))[None]
@@ -120,7 +120,7 @@ def test_a_block_takes_more_rows_where_there_are_many(format, dtype, k, rng, mon
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxfp4"])
 def test_every_element_is_folded_by_every_factor(format):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     elements = np.arange(256, dtype="u1").view(jnp.float8_e4m3fn).astype("f")
     blocks = np.insert(np.nan_to_num(elements).reshape(16, 16), [0] * 16, 448, axis=1)
@@ -134,7 +134,7 @@ def test_every_element_is_folded_by_every_factor(format):
 @pytest.mark.parametrize("size", [200, 1000, 1536, 4080], ids="{} bytes".format)
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp8", jnp.bfloat16), ("fp8", np.float32)])
 def test_a_stack_of_matrices_with_short_columns(format, dtype, size, rng):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     k = size // np.dtype(dtype).itemsize
     x = jnp.stack([awkward(rng, (272 if hardware.ON_HOPPER else 16, k), dtype) for _ in range(2)])
@@ -197,7 +197,7 @@ def test_a_pass_computes_functions_as_closely_as_fp8_can_tell(name, rng):
 @pytest.mark.parametrize("shape", [*SHAPES, ALIGNED])
 @pytest.mark.parametrize("format", ["fp8_block", "fp8_block2d"])
 def test_quantize_both_ways(format, shape, rng):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     x = jnp.asarray(awkward(rng, shape))[None]
     results = jax.jit(passes.quantize_both_ways)(Operand(x, mxfp.Quantizer(format), True))
@@ -208,7 +208,7 @@ def test_quantize_both_ways(format, shape, rng):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("transposed", "hadamard"), [(False, None), (True, 32), (True, 16)])
 def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, shape, rng):
-    from mxfp.backends.hopper.quantize import passes
+    from mxfp.backends.quantize import passes
 
     x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
     noise = Noise(jnp.asarray(rng.integers(2**32, size=x.shape[:2], dtype=np.uint32)))

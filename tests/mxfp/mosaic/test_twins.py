@@ -24,7 +24,7 @@ def m():
     modules = {name: f"mxfp._mosaic.{name}" for name in names}
     modules["plgpu"] = "jax.experimental.pallas.mosaic_gpu"
     modules["vectors"] = "mxfp.attention.backends.hopper.vectors"
-    modules["geometry"] = "mxfp.backends.hopper.quantize.geometry"
+    modules["geometry"] = "mxfp.backends.quantize.geometry"
     return types.SimpleNamespace(**{k: importlib.import_module(v) for k, v in modules.items()})
 
 

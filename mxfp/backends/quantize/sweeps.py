@@ -19,8 +19,8 @@ from jax.experimental import pallas as pl
 from mxfp._arrays import ceil_div, crop, pad_to, round_up
 from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
-from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Source
-from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, SQUARE, WITHIN, Geometry
+from mxfp.backends.quantize.chunks import Buffer, Chunk, Source
+from mxfp.backends.quantize.geometry import BLOCKS, ROWS, SQUARE, WITHIN, Geometry
 
 _ROUNDS = 512  # Passes that share a kernel take this many turns, so none runs far ahead.
 _LAG = 4  # Turns. A pass over columns trails, as one over rows reads memory in longer runs.

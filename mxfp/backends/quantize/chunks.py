@@ -21,7 +21,7 @@ from mxfp._numerics import packing, rounding
 from mxfp._numerics.formats import E4M3, Element
 from mxfp._numerics.producers import Producer
 from mxfp._pytrees import static
-from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN, Geometry
+from mxfp.backends.quantize.geometry import BLOCKS, ROWS, WITHIN, Geometry
 
 
 @jax.tree_util.register_dataclass

@@ -12,8 +12,8 @@ from mxfp._mosaic.intrinsics import round_to_carriers
 from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, Element, Format, Quantizer, element_of
 from mxfp.backends import folding
-from mxfp.backends.hopper.quantize.chunks import Buffer, Chunk, Fused, Source
-from mxfp.backends.hopper.quantize.geometry import BLOCKS, ROWS, WITHIN
+from mxfp.backends.quantize.chunks import Buffer, Chunk, Fused, Source
+from mxfp.backends.quantize.geometry import BLOCKS, ROWS, WITHIN
 
 
 def _encode(x: jax.Array, scale: jax.Array, format: Format, exact: bool = True) -> jax.Array:

@@ -29,11 +29,11 @@ from mxfp._numerics.formats import (
 )
 from mxfp._numerics.qtensor import QTensor
 from mxfp.backends import folding
-from mxfp.backends.hopper.quantize import bodies, geometry
-from mxfp.backends.hopper.quantize.chunks import Buffer, Fused, Source
-from mxfp.backends.hopper.quantize.geometry import Geometry
-from mxfp.backends.hopper.quantize.sweeps import LONGEST_VECTOR, Pass, run_passes
 from mxfp.backends.problem import Operand
+from mxfp.backends.quantize import bodies, geometry
+from mxfp.backends.quantize.chunks import Buffer, Fused, Source
+from mxfp.backends.quantize.geometry import Geometry
+from mxfp.backends.quantize.sweeps import LONGEST_VECTOR, Pass, run_passes
 
 MX_BLOCK = 32
 
