@@ -9,7 +9,7 @@ import pytest
 
 import mxfp
 from mxfp import attention
-from mxfp.backends.hopper.tiling import WeightTiling
+from mxfp.backends.weight_only.support import WeightTiling
 from tests.support import hardware
 
 pytestmark = [hardware.needs_kernels, hardware.needs_hopper]
@@ -47,9 +47,9 @@ def quantizing(format, m, n, k):
     return both_ways, random(n, k)
 
 
-def stored(recipe, format, m, n, k):
+def stored(recipe, format, m, n, k, backend="hopper"):
     def both_ways(x, w, turned):
-        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend="hopper")
+        dot = functools.partial(mxfp.quantized_dot, recipe=recipe, backend=backend)
         return dot(x, w), dot(x, turned, (((1,), (1,)), ((), ())))
 
     w = mxfp.quantize(random(k, n), format, 0, backend="reference")
@@ -58,23 +58,24 @@ def stored(recipe, format, m, n, k):
 
 def wide_tiles(format, m, n, k):
     """The weight-only tiles that only a large weight is given."""
-    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 
     def every_way(x, w):
         return [
-            weight_only_gemm(x, [w], transposed, x.dtype, WeightTiling(t, 256, 1, quarters), 132)
+            hardware.weight_only("hopper", transposed, WeightTiling(t, 256, 1, quarters))(
+                x, w, x.dtype
+            )
             for t in (8, 16)
             for transposed, quarters in ((True, False), (False, True), (False, False))
         ]
 
-    return every_way, random(m, k), mxfp.quantize(random(1, n, k), format, backend="reference")
+    return every_way, random(m, k), mxfp.quantize(random(n, k), format, backend="reference")
 
 
-def ragged(recipe, format, m, n, k):
+def ragged(recipe, format, m, n, k, backend="hopper"):
     """Traced sizes that are negative or too large must stay within the arrays."""
 
     def step(x, w, sizes):
-        dot = functools.partial(mxfp.quantized_ragged_dot, recipe=recipe, backend="hopper")
+        dot = functools.partial(mxfp.quantized_ragged_dot, recipe=recipe, backend=backend)
         if format:
             return dot(x, w, sizes)
         return jax.value_and_grad(lambda x, w: (dot(x, w, sizes) ** 2).sum(), (0, 1))(x, w)
@@ -82,6 +83,10 @@ def ragged(recipe, format, m, n, k):
     w = random(5, k, n)
     w = mxfp.quantize(w, format, 1, backend="reference") if format else w
     return step, random(m, k), w, jnp.array([m // 3, -7, 0, 2**31 - 1, 5])
+
+
+def packed_on_ampere(is_ragged, format, *sizes):
+    return (ragged if is_ragged else stored)(None, format, *sizes, backend="ampere")
 
 
 def flash(dim, mask, m, n, k):
@@ -137,6 +142,7 @@ CASES = [
     *((quantizing, format) for format in ("mxfp6", "nvfp4", "fp8_block2d")),
     *((stored, None, format) for format in ("mxfp4", "nvfp4", "mxfp8", "fp8")),
     *((wide_tiles, format) for format in ("nvfp4", "mxfp8")),
+    *((packed_on_ampere, *case) for case in ((False, "int4"), (False, "mxfp6"), (True, "mxfp4"))),
     (stored, "mxfp8", "mxfp4"),
     (stored, "fp8", "fp8"),
     *((ragged, *case) for case in (("mxfp8", None), (None, "mxfp4"), (None, "fp8_block2d"))),

@@ -37,9 +37,9 @@ class PlainCache(NamedTuple):
         return PlainCache(keys, values, self.lengths + k.shape[1])
 
 
-def _attend(q: jax.Array, cache: Any) -> jax.Array:
+def _attend(q: jax.Array, cache: Any, backend: str) -> jax.Array:
     if isinstance(cache, KVCache):
-        return cached_attention(q, cache)
+        return cached_attention(q, cache, backend=backend)
     operands = q.astype(cache.keys.dtype), cache.keys, cache.values
     return models.attention(*operands, key_value_seq_lengths=cache.lengths).astype(q.dtype)
 
@@ -59,25 +59,25 @@ def _project(x: jax.Array, params: models.Params, whole: str, ends: list[int]) -
     return [x @ params[name] for name in whole.split("+")]
 
 
-def _layer(x: jax.Array, params: models.Params, cache: Any) -> tuple[jax.Array, Any]:
+def _layer(x: jax.Array, params: models.Params, cache: Any, backend: str) -> tuple[jax.Array, Any]:
     normed, positions = models.rms_norm(x, params["attention_norm"]), cache.lengths[:, None]
     ends = [SIZES.width, SIZES.width + SIZES.key_heads * SIZES.head]
     q, k, v = (
         y.reshape(len(x), 1, -1, SIZES.head) for y in _project(normed, params, "q+k+v", ends)
     )
     cache = cache.append(ROPE(k, positions), v)
-    x += _attend(ROPE(q, positions), cache).reshape(x.shape) @ params["out"]
+    x += _attend(ROPE(q, positions), cache, backend).reshape(x.shape) @ params["out"]
     gate, up = _project(models.rms_norm(x, params["mlp_norm"]), params, "gate+up", [SIZES.hidden])
     return x + (jax.nn.silu(gate) * up) @ params["down"], cache
 
 
-def _model(params: Any, x: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+def _model(params: Any, x: jax.Array, caches: Any, backend: str = "auto") -> tuple[jax.Array, Any]:
     """Unrolled over lists of layers, or scanned over stacks."""
     if not isinstance(params, list):
-        return jax.lax.scan(lambda x, layer: _layer(x, *layer), x, (params, caches))
+        return jax.lax.scan(lambda x, layer: _layer(x, *layer, backend), x, (params, caches))
     updated = []
     for layer, cache in zip(params, caches, strict=True):
-        x, cache = _layer(x, layer, cache)
+        x, cache = _layer(x, layer, cache, backend)
         updated.append(cache)
     return x, updated
 
@@ -88,8 +88,9 @@ def job(
     scan: bool = False,
     dtype: Any = jnp.bfloat16,
     is_read: bool = False,
+    backend: str = "auto",
 ) -> Job:
-    """Our entrants compute in `dtype`. If each token `is_read`, the host waits for it.
+    """Our entrants compute in `dtype`, on `backend`. If each token `is_read`, the host waits.
 
     bf16 has its weights `_joined`, which is its fastest form.
     """
@@ -117,7 +118,8 @@ def job(
         return params, x, caches
 
     def entrant(format: str | None, scan: bool) -> Entrant:
-        fn = mxfp.quantize_fn(_model, recipe=None) if format else _model
+        model = functools.partial(_model, backend=backend)
+        fn = mxfp.quantize_fn(model, recipe=None, backend=backend) if format else _model
         return Entrant(fn, functools.partial(prepare, format, scan), carries=True, waits=is_read)
 
     entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
@@ -147,12 +149,18 @@ def latent(heads: int, batch: int = 16, keys: int = 16384) -> Job:
     return Job(inputs, entrants, tolerance=0.1)
 
 
+_on_ampere = functools.partial(
+    job, ("mxfp4", "nvfp4", "int4", "fp8", "int8"), scan=True, backend="ampere"
+)
 JOBS = {
     "decode": job,
     "decode-read": functools.partial(job, ("mxfp4",), is_read=True),
     "decode-32": functools.partial(job, ("mxfp4",), batch=32),
     "decode-scan": functools.partial(job, ("mxfp4",), scan=True),
     "decode-float32": functools.partial(job, ("mxfp4",), dtype=jnp.float32),
+    "decode-integers": functools.partial(job, ("int4", "int8"), scan=True),
+    "decode-ampere": _on_ampere,
+    "decode-ampere-16": functools.partial(_on_ampere, batch=16),
     "decode-latent-16": functools.partial(latent, 16),
     "decode-latent-128": functools.partial(latent, 128),
 }

@@ -17,7 +17,14 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-_MARKERS = {"dot_general": "*", "hopper": "o", "scaled_matmul": "D", "tiled": "s", "reference": "^"}
+_MARKERS = {
+    "dot_general": "*",
+    "hopper": "o",
+    "ampere": "P",
+    "scaled_matmul": "D",
+    "tiled": "s",
+    "reference": "^",
+}
 INCHES_A_LAYER, MOST_LAYERS = 0.19, 300
 LEGEND: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1}
 

@@ -72,7 +72,8 @@ def quantized_dot(
       preferred_element_type: the result's float dtype; by default, the operands'.
       out_sharding: as for `lax.dot_general`.
       recipe: a `Recipe`, a name from `mxfp.RECIPES`, or None to leave floats alone.
-      backend: "auto", or one that must run: "hopper", "scaled_matmul", "tiled", "reference".
+      backend: "auto", or one that must run: "hopper", "ampere", "scaled_matmul", "tiled" or
+        "reference".
       device: the `jax.Device`, or the kind (such as "NVIDIA H100"), to choose a back end for.
         By default the mesh's, or else the default device.
       key: seeds stochastic rounding, together with the data, so a fixed key is safe.

@@ -59,7 +59,7 @@ def explain(
     >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
     >>> plan = mxfp.explain(x, x, device="NVIDIA B200")
     >>> plan.backend, sorted(plan.declined)
-    ('scaled_matmul', ['hopper', 'reference', 'tiled'])
+    ('scaled_matmul', ['ampere', 'hopper', 'reference', 'tiled'])
     """
     lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
     choices = precision, preferred_element_type, None, recipe, backend, device

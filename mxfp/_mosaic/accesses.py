@@ -77,9 +77,10 @@ def load(
 def take(
     ref: Ref, rows: jax.Array, columns: jax.Array | None = None, dtype: Any = None
 ) -> jax.Array:
-    """`ref[rows, columns]`, or each row's first entry, of 32-bit values, read as `dtype`."""
-    offsets = full(rows.shape[:-1], 0, jnp.int32) if columns is None else columns * 4
-    return regroup(lambda x: x[..., 0], load(ref, offsets, 4, dtype or ref.dtype, rows))
+    """`ref[rows, columns]`, or each row's first entry, read as `dtype`. A byte fills a uint32."""
+    size, whole = ref.dtype.itemsize, ref.dtype if ref.dtype.itemsize == 4 else jnp.uint32
+    offsets = full(rows.shape[:-1], 0, jnp.int32) if columns is None else columns * size
+    return regroup(lambda x: x[..., 0], load(ref, offsets, size, dtype or whole, rows))
 
 
 def _shared_load(

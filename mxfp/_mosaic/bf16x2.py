@@ -1,7 +1,8 @@
 """Decodes packed elements, exactly, into the words of two bf16 that `fragments.mma` takes.
 
-Hopper has no cast from fp8 or fp4 to bf16. So a code's bits are moved to the bottom of bf16's
-exponent, where subnormals line up too, and one multiplication corrects the bias.
+Before Blackwell there is no cast from fp8 or fp4 to bf16. So a code's bits are moved to the bottom
+of bf16's exponent, where subnormals line up too, and one multiplication corrects the bias.
+An integer becomes the fraction of a power of two, which is then subtracted.
 """
 
 import functools
@@ -42,6 +43,27 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
     return instruction(_MULTIPLY, _product, a, b)
+
+
+def add(a: jax.Array, b: jax.Array) -> jax.Array:
+    template = "{.reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2;}"
+    return instruction(template, lambda a, b: _from_halves(halves(a) + halves(b)), a, b)
+
+
+def _nan_where_infinite(marks: jax.Array, words: jax.Array) -> jax.Array:
+    def meaning(marks: jax.Array, words: jax.Array) -> jax.Array:
+        return _from_halves(jnp.where(jnp.isinf(halves(marks)), jnp.nan, halves(words)))
+
+    template = "{.reg .b32 zero; mov.b32 zero, 0; fma.rn.bf16x2 $0, $1, zero, $2;}"
+    return instruction(template, meaning, marks, words)
+
+
+def restore_nan(words: jax.Array, element: Element) -> jax.Array:
+    """Makes NaN of the decoded fp8 that lie above its largest finite value."""
+    # Times this, 448 or 57344 is just below bf16's largest, and the next code is above it.
+    factor = (254 - element.max_exponent) << 7 | 0x10
+    factors = registers.full(words.shape[:-1], factor * _BOTH, jnp.uint32)
+    return _nan_where_infinite(multiply(words, factors), words)
 
 
 def larger(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -99,20 +121,48 @@ def _place_e2m1(codes: jax.Array, shift: int) -> jax.Array:
     return (codes * (0x1040 >> shift)) & np.uint32(0x81C0 * _BOTH)
 
 
+def _fraction(words: jax.Array, mask: int, power: int) -> jax.Array:
+    """In each half, the bits of `mask` joined to those of a `power` of two."""
+    constants = mask * _BOTH, power * _BOTH
+    template = "lop3.b32 $0, $1, {:#x}, {:#x}, 0xEA;".format(*constants)
+    return instruction(template, lambda x: x & constants[0] | np.uint32(constants[1]), words)
+
+
+def _decode_int8(words: jax.Array) -> jax.Array:
+    """Of each half's low byte, in 64ths: 2 and its low bits, less 2, or 4 if it is negative."""
+    return add(_fraction(words, 0x7F, 0x4000), _fraction(words, 0x80, 0xC000))
+
+
+def decode_int4(words: jax.Array) -> jax.Array:
+    """Registers [..., n] as [..., 4n], each with a byte's two codes, plus 128."""
+    high = words >> 4
+    return _fraction(
+        in_turn(*(pick_bytes(0x400 + 0x101 * i, words, high) for i in range(4))), 0xF, 0x4300
+    )
+
+
+def offsets_of(zero_points: jax.Array) -> jax.Array:
+    """What to `add` to `decode_int4`, for words that each hold one zero point."""
+    return zero_points * _BOTH + np.uint32(0xC300 * _BOTH)
+
+
 def decode(
     words: jax.Array, element: Element | None, rebias: bool = True, by_bytes: bool = False
 ) -> jax.Array:
-    """Registers [..., n] of e4m3 or e2m1 codes as [..., n * f], where 16 bits hold f codes.
+    """Registers [..., n] of 8-bit or e2m1 codes as [..., n * f], where 16 bits hold f codes.
 
     Each result has one code from either half of its word, or `by_bytes`, the two e2m1 codes of a
-    byte, which costs more. With no `element`, they are bf16. e4m3's NaN is read as 480: its scale
-    carries the NaN. Without `rebias`, that multiplication is left to the caller.
+    byte, which costs more. With no `element`, they are bf16. fp8's NaN and infinity are read as
+    numbers: the scale carries them. Without `rebias`, a float's bias is left to the caller.
     """
     if element is None:
         return words
+    if not element.is_float:
+        return _decode_int8(in_turn(words, words >> 8))
     if element.bits == 8:
+        shift = 7 - element.mantissa_bits
         extended = (pick_bytes(selector, words, words) for selector in (0xA280, 0xB391))
-        fields = [(x << 4) & np.uint32(0x87F0 * _BOTH) for x in extended]
+        fields = [(x << shift) & np.uint32((0x8000 | 0x7F << shift) * _BOTH) for x in extended]
     elif by_bytes:
         low, high = (x & (0x0F0F * _BOTH) for x in (words, words >> 4))
         fields = [_place_e2m1(pick_bytes(0x8480 + 0x101 * i, low, high), 0) for i in range(4)]
@@ -146,13 +196,8 @@ def decode_scales(codes: jax.Array, scale_type: str) -> jax.Array:
     """Words with an e8m0 or e4m3 scale byte in each half. e8m0's NaN becomes infinite."""
     if scale_type == "e8m0":
         return codes << 7
-
-    def meaning(marks: jax.Array, scales: jax.Array) -> jax.Array:
-        return _from_halves(jnp.where(jnp.isinf(halves(marks)), jnp.nan, halves(scales)))
-
-    marks = (codes << 8) + 0x80 * _BOTH  # Only NaN's code makes an infinity, and 0 times it NaN.
-    template = "{.reg .b32 zero; mov.b32 zero, 0; fma.rn.bf16x2 $0, $1, zero, $2;}"
-    return instruction(template, meaning, marks, times_power(codes << 4, bias_of(ELEMENTS["e4m3"])))
+    marks = (codes << 8) + 0x80 * _BOTH  # Only NaN's code makes an infinity.
+    return _nan_where_infinite(marks, times_power(codes << 4, bias_of(ELEMENTS["e4m3"])))
 
 
 def decode_biased_scales(codes: jax.Array, bias: int) -> tuple[jax.Array, jax.Array]:
@@ -166,7 +211,11 @@ def decode_biased_scales(codes: jax.Array, bias: int) -> tuple[jax.Array, jax.Ar
     return codes * 128 + registers.spread(addend, codes), outside
 
 
+def over_runs(x: jax.Array, words: jax.Array) -> jax.Array:
+    """Repeats registers [..., blocks] over equal runs of the registers [..., n] of `words`."""
+    return regroup(lambda x: np.repeat(x, words.shape[-2] // x.shape[-1], -1), x)
+
+
 def scaled(words: jax.Array, scales: jax.Array) -> jax.Array:
     """Multiplies registers [..., n] by the scales [..., blocks] of equal runs of them."""
-    run = words.shape[-2] // scales.shape[-2]
-    return multiply(words, registers.regroup(lambda s: np.repeat(s, run, -1), scales))
+    return multiply(words, over_runs(scales, words))

@@ -44,22 +44,26 @@ def inline(
     shape: Sequence[int] = (),
     dtype: Any = None,
     swizzled: bool = False,
+    source: Any = None,
 ) -> Any:
-    """`fn` on one thread's view: object arrays of MLIR values, and a memref for a Ref."""
+    """`fn` on one thread's view: object arrays of MLIR values, and a memref for a Ref.
+
+    A `source` is a plain Ref that `fn` only reads, and takes first.
+    """
     is_array = [isinstance(x, jax.Array) and not isinstance(x, jax.Ref) for x in arguments]
     result = dtype and plgpu.ShapeDtypeStruct((*shape, THREADS), dtype, LAYOUT)
 
     ref_type = _compat.inline_ref_type((SWIZZLE,) * swizzled, write=dtype is None)
+    types = [LAYOUT if flag else ref_type for flag in is_array]
+    if source is not None:
+        arguments, types = [source, *arguments], [_compat.inline_ref_type((), write=False), *types]
 
     def view(x: Any) -> Any:
         if isinstance(x, mgpu.FragmentedArray):
             return np.fromiter(scalars_of(x), object).reshape(x.shape[:-1])
         return x
 
-    @plgpu.inline_mgpu(
-        arg_types=[LAYOUT if flag else ref_type for flag in is_array],
-        return_type=result,
-    )
+    @plgpu.inline_mgpu(arg_types=types, return_type=result)
     def emit(_: Any, *values: Any) -> Any:
         scalars = fn(*map(view, values))
         signed = None if not dtype or jnp.issubdtype(dtype, jnp.floating) else dtype == jnp.int32

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._mosaic.indices import Index, check_count, div_up, unravel
-from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.launch import Ref, launch
 
 _SNAKE_WIDTH = 8
 
@@ -143,3 +143,26 @@ class GroupScheduler:
             return group.end, place + rounds * self.workers - order.count, turn
 
         lax.fori_loop(0, self.order.groups, visit_group, (jnp.int32(0), self.worker, jnp.int32(0)))
+
+
+def launch_scheduled(
+    kernel: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    order: TileOrder | GroupedOrder,
+    max_workers: int,
+    **options: Any,
+) -> list[jax.Array]:
+    """Runs `kernel(scheduler, *refs, **scratch)` in each worker.
+
+    With a `GroupedOrder`, the first input holds the groups' sizes, and goes to the scheduler.
+    """
+    workers = min(order.count, max_workers)
+
+    def body(worker: Index, *refs: Ref, **scratch: Ref) -> None:
+        if isinstance(order, GroupedOrder):
+            kernel(GroupScheduler(order, workers, worker[0], refs[0]), *refs[1:], **scratch)
+        else:
+            kernel(Scheduler(order, workers, worker[0]), *refs, **scratch)
+
+    return launch(body, inputs, outputs, (workers,), **options)

@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
 from mxfp._mosaic.indices import Index
-from mxfp._mosaic.launch import Ref, launch
+from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.ring import Ring
-from mxfp._mosaic.schedulers import GroupedOrder, GroupScheduler, Scheduler, TileOrder
+from mxfp._mosaic.schedulers import GroupedOrder, TileOrder, launch_scheduled
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.transfers import load_window, store_patch, store_swizzled
 from mxfp._mosaic.wgmma import SWIZZLE
@@ -74,20 +74,9 @@ def launch_persistent(
     count: int,
     **options: Any,
 ) -> list[jax.Array]:
-    """Runs `kernel(scheduler, *refs, **scratch)` in `count` warpgroups and one that copies.
-
-    With a `GroupedOrder`, the first input holds the groups' sizes, and goes to the scheduler.
-    """
-    workers = min(order.count, max_workers)
-
-    def body(worker: Index, *refs: Ref, **scratch: Ref) -> None:
-        if isinstance(order, GroupedOrder):
-            kernel(GroupScheduler(order, workers, worker[0], refs[0]), *refs[1:], **scratch)
-        else:
-            kernel(Scheduler(order, workers, worker[0]), *refs, **scratch)
-
+    """`launch_scheduled`, in `count` warpgroups and one that copies."""
     options |= {"num_threads": count + 1, "thread_name": "warpgroup"}
-    return launch(body, inputs, outputs, (workers,), **options)
+    return launch_scheduled(kernel, inputs, outputs, order, max_workers, **options)
 
 
 def panels(count: tuple[int, ...], rows: int, columns: int, dtype: Any) -> Any:

@@ -13,18 +13,15 @@ from mxfp._ops.routing.protocol import Method, of_a_kernel
 from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.problem import Backend, GemmProblem, OperandLayout
+from mxfp.backends.weight_only.support import method as weight_only_method
 
-_RUN = f"{__name__}.run"
+_RUN, _WEIGHT_ONLY = f"{__name__}.run", f"{__name__}.weight_only.gemm"
 
 
 def _method(problem: GemmProblem, target: Target) -> Method:
-    grouped = ", over groups" if problem.groups else ""
     if operands := support.tokens_and_weight(problem):
-        run = functools.partial(lazy(_RUN, "weight_only"), weight_first=operands[1] is problem.lhs)
-        description = f"the weight-only kernel{grouped}, which decodes in registers"
-        is_plain = operands[0] is problem.lhs and not (problem.lhs.format or problem.groups)
-        merged = lazy(_RUN, "weights_only") if is_plain else None
-        return Method(description, run, gain="bandwidth", run_merged=merged)
+        return weight_only_method(problem, operands[1], lazy(_WEIGHT_ONLY, "gemm"))
+    grouped = ", over groups" if problem.groups else ""
     folds = any(map(is_mx_float, problem.formats))
     has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
     kernel = f"the {'128-block' if has_blocks else 'row-scaled'} fp8 kernel"

@@ -3,28 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
-from mxfp._numerics import rounding
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
 from mxfp._numerics.formats import block_length
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
-from mxfp.backends.groups import Groups
 from mxfp.backends.hopper.gemm import gemm
 from mxfp.backends.hopper.gemm_kernel import Config, Side
-from mxfp.backends.hopper.support import bf16_terms, declines_format, plan_weight_only
+from mxfp.backends.hopper.support import declines_format
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
-from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
 from mxfp.backends.problem import Encoding, GemmProblem, Operand
 from mxfp.backends.quantize import passes
 
@@ -109,44 +105,6 @@ def _as_side(q: QTensor, steps: int) -> Side:
         scales = repeat_to(scales, block // STEP, 1, steps)
         scales = scales if q.cross_axis is None else repeat_to(scales, block, 2, rows)
     return Side(q.values, jnp.broadcast_to(scales, (batch, steps, rows)))
-
-
-def _in_bf16_terms(x: jax.Array, count: int) -> jax.Array:
-    """[M, K] as [M * count, K], where each token is exactly the sum of so many rows."""
-    terms = jnp.stack(rounding.split_into_bf16(x, count), axis=1)
-    return lax.collapse(terms, 0, 2).astype(jnp.bfloat16)
-
-
-def weights_only(
-    tokens: Operand,
-    weights: Sequence[Operand],
-    out_dtype: np.dtype,
-    target: Target,
-    layer: jax.Array | None = None,
-    groups: Groups | None = None,
-) -> list[jax.Array]:
-    floats: Any = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
-    (_, m, _), terms, stored = floats.shape, bf16_terms(tokens), [w.data for w in weights]
-    sizes = None if groups is None else groups.sizes
-    products = weight_only_gemm(
-        floats[0] if terms == 1 else _in_bf16_terms(floats[0], terms),
-        cast(list[QTensor], stored),
-        weights[0].transposed,
-        out_dtype if terms == 1 else np.dtype(np.float32),
-        plan_weight_only(tokens, weights, target, groups.count if groups else 1)[1],
-        target.multiprocessors,
-        sizes if sizes is None or terms == 1 else sizes.clip(0, m) * terms,
-        layer,
-    )
-    if terms == 1:
-        return [product[None] for product in products]
-    return [x.reshape(1, m, terms, -1).sum(axis=2).astype(out_dtype) for x in products]
-
-
-def weight_only(problem: GemmProblem, target: Target, weight_first: bool) -> jax.Array:
-    tokens, stored = (problem.rhs, problem.lhs) if weight_first else (problem.lhs, problem.rhs)
-    (product,) = weights_only(tokens, [stored], problem.out_dtype, target, groups=problem.groups)
-    return product.mT if weight_first else product
 
 
 def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Tiling, Walk]:

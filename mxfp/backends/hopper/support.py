@@ -1,7 +1,5 @@
 """What the kernels can take. This imports no Mosaic, so it works on any jax."""
 
-from collections.abc import Sequence
-
 from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.indices import declines_count
@@ -9,13 +7,12 @@ from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
-from mxfp.backends.hopper.tiling import MAX_TOKENS, WeightTiling, choose_weight_tiling
+from mxfp.backends.hopper.tiling import choose_weight_tiling
 from mxfp.backends.problem import Encoding, GemmProblem, Operand, declines_floats
+from mxfp.backends.weight_only import support as weight_only
 from mxfp.backends.xla import reference
 
-_TINY_WEIGHT, _LARGE_WEIGHT = 2**16, 2**22  # Values.
-_PACKED = ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block", "fp8_block2d")
-_BF16_TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}
+_LARGE_WEIGHT = 2**22  # Values.
 
 
 def declines_target(target: Target) -> str | None:
@@ -66,14 +63,6 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     return None
 
 
-def _declines_weight_only(problem: GemmProblem, weight: Operand) -> str | None:
-    if str(weight.format) not in _PACKED:
-        return f"its weight-only kernel decodes {', '.join(_PACKED)}, but not {weight.format}"
-    if problem.groups and weight is problem.lhs:
-        return "in a ragged dot, its weight-only kernel decodes only the experts"
-    return "its weight-only kernel takes one matrix" if problem.sizes[0] > 1 else None
-
-
 def _declines_sizes(batch: int, m: int, n: int, k: int) -> str | None:
     scales = batch * round_up(max(m, n), 4) * ceil_div(k, STEP)
     return declines_count(k, "values of K") or declines_count(scales, f"runs of {STEP} along K")
@@ -95,65 +84,47 @@ def _folding_costs_more(problem: GemmProblem, tokens: Operand, weight: Operand) 
         all(map(is_mx_float, problem.formats))
         and ceil_div(tokens.data.shape[1], matrices) <= few < n
         and weight.data.size >= _LARGE_WEIGHT
-        and not _declines_weight_only(problem, weight)
+        and not weight_only.declines(problem, tokens, weight)
     )
 
 
 def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
     """The operands in that order, if the problem is one for the weight-only kernel."""
     for tokens, weight in ((problem.lhs, problem.rhs), (problem.rhs, problem.lhs)):
-        is_stored = isinstance(weight.data, QTensor)
-        if is_stored and (not tokens.format or _folding_costs_more(problem, tokens, weight)):
+        if (
+            isinstance(weight.data, QTensor)
+            and tokens.format
+            and _folding_costs_more(problem, tokens, weight)
+        ):
             return tokens, weight
-    return None
+    return weight_only.floats_and_weight(problem)
 
 
 def declines(problem: GemmProblem, target: Target) -> str | None:
     if reason := declines_target(target) or _declines_sizes(*_largest_sizes(problem)):
         return reason
     if operands := tokens_and_weight(problem):
-        tokens, weight = operands
-        if not tokens.format and tokens.data.dtype.name not in _BF16_TERMS:
-            return f"its weight-only kernel takes {', '.join(_BF16_TERMS)}, not {tokens.data.dtype}"
-        return _declines_weight_only(problem, weight)
+        return weight_only.declines(problem, *operands)
     reasons = (declines_operand(format, problem.highest) for format in problem.formats)
     shifts = any(map(is_mx_float, problem.formats)) * max(problem.sizes[1:3]) * STEP_BLOCKS
     too_many = declines_count(shifts, "MX blocks in a step of K")
     return declines_floats(problem) or next(filter(None, reasons), too_many)
 
 
-def scales_each_step(format: Format) -> bool:
-    """Whether a weight has block scales that bf16 cannot hold, so they apply to each step's sum."""
-    return format.scale == "f32" and block_length(format) is not None
-
-
-def bf16_terms(tokens: Operand) -> int:
-    """The weight-only kernel multiplies in bf16, so it takes a wider token as a sum of so many."""
-    return 1 if tokens.format else _BF16_TERMS[tokens.data.dtype.name]
-
-
-def plan_weight_only(
-    tokens: Operand, weights: Sequence[Operand], target: Target, groups: int = 1
-) -> tuple[float, WeightTiling]:
-    (_, m, k), n = tokens.data.shape, sum(weight.data.shape[1] for weight in weights)
-    format, transposed = weights[0].format, weights[0].transposed
-    assert format is not None
-    problem = m * bf16_terms(tokens), n, k, element_of(format).bits, transposed
-    # Float32 block scales need a second accumulator.
-    max_tokens = MAX_TOKENS // 2 if scales_each_step(format) else MAX_TOKENS
-    return choose_weight_tiling(*problem, target, groups, max_tokens)
-
-
-def _dequantizing_is_faster(tokens: Operand, weight: Operand, target: Target) -> bool:
+def _dequantizing_is_faster(
+    problem: GemmProblem, tokens: Operand, weight: Operand, target: Target
+) -> bool:
     """By both back ends' nanoseconds, as fitted to `examples.benchmarks.sweep` on an H100."""
-    if bf16_terms(tokens) > 1:  # For a tiny weight, both take two launches and no more time.
-        return weight.data.size < _TINY_WEIGHT
-    if weight.format and scales_each_step(weight.format):
-        return False  # Dequantizing would round it to bf16.
+    if weight_only.bf16_terms(tokens) > 1:
+        return weight.data.size < weight_only.TINY_WEIGHT  # Both take two launches, and no more.
+    layout = weight_only.WeightLayout.of(weight)
+    if layout.scales_sums and (layout.element.is_float or not problem.narrow):
+        return False  # Dequantizing would round fp8 to bf16, or take a float32 GEMM.
     (_, m, k), n, format = tokens.data.shape, weight.data.shape[1], str(weight.format)
-    by_kernel = plan_weight_only(tokens, [weight], target)[0] * (1.06 if format == "mxfp8" else 1)
+    by_kernel = choose_weight_tiling(layout, m, n, k, 1, target)[0]
+    by_kernel *= 1.06 if format == "mxfp8" else 1
     dequantizing, by_cublas = 2100 + 1.6e-3 * n * k, 2.31e-6 * m * n * k
-    scaling = 0 if format in ("mxfp4", "mxfp8") else 1500 + 2.2e-3 * m * n
+    scaling = 0 if layout.format.scale == "e8m0" or layout.scales_sums else 1500 + 2.2e-3 * m * n
     return dequantizing + by_cublas + scaling < by_kernel
 
 
@@ -163,6 +134,6 @@ def slower(problem: GemmProblem, target: Target) -> str | None:
     if reason := reference.fuses_best(problem):
         return reason
     operands = tokens_and_weight(problem) if len(problem.formats) == 1 else None
-    if operands and _dequantizing_is_faster(*operands, target):
+    if operands and _dequantizing_is_faster(problem, *operands, target):
         return f"for {operands[0].data.shape[1]} tokens, dequantizing the weight once is faster"
     return None

@@ -3,11 +3,17 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
 
-from mxfp._arrays import ceil_div, next_power_of_two
+from mxfp._arrays import ceil_div
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._ops.routing.devices import Target
+from mxfp.backends.weight_only.support import (
+    PANEL,
+    WeightLayout,
+    WeightTiling,
+    expected_tiles,
+    tile_tokens,
+)
 
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _FEW_TOKENS = 16  # With 32, a warp's own products are slower than a warpgroup's.
@@ -85,60 +91,33 @@ def choose_grouped_tiling(
     return min(TILINGS, key=time)
 
 
-class WeightTiling(NamedTuple):
-    """The weight-only kernel's tiles: `tokens` by `rows` of the weight, in `splits` parts of K.
-
-    Attributes:
-      by_quarters: a pass reorders the tokens first, so that an [N, K] weight decodes faster.
-    """
-
-    tokens: int
-    rows: int
-    splits: int
-    by_quarters: bool
-
-    @property
-    def warpgroups(self) -> int:
-        return self.rows // SLAB
-
-    @property
-    def by_warps(self) -> bool:
-        """So few tokens are multiplied by each warp alone, which then never waits for a product."""
-        return self.tokens <= _FEW_TOKENS
-
-    def grid(self, m: int, n: int) -> tuple[int, int, int]:
-        return self.splits, ceil_div(n, self.rows), ceil_div(m, self.tokens)
+def multiplies_by_warps(layout: WeightLayout, tokens: int) -> bool:
+    """Each warp multiplies alone for few tokens, and for runs that are shorter than a panel."""
+    return tokens <= _FEW_TOKENS or layout.run < PANEL
 
 
 def choose_weight_tiling(
-    m: int,
-    n: int,
-    k: int,
-    bits: int,
-    transposed: bool,
-    target: Target,
-    groups: int = 1,
-    max_tokens: int = MAX_TOKENS,
+    layout: WeightLayout, m: int, n: int, k: int, groups: int, target: Target
 ) -> tuple[float, WeightTiling]:
     """The least nanoseconds, less a launch's, and the tiling that takes them."""
-    used, multiprocessors = min(groups, m), target.multiprocessors
-    most = ceil_div(m, used) * min(used, 2)  # Few groups have over twice the mean of tokens.
-    tokens = min(max_tokens, max(8, next_power_of_two(most)))
-    steps, by_warps = ceil_div(k * bits, 8 * STEP), tokens <= _FEW_TOKENS
+    used, multiprocessors, bits = min(groups, m), target.multiprocessors, layout.element.bits
+    # Float32 block scales need a second accumulator, and a warp's products the tokens' registers.
+    tokens = tile_tokens(m, groups, MAX_TOKENS >> layout.scales_sums + (layout.run < PANEL))
+    steps, by_warps = ceil_div(k, layout.step), multiplies_by_warps(layout, tokens)
     # Splitting K fills the GPU. Where decoding is the limit and the partial sums are small, eighths
     # spread the work more evenly than one wave can.
     evenings = {False, bits == 4 and m <= 8 and groups == 1}
 
     def timed(rows: int, by_quarters: bool, evens: bool) -> tuple[float, WeightTiling]:
-        tiles = max(ceil_div(m, tokens) + used // 2, used) * ceil_div(n, rows)
+        tiles = expected_tiles(m, n, groups, tokens, rows)
         parts = 8 if evens and tiles < multiprocessors else multiprocessors // tiles
         each = ceil_div(steps, max(1, min(parts, steps // 2)))
         splits = ceil_div(steps, each)
         waves = ceil_div(tiles * splits, multiprocessors)
-        values = waves * each * rows * STEP * 8 / bits
+        values = waves * each * rows * layout.step
         # In tokens' worth: a warpgroup's product has a least time, and decoding adds to it.
         product = tokens + 8 if by_warps else max(tokens, 36)
-        work = product + (60 if transposed or by_quarters else 75)
+        work = product + (60 if layout.transposed or by_quarters else 75)
         # Two warpgroups hide less latency than four, but spread the reading more evenly.
         multiplying = 2.47e-4 * values * work * (1 if rows > 128 else 1.3 if by_warps else 1.15)
         reading = used * n * k * bits / 8 / target.bandwidth * (1 if rows == 128 else 1.04)
@@ -150,5 +129,5 @@ def choose_weight_tiling(
         time = streaming + summing + reordering
         return time, WeightTiling(tokens, rows, splits, by_quarters)
 
-    choices = itertools.product((128, 256), {False, not transposed}, evenings)
+    choices = itertools.product((128, 256), {False, layout.has_quarters}, evenings)
     return min(itertools.starmap(timed, choices))

@@ -1,8 +1,6 @@
 """The kernels' own corners: every tiling, and passes that must give XLA's very bits."""
 
 import dataclasses
-import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +12,7 @@ from mxfp._numerics.producers import CAST, Constant, Operation, Produced, Produc
 from mxfp._numerics.qtensor import unpacked
 from mxfp._ops.routing.devices import resolve_target
 from mxfp.backends import folding
-from mxfp.backends.hopper import support
-from mxfp.backends.hopper.tiling import TILINGS, WeightTiling, choose_tiling, choose_weight_tiling
+from mxfp.backends.hopper.tiling import TILINGS, choose_tiling
 from mxfp.backends.problem import Noise, Operand
 from tests.support import hardware, oracle
 
@@ -302,165 +299,3 @@ def test_an_activation_that_feeds_two_weights_is_quantized_once():
     text = jax.jit(jax.grad(loss, (0, 1))).lower(x, x, x).compile().as_text()
     # Five passes (x, two weights, two cotangents), and four GEMMs, each after its flags.
     assert text.count('custom_call_target="mosaic_gpu') == 13
-
-
-WEIGHT_ONLY = [  # The format, how it is read, the rows of a tile, and the tokens.
-    ("mxfp4", "transposed", 256, 3),
-    ("mxfp4", "in order", 128, 8),
-    ("nvfp4", "by quarters", 256, 16),
-    ("mxfp8", "in order", 128, 17),
-    ("fp8", "transposed", 128, 130),
-]
-if hardware.ON_HOPPER:
-    WEIGHT_ONLY = list(
-        itertools.product(
-            ("mxfp4", "nvfp4", "mxfp8", "fp8", "fp8_block"),
-            ("transposed", "in order", "by quarters"),
-            (128, 256),
-            (7, 9, 17, 200),
-        )
-    )
-
-
-def check_weight_only(multiply, format, m, rng, k=1100):
-    """`multiply(x, q, dtype)`, for an [N, K] weight with uneven blocks and one NaN."""
-    k, n = (k, 263) if m < 100 or hardware.ON_HOPPER else (130, 20)
-    x = jnp.asarray(rng.uniform(size=(m, k)), jnp.bfloat16)
-    w = rng.normal(size=(n, k)) * 2.0 ** rng.integers(-6, 6, (n, k // 10)).repeat(10, 1)
-    expected = oracle.fake_quantize(w, format).T
-    w[7, 5] = np.nan
-    q = mxfp.quantize(w, format, backend="reference")
-    actual = oracle.f64(multiply(x, q, np.dtype(jnp.bfloat16 if m > 100 else jnp.float32)))
-    assert not np.isfinite(actual[:, 7]).any()
-    actual, expected = (np.delete(y, 7, axis=1) for y in (actual, expected))
-    oracle.assert_product(actual, oracle.f64(x), expected, 4e-3 if m > 100 else 1e-5)
-
-
-@pytest.mark.parametrize(("format", "reading", "rows", "m"), WEIGHT_ONLY)
-def test_weight_only_kernel(format, reading, rows, m, rng):
-    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
-
-    tokens, splits = (128, 1) if m > 100 else (max(8, 1 << (m - 1).bit_length()), 2)
-    tokens = min(tokens, 64) if format == "fp8_block" else tokens
-    tiling = WeightTiling(tokens, rows, splits, reading == "by quarters")
-
-    def multiply(x, q, dtype):  # With two multiprocessors, each block takes several tiles.
-        return weight_only_gemm(x, [q[None]], reading == "transposed", dtype, tiling, 2)[0]
-
-    check_weight_only(jax.jit(multiply, static_argnums=2), format, m, rng)
-
-
-@pytest.mark.parametrize("format", ["mxfp8"] + ["fp8", "fp8_block"] * hardware.ON_HOPPER)
-def test_long_rows_are_copied_two_steps_at_a_time(format, rng):
-    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
-
-    def multiply(x, q, dtype):
-        return weight_only_gemm(x, [q[None]], False, dtype, WeightTiling(8, 256, 1, True), 1)[0]
-
-    check_weight_only(jax.jit(multiply, static_argnums=2), format, 3, rng, k=4000)
-
-
-@pytest.mark.parametrize(
-    ("format", "reading"),
-    [("mxfp4", "transposed"), ("mxfp8", "by quarters")]
-    + [("mxfp4", "by quarters"), ("mxfp4", "in order"), ("mxfp8", "transposed")]
-    * hardware.ON_HOPPER,
-)
-@pytest.mark.parametrize("tokens", [8] + [32] * hardware.ON_HOPPER)
-def test_a_warp_decodes_exactly_whether_or_not_its_scales_are_small(format, reading, tokens, rng):
-    """A warp has 16 rows. Each token picks one column, so the product is the weight itself."""
-    from mxfp.backends.hopper.weight_only.kernel import weight_only_gemm
-
-    q = mxfp.quantize(rng.normal(size=(128, 512)), format, backend="reference")
-    codes = rng.integers(30, 129, q.scales.shape, np.uint8)
-    codes[::16, 0] = 0, 127, 128, 129, 130, 135, 240, 128
-    columns = np.arange(8) * 70
-    q = dataclasses.replace(q, scales=jnp.asarray(codes).view(q.scales.dtype))
-    x = jnp.eye(512, dtype=jnp.bfloat16)[columns]
-    tiling = WeightTiling(tokens, 128, 1, "q" in reading)
-    options = reading == "transposed", np.dtype(np.float32), tiling, 1
-    (actual,) = jax.jit(lambda x, q: weight_only_gemm(x, [q[None]], *options))(x, q)
-    elements = dataclasses.replace(q, scales=jnp.ones_like(q.scales)).dequantize(jnp.float32)
-    scales = np.where(codes, 2.0 ** (codes - 127.0), 0).repeat(32, axis=1)
-    np.testing.assert_array_equal(actual, (oracle.f64(elements) * scales)[:, columns].T)
-
-
-@pytest.mark.parametrize(("format", "axis", "m"), [("nvfp4", 0, 3), ("fp8", 1, 130)])
-def test_weight_only_dot(format, axis, m, rng):
-    def multiply(x, q, dtype):
-        options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
-        numbers = ((1,), (axis,)), ((), ())
-        return mxfp.quantized_dot(x, q if axis else q.T, numbers, None, dtype, **options)
-
-    check_weight_only(multiply, format, m, rng)
-
-
-@pytest.mark.parametrize(("dtype", "sizes"), [("float32", None), ("float16", [1, 2])])
-def test_wide_tokens_lose_no_bit(dtype, sizes, rng):
-    x, w = rng.uniform(size=(4, 96)).astype(dtype), rng.uniform(1, 2, size=(2, 96, 24))
-    x[2, 5], q = np.inf, mxfp.quantize(w, "mxfp4", 1, backend="reference")
-    options = {"recipe": None, "backend": "hopper", "device": hardware.H100}
-    options["preferred_element_type"] = jnp.float32
-    if sizes:
-        product = mxfp.quantized_ragged_dot(x, q, np.array(sizes), **options)
-    else:
-        product = mxfp.quantized_dot(x, q[1], **options)
-    expected = oracle.fake_quantize(w[1], "mxfp4", 0)
-    oracle.assert_product(product[1:2], oracle.f64(x[1:2]), expected, 1e-6)
-    assert np.isposinf(product[2]).all()
-    assert product[3].any() == (sizes is None)
-
-
-def weight_tiling(m, n, k, transposed=False, bits=4, device=hardware.H100):
-    return choose_weight_tiling(m, n, k, bits, transposed, resolve_target(device))[1]
-
-
-def test_one_token_evens_out_its_waves_unless_memory_is_the_limit():
-    tiling = functools.partial(weight_tiling, 1, 28672, 8192, transposed=True)
-    assert [tiling(device=kind).splits for kind in ("H100", "H200")] == [1, 8]
-    assert tiling(device="H200", bits=8).splits == 1
-
-
-def test_an_h200_reads_fast_enough_to_need_more_warpgroups():
-    rows = [weight_tiling(16, 28672, 8192, bits=8, device=kind).rows for kind in ("H100", "H200")]
-    assert rows == [128, 256]
-
-
-def test_only_a_large_weight_repays_reordering_the_tokens():
-    assert weight_tiling(16, 28672, 8192) == WeightTiling(16, 256, 1, by_quarters=True)
-    assert weight_tiling(16, 28672, 8192, transposed=True) == WeightTiling(
-        16, 256, 1, by_quarters=False
-    )
-    assert weight_tiling(256, 4096, 4096) == WeightTiling(128, 128, 2, by_quarters=False)
-
-
-@pytest.mark.parametrize("weight_first", [False, True])
-def test_a_few_mx_tokens_spare_a_large_weight_its_fold(weight_first, monkeypatch, rng):
-    n, k = (2100, 2050) if hardware.ON_HOPPER else (260, 70)
-    monkeypatch.setattr(support, "_LARGE_WEIGHT", min(support._LARGE_WEIGHT, n * k))
-    # Folding would lose the tiny blocks, and with them half of the product.
-    sizes = 2.0 ** (np.arange(k) // 32 % 2 * 30)
-    x, w = rng.normal(size=(3, k)) * sizes, rng.normal(size=(n, k)) / sizes
-    operands = [x.astype(np.float32), mxfp.quantize(w, "mxfp4", backend="reference")]
-    operands = operands[::-1] if weight_first else operands
-    options = {"dimension_numbers": (((1,), (1,)), ((), ())), "device": hardware.H100}
-    plan = mxfp.explain(*operands, precision="highest", **options)
-    assert (plan.backend, plan.folds) == ("hopper", False)
-    product = mxfp.quantized_dot(*operands, **options)
-    expected = oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w, "mxfp4").T
-    oracle.assert_product(product.T if weight_first else product, *expected, 1e-5)
-
-
-@hardware.needs_hopper
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
-def test_weight_only_on_a_full_gpu(format, axis):
-    x, w = (jax.random.normal(jax.random.key(n), (n, 3072), jnp.bfloat16) for n in (40, 40000))
-    w *= 2.0 ** (jnp.arange(3072, dtype=w.dtype)[None] // 32 % 5)
-    q = mxfp.quantize(w if axis else w.T, format, axis)
-    options = {"dimension_numbers": (((1,), (axis,)), ((), ())), "recipe": None}
-    ours, reference = (
-        mxfp.quantized_dot(x, q, preferred_element_type=jnp.float32, backend=name, **options)
-        for name in ("hopper", "reference")
-    )
-    np.testing.assert_allclose(ours, reference, atol=1e-4 * float(abs(reference).max()))

@@ -71,7 +71,6 @@ def test_the_kernels_decline_by_name(format):
     for call, operands in (
         (functools.partial(mxfp.quantize, format=format), [X]),
         (functools.partial(mxfp.quantized_dot, recipe=format), [X, X]),
-        (functools.partial(mxfp.quantized_dot, recipe=None), [X, packed]),
         (functools.partial(mxfp.quantized_dot, recipe="fp8"), [X, packed]),
     ):
         with pytest.raises(ValueError, match=f"(no pass for|but not) {format}|{format} does not"):

@@ -20,7 +20,7 @@ BF16 = jnp.bfloat16
 def m():
     """The helpers, which an older jax cannot import."""
     names = ["accesses", "bf16x2", "fragments", "intrinsics", "launch", "registers"]
-    names += ["transfers", "warpgroups", "wgmma"]
+    names += ["copies", "transfers", "warpgroups", "wgmma"]
     modules = {name: f"mxfp._mosaic.{name}" for name in names}
     modules["plgpu"] = "jax.experimental.pallas.mosaic_gpu"
     modules["vectors"] = "mxfp.attention.backends.hopper.vectors"
@@ -73,6 +73,9 @@ OF_WORDS = {
     "e4m3": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e4m3"]),
     "e2m1": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e2m1"]),
     "e2m1 by bytes": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e2m1"], by_bytes=True),
+    "int8": lambda m, x: m.bf16x2.decode(x, ELEMENTS["int8"]),
+    "int4": lambda m, x: m.bf16x2.decode_int4(x),
+    "e5m2": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e5m2"]),
     "encode_e4m3": lambda m, x: m.vectors.encode_e4m3((x >> 22).astype(jnp.float32) / 2 - 32),
     "seldom": lambda m, x: m.bf16x2.times_power(
         x & 0x3FFFBFFF | 0x1000100, 3, m.registers.place()[0] & 1
@@ -118,6 +121,23 @@ def test_one_warp_reads_anothers_registers(m, rng):
 
     x, scratch = rng.normal(size=(128, 4)).astype("f"), {"shared": m.plgpu.SMEM((4, 128), "f")}
     check_twins(m, body, [x], 0 * x, scratch_types=scratch)
+
+
+@pytest.mark.parametrize(
+    ("shape", "swizzled"), [((128, 128), True), ((8, 128), False), ((128, 4), False)]
+)
+def test_a_copy_is_zero_past_the_edges(m, shape, swizzled, rng):
+    def body(out, data, buffer):
+        m.copies.start(data, (jnp.int32(45), jnp.int32(16)), buffer, swizzled)
+        m.copies.commit()
+        m.copies.wait(0)
+        thread = m.registers.index()
+        rows, columns = thread & shape[0] - 1, (thread & ~7) & shape[1] - 1
+        store_words(m, out, m.accesses.load_shared(buffer, rows, columns, 4, swizzled))
+
+    buffer = m.plgpu.SMEM(shape, jnp.uint8, transforms=(m.wgmma.SWIZZLE,) * swizzled)
+    data, out = rng.integers(1, 256, (50, 80), "u1"), np.ones((128, 1), "u4")
+    check_twins(m, body, [data], out, scratch_types={"buffer": buffer})
 
 
 def test_mma(m, rng):

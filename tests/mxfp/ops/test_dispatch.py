@@ -61,7 +61,7 @@ def training_step(x, w, **options):
 def test_routes(device, recipe, backend):
     plan = mxfp.explain(X, X, recipe=recipe, device=device)
     assert plan.backend == backend
-    assert {backend, *plan.declined} == {"hopper", "scaled_matmul", "tiled", "reference"}
+    assert {backend, *plan.declined} == {"hopper", "ampere", "scaled_matmul", "tiled", "reference"}
     assert all(f"{name:13}  no    {why}" in str(plan) for name, why in plan.declined.items())
 
 

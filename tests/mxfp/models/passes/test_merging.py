@@ -69,6 +69,16 @@ def test_each_product_has_its_own_weight(format, by_rows, layers, rng):
         check(wrapped(model)(stored, x), x, weights, format)
 
 
+@pytest.mark.parametrize("format", ["int4"] + hardware.ON_HOPPER * ["nvfp4", "int8"])
+def test_ampere_merges_the_layers_of_stacks_too(format, rng):
+    model, (x, weights) = scanned(project), draw(rng, 2, widths=(192, 64))
+    (operands,) = launches(model, weights, x, format, backend="ampere")
+    assert operands.count("tensor<2x") >= 4  # Each weight's values and scales, whole.
+    stored = packed(model, weights, x, format)
+    with hardware.kernels():
+        check(wrapped(model, backend="ampere")(stored, x), x, weights, format)
+
+
 def launches(model, weights, x, format="mxfp4", **options):
     stored = jax.eval_shape(lambda: packed(model, weights, x, format))
     text = hardware.lowered(wrapped(model, **options), "cuda", stored, x)

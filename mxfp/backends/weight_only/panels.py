@@ -1,11 +1,10 @@
 """Decodes a step of a stored weight, from shared memory into the tensor cores' registers.
 
-A step is 128 bytes of each row, and a panel is 64 of its values. Of a panel, lane 4g + t of a
+A step is up to 128 bytes of each row, and a panel is 64 of its values. Of a panel, lane 4g + t of a
 warp gives rows 2g and 2g + 1, at columns 2t and 2t + 1 of every 8. Each instruction here adds
 to the kernel's time, even with many tokens.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -18,52 +17,16 @@ from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._mosaic.sizes import SLAB, STEP
-from mxfp._numerics.formats import Element, Format, block_length, element_of
-from mxfp.backends.hopper.support import scales_each_step
+from mxfp._numerics import packing
+from mxfp._numerics.formats import ELEMENTS, Element
+from mxfp.backends.weight_only.support import WeightLayout
 
-PANEL = 64  # 128 bytes of each token's activations.
 _E4M3_RANGE = 8  # An e4m3 scale is below twice this power of two.
 
 
-@dataclasses.dataclass(frozen=True)
-class WeightLayout:
-    """How a weight lies in memory, and how the threads share it.
-
-    Attributes:
-      transposed: it is [K, N].
-      by_quarters: for [N, K], lane t takes quarter t of each row. That needs fewer instructions,
-        but the activations must be in `quarter_order`.
-      may_branch: e8m0 scales take on the elements' bias, which saves a multiplication. A warp
-        whose scales have no room for that branches to it.
-    """
-
-    format: Format
-    transposed: bool
-    by_quarters: bool
-    may_branch: bool
-
-    @property
-    def element(self) -> Element:
-        return element_of(self.format)
-
-    @property
-    def step(self) -> int:
-        return STEP * 8 // self.element.bits
-
-    @property
-    def panels(self) -> int:
-        return self.step // PANEL
-
-    @property
-    def blocks(self) -> int:
-        """How many block scales a row has in a step, of those that decoding applies."""
-        block = block_length(self.format)
-        return self.step // block if block and not scales_each_step(self.format) else 0
-
-    @property
-    def shortfall(self) -> float:
-        """The factor by which the decoded values are too small."""
-        return 2.0**_E4M3_RANGE if self.format.scale == "e4m3" else 1.0
+def shortfall(layout: WeightLayout) -> float:
+    """The factor by which the decoded values are too small."""
+    return 2.0**_E4M3_RANGE if layout.format.scale == "e4m3" else 1.0
 
 
 def quarter_order(layout: WeightLayout) -> np.ndarray:
@@ -72,23 +35,31 @@ def quarter_order(layout: WeightLayout) -> np.ndarray:
     return np.ravel(t * layout.step // 4 + (word // codes * 2 + half) * codes + word % codes)
 
 
-def own_row(warpgroup: jax.Array) -> jax.Array:
+def own_row(slab: jax.Array | int) -> jax.Array:
     """The first of the thread's two rows, within the block."""
     warp, g, _ = registers.place()
-    return warpgroup * SLAB + warp * 16 + g * 2
+    return slab * SLAB + warp * 16 + g * 2
+
+
+def _first_byte_of_fp6(pair: jax.Array) -> jax.Array:
+    """Two six-bit codes lie within this byte and the next."""
+    return pair * 3 >> 1
 
 
 def _read_lines(layout: WeightLayout, values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """A [K, N] weight, whose lines of bytes run across the rows."""
-    lane, count = registers.index() & 31, STEP // layout.panels
-    if layout.element.bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
+    lane, bits = registers.index() & 31, layout.element.bits
+    if bits == 4:  # Lane t is given lines 2t and 2t + 1, and needs t and t + 4.
         lane = (lane & 24) + (lane >> 1 & 3) + (lane & 1) * 4
-    lines = stack([panel * count + first + lane for first in range(0, count, 32)])
+    elif bits == 6:
+        lane = _first_byte_of_fp6(lane >> 1) + (lane & 1)
+    count, loaded = layout.step_bytes // layout.panels, 24 if bits == 6 else 32
+    lines = stack([panel * count + first + lane for first in range(0, count, loaded)])
     columns = spread(row & -16, lines)
     return regroup(np.ravel, accesses.load_matrices(values, lines, columns, transposed=True))
 
 
-def _read_e2m1_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
+def _read_4_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """Four lanes read the same words, and lane t keeps byte t of each."""
     t = registers.place()[2]
     columns = stack([registers.full((2,), panel * 32 + i, jnp.int32) for i in (0, 16)])
@@ -98,7 +69,28 @@ def _read_e2m1_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     return bf16x2.join(0x5140, regroup(lambda x: x.swapaxes(1, 2).reshape(4, 2), shares))
 
 
-def _read_e4m3_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
+def _read_6_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
+    """Four lanes read the same words. Of every six bytes, each keeps the two with its codes."""
+    columns = stack([registers.full((2,), panel * 48 + i, jnp.int32) for i in (0, 16, 32)])
+    rows = spread(stack([row, row + 1]), columns, axis=1)
+    words = accesses.load_shared(values, rows, columns, 16, swizzled=True)
+    threes = regroup(lambda x: x.swapaxes(0, 1).reshape(2, 4, 3), words)
+    selector = 0x10 + _first_byte_of_fp6(registers.place()[2]) * 0x11
+    even, odd = (
+        bf16x2.join(selector + 0x22 * i, regroup(lambda x, i=i: x[..., i : i + 2], threes))
+        for i in range(2)
+    )
+    return bf16x2.join(0x5140, regroup(np.transpose, registers.in_turn(even, odd)))
+
+
+def _widen_fp6(codes: jax.Array, element: Element) -> jax.Array:
+    """As e4m3 bytes, which lack only a larger bias."""
+    shifts = spread((registers.place()[2] & 1) * 4, codes).astype(jnp.uint32)
+    pairs = bf16x2.pick_bytes(0x3120, codes, codes) >> shifts
+    return packing.widen(bf16x2.pick_bytes(0x7520, pairs, pairs << 2), element)
+
+
+def _read_8_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """Two lanes read the same words, and each keeps half."""
     _, g, t = registers.place()
     swapped = g >> 2  # These lanes read their second row first, which lies in other banks.
@@ -111,18 +103,26 @@ def _read_e4m3_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
 
 
 def _in_order(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
-    read_rows = _read_e2m1_rows if layout.element.bits == 4 else _read_e4m3_rows
+    element = layout.element
+    read_rows = {4: _read_4_bit_rows, 6: _read_6_bit_rows, 8: _read_8_bit_rows}[element.bits]
     read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
     for panel in range(layout.panels):
         codes = read(values, row, panel)  # In these words, the two rows' bytes alternate.
-        words = bf16x2.decode(codes, layout.element, rebias=False, by_bytes=True)
+        if element.has_zero_point:
+            words = bf16x2.decode_int4(codes)
+        elif element.bits == 6:
+            words = bf16x2.decode(_widen_fp6(codes, element), ELEMENTS["e4m3"], rebias=False)
+        else:
+            words = bf16x2.decode(codes, element, rebias=False, by_bytes=True)
         yield regroup(lambda x: x.reshape(8, 2).T, words)
 
 
-def _share(layout: WeightLayout, words: jax.Array, panel: int) -> jax.Array:
-    """A panel's part of a step's [2 rows, n] registers. If they are few, panels share one."""
-    copies = ceil_div(layout.panels, words.shape[1])
-    return regroup(lambda x: x.repeat(copies, 1).reshape(2, layout.panels, -1)[:, panel], words)
+def share(words: jax.Array, parts: int, part: int) -> jax.Array:
+    """A part of registers [rows, n]. If they are fewer than the parts, those share one."""
+    if parts == 1:
+        return words
+    copies = ceil_div(parts, words.shape[1])
+    return regroup(lambda x: x.repeat(copies, 1).reshape(len(x), parts, -1)[:, part], words)
 
 
 def _by_quarters(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
@@ -132,7 +132,7 @@ def _by_quarters(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[
     halves = accesses.load_shared(values, rows, columns, 16, swizzled=True)
     words = regroup(lambda x: x.reshape(2, 8), halves)
     for panel in range(layout.panels):
-        yield bf16x2.decode(_share(layout, words, panel), layout.element, rebias=False)
+        yield bf16x2.decode(share(words, layout.panels, panel), layout.element, rebias=False)
 
 
 def _read_scales(
@@ -157,7 +157,7 @@ def _read_scales(
     lacks_bias: jax.Array | bool = layout.format.scale == "e8m0"
     if layout.format.scale == "e4m3":
         words = bf16x2.times_power(bf16x2.decode_scales(codes, "e4m3"), bias - _E4M3_RANGE)
-    elif layout.may_branch:
+    elif layout.may_branch and layout.element.is_float:
         words, lacks_bias = bf16x2.decode_biased_scales(codes, bias)
     else:
         words = bf16x2.decode_scales(codes, "e8m0")
@@ -167,21 +167,32 @@ def _read_scales(
 
 
 def decode(
-    layout: WeightLayout, values: Ref, scales: Ref | None, row: jax.Array, step: jax.Array
+    layout: WeightLayout,
+    values: Ref,
+    scales: Ref | None,
+    zero_points: jax.Array | None,
+    row: jax.Array,
+    step: jax.Array,
 ) -> Iterator[jax.Array]:
-    """Each panel of the warpgroup's slab, as words [2, 8] for `fragments.as_matrix`.
+    """Each panel of a slab, as words [2, 8] for `fragments.mma` or `fragments.as_matrix`.
 
     `values` is the square of `STEP` rows that has the slab. `scales` has all the block's rows, and
-    for [N, K], a strip of several steps.
+    for [N, K], maybe a strip of several steps. `zero_points` are registers [2 rows, runs].
     """
     factors, lacks_bias = (
         (None, True) if scales is None else _read_scales(layout, scales, row, step)
     )
+    offsets = None if zero_points is None else bf16x2.offsets_of(zero_points)
     read, bias = _by_quarters if layout.by_quarters else _in_order, bf16x2.bias_of(layout.element)
     for panel, words in enumerate(read(layout, values, row & (STEP - 1))):
-        if lacks_bias is not False:
+        own = functools.partial(share, parts=layout.panels, part=panel)
+        if offsets is not None:
+            words = bf16x2.add(words, bf16x2.over_runs(own(offsets), words))
+        if layout.element.is_float and lacks_bias is not False:
             words = bf16x2.times_power(words, bias, None if lacks_bias is True else lacks_bias)
-        yield words if factors is None else bf16x2.scaled(words, _share(layout, factors, panel))
+        if layout.format.block == "tensor":  # Its scale stays finite.
+            words = bf16x2.restore_nan(words, layout.element)
+        yield words if factors is None else bf16x2.scaled(words, own(factors))
 
 
 def load_tokens(x: Ref) -> jax.Array:
