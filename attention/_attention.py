@@ -211,7 +211,7 @@ def dot_product_attention(
       hadamard: rotate q and k first, which spreads their outliers and cancels in the scores.
       center: round each key less the first key of its sequence, so that an offset which they share
         costs no accuracy. It applies to floats with a `format`.
-      backend: "auto", or one that must run: "hopper", "cudnn", "tiled", "reference".
+      backend: "auto", or one that must run: "hopper", "ampere", "cudnn", "tiled", "reference".
       device: as in `quantized_dot`.
 
     Returns:

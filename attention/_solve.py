@@ -34,10 +34,10 @@ from mxfp.attention._sharding import (
     visibility_labels,
 )
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends import cudnn, hopper, reference, tiled
+from mxfp.attention.backends import ampere, cudnn, hopper, reference, tiled
 from mxfp.attention.backends.protocol import AttentionProblem, PageTable, Solution, Span, Visibility
 
-_BACKENDS = hopper.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND
+_BACKENDS = hopper.BACKEND, ampere.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND
 ATTENTION = Operation("attention", Primitive("attention"), _BACKENDS)
 attention_gradients_p = Primitive("attention_gradients")
 # While `explain` traces a call, its route is noted here.

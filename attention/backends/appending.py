@@ -16,7 +16,7 @@ from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import static
 from mxfp.attention._centers import as_center, less
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
-from mxfp.backends.hopper.support import declines_target
+from mxfp.attention.backends.ampere import declines_target
 
 _MOST_BYTES = 2**15  # Of a row's new keys. One block holds them, and the values, in registers.
 _MOST_FLOATS = 2**12
@@ -134,12 +134,12 @@ def _kernel_declines(problem: Append, target: Target) -> str | None:
     return declines_target(target) or declines_count(heads * problem.stored[0].length, "slots")
 
 
-_KERNEL = lazy("mxfp.attention.backends.hopper.append", "run")
+_KERNEL = lazy("mxfp.attention.backends.ampere.append", "run")
 APPEND = Operation(
     "append",
     Primitive("append"),
     (
-        of_a_kernel("hopper", _KERNEL, _kernel_declines, reads_layers=True),
+        of_a_kernel("ampere", _KERNEL, _kernel_declines, reads_layers=True),
         in_xla("reference", "a scatter for each array", _scatter),
     ),
     inlines_xla=True,

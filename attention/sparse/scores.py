@@ -24,7 +24,7 @@ from mxfp.attention._centers import shifts_of
 from mxfp.attention._inputs import as_count, as_heads, as_integers
 from mxfp.attention._sharding import labels, sharded_like
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends import hopper
+from mxfp.attention.backends import ampere
 from mxfp.attention.backends.protocol import Span, Visibility
 from mxfp.attention.backends.tiled import product_dtype
 from mxfp.attention.cache.kv_cache import KVCache, newest_tokens
@@ -83,7 +83,7 @@ def _kernel_declines(problem: Scoring, target: Target) -> str | None:
     if q.dtype != jnp.bfloat16 or q.shape[3] not in (64, 128) or size % 32:
         found = f"{q.dtype}, {q.shape[3]} and {size}"
         return f"it needs bfloat16, heads of 64 or 128, and blocks of 32n, not {found}"
-    return declines_target(target) or hopper.declines_stream(problem.keys)
+    return declines_target(target) or ampere.declines_stream(problem.keys)
 
 
 def _kernel_is_slower(problem: Scoring, target: Target) -> str | None:

@@ -171,12 +171,19 @@ def choose_scale(
     if format.scale == "e8m0":
         code = choose_scale_code(amax, quantizer)
         return lax.bitcast_convert_type(code.astype(jnp.uint8), E8M0)
-    scale = _divide_by_constant(amax, element_of(format).max)
     if tensor_scale is None:
-        return jnp.maximum(scale, SMALLEST_SCALE)
+        return jnp.maximum(_divide_by_constant(amax, element_of(format).max), SMALLEST_SCALE)
+    return choose_relative_scale(amax, quantizer, tensor_scale).astype(E4M3)
+
+
+def choose_relative_scale(
+    amax: jax.Array, quantizer: Quantizer, tensor_scale: jax.Array
+) -> jax.Array:
+    """The e4m3 scale of blocks under a `tensor_scale`, in float32."""
+    scale = _divide_by_constant(amax, element_of(quantizer.format).max)
     # Zero noise rounds up, so that no element clips and biases stochastic rounding.
     noise = jnp.zeros_like(scale) if quantizer.stochastic else None
-    return round_to(divide(scale, tensor_scale), ELEMENTS["e4m3"], noise).astype(E4M3)
+    return round_to(divide(scale, tensor_scale), ELEMENTS["e4m3"], noise)
 
 
 def choose_grid(

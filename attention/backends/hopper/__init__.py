@@ -11,14 +11,11 @@ from mxfp._mosaic.indices import declines_count
 from mxfp._numerics.formats import E4M3, FORMATS
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
-from mxfp.attention._tokens import REGISTER_FORMATS, Tokens
-from mxfp.attention.backends import cudnn, tiled
+from mxfp.attention.backends import ampere, cudnn, tiled
 from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradients, Solution
 from mxfp.backends.hopper.support import declines_target
 
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
-_FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
-_FEW_WIDE_QUERIES = 256  # With more, `tiled` reads a latent faster.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
@@ -49,49 +46,23 @@ def _flash_declines(problem: AttentionProblem) -> str | None:
     return _blocks_decline(problem) or declines_count(problem.key_count, "keys")
 
 
-def declines_stream(tokens: Tokens) -> str | None:
-    """Why a kernel cannot decode `tokens` in registers."""
-    if tokens.format not in REGISTER_FORMATS and tokens.kind != "bfloat16":
-        return f"it decodes fp8, mxfp8, mxfp4, nvfp4 or bfloat16, not {tokens.kind}"
-    return declines_count(tokens.length, "tokens")
-
-
-def _decode_declines(problem: AttentionProblem) -> str | None:
-    dims = problem.q.dim, problem.value_dim
-    if not {*dims} <= {64, 128} and not (dims[0] in range(64, 641, 64) and dims[1] in (256, 512)):
-        return (
-            "it decodes heads of 64 or 128, or values of 256 or 512 with keys of up to 640 in "
-            f"steps of 64, not {dims[0]} and {dims[1]}"
-        )
-    if (pages := problem.visibility.pages) and pages.size % 8:
-        return f"it reads pages of a multiple of 8 tokens, not {pages.size}"
-    return next(filter(None, map(declines_stream, problem.operands)), None)
-
-
 def _decodes(problem: AttentionProblem) -> bool:
-    has_few = problem.q.length * problem.group <= _FEW_QUERIES
-    is_sparse = problem.visibility.blocks is not None and not _decode_declines(problem)
+    has_few = problem.q.length * problem.group <= ampere.FEW_QUERIES
+    is_sparse = problem.visibility.blocks is not None and not ampere.declines_operands(problem)
     return problem.k.head_major and (has_few or is_sparse or bool(_flash_declines(problem)))
 
 
 def _declines(problem: AttentionProblem, target: Target) -> str | None:
-    if reason := declines_target(target):
+    if reason := declines_target(target) or ampere.declines_options(problem):
         return reason
-    visibility = problem.visibility
-    if problem.bias is not None or visibility.mask is not None:
-        return f"its kernels have no {'mask' if problem.bias is None else 'bias'}"
-    if visibility.blocks is not None and visibility.block_size % 128:
-        return f"it reads blocks of a multiple of 128 keys, not {visibility.block_size}"
-    return _decode_declines(problem) if _decodes(problem) else _flash_declines(problem)
+    return ampere.declines_operands(problem) if _decodes(problem) else _flash_declines(problem)
 
 
 def _slower(problem: AttentionProblem, target: Target) -> str | None:
-    has_many = problem.q.length > _FEW_QUERIES or (
-        problem.value_dim > 128 and problem.q.length * problem.group > _FEW_WIDE_QUERIES
-    )
-    if _decodes(problem) and has_many and problem.visibility.blocks is None:
-        return f"{_flash_declines(problem)}, and its decode kernel is for a few queries"
-    if _decodes(problem) or _product_dtype(problem) == E4M3:
+    if _decodes(problem):
+        reason = ampere.slower(problem, target)
+        return reason and f"{_flash_declines(problem)}, and {reason}"
+    if _product_dtype(problem) == E4M3:
         return None
     if cudnn.declines(problem, target) is None:
         return "it would multiply in bfloat16, for which cuDNN is tuned"
@@ -109,11 +80,7 @@ def _gradients(
 
 def _method(problem: AttentionProblem, target: Target) -> Method:
     if _decodes(problem):
-        description = "a split-key kernel that decodes the cache in registers"
-        run = lazy(f"{__name__}.decode", "run")
-        return Method(
-            description, run, prepared=problem.quantize_in_kernel is not None, reads_layers=True
-        )
+        return ampere.method(problem, target)
     dtype = _product_dtype(problem)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)
     if dtype != E4M3:

@@ -13,8 +13,8 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends.hopper.queries import QUERIES, own_members
-from mxfp.attention.backends.hopper.streams import Stream, in_decoded_order
+from mxfp.attention.backends.ampere.queries import QUERIES, own_members
+from mxfp.attention.backends.ampere.streams import Stream, in_decoded_order
 
 _WARPS = 4
 

@@ -23,8 +23,8 @@ def m():
     names += ["copies", "transfers", "warpgroups", "wgmma"]
     modules = {name: f"mxfp._mosaic.{name}" for name in names}
     modules["plgpu"] = "jax.experimental.pallas.mosaic_gpu"
-    modules["vectors"] = "mxfp.attention.backends.hopper.vectors"
     modules["geometry"] = "mxfp.backends.quantize.geometry"
+    modules["vectors"] = "mxfp.attention.backends.ampere.vectors"
     return types.SimpleNamespace(**{k: importlib.import_module(v) for k, v in modules.items()})
 
 

@@ -19,8 +19,8 @@ from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics import rounding
 from mxfp._numerics.formats import element_of
 from mxfp.attention._tokens import loadable
-from mxfp.attention.backends.hopper import vectors
-from mxfp.attention.backends.hopper.streams import in_decoded_order
+from mxfp.attention.backends.ampere import vectors
+from mxfp.attention.backends.ampere.streams import in_decoded_order
 from mxfp.attention.backends.protocol import AttentionProblem
 
 QUERIES = 16
@@ -124,7 +124,7 @@ def publish(
     if format := problem.quantize_in_kernel:
         values, block_scales, row_scale = vectors.scale(x, format, problem.q.dim)
         x = rounding.round_to(values, element_of(format))
-        x = x if block_scales is None else x * spread(rounding.multiplier(block_scales), x)
+        x = x if block_scales is None else x * spread(block_scales, x)
         scale = scale if row_scale is None else row_scale
     words = bf16x2.pack(regroup(lambda x: in_decoded_order(x, problem.k).reshape(-1, 2), x))
     terms = lax.bitcast_convert_type(stack([scale, *shifts]) * problem.scale, jnp.uint32)

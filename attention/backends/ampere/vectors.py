@@ -16,10 +16,10 @@ from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._numerics import noise, packing, rounding
-from mxfp._numerics.formats import E4M3, ELEMENTS, Element, Format, Quantizer, block_length
+from mxfp._numerics.formats import ELEMENTS, Element, Format, Quantizer, block_length
 
 PIECE = 8
-_INFINITY_BITS = 0x7F800000
+_INFINITY_BITS, _LARGEST_E4M3_BITS = 0x7F800000, 0x43E00000
 
 
 def lanes_of(dim: int) -> int:
@@ -79,7 +79,7 @@ class Scaled(NamedTuple):
     """A vector under its scales, before its elements are rounded."""
 
     values: jax.Array
-    block_scales: Any  # One for each piece, as it is stored; or None.
+    block_scales: Any  # Float32, one for each piece; or None.
     row_scale: Any  # Float32, or None.
 
 
@@ -96,31 +96,49 @@ def scale(x: jax.Array, format: Format, dim: int) -> Scaled:
 
     quantizer, block = Quantizer(format), block_length(format)
     magnitudes = rounding.magnitude_bits(x)
-    bits, outer = of_pieces(magnitudes), None
+    bits = of_pieces(magnitudes)
     if block is None:
         row_scale = rounding.choose_scale(whole(bits), quantizer)
         return Scaled(rounding.normalize(x, spread(row_scale, x), format), None, row_scale)
-    if format.scale == "e4m3":  # NaN or infinity must spoil only its own block.
-        finite = jnp.where(magnitudes < _INFINITY_BITS, magnitudes, 0)
-        outer = rounding.choose_tensor_scale(whole(of_pieces(finite)), format)
-    each = None if outer is None else spread(outer, bits)
-    scales = rounding.choose_scale(amax(bits, block // PIECE), quantizer, each)
-    factors = spread(rounding.multiplier(scales, each), x)
-    return Scaled(rounding.normalize(x, factors, format), scales, outer)
+    largest = amax(bits, block // PIECE)
+    if format.scale == "e8m0":
+        scales = rounding.scale_from_code(rounding.choose_scale_code(largest, quantizer))
+        return Scaled(rounding.normalize(x, spread(scales, x), format), scales, None)
+    # NaN or infinity must spoil only its own block.
+    finite = jnp.where(magnitudes < _INFINITY_BITS, magnitudes, 0)
+    outer = rounding.choose_tensor_scale(whole(of_pieces(finite)), format)
+    each = spread(outer, bits)
+    scales = rounding.choose_relative_scale(largest, quantizer, each)
+    return Scaled(rounding.normalize(x, spread(scales * each, x), format), scales, outer)
+
+
+def _e4m3_codes(x: jax.Array) -> jax.Array:
+    """Rounds float32, saturating. sm80 has no such cast.
+
+    Beside a power of two whose last bit is worth one step of e4m3, a sum rounds to whole steps.
+    """
+    e4m3, bits = ELEMENTS["e4m3"], rounding.magnitude_bits(x)
+    size, lowest = jnp.minimum(bits, _LARGEST_E4M3_BITS), 127 + e4m3.min_exponent
+    exponent = jnp.maximum(size >> 23, lowest)
+    power = rounding.power_of_two(exponent + (23 - e4m3.mantissa_bits))
+    steps = rounding.magnitude_bits(rounding.from_magnitude_bits(size, x.dtype) + power) & 0xFF
+    codes = steps + ((exponent - lowest) << e4m3.mantissa_bits)
+    signed = codes | lax.bitcast_convert_type(x, jnp.int32) >> 24 & 0x80
+    return jnp.where(bits <= _INFINITY_BITS, signed, 0x7F).astype(jnp.uint32)
 
 
 def encode_e4m3(x: jax.Array) -> jax.Array:
-    """Rounds float32 registers [..., 4n], saturating, to n words of e4m3."""
+    """Rounds float32 registers [..., 4n] to n words of e4m3."""
+    codes = _e4m3_codes(x)
+    a, b, c, d = (regroup(lambda x, i=i: x[..., i::4], codes) for i in range(4))
+    return a | b << 8 | c << 16 | d << 24
 
-    def meaning(*xs: jax.Array) -> jax.Array:
-        codes = rounding.round_to(jnp.stack(xs, -1), ELEMENTS["e4m3"]).astype(E4M3)
-        return lax.bitcast_convert_type(codes, jnp.uint32)
 
-    cast = "cvt.rn.satfinite.e4m3x2.f32"
-    template = f"{{.reg .b16 a, b; {cast} a, $2, $1; {cast} b, $4, $3; mov.b32 $0, {{a, b}};}}"
-    return registers.instruction(
-        template, meaning, *(regroup(lambda x, i=i: x[..., i::4], x) for i in range(4))
-    )
+def encode_scales(scales: jax.Array, format: Format) -> jax.Array:
+    """The byte that stores each of `Scaled.block_scales`."""
+    if format.scale == "e4m3":
+        return _e4m3_codes(scales)
+    return (rounding.magnitude_bits(scales) >> 23).astype(jnp.uint32)
 
 
 def encode(values: jax.Array, element: Element) -> jax.Array:

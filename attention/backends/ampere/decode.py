@@ -27,10 +27,10 @@ from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._ops.routing.devices import Target
 from mxfp.attention._tokens import Tokens
-from mxfp.attention.backends.hopper import queries
-from mxfp.attention.backends.hopper.merge import TAIL, merge
-from mxfp.attention.backends.hopper.queries import Set, Sets
-from mxfp.attention.backends.hopper.streams import Stream
+from mxfp.attention.backends.ampere import queries
+from mxfp.attention.backends.ampere.merge import TAIL, merge
+from mxfp.attention.backends.ampere.queries import Set, Sets
+from mxfp.attention.backends.ampere.streams import Stream
 from mxfp.attention.backends.protocol import AttentionProblem, Solution
 
 _KEYS, _WARPS, _CHANNELS = 128, 4, 128

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.indices import Index
@@ -24,8 +23,8 @@ from mxfp._numerics.formats import block_length, element_of
 from mxfp._ops.routing.devices import Target
 from mxfp.attention._centers import difference, is_center
 from mxfp.attention._tokens import HADAMARD_WIDTH, Tokens
+from mxfp.attention.backends.ampere import vectors
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of
-from mxfp.attention.backends.hopper import vectors
 
 _WIDEST = 16  # A thread copies up to so many bytes at once.
 
@@ -57,7 +56,7 @@ def _rounded(x: jax.Array, vector: jax.Array, target: Tokens) -> Iterator[_Piece
     yield _Pieces(target.values, each, channels * element.bits >> 3, words, element.bits)
     if block := block_length(format):
         offsets = jnp.where(channels & (block - 1) == 0, lax.div(channels, block), -1)
-        codes = lax.bitcast_convert_type(block_scales, jnp.uint8).astype(jnp.uint32)
+        codes = vectors.encode_scales(block_scales, format)
         yield _Pieces(target.scales, each, offsets, regroup(lambda x: x[:, None], codes), 1)
     if row_scale is not None:  # Only the lane with the first channel has an offset of 0.
         offsets = regroup(lambda x: x[0], -channels)
@@ -155,7 +154,7 @@ def _kernel(problem: Append, tree: Any, index: Index, *refs: Ref) -> None:
         _store(problem, pieces, before.lengths, after)
     if centers:
         pl.when(before.lengths == 0)(centers.store)
-    plgpu.commit_smem()  # A barrier, so that every warp has read the counts before they change.
+    registers.synchronize()  # Every warp must have read the counts before they change.
     taken = after.lengths - before.lengths
     newest[row, 0], newest[row, 1] = jnp.int32(problem.length), taken
     for ref, value in zip(*map(jax.tree.leaves, (rows, after)), strict=True):
