@@ -16,7 +16,7 @@ from mxfp._ops.sharding.primitive import Primitive
 from mxfp._pytrees import static
 from mxfp.attention._centers import as_center, less
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens, rotate
-from mxfp.attention.backends.ampere import declines_target
+from mxfp.backends.ampere.support import declines_target
 
 _MOST_BYTES = 2**15  # Of a row's new keys. One block holds them, and the values, in registers.
 _MOST_FLOATS = 2**12

@@ -1,6 +1,5 @@
 """The kernels in sm80's instructions, which Hopper runs too. Mosaic is imported only to run one."""
 
-from mxfp import _compat
 from mxfp._mosaic import lazy
 from mxfp._mosaic.indices import declines_count
 from mxfp._ops.routing.devices import Target
@@ -8,15 +7,10 @@ from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import REGISTER_FORMATS, Tokens
 from mxfp.attention.backends import tiled
 from mxfp.attention.backends.protocol import AttentionProblem, Backend
+from mxfp.backends.ampere.support import declines_target, slower_target
 
 FEW_QUERIES = 64  # For each key head. Decode reads the cache once for every 16.
 _FEW_WIDE_QUERIES = 256  # With more, `tiled` reads a latent faster.
-
-
-def declines_target(target: Target) -> str | None:
-    if (target.sm or 0) < 80:
-        return f"it needs an NVIDIA GPU that is known to be sm80 or later, not {target.kind}"
-    return _compat.why_no_kernels()
 
 
 def declines_stream(tokens: Tokens) -> str | None:
@@ -76,7 +70,7 @@ BACKEND = Backend(
     name="ampere",
     method=method,
     declines=_declines,
-    slower=slower,
+    slower=lambda problem, target: slower_target(target) or slower(problem, target),
     opaque=True,
     symbolic=False,
     gradients=tiled.gradients,

@@ -25,6 +25,7 @@ from mxfp.attention._centers import difference, is_center
 from mxfp.attention._tokens import HADAMARD_WIDTH, Tokens
 from mxfp.attention.backends.ampere import vectors
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of
+from mxfp.backends.ampere.support import SM
 
 _WIDEST = 16  # A thread copies up to so many bytes at once.
 
@@ -179,6 +180,7 @@ def run(problem: Append, target: Target) -> Appended:
         outputs=[],
         grid=(problem.newest.shape[0],),
         in_place=len(jax.tree.leaves(written)),
+        sm=SM,
         kernel_name="mxfp_append",
     )
     written = jax.tree.unflatten(jax.tree.structure(written), results)

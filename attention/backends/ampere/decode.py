@@ -32,6 +32,7 @@ from mxfp.attention.backends.ampere.merge import TAIL, merge
 from mxfp.attention.backends.ampere.queries import Set, Sets
 from mxfp.attention.backends.ampere.streams import Stream
 from mxfp.attention.backends.protocol import AttentionProblem, Solution
+from mxfp.backends.ampere.support import SM
 
 _KEYS, _WARPS, _CHANNELS = 128, 4, 128
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
@@ -264,6 +265,7 @@ def run(problem: AttentionProblem, target: Target) -> Solution:
         approx_math=True,
         grid=(*sets, splits),
         scratch_types=scratch,
+        sm=SM,
         kernel_name="mxfp_decode",
     )
     return merge(problem, parts.reshape(*rows, -1, width))

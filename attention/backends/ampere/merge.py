@@ -18,6 +18,7 @@ from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp.attention.backends.protocol import AttentionProblem, Solution
+from mxfp.backends.ampere.support import SM
 
 TAIL = 4  # A part has the weighted sum of the values, and then the total, the top and padding.
 _CHANNELS, _PARTS_A_LANE = 4, 8
@@ -79,6 +80,7 @@ def merge(problem: AttentionProblem, parts: jax.Array) -> Solution:
         ],
         grid=(batch, ceil_div(queries, ceil_div(THREADS, threads)), ceil_div(threads, THREADS)),
         reduces_across_warps=False,
+        sm=SM,
         kernel_name="mxfp_merge",
     )
     shape = batch, problem.q.length, problem.q.heads

@@ -41,6 +41,13 @@ def kernels_support(q, k, v=None, *bias_and_mask, format="fp8", **options):
     return (format or q.dtype == jnp.bfloat16) and {q.shape[-1], v.shape[-1]} <= set(widths)
 
 
+def ampere_supports(q, k, *arguments, **options):
+    return isinstance(k, KVCache | KVPages) and kernels_support(q, k, *arguments, **options)
+
+
+SUPPORTS = {"hopper": kernels_support, "ampere": ampere_supports}
+
+
 @dataclasses.dataclass
 class Route:
     backend: str
@@ -49,7 +56,7 @@ class Route:
     @property
     def tolerance(self):
         """Of a row's largest element. The flash kernel rounds the weights to fp8."""
-        return 0.12 if self.backend == "hopper" else 1e-4
+        return {"hopper": 0.12, "ampere": 0.012}.get(self.backend, 1e-4)
 
     def expected(self, q, k, v, format="fp8", *cotangent, **options):
         rounds = oracle.as_flash_rounds if self.backend == "hopper" else oracle.as_formats_round
@@ -59,23 +66,30 @@ class Route:
         by_storage = {KVCache: cached_attention, KVPages: paged_attention}
         attend = by_storage.get(type(arguments[1]), dot_product_attention)
         attend = functools.partial(attend, backend=self.backend, device=self.device)
-        if self.backend == "hopper" and not kernels_support(*arguments, **options):
-            refused("hopper", attend, *arguments, **options)
+        if self.backend in SUPPORTS and not SUPPORTS[self.backend](*arguments, **options):
+            refused(self.backend, attend, *arguments, **options)
         return attend(*arguments, **options)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("reference", marks=pytest.mark.slow),
-        "tiled",
-        pytest.param("hopper", marks=hardware.needs_kernels),
-    ]
-)
+BACKENDS = [
+    pytest.param("reference", marks=pytest.mark.slow),
+    "tiled",
+    pytest.param("hopper", marks=hardware.needs_kernels),
+]
+
+
+@pytest.fixture(params=BACKENDS)
 def route(request):
-    is_kernel = request.param == "hopper"
+    is_kernel = request.param in SUPPORTS
     kernels = hardware.kernels() if is_kernel else contextlib.nullcontext()
     with kernels, jax.default_matmul_precision("highest" if request.param == "tiled" else None):
         yield Route(request.param, hardware.H100 if is_kernel else None)
+
+
+# Hopper decodes with ampere's kernel, so ampere needs only the cases in which they part.
+also_on_ampere = pytest.mark.parametrize(
+    "route", [*BACKENDS, pytest.param("ampere", marks=hardware.needs_kernels)], indirect=True
+)
 
 
 def operands(rng, length, keys, heads=(2, 1), dims=(64, 64), batch=1):
@@ -282,6 +296,7 @@ def test_decode_wide_heads_and_latents(route, format, dims, in_keys, rng):
     assert_rows_close(route(q, cache), expected[..., : dims[1]], 0.012)
 
 
+@also_on_ampere
 def test_chunked_prefill_of_ragged_rows(route, rng):
     q, k, v = operands(rng, 70, 200, batch=2)
     past, real = np.array([130, 3]), np.array([70, 41])
