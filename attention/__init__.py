@@ -4,11 +4,13 @@ from mxfp import _pickles
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention._explain import explain
 from mxfp.attention.cache.kv_cache import KVCache
-from mxfp.attention.cache.pages import KVPages, paged_attention
+from mxfp.attention.cache.paged import paged_attention
+from mxfp.attention.cache.pages import KVPages
 from mxfp.attention.layers.attention_fn import attention_fn
 from mxfp.attention.layers.block_sparse import BlockSparseAttention
 from mxfp.attention.layers.grouped_query import GroupedQueryAttention
 from mxfp.attention.layers.latent import LatentAttention
+from mxfp.attention.layers.paging import PagedBatch
 from mxfp.attention.sparse.pages import sparse_table
 from mxfp.attention.sparse.scores import block_scores
 from mxfp.attention.sparse.selection import select_blocks
@@ -19,6 +21,7 @@ __all__ = [
     "KVCache",
     "KVPages",
     "LatentAttention",
+    "PagedBatch",
     "attention_fn",
     "block_scores",
     "cached_attention",

@@ -7,7 +7,8 @@ from mxfp._pytrees import trace_abstractly
 from mxfp.attention import _solve
 from mxfp.attention._attention import cached_attention, dot_product_attention
 from mxfp.attention.cache.kv_cache import KVCache
-from mxfp.attention.cache.pages import KVPages, paged_attention
+from mxfp.attention.cache.paged import paged_attention
+from mxfp.attention.cache.pages import KVPages
 
 _BY_STORAGE: dict[type, Any] = {KVCache: cached_attention, KVPages: paged_attention}
 

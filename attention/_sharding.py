@@ -31,6 +31,8 @@ def token_labels(x: Any) -> Any:
 
 
 def visibility_labels(visibility: Visibility) -> Visibility:
+    if visibility.query_starts is not None:  # Any token may be any row's.
+        return labels(visibility, "")
     mask, blocks = labels(visibility.mask, "bn"), labels(visibility.blocks, "b.n")
     return dataclasses.replace(labels(visibility, "b"), mask=mask, blocks=blocks)
 

@@ -35,6 +35,7 @@ from mxfp.attention._sharding import (
 )
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import ampere, cudnn, hopper, reference, tiled
+from mxfp.attention.backends.packing import Pieces
 from mxfp.attention.backends.protocol import AttentionProblem, PageTable, Solution, Span, Visibility
 
 _BACKENDS = hopper.BACKEND, ampere.BACKEND, cudnn.BACKEND, tiled.BACKEND, reference.BACKEND
@@ -167,7 +168,12 @@ class _Differentiate(_OnShard):
         problem = self.problem(arrays, choice.method.prepared and not is_stored)
         out, cotangent = (problem.visibility.fill_invalid(x, 0) for x in (solution.out, cotangent))
         solution = solution._replace(out=out)
+        if pieces := Pieces.evenly(problem) if problem.is_packed else None:
+            solution = Solution(pieces.cut(solution.out), pieces.cut(solution.lse, 2))
+            problem, cotangent = pieces.as_rows(problem), pieces.cut(cotangent)
         q, k, v, bias = choice.backend.gradients(problem, choice.target, solution, cotangent)
+        if pieces:
+            q = pieces.join(q, jnp.zeros((*out.shape[:3], q.shape[3]), q.dtype))
         if problem.v is None:
             k, v = k.at[..., : problem.value_dim].add(v), None
         if pages := problem.visibility.pages:

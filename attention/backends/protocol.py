@@ -78,6 +78,8 @@ class Visibility:
       blocks: [B, T, K, count], the ids of the only blocks of `block_size` keys to read. They
         are distinct, and descend to any padding of -1.
       pages: where the keys lie, if not one after another. Rows may then share one storage.
+      query_starts: [B], where each row's queries start, if they are packed: see `packing`.
+      ranges: [B, T], each query's first key and one past its last, in place of all other bounds.
       left, right: how many keys before and after its own position a query sees.
     """
 
@@ -89,6 +91,8 @@ class Visibility:
     invalid_rows: jax.Array | None = None
     blocks: jax.Array | None = None
     pages: PageTable | None = None
+    query_starts: jax.Array | None = None
+    ranges: tuple[jax.Array, jax.Array] | None = None
     newest: int | None = static(default=None)
     block_size: int = static(default=128)
     left: int | None = static(default=None)
@@ -111,8 +115,17 @@ class Visibility:
         assert self.key_lengths is not None
         return self.key_lengths - (self.newest if (real := self.real_queries) is None else real)
 
+    @property
+    def first_keys(self) -> jax.Array | int:
+        """[B]: none of a row's queries sees a key before this."""
+        if self.left is None or (offsets := self.offsets) is None:
+            return 0
+        return jnp.maximum(offsets - self.left, 0)
+
     def bounds(self, queries: jax.Array, keys: int) -> tuple[jax.Array, jax.Array]:
         """For each of `queries`, its first key and one past its last, as [B or 1, queries]."""
+        if self.ranges is not None:
+            return self.ranges[0][:, queries], self.ranges[1][:, queries]
         return self.bounds_by(lambda x: x[:, None], queries[None], keys)
 
     def bounds_by(
@@ -196,6 +209,10 @@ class AttentionProblem:
         return self.q.values.shape[0]
 
     @property
+    def is_packed(self) -> bool:
+        return self.visibility.query_starts is not None
+
+    @property
     def group(self) -> int:
         """How many query heads share a key head."""
         return self.q.heads // self.k.heads
@@ -243,13 +260,14 @@ class AttentionProblem:
         return dataclasses.replace(self, k=k, v=v, visibility=visibility)
 
     def keys_and_values(self, columns: Span, dtype: np.dtype) -> tuple[Tile, Tile]:
-        """Zeros stand for tokens past a row's length, which may hold NaN."""
+        """Zeros stand for tokens before a row's window or past its length, which may hold NaN."""
 
         def read(tokens: Tokens) -> Tile:
             tile = self._window(tokens, columns).tile(dtype)
             if (lengths := self.visibility.key_lengths) is None:
                 return tile
-            live = columns.indices[None, None] < lengths[:, None, None]
+            at, first = columns.indices[None, None], self.visibility.first_keys
+            live = (at >= jnp.reshape(first, (-1, 1, 1))) & (at < lengths[:, None, None])
             return Tile(jnp.where(live[..., None], tile.values, 0), jnp.where(live, tile.scales, 0))
 
         return self._read_both(read)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
+from mxfp.attention.backends.packing import in_pieces
 from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradients, Solution, Span
 
 _F32 = np.dtype(np.float32)
@@ -66,6 +67,6 @@ def _gradients(
 
 BACKEND = Backend(
     name="reference",
-    method=lambda *_: Method("dequantize, then a whole softmax in float32", _run),
+    method=lambda *_: Method("dequantize, then a whole softmax in float32", in_pieces(_run)),
     gradients=_gradients,
 )

@@ -19,6 +19,7 @@ from mxfp._arrays import ceil_div, iota
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.attention._tokens import Tile
+from mxfp.attention.backends.packing import Pieces, in_pieces
 from mxfp.attention.backends.protocol import (
     AttentionProblem,
     Backend,
@@ -300,10 +301,13 @@ def gradients(
 
 
 def _method(problem: AttentionProblem, target: Target) -> Method:
+    if problem.is_packed:
+        problem = jax.eval_shape(lambda x: Pieces.evenly(x).as_rows(x), problem)
     rows, columns, dtype = _tiling(problem, target)
     parts = "the chosen blocks" if _gathers(problem) else f"tiles of {rows} x {columns}"
     caveat = "; it is slow on a GPU" if target.is_gpu else ""
-    return Method(f"an online softmax over {parts}, with products in {dtype}{caveat}", _run)
+    description = f"an online softmax over {parts}, with products in {dtype}{caveat}"
+    return Method(description, in_pieces(_run))
 
 
 BACKEND = Backend(name="tiled", method=_method, gradients=gradients)

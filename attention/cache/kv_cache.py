@@ -350,7 +350,7 @@ def through_the_ring(ring: KVCache, visibility: Any) -> Visibility:
     A row is lost if it has dropped a token that its queries see.
     """
     assert ring.oldest is not None
-    first_seen = jnp.maximum(visibility.offsets - visibility.left, 0)
+    first_seen = visibility.first_keys
     is_lost = (first_seen < ring.oldest) & (visibility.real_queries > 0)
     if (lost := concrete(is_lost)) is not None and lost.any():
         row = int(lost.argmax())

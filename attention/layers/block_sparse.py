@@ -1,18 +1,19 @@
 """`BlockSparseAttention`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from mxfp._arrays import ceil_div, iota
 from mxfp._numerics.formats import FormatLike
 from mxfp.attention._inputs import as_count
 from mxfp.attention._tokens import as_token_format
 from mxfp.attention.cache.kv_cache import KVCache, newest_tokens
+from mxfp.attention.layers.base import NewTokens
 from mxfp.attention.layers.grouped_query import GroupedQueryAttention, projections
 from mxfp.attention.sparse.scores import block_scores
 from mxfp.attention.sparse.selection import select_blocks
@@ -77,6 +78,9 @@ class BlockSparseAttention(GroupedQueryAttention):
     def _ring_window(self, capacity: int) -> None:
         """The ids of blocks count from a row's first token, so its cache is never a ring."""
 
+    def _create_pages(self, count: int, page_size: int, dtype: DTypeLike) -> NoReturn:
+        raise ValueError("The index scores a KVCache, so this layer has no pages. Call init_cache.")
+
     def _create_index(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
         sizes = batch, capacity, 1, self.index_head_dim
         return KVCache.create(*sizes, self.index_format, dtype, values_in_keys=True)
@@ -109,10 +113,8 @@ class BlockSparseAttention(GroupedQueryAttention):
         sparse, _ = self._choose(x, positions, options["query_seq_lengths"], None)
         return super()._forward(x, positions, **options, **sparse)
 
-    def _step(
-        self, x: jax.Array, positions: Any, lengths: ArrayLike | None, **options: Any
-    ) -> jax.Array:
-        sparse, index = self._choose(x, positions, lengths, self.index_cache.get_value())
-        out = super()._step(x, positions, lengths, **options, **sparse)
+    def _step(self, x: jax.Array, positions: Any, rows: NewTokens, **options: Any) -> jax.Array:
+        sparse, index = self._choose(x, positions, rows, self.index_cache.get_value())
+        out = super()._step(x, positions, rows, **options, **sparse)
         self.index_cache.set_value(index)
         return out

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from mxfp._dot.recipes import RecipeLike
 from mxfp._jaxpr.tags import tag
@@ -15,13 +15,14 @@ from mxfp._models.marks import REORDERED
 from mxfp._numerics.formats import FormatLike
 from mxfp.attention._attention import (
     as_visibility,
-    cached_attention,
     dot_product_attention,
     less_centers,
 )
 from mxfp.attention._tokens import rounded
 from mxfp.attention.cache.kv_cache import KVCache
-from mxfp.attention.layers.grouped_query import LECUN_NORMAL, Attention, projections
+from mxfp.attention.cache.pages import KVPages
+from mxfp.attention.layers.base import Attention, NewTokens
+from mxfp.attention.layers.grouped_query import LECUN_NORMAL, projections
 from mxfp.rope import Rope, Yarn
 
 
@@ -107,6 +108,11 @@ class LatentAttention(Attention):
             center=self.center,
         )
 
+    def _create_pages(self, count: int, page_size: int, dtype: DTypeLike) -> KVPages:
+        sizes, rank = (count, page_size, 1), self.kv_lora_rank
+        dim = rank + self.qk_rope_head_dim
+        return KVPages.create(*sizes, dim, self.format, dtype, value_dim=rank, values_in_keys=True)
+
     def _project(self, x: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
         """The queries, and the latent followed by the rotary key, as one head."""
         narrow = self.query_ln(self.query_down(x)) if self.query_ln and self.query_down else x
@@ -132,7 +138,7 @@ class LatentAttention(Attention):
         )
         return self.out(dot_product_attention(q, k, v, scale=self.scale, format=None, **options))
 
-    def _step(self, x: jax.Array, positions: Any, lengths: ArrayLike | None) -> jax.Array:
+    def _step(self, x: jax.Array, positions: Any, rows: NewTokens) -> jax.Array:
         q, token = self._project(x, positions)
         plain, rotary = jnp.split(q, [self.qk_nope_head_dim], axis=3)
         to_keys, to_values = jnp.split(
@@ -143,6 +149,5 @@ class LatentAttention(Attention):
             return tag(jnp.einsum(subscripts, x, weight, precision=self.kv_up.precision), REORDERED)
 
         q = jnp.concatenate([absorb("btnh,rnh->btnr", plain, to_keys), rotary], axis=3)
-        cache = self._append(token, None, lengths)
-        latents = cached_attention(q, cache, self.scale, query_format=None, backend=self.backend)
+        latents = self._decode(q, token, None, rows, scale=self.scale, query_format=None)
         return self.out(absorb("btnr,rnh->btnh", latents, to_values))

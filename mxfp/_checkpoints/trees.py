@@ -24,7 +24,7 @@ from mxfp._numerics.qtensor import QTensor
 VERSION = 1
 _DEEPEST = 100  # Reading takes several of Python's 1000 frames for each level.
 # Classes of higher layers, by their `saved_as`. Each has `to_saved` and `from_saved`.
-_CLASSES = {"kv_cache": "mxfp.attention:KVCache"}
+_CLASSES = {"kv_cache": "mxfp.attention:KVCache", "kv_pages": "mxfp.attention:KVPages"}
 
 
 def _join(path: str, key: str | int) -> str:
@@ -90,7 +90,8 @@ def describe(node: Any, path: str, tensors: dict[str, Stored], depth: int = 0) -
         return ["value", node]
     raise TypeError(
         f"Cannot save {path!r}, a {type(node).__name__}: a tree is made of dicts, lists, tuples, "
-        "arrays, QTensors, KVCaches and scalars. Convert it, as nnx.to_pure_dict does NNX state."
+        "arrays, QTensors, KVCaches, KVPages and scalars. Convert it, as nnx.to_pure_dict does "
+        "NNX state."
     )
 
 

@@ -52,7 +52,7 @@ def slower(problem: AttentionProblem, target: Target) -> str | None:
     has_many = problem.q.length > FEW_QUERIES or (
         problem.value_dim > 128 and problem.q.length * problem.group > _FEW_WIDE_QUERIES
     )
-    if has_many and problem.visibility.blocks is None:
+    if has_many and problem.visibility.blocks is None and not problem.is_packed:
         return "its decode kernel is for a few queries"
     return None
 

@@ -1,189 +1,74 @@
 """The split-key decode kernel.
 
-A thread block takes 16 queries that share a key head, and a share of their live tiles of 128
-keys. Each warp has 32 keys of a tile and a softmax of its own, and a second kernel merges those.
-Threads load the cache straight into registers, and decode it there.
-
-A warp has no room to sum wider values than 128, such as a latent's. There the warps share their
-scores, and each sums a quarter of the channels over the whole tile.
+A thread block takes 16 queries that share a key head, and a share of their live tiles of keys. A
+second kernel merges the blocks' softmaxes, unless there are so many queries that no keys are split.
+Packed rows are cut into pieces, which the blocks take in turn.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import iota
-from mxfp._mosaic import accesses, bf16x2, fragments, registers
+from mxfp._mosaic import accesses, registers
 from mxfp._mosaic.indices import Index, div_up, even_share
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._ops.routing.devices import Target
 from mxfp.attention._tokens import Tokens
+from mxfp.attention.backends import packing
 from mxfp.attention.backends.ampere import queries
-from mxfp.attention.backends.ampere.merge import TAIL, merge
+from mxfp.attention.backends.ampere.merge import TAIL, Ends, Softmaxes, finish, merge, result_types
 from mxfp.attention.backends.ampere.queries import Set, Sets
 from mxfp.attention.backends.ampere.streams import Stream
-from mxfp.attention.backends.protocol import AttentionProblem, Solution
+from mxfp.attention.backends.ampere.warps import (
+    CHANNELS,
+    KEYS,
+    WARPS,
+    Tiles,
+    Warp,
+    attend_apart,
+    attend_together,
+)
+from mxfp.attention.backends.protocol import AttentionProblem, Solution, Visibility
 from mxfp.backends.ampere.support import SM
 
-_KEYS, _WARPS, _CHANNELS = 128, 4, 128
 _BLOCKS_PER_MULTIPROCESSOR = 2  # As many as its registers hold.
-_LOWEST = -1e30
+_MOST_WAVES = 4  # Of blocks, if packed rows are split. All their parts are merged, used or not.
 
 
-class _Tiles(NamedTuple):
-    """The only tiles that each run of queries reads: [B, K, runs, ...], or one run's."""
-
-    ids: Any  # Padded with -1.
-    count: Any  # [1]
-
-
-class _Values(NamedTuple):
-    """What a thread loads for 32 keys, apart from the keys themselves."""
-
-    keys: jax.Array  # The positions of its eight.
-    key_scales: Any
-    value_scales: Any
-    words: jax.Array
-    codes: Any
-
-
-def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
-    return x if row_scales is None else x * spread(row_scales, x, axis=1)
-
-
-def _decode_values(v: Stream, values: _Values, live: jax.Array) -> jax.Array:
-    """Two tokens in each word. Past `live`, all is finite."""
-    keys, words, codes = values.keys, values.words, values.codes
-    if v.element is None:
-        words = jnp.where(spread(keys, words) < live, words, 0)
-    words = bf16x2.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
-    if codes is None:
-        return v.decode(words, None, None)
-    codes = jnp.where(spread(keys, codes) < live, codes, 0)
-    return v.decode(words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes))
+class _Inputs(NamedTuple):
+    floats: Any  # As `queries.as_inputs`.
+    k: Tokens
+    v: Tokens | None
+    visibility: Any
+    tiles: Tiles | None
+    pieces: packing.Pieces | None
+    ends: Any  # The sinks and the invalid rows, if the kernel finishes its softmaxes.
 
 
 def _share(
-    bounds: list[tuple[jax.Array, jax.Array]], tiles: _Tiles | None, splits: int, split: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """This block's first step, one past its last, and one past the last key that is seen."""
-    live = functools.reduce(jnp.maximum, (high for _, high in bounds))
+    bounds: list[tuple[jax.Array, jax.Array]], tiles: Tiles | None, splits: int, split: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """This block's first step and one past its last, and the same of the keys that are seen."""
+    high = functools.reduce(jnp.maximum, (high for _, high in bounds))
+    low = functools.reduce(jnp.minimum, (low for low, _ in bounds), high)
     if tiles is None:
-        first = lax.div(functools.reduce(jnp.minimum, (low for low, _ in bounds), live), _KEYS)
-        count = div_up(live, _KEYS) - first
+        first = lax.div(low, KEYS)
+        count = div_up(high, KEYS) - first
     else:
         first, count = jnp.int32(0), tiles.count[0]
     begin, end = even_share(count, splits, split)
-    return first + begin, first + end, live
-
-
-@dataclasses.dataclass(frozen=True)
-class _Warp:
-    """Its softmax is the top, the total, and the weighted sum of `width` channels of the values."""
-
-    q: Ref
-    tiles: _Tiles | None
-    k: Stream
-    v: Stream
-    problem: AttentionProblem
-    width: int
-    begin: jax.Array
-    end: jax.Array
-    live: jax.Array
-    bounds: tuple[jax.Array, jax.Array]
-
-    def start_of(self, step: jax.Array, warp: jax.Array) -> jax.Array:
-        step, tiles = jnp.maximum(jnp.minimum(step, self.end - 1), 0), self.tiles
-        return (step if tiles is None else jnp.maximum(tiles.ids[step], 0)) * _KEYS + warp * 32
-
-    def load_values(self, start: jax.Array, first_channel: jax.Array | int = 0) -> _Values:
-        (_, g, t), count = registers.place(), self.width // 8
-        keys, slot = stack([start + t * 8 + i for i in range(8)]), self.v.slot(start + t * 8)
-        scales = self.k.load_row_scales(slot), self.v.load_row_scales(slot)
-        slots = stack([slot + i for i in range(8)])
-        return _Values(keys, *scales, *self.v.load(slots, first_channel + g * count, count))
-
-    def empty(self) -> Any:
-        weighted = registers.full((2, self.width // 8, 2), 0)
-        return registers.full([2], _LOWEST), registers.full([2], 0), weighted
-
-    def add(self, softmax: Any, scores: jax.Array, terms: list[jax.Array], values: _Values) -> Any:
-        (top, total, weighted), (q_scales, *shifts) = softmax, terms
-        logits = _times(regroup(lambda x: x.reshape(2, 8), scores), values.key_scales)
-        logits *= spread(q_scales, logits)
-        if shifts:
-            logits += spread(shifts[0], logits)
-        if cap := self.problem.softcap:
-            logits = cap * jnp.tanh(logits * (1 / cap))
-        low, high = (spread(bound, logits) for bound in self.bounds)
-        at = spread(values.keys, logits, axis=1)
-        seen = (at >= low) & (at < high)
-        logits = jnp.where(seen, logits, -jnp.inf)
-        new_top = jnp.maximum(
-            top, registers.across_lanes(jnp.maximum, registers.reduce(jnp.maximum, logits))
-        )
-        weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
-        total = total * decay + registers.reduce(jnp.add, weights)
-        weights = jnp.where(seen, _times(weights, values.value_scales), 0)
-        p = bf16x2.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
-        decoded = regroup(np.transpose, _decode_values(self.v, values, self.live))
-        return new_top, total, fragments.mma(p, decoded, weighted * spread(decay, weighted))
-
-
-def _attend_apart(own: _Warp, publish_queries: Callable[[], None]) -> Any:
-    """The softmax over the warp's keys of each tile. The first keys load as q is rounded."""
-    k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
-    looks_ahead = k.element is not None  # bf16 leaves no registers for that.
-    first = k.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
-    publish_queries()
-    q, terms = queries.read(own.q, channels), queries.read_terms(own.problem, own.q)
-
-    def add_tile(step: jax.Array, state: Any) -> Any:
-        """Values load while the keys are multiplied, and the next keys while the values are."""
-        (softmax, loaded), start = state, own.start_of(step, warp)
-        words, codes = loaded or k.load_keys(start, channels)
-        values = own.load_values(start)
-        if looks_ahead:
-            registers.pin()
-        scores = fragments.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
-        if looks_ahead:
-            loaded = k.load_keys(own.start_of(step + 1, warp), channels)
-            registers.pin()
-        return own.add(softmax, scores, terms, values), loaded
-
-    return lax.fori_loop(own.begin, own.end, add_tile, (own.empty(), first))[0]
-
-
-def _attend_together(own: _Warp, shared: Ref) -> Any:
-    """The softmax over all the keys, for the warp's quarter of the values."""
-    k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
-    terms = queries.read_terms(own.problem, own.q)
-
-    def add_tile(step: jax.Array, softmax: Any) -> Any:
-        scores = registers.full((2, 4, 2), 0)
-        for run in (channels[i : i + _CHANNELS] for i in channels[::_CHANNELS]):
-            words, codes = k.load_keys(own.start_of(step, warp), run)
-            q = queries.read(own.q, run)
-            scores = fragments.mma(q, k.decode(words, codes, codes), scores)
-        accesses.publish(shared, regroup(np.ravel, scores))
-
-        def add_keys_of(other: jax.Array, softmax: Any) -> Any:
-            other = registers.full((), 0, jnp.int32) + other
-            values = own.load_values(own.start_of(step, other), warp * own.width)
-            return own.add(softmax, accesses.published_by(other, shared), terms, values)
-
-        return lax.fori_loop(0, _WARPS, add_keys_of, softmax)
-
-    return lax.fori_loop(own.begin, own.end, add_tile, own.empty())
+    return first + begin, first + end, low, high
 
 
 def _store(
@@ -203,69 +88,164 @@ def _store(
     accesses.store(out, offsets, channels, rows)
 
 
+def _finish(
+    ends: Ends, own: Set, shared: Ref | None, top: jax.Array, total: jax.Array, weighted: jax.Array
+) -> None:
+    """With `shared`, the warps exchange their softmaxes, and each merges a quarter of them."""
+    (warp, _, t), members = registers.place(), queries.own_members()
+    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
+    softmax, width = (top, registers.across_lanes(jnp.add, total), channels), channels.shape[1]
+    if shared is None:
+        parts, first = Softmaxes(*(stack([x]) for x in softmax)), (warp * 4 + t) * width
+    else:
+        accesses.publish(shared, regroup(lambda *xs: np.column_stack(xs).ravel(), *softmax))
+        count, zero = width // WARPS, registers.full((), 0, jnp.int32)
+        wanted = [zero, zero + 1, *(2 + warp * count + i for i in range(count))]
+        rows = stack(
+            [stack([stack([i + half * (2 + width) for i in wanted]) for half in (0, 1)])] * WARPS
+        )
+        lanes = stack([(other * 32 + (registers.index() & 31)) * 4 for other in range(WARPS)])
+        words = accesses.load_shared(shared, rows, spread(lanes, rows), 4)
+        x = lax.bitcast_convert_type(words, jnp.float32)
+        parts = Softmaxes(*(regroup(lambda x, i=i: x[:, :, i, 0], x) for i in (0, 1, np.s_[2:])))
+        first = t * width + warp * count
+    finish(
+        ends,
+        parts,
+        own.vector(members),
+        jnp.where(own.is_real(members), spread(first, members), -1),
+    )
+
+
 def _streams(k: Tokens, v: Tokens | None, pages: Any, sequence: jax.Array, head: jax.Array) -> Any:
     stored = (sequence if k.values.shape[0] > 1 else 0), head  # Sequences can share their pages.
     return (Stream(jax.tree.map(lambda ref: ref.at[stored], x), pages) for x in (k, v or k))
 
 
-def _kernel(
+def _attend(
     problem: AttentionProblem,
-    tree: Any,
-    index: Index,
-    *refs: Ref,
+    inputs: _Inputs,
+    outputs: Sequence[Ref],
+    own: Set,
+    sequence: Any,
+    split: jax.Array,
     q: Ref,
     scores: Ref | None = None,
+    softmaxes: Ref | None = None,
 ) -> None:
-    (floats, k, v, visibility, tiles), out = tree.unflatten(refs[:-1]), refs[-1]
-    sequence, head, run, number, split = index
-    own, softmaxes = Set(Sets.of(problem), head, run, number), _WARPS if scores is None else 1
-    visibility = jax.tree.map(lambda x: x[sequence] if x.ndim == 1 else x.at[sequence], visibility)
-    x, scale, center = queries.load(own, *jax.tree.map(lambda ref: ref.at[sequence], floats))
-    publish_queries = functools.partial(queries.publish, problem, x, scale, center, q)
+    """For one set of queries, whose own visibility and tiles the `inputs` have."""
+    visibility, tiles, count = inputs.visibility, inputs.tiles, WARPS if scores is None else 1
+    floats = jax.tree.map(lambda ref: ref.at[sequence], inputs.floats)
+    publish_queries = functools.partial(queries.publish, problem, *queries.load(own, *floats), q)
+    k, v = _streams(inputs.k, inputs.v, visibility.pages, sequence, own.key_head)
 
-    k, v = _streams(k, v, visibility.pages, sequence, head)
-    tiles = jax.tree.map(lambda ref: ref.at[sequence, head, run], tiles)
-    bounds = functools.partial(visibility.bounds_by, lambda x: x, keys=problem.key_count)
-    steps = _share(list(map(bounds, own.tokens)), tiles, out.shape[2], split)
-    seen, width = bounds(own.token(queries.own_members())), problem.value_dim * softmaxes // _WARPS
-    warp = _Warp(q, tiles, k, v, problem, width, *steps, seen)
+    def bounds(token: jax.Array) -> tuple[jax.Array, jax.Array]:
+        in_row = token - own.first if problem.is_packed else token
+        return visibility.bounds_by(lambda x: x, in_row, problem.key_count)
 
+    splits = 1 if inputs.ends else outputs[0].shape[2]
+    begin, end, low, high = _share(list(map(bounds, own.tokens)), tiles, splits, split)
+    live = None if visibility.left is None else low, high
+    seen, width = bounds(own.token(queries.own_members())), problem.value_dim * count // WARPS
+    warp = Warp(q, tiles, k, v, problem, width, begin, end, live, seen)
     if scores is None:
-        softmax = _attend_apart(warp, publish_queries)
+        softmax = attend_apart(warp, publish_queries)
     else:
         publish_queries()
-        softmax = _attend_together(warp, scores)
-    _store(out.at[sequence, :, split], own, softmaxes, *softmax)
+        softmax = attend_together(warp, scores)
+    if inputs.ends:
+        _finish(Ends.of(sequence, *inputs.ends, *outputs), own, softmaxes, *softmax)
+    else:
+        _store(outputs[0].at[sequence, :, split], own, count, *softmax)
 
 
-def _chosen_tiles(problem: AttentionProblem) -> _Tiles | None:
+def _of_row(tree: Any, row: jax.Array) -> Any:
+    return jax.tree.map(lambda ref: ref[row] if ref.ndim == 1 else ref.at[row], tree)
+
+
+def _kernel(
+    problem: AttentionProblem, tree: Any, stride: int, index: Index, *refs: Ref, **scratch: Ref
+) -> None:
+    inputs, outputs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
+    (sequence, head, run, number, split), sets, pieces = index, Sets.of(problem), inputs.pieces
+    if pieces is None:
+        tiles = jax.tree.map(lambda ref: ref.at[sequence, head, run], inputs.tiles)
+        inputs = inputs._replace(visibility=_of_row(inputs.visibility, sequence), tiles=tiles)
+        own = Set(sets, head, number, run, sets.tokens)
+        _attend(problem, inputs, outputs, own, sequence, split, **scratch)
+        return
+
+    @pl.loop(0, div_up(pieces.count[0] - sequence, stride))
+    def _(turn: jax.Array) -> None:
+        piece = sequence + turn * stride
+        pages = _of_row(inputs.visibility.pages, pieces.rows[piece])
+        visibility = dataclasses.replace(_of_row(pieces.visibility, piece), pages=pages)
+        own = Set(sets, head, number, visibility.query_starts, visibility.query_lengths)
+        _attend(problem, inputs._replace(visibility=visibility), outputs, own, 0, split, **scratch)
+
+
+def _chosen_tiles(problem: AttentionProblem) -> Tiles | None:
     if (blocks := problem.visibility.blocks) is None:
         return None
-    each = problem.visibility.block_size // _KEYS
+    each = problem.visibility.block_size // KEYS
     ids = lax.collapse(blocks[..., None] * each + iota(each).reshape(1, 1, 1, 1, -1), 3)
-    ids = jnp.where((ids >= 0) & (ids * _KEYS < problem.key_count), ids, -1).swapaxes(1, 2)
-    return _Tiles(ids, (ids >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32))
+    ids = jnp.where((ids >= 0) & (ids * KEYS < problem.key_count), ids, -1).swapaxes(1, 2)
+    return Tiles(ids, (ids >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32))
 
 
-def run(problem: AttentionProblem, target: Target) -> Solution:
-    sets, tiles = (problem.batch, problem.k.heads, *Sets.of(problem).shape), _chosen_tiles(problem)
-    steps = problem.key_count // _KEYS if tiles is None else tiles.ids.shape[3]
-    blocks = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
-    splits, is_wide = max(1, min(blocks // math.prod(sets), steps)), problem.value_dim > _CHANNELS
-    rows, width = (problem.batch, problem.q.length * problem.q.heads), problem.value_dim + TAIL
+def _grid(problem: AttentionProblem, inputs: _Inputs, target: Target) -> tuple[int, ...]:
+    """The rows, the key heads, the runs, their sets, and the splits of the keys."""
+    each, rows = (problem.k.heads, *Sets.of(problem).shape), problem.batch
+    steps = problem.key_count // KEYS if inputs.tiles is None else inputs.tiles.ids.shape[3]
+    room = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // math.prod(each)
+    if inputs.pieces is None:
+        return rows, *each, max(1, min(room // rows, steps))
+    rows, most = inputs.visibility.pages.ids.shape[0], len(inputs.pieces.rows)
+    splits = max(1, min(room // min(rows, most), _MOST_WAVES * room // most, steps))
+    return min(max(rows, room // splits), most), *each, splits
+
+
+def _scratch(problem: AttentionProblem, finishes: bool) -> dict[str, Any]:
     scratch = {"q": queries.scratch_type(problem)}
-    scratch |= {"scores": plgpu.SMEM((16, THREADS), jnp.float32)} if is_wide else {}
-    visibility = dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None)
-    arrays = queries.as_inputs(problem), problem.k, problem.v, visibility, tiles
-    inputs, tree = jax.tree.flatten(arrays)
-    (parts,) = launch(
-        functools.partial(_kernel, problem, tree),
-        inputs,
-        [jax.ShapeDtypeStruct((*rows, splits, width * (1 if is_wide else _WARPS)), jnp.float32)],
+    if problem.value_dim > CHANNELS:
+        scratch["scores"] = plgpu.SMEM((16, THREADS), jnp.float32)
+    elif finishes:
+        scratch["softmaxes"] = plgpu.SMEM((2 * (2 + problem.value_dim // 4), THREADS), jnp.float32)
+    return scratch
+
+
+def run(problem: AttentionProblem, target: Target, others: Solution | None = None) -> Solution:
+    """If the rows are packed, the tokens that none of them has get what `others` has."""
+    visibility, pieces = (
+        dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None),
+        None,
+    )
+    if problem.is_packed:
+        pieces = packing.Pieces.of(visibility, Sets.of(problem).tokens)
+        visibility = Visibility(pages=visibility.pages)
+    floats, tiles = queries.as_inputs(problem), _chosen_tiles(problem)
+    inputs = _Inputs(floats, problem.k, problem.v, visibility, tiles, pieces, None)
+    grid, outputs = _grid(problem, inputs, target), result_types(problem)
+    rows, width = outputs[1].shape, problem.value_dim + TAIL
+    if finishes := grid[-1] == 1:
+        inputs = inputs._replace(ends=(problem.sinks, problem.visibility.invalid_rows))
+    else:
+        softmaxes = 1 if problem.value_dim > CHANNELS else WARPS
+        outputs = [jax.ShapeDtypeStruct((*rows, grid[-1], width * softmaxes), jnp.float32)]
+    leaves, tree = jax.tree.flatten(inputs)
+    results = launch(
+        functools.partial(_kernel, problem, tree, grid[0]),
+        leaves,
+        outputs,
         approx_math=True,
-        grid=(*sets, splits),
-        scratch_types=scratch,
+        grid=grid,
         sm=SM,
+        scratch_types=_scratch(problem, finishes),
         kernel_name="mxfp_decode",
     )
-    return merge(problem, parts.reshape(*rows, -1, width))
+    out, lse = results if finishes else merge(problem, results[0].reshape(*rows, -1, width))
+    shape = problem.batch, problem.q.length, problem.q.heads
+    solution = Solution(out.reshape(*shape, -1).astype(problem.out_dtype), lse.reshape(shape).mT)
+    if not problem.is_packed:
+        return solution
+    return packing.select(problem.visibility, solution, others or packing.blank(problem))

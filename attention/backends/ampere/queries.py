@@ -32,7 +32,8 @@ _WORDS = vectors.PIECE // 2
 class Sets:
     """A key head's queries, token by token, form runs that are cut into sets.
 
-    With `blocks`, each token is a run, as it reads keys of its own. Otherwise all are one run.
+    With `blocks`, each token is a run, as it reads keys of its own. Packed rows are cut into runs
+    that fill a set. Otherwise all are one run.
     """
 
     heads: int
@@ -42,6 +43,8 @@ class Sets:
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Sets":
+        if problem.is_packed:
+            return cls(problem.q.heads, problem.group, 1, max(QUERIES // problem.group, 1))
         runs = 1 if problem.visibility.blocks is None else problem.q.length
         return cls(problem.q.heads, problem.group, runs, problem.q.length // runs)
 
@@ -54,18 +57,19 @@ class Sets:
 class Set:
     sets: Sets
     key_head: jax.Array
-    run: jax.Array
     number: jax.Array
+    first: jax.Array  # The run's first token.
+    length: jax.Array | int
 
     def is_real(self, member: jax.Array) -> jax.Array:
-        return self.number * QUERIES + member < self.sets.tokens * self.sets.group
+        return self.number * QUERIES + member < self.length * self.sets.group
 
     def _place(self, member: jax.Array | int) -> jax.Array:
         """In the run. Members past its end repeat the last."""
-        return jnp.minimum(self.number * QUERIES + member, self.sets.tokens * self.sets.group - 1)
+        return jnp.minimum(self.number * QUERIES + member, self.length * self.sets.group - 1)
 
     def token(self, member: jax.Array | int) -> jax.Array:
-        return self.run + lax.div(self._place(member), self.sets.group)
+        return self.first + lax.div(self._place(member), self.sets.group)
 
     def vector(self, member: jax.Array) -> jax.Array:
         """Among a sequence's [T * N] queries."""
@@ -86,9 +90,9 @@ def own_members() -> jax.Array:
 
 
 def as_inputs(problem: AttentionProblem) -> tuple[jax.Array, jax.Array | None, Any]:
-    """Floats [B, T * N, H], each one's scale if they are rounded, and any centers [B, K, H]."""
+    """Floats [B, T * N, H], each one's scale if they are rounded, and any centers."""
     q, centers = problem.q, problem.centers.vectors
-    centers = None if centers is None else centers.reshape((*centers.shape[:2], q.dim))
+    centers = None if centers is None else centers.reshape((centers.shape[0], -1, q.dim))
     if q.format is None:
         return lax.collapse(loadable(q.values), 1, 3), None, centers
     values, scales = (lax.collapse(x.swapaxes(1, 2), 1, 3) for x in q.tile(np.dtype(jnp.bfloat16)))
@@ -106,10 +110,12 @@ def _word_count(problem: AttentionProblem) -> int:
 
 
 def load(own: Set, floats: Ref, scales: Ref | None, centers: Ref | None) -> tuple[Any, Any, Any]:
-    vector = own.vector(lax.div(registers.index(), _LANES))
+    member = lax.div(registers.index(), _LANES)
+    vector, center = own.vector(member), None
     scale = registers.full((), 1) if scales is None else accesses.take(scales, vector)
-    head = registers.full((), 0, jnp.int32) + own.key_head
-    center = None if centers is None else vectors.load(centers, head)
+    if centers is not None:  # A key head has one, or one for each token.
+        each = centers.shape[0] * own.sets.group // own.sets.heads
+        center = vectors.load(centers, own.key_head * each + lax.rem(own.token(member), each))
     return vectors.load(floats, vector), scale, center
 
 

@@ -16,6 +16,7 @@ from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradient
 from mxfp.backends.hopper.support import declines_target
 
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
+_SPARE_TOKENS = 128  # With fewer, beyond one for each packed row, a call is taken to be decoding.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
@@ -47,9 +48,18 @@ def _flash_declines(problem: AttentionProblem) -> str | None:
 
 
 def _decodes(problem: AttentionProblem) -> bool:
+    if problem.is_packed:
+        return True
     has_few = problem.q.length * problem.group <= ampere.FEW_QUERIES
     is_sparse = problem.visibility.blocks is not None and not ampere.declines_operands(problem)
     return problem.k.head_major and (has_few or is_sparse or bool(_flash_declines(problem)))
+
+
+def _has_chunks(problem: AttentionProblem) -> bool:
+    """Whether packed rows are worth a launch of the flash kernel too."""
+    if (starts := problem.visibility.query_starts) is None or _flash_declines(problem):
+        return False
+    return problem.q.length >= len(starts) + _SPARE_TOKENS
 
 
 def _declines(problem: AttentionProblem, target: Target) -> str | None:
@@ -79,9 +89,14 @@ def _gradients(
 
 
 def _method(problem: AttentionProblem, target: Target) -> Method:
+    dtype = _product_dtype(problem)
+    if _has_chunks(problem):
+        description = f"a flash kernel in {dtype} for long chunks, and a split-key one for the rest"
+        run = functools.partial(lazy(f"{__name__}.chunks", "run"), dtype=dtype)
+        folds = dtype == E4M3 and any(tokens.row_scales is None for tokens in problem.operands)
+        return Method(description, run, folds, problem.quantize_in_kernel is not None)
     if _decodes(problem):
         return ampere.method(problem, target)
-    dtype = _product_dtype(problem)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)
     if dtype != E4M3:
         return Method("a bf16 flash kernel", run)

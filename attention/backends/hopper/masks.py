@@ -205,7 +205,7 @@ def make_mask(problem: AttentionProblem, slabs: int, tile: int, owns_queries: bo
         runs = some.reshape(*some.shape[:2], ceil_div(some.shape[2], slabs), slabs, -1).any(axis=3)
         tiles = jnp.argsort(~runs, axis=3).astype(jnp.int32)
         some = jnp.take_along_axis(some, tiles.repeat(slabs, axis=2), axis=3)
-    if problem.visibility.left is None:
+    if problem.visibility.left is None and problem.visibility.ranges is None:
         queries = queries._replace(low=None)
     own, streamed = (queries, keys) if owns_queries else (keys, queries)
     return Mask(own, streamed, _steps(some, every), tiles, slabs, tile, block_size)
