@@ -18,19 +18,40 @@ class Decoder(Protocol):
 
 
 class Sampler(NamedTuple):
-    """Draws among the `top_k` likeliest tokens, or all. A temperature of 0 takes the likeliest."""
+    """Draws among the `top_k` likeliest tokens, and of those, the fewest that weigh `top_p`.
+
+    A temperature of 0 takes the likeliest. A row whose logits are no distribution gives -1.
+    """
 
     temperature: float = 0
     top_k: int | None = None
+    top_p: float = 1
 
     def __call__(self, key: jax.Array, logits: jax.Array) -> jax.Array:
+        is_valid = (logits < jnp.inf).all(axis=1) & (logits > -jnp.inf).any(axis=1)
+        return jnp.where(is_valid, self._draw(key, logits), -1)
+
+    def _draw(self, key: jax.Array, logits: jax.Array) -> jax.Array:
         if not self.temperature:
             return logits.argmax(axis=1)
-        if self.top_k is None or self.top_k >= logits.shape[1]:
-            return jax.random.categorical(key, logits / self.temperature)
-        logits, tokens = jax.lax.top_k(logits, self.top_k)
-        choice = jax.random.categorical(key, logits / self.temperature)
+        logits, count = logits / self.temperature, min(self.top_k or math.inf, logits.shape[1])
+        if count == logits.shape[1] and self.top_p >= 1:
+            return jax.random.categorical(key, logits)
+        logits, tokens = jax.lax.top_k(logits, count)
+        if self.top_p < 1:
+            shares = jax.nn.softmax(logits)
+            logits = jnp.where(shares.cumsum(axis=1) - shares <= self.top_p, logits, -jnp.inf)
+        choice = jax.random.categorical(key, logits)
         return jnp.take_along_axis(tokens, choice[:, None], axis=1)[:, 0]
+
+
+def checked(token: int, prompt: int) -> int:
+    if token < 0:
+        raise FloatingPointError(
+            f"The logits after prompt {prompt} are not finite, so no token can be drawn. Check the "
+            "weights, and that the sequence fits its cache."
+        )
+    return token
 
 
 GREEDY = Sampler()
@@ -79,6 +100,12 @@ def _steps(
     return jax.lax.scan(lambda x, _: _step(graphdef, sampler, weights, *x), state, length=count)
 
 
+def _read(drawn: jax.Array, count: int | None = None) -> Iterator[np.ndarray]:
+    for tokens in np.asarray(drawn)[:count]:
+        checked(tokens.min(), tokens.argmin())
+        yield tokens
+
+
 def stream(
     model: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -103,6 +130,6 @@ def stream(
     while count > len(ready):
         # The device starts on the next chunk while the host hands this one out.
         state, upcoming = _steps(graphdef, sampler, chunk, weights, state)
-        yield from np.asarray(ready)
+        yield from _read(ready)
         ready, count = upcoming, count - len(ready)
-    yield from np.asarray(ready)[:count]
+    yield from _read(ready, count)

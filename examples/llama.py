@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 
 import mxfp
-from mxfp.attention import GroupedQueryAttention
+from mxfp.attention import GroupedQueryAttention, PagedBatch
 from mxfp.rope import Rope
 
 try:
@@ -25,9 +25,10 @@ except ModuleNotFoundError as error:
     raise SystemExit(f"{error}. Install it with: python -m pip install '.[examples]'") from error
 
 if __package__:
-    from . import generation
+    from . import generation, serving
 else:  # It runs as a script, or beside a notebook.
     import generation
+    import serving
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 FORMATS = ["none", "fp8", "mxfp8", "nvfp4", "mxfp4"]
@@ -38,6 +39,7 @@ TOKENIZER_FILES = [
     "chat_template*",
     "generation_config.json",
 ]
+CONFIGS = "config.json", "generation_config.json"
 WINDOW = 256
 ACTIVATIONS = {
     "silu": jax.nn.silu,
@@ -129,6 +131,13 @@ class Llama(nnx.Module):
     def next_logits(self, tokens: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
         x = self._hidden(tokens, decode=True, lengths=lengths)
         return self._logits(x[:, -1] if lengths is None else x[jnp.arange(len(x)), lengths - 1])
+
+    def init_pages(self, count: int, page_size: int) -> None:
+        for layer in self.layers:
+            layer.attention.init_pages(count, page_size, self.norm.dtype)
+
+    def paged_logits(self, tokens: jax.Array, batch: PagedBatch) -> jax.Array:
+        return self._logits(self._hidden(tokens[None], paged=batch)[0, batch.query_starts[1:] - 1])
 
     def _hidden(self, tokens: jax.Array, **options: Any) -> jax.Array:
         x = self.embed_tokens(tokens)
@@ -237,6 +246,14 @@ def load_tokenizer(folder: pathlib.Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
+def end_of_text(folder: pathlib.Path) -> set[int]:
+    """The tokens that end an answer, by either of a model's configs."""
+    configs = [
+        json.loads(path.read_bytes()) for path in map(folder.joinpath, CONFIGS) if path.exists()
+    ]
+    return set(jax.tree.leaves([config.get("eos_token_id") for config in configs]))
+
+
 def next_token_loss(model: Callable[..., jax.Array], tokens: jax.Array) -> jax.Array:
     logs = jax.nn.log_softmax(model(tokens[:, :-1]))
     return -jnp.take_along_axis(logs, tokens[:, 1:, None], axis=2).mean()
@@ -255,15 +272,22 @@ def generate(model: Llama, prompt: list[int], count: int) -> Iterator[int]:
     return (tokens.item() for tokens in generation.stream(model, [prompt], count))
 
 
+def answer(model: Llama, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+    """By continuous batching if the options have `rows`, and otherwise as one batch."""
+    if "rows" in options:
+        return [tokens for _, tokens in sorted(serving.serve(model, prompts, **options))]
+    return np.stack(list(generation.stream(model, prompts, **options)), axis=1).tolist()
+
+
 def measure(
     model: Llama, text: np.ndarray, prompts: list[list[int]], **options: Any
-) -> tuple[list[str], np.ndarray]:
+) -> tuple[list[str], list[list[int]]]:
     """Cells of the table, and the tokens that follow each prompt. The time includes the prompts."""
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model)))
-    list(generation.stream(model, prompts, **options))  # Compiles.
+    answer(model, prompts, **options)  # Compiles.
     start = time.perf_counter()
-    tokens = np.stack(list(generation.stream(model, prompts, **options)), axis=1)
-    rate = tokens.size / (time.perf_counter() - start)
+    tokens = answer(model, prompts, **options)
+    rate = sum(map(len, tokens)) / (time.perf_counter() - start)
     cells = [f"{perplexity(model, text):.2f}", f"{size / 1e6:.0f}"]
     model.init_caches(1, WINDOW)
     caches = [layer.attention.cache.get_value() for layer in model.layers]
@@ -287,6 +311,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate")
     parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token")
     parser.add_argument("--top-k", type=int, help="sample among so many tokens (default: all)")
+    parser.add_argument("--top-p", type=float, default=1, help="and the fewest that weigh so much")
+    parser.add_argument("--rows", type=int, help="serve so many prompts at once, from pages")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--chunk", type=int, default=8, help="tokens for each call to the device")
     license = pathlib.Path(__file__).parents[1] / "LICENSE"
@@ -303,10 +329,11 @@ def main() -> None:
     exported = arguments.weights[-1] if arguments.export else None
     if exported == "none":
         parser.error("--export writes the last of --weights, which must be a format")
-    for flag, least in {"tokens": 1, "chunk": 1, "top_k": 1, "temperature": 0}.items():
+    limits = {"tokens": 1, "chunk": 1, "rows": 1, "top_k": 1, "top_p": 0, "temperature": 0}
+    for flag, least in limits.items():
         if (value := getattr(arguments, flag)) is not None and not value >= least:
             parser.error(f"--{flag.replace('_', '-')} is {value}: pass {least} or more")
-    sampler = generation.Sampler(arguments.temperature, arguments.top_k)
+    sampler = generation.Sampler(arguments.temperature, arguments.top_k, arguments.top_p)
     options = {"sampler": sampler, "seed": arguments.seed, "chunk": arguments.chunk}
     dtype = default_dtype()
     try:
@@ -317,6 +344,8 @@ def main() -> None:
         if len(text) < 2 or not all(prompts):
             parser.error("each --prompt needs a token, and --text needs two")
         load(folder, dtype)
+        if arguments.rows:
+            options |= {"rows": arguments.rows, "end_of_text": end_of_text(folder)}
         if exported:
             if arguments.export.exists() and arguments.export.samefile(folder):
                 parser.error("--export would overwrite the model: name another folder")
@@ -334,7 +363,7 @@ def main() -> None:
             if not as_stored:
                 model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=weights)
             cells, tokens = measure(model, text, prompts, count=arguments.tokens, **options)
-            texts = ", ".join(repr(tokenizer.decode(row)) for row in tokens.tolist())
+            texts = ", ".join(repr(tokenizer.decode(row)) for row in tokens)
             print(f"| {' | '.join([weights, cache, *cells, texts])} |", flush=True)
 
 

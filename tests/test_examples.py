@@ -17,7 +17,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import mxfp
-from examples import calibrate, generation, llama, quickstart, train_lm
+from examples import calibrate, generation, llama, quickstart, serving, train_lm
 from examples.benchmarks import __main__ as benchmarks
 from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
 from examples.benchmarks import generation as generating
@@ -169,12 +169,43 @@ def test_a_batch_of_prompts_continues_as_each_does_without_a_cache():
         np.testing.assert_array_equal(row, expected[len(prompt) - 1 :][:6])
 
 
+@pytest.mark.slow
+@jax.default_matmul_precision("highest")
+def test_a_queue_of_prompts_is_answered_as_each_is_alone(rng):
+    model = llama.load(CHECKPOINTS / "llama", jnp.float32)
+    prompts = [rng.integers(16, size=n).tolist() for n in (1, 17, 3, 3, 17, 1, 3)]
+    alone = [list(llama.generate(model, prompt, 9)) for prompt in prompts]
+    end = alone[1][3]
+    expected = [x[: x.index(end) + 1] if end in x else x for x in alone]
+    assert len(set(map(len, expected))) > 1
+    # The long prompts take several steps, and wait for pages that others have used.
+    sizes = {"rows": 3, "pages": 11, "page_size": 4, "step_tokens": 7, "chunk": 3}
+    assert sorted(serving.serve(model, prompts, 9, [end], **sizes)) == list(enumerate(expected))
+    with pytest.raises(
+        ValueError, match="Prompt 1 and its answer need 12 pages, but there are only 11"
+    ):
+        next(serving.serve(model, prompts, 28, **sizes))
+
+
 class Coin(nnx.Module):
-    def init_caches(self, batch, capacity):
+    """After the token 3, its logits are NaN."""
+
+    def init_caches(self, *sizes):
         pass
 
     def next_logits(self, tokens, lengths=None):
-        return jnp.log(jnp.tile(jnp.array([0.1, 0.6, 0.3]), (len(tokens), 1)))
+        return jnp.where(tokens[:, -1:] == 3, jnp.nan, jnp.log(jnp.array([0.1, 0.6, 0.3])))
+
+    init_pages = init_caches
+
+    def paged_logits(self, tokens, batch):
+        return self.next_logits(tokens[batch.query_starts[1:] - 1, None])
+
+
+@pytest.mark.parametrize("loop", [generation.stream, serving.serve])
+def test_no_token_is_drawn_from_nan(loop):
+    with pytest.raises(FloatingPointError, match="after prompt 1 are not finite"):
+        list(loop(Coin(), [[0], [3]], 1))
 
 
 @pytest.mark.parametrize(
@@ -184,6 +215,7 @@ class Coin(nnx.Module):
         ((1, None), [0.1, 0.6, 0.3]),
         ((1, 9), [0.1, 0.6, 0.3]),
         ((0.5, 2), [0, 0.8, 0.2]),
+        ((1, None, 0.7), [0, 2 / 3, 1 / 3]),
     ],
 )
 def test_each_step_draws_afresh_from_the_samplers_distribution(sampler, shares):

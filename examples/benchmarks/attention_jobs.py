@@ -6,13 +6,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from examples.benchmarks import models
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Entrant, Job
-from mxfp.attention import dot_product_attention
+from mxfp.attention import (
+    KVCache,
+    KVPages,
+    cached_attention,
+    dot_product_attention,
+    paged_attention,
+)
 
-BATCH = 2
+BATCH, PAGE_SIZE = 2, 16
 Options = dict[str, Any]
 
 
@@ -112,8 +119,70 @@ def job(name: str, with_gradients: bool) -> Job:
     return Job(functools.partial(inputs, case), entrants, 0.12, ours(format=None, backend="tiled"))
 
 
+def decode(batch: int, keys: int) -> Job:
+    """One token for each row of a full cache, by the kernel that GPUs before Hopper run too."""
+
+    def inputs() -> tuple[jax.Array, ...]:
+        return random(0, batch, 1, 32, 128), *(random(i, batch, keys, 8, 128) for i in (1, 2))
+
+    def prepare(format: str, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[Any, ...]:
+        return q, KVCache.create(*k.shape, format).append(k, v)
+
+    attend = functools.partial(cached_attention, backend="ampere")
+    ours = {
+        f"**`{x}`, on `ampere`**": Entrant(attend, functools.partial(prepare, x))
+        for x in ("fp8", "mxfp8")
+    }
+    return Job(inputs, {"bf16, cuDNN": Entrant(models.attention), **ours}, 0.12)
+
+
+def mixed(rows: int = 128, keys: int = 2048) -> Job:
+    """A prompt of so many `keys`, and one token for each of the other rows, which are as long."""
+
+    def inputs() -> tuple[jax.Array, ...]:
+        prompt, singles = random(0, 1, keys, 32, 128), random(1, rows - 1, 1, 32, 128)
+        return prompt, singles, *(random(i, rows, keys, 8, 128) for i in (2, 3))
+
+    def unpaged(prompt: Any, singles: Any, k: Any, v: Any) -> tuple[Any, ...]:
+        return prompt, singles, (k[:1], v[:1]), (k[1:], v[1:])
+
+    def by_cudnn(prompt: Any, singles: Any, first: Any, others: Any) -> Any:
+        return models.attention(prompt, *first, is_causal=True), models.attention(singles, *others)
+
+    def paged(prompt: Any, singles: Any, k: Any, v: Any) -> tuple[Any, ...]:
+        table = np.random.default_rng(0).permutation(rows * keys // PAGE_SIZE).reshape(rows, -1)
+        slots = (table[..., None] * PAGE_SIZE + np.arange(PAGE_SIZE)[None, None]).ravel()
+        pages = KVPages.create(table.size, PAGE_SIZE, 8, 128)
+        pages = pages.write(k.reshape(-1, 8, 128), v.reshape(-1, 8, 128), slots)
+        return prompt, singles, pages, jnp.asarray(table), jnp.full(rows, keys)
+
+    def apart(prompt: Any, singles: Any, pages: KVPages, table: Any, lengths: Any) -> Any:
+        first = paged_attention(prompt, pages, table[:1], lengths[:1])
+        return first, paged_attention(singles, pages, table[1:], lengths[1:])
+
+    def packed(*arrays: Any) -> tuple[Any, ...]:
+        prompt, singles, *rest = paged(*arrays)
+        starts = jnp.asarray([0, *range(keys, keys + rows)])
+        return jnp.concatenate([prompt[0], singles[:, 0]]), *rest, starts
+
+    def together(q: Any, pages: KVPages, table: Any, lengths: Any, starts: Any) -> Any:
+        out = paged_attention(q, pages, table, lengths, query_starts=starts)
+        return out[None, :keys], out[keys:, None]
+
+    entrants = {
+        "bf16, cuDNN, two calls without pages": Entrant(by_cudnn, unpaged),
+        "**`fp8`, two calls**": Entrant(apart, paged),
+        "**`fp8`, one call**": Entrant(together, packed),
+    }
+    return Job(inputs, entrants, 0.12)
+
+
 JOBS = {
     f"attention-{name}{suffix}": functools.partial(job, name, with_gradients=bool(suffix))
     for name in CASES
     for suffix in ("", "-gradients")
+} | {
+    "attention-decode": functools.partial(decode, 16, 16384),
+    "attention-short-rows": functools.partial(decode, 128, 256),
+    "attention-mixed": mixed,
 }

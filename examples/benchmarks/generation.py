@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import mxfp
-from examples import generation, llama
+from examples import generation, llama, serving
 from examples.benchmarks import models, runner
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Job, Result
@@ -30,6 +31,7 @@ LLAMA_8B = {
     "rope_theta": models.THETA,
 }
 PROMPT, TOKENS = 128, 513
+REQUESTS, REQUEST_PROMPT, REQUEST_TOKENS = 128, 128, 2048
 WARM_TOKENS = 64
 FORMATS = ("none", "mxfp4", "fp8")
 
@@ -108,6 +110,40 @@ def job(formats: Sequence[str] = FORMATS, config: Mapping[str, Any] = LLAMA_8B) 
         else:
             scripts[f"**`{format}`**"] = script
     return Job(scripts=scripts, tokens=TOKENS)
+
+
+def _serving_script(config: Mapping[str, Any], format: str, count: int) -> Callable[[], Result]:
+    model = random_model(config, format)
+    prompts = np.random.default_rng(0).integers(
+        config["vocab_size"], size=(REQUESTS, REQUEST_PROMPT)
+    )
+
+    def seconds(prompts: np.ndarray, ends: Sequence[int] = (), more: int = 0) -> float:
+        start = time.perf_counter()
+        list(serving.serve(model, prompts.tolist(), count + more, ends, step_tokens=2048))
+        return time.perf_counter() - start
+
+    def measure() -> Result:
+        nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
+        # These stop at once, but have the same shapes. A prompt of one token starts by decoding.
+        ends = range(config["vocab_size"])
+        compile_seconds = seconds(prompts, ends) + seconds(prompts[:, :1], ends, REQUEST_PROMPT - 1)
+        return Result(seconds(prompts), compile_seconds=compile_seconds)
+
+    return measure
+
+
+def serving_job(
+    formats: Sequence[str] = ("none", "fp8"),
+    config: Mapping[str, Any] = LLAMA_8B,
+    count: int = REQUEST_TOKENS,
+) -> Job:
+    """Continuous batching of short prompts with long answers. The time includes the prompts."""
+    names = {format: "bf16" if format == "none" else f"**`{format}`**" for format in formats}
+    scripts = {
+        name: functools.partial(_serving_script, config, x, count) for x, name in names.items()
+    }
+    return Job(scripts=scripts, tokens=REQUESTS * count)
 
 
 def main() -> None:

@@ -46,6 +46,7 @@ JOBS = {
     **steps.JOBS,
     **parts.JOBS,
     "generation": generation.job,
+    "serving": generation.serving_job,
     **outliers.JOBS,
     "odd-dot": functools.partial(odd_dot, with_gradients=False),
     "odd-dot-gradients": functools.partial(odd_dot, with_gradients=True),

@@ -1,6 +1,7 @@
 """Rows with any numbers of queries, on every back end, against each row alone in float64."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from tests.support.attention_oracle import assert_rows_close
 
 def each_row_alone(q, k, v, starts, lengths, format, window=9999, **options):
     out = np.zeros((*q.shape[:2], v.shape[3]))
-    for row, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+    for row, (start, end) in enumerate(itertools.pairwise(starts)):
         place = {"offsets": lengths[row] - (end - start), "local_window_size": (window - 1, 0)}
         if start < end:
             own = q[None, start:end], k[row, None], v[row, None]

@@ -1,5 +1,7 @@
 """The pool of pages. `test_suite` attends over it on every back end."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +23,14 @@ def create(format="fp8", **options):
     return KVPages.create(4, 16, 2, 64, format, jnp.float32, **options)
 
 
-def test_writing_is_in_place():
-    pages = KVPages.create(4096, 16, 2, 64)
-    write = jax.jit(KVPages.write, donate_argnums=0)
-    memory = write.lower(pages, X, X, SLOTS).compile().memory_analysis()
+def packed(q, starts, lengths=LENGTHS):
+    return paged_attention(q, create(), TABLE, lengths, query_starts=starts)
+
+
+@pytest.mark.parametrize("call", [(KVPages.write, X, X, SLOTS), (KVPages.copy, SLOTS, SLOTS + 64)])
+def test_writing_and_copying_are_in_place(call):
+    pages, change = KVPages.create(4096, 16, 2, 64), jax.jit(call[0], donate_argnums=0)
+    memory = change.lower(pages, *call[1:]).compile().memory_analysis()
     assert memory.temp_size_in_bytes < pages.nbytes / 10 < memory.alias_size_in_bytes
 
 
@@ -32,6 +38,25 @@ def test_traced_slots_that_are_out_of_range_are_skipped():
     pages = create().write(*[mxfp.quantize(X, "fp8")] * 2, SLOTS)
     after = jax.jit(KVPages.write)(pages, X[:4], X[:4], jnp.array([-1, -16, 64, 2**31 - 1]))
     jax.tree.map(assert_array_equal, after, pages)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", None])
+def test_pages_are_all_read_before_any_is_copied_onto(format):
+    before = create(format).write(X, -X, SLOTS)
+    copy = jax.jit(KVPages.copy)
+    after = copy(before, jnp.array([3, 1, -1, 4, 3]), jnp.array([1, 3, 0, 2, 2**28]))
+    for old, new in zip(*map(jax.tree.leaves, (before, after)), strict=True):
+        assert_array_equal(new, np.reshape(old, (2, 4, -1))[:, [0, 3, 2, 1]].reshape(old.shape))
+
+
+@pytest.mark.parametrize(("format", "in_keys"), [("fp8", False), ("nvfp4", True), (None, False)])
+def test_saved_pages_load_with_the_same_bits(format, in_keys, tmp_path):
+    pages = create(format, value_dim=32, values_in_keys=in_keys)
+    pages = pages.write(X, None if in_keys else X[..., 32:], SLOTS)
+    mxfp.save(path := tmp_path / "pages.safetensors", {"layer": [pages]})
+    jax.tree.map(
+        functools.partial(assert_array_equal, strict=True), mxfp.load(path)["layer"][0], pages
+    )
 
 
 @jax.enable_x64()
@@ -54,15 +79,22 @@ def test_gradients_sum_over_the_sequences_that_share_a_page():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_pages_sharded_over_heads(kind, is_sparse):
+@pytest.mark.parametrize("rows", ["even", "sparse", "packed"])
+def test_pages_sharded_over_heads(kind, rows):
     mesh = jax.make_mesh((2,), ("n",), (kind,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh):
         heads = jax.NamedSharding(mesh, jax.P(None, None, "n"))
-        pages, table = create(sharding=heads).write(X, -X, SLOTS), (TABLE, LENGTHS)
-        if is_sparse:
+        pages = create(sharding=heads).write(X, -X, SLOTS ^ 16).copy([2, 0], [3, 1])
+        q, table = jax.device_put(Q, heads), (TABLE, LENGTHS)
+        if rows == "sparse":
             table = sparse_table(np.tile([0, 1], (1, 2, 2, 1)), LENGTHS, TABLE, block_size=16)
-        out = jax.jit(paged_attention)(jax.device_put(Q, heads), pages, *table)
+        if rows == "packed":
+            options = {"query_starts": np.array([0, 2]), "center": 0 * q[:, :1], "softcap": 1e4}
+            out = jax.jit(paged_attention, static_argnames="softcap")(
+                q[0], pages, *table, **options
+            )[None]
+        else:
+            out = jax.jit(paged_attention)(q, pages, *table)
     assert pages.stored_keys.values.addressable_shards[0].data.shape[1] == 1
     expected = oracle.attention(
         Q, X[None], -X[None], "fp8", offsets=18, is_causal=True, center=False
@@ -97,6 +129,16 @@ def test_hopper_is_explained_and_lowered():
         (lambda: paged_attention(Q, create(), TABLE, [33]), r"lengths\[0\] is 33"),
         (lambda: paged_attention(Q, create(), TABLE[0], LENGTHS), "page_table has shape"),
         (lambda: paged_attention(Q, create(), [[[0], [0]]], [[1, 1]], window=4), "sparse table"),
+        (lambda: create().copy([0, 1], [2, 2]), "targets has 2 more than once"),
+        (lambda: create().copy([4], [0]), r"sources\[0\] is 4"),
+        (lambda: create().copy([0], [1, 2]), "targets has shape"),
+        (lambda: create(value_dim=65, values_in_keys=True), "Store the values apart"),
+        (lambda: create(values_in_keys=True).write(X, X, SLOTS), "Pass None for v"),
+        (lambda: packed(Q, [0, 2]), "end to end"),
+        (lambda: packed(Q[0], [0, 3]), r"query_starts\[1\] is 3, but must be from 0 to 2"),
+        (lambda: packed(Q[0], [2, 1]), "must not decrease"),
+        (lambda: packed(Q[0], [0, 1, 2]), "there are 2 sequences"),
+        (lambda: packed(Q[0], [0, 2], [1]), "Row 0 has 2 queries"),
     ],
 )
 def test_bad_input(call, words):

@@ -9,7 +9,7 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose
 
 import mxfp
-from mxfp.attention import GroupedQueryAttention, LatentAttention, attention_fn
+from mxfp.attention import GroupedQueryAttention, LatentAttention, PagedBatch, attention_fn
 from mxfp.rope import Dynamic, LongRope, Rope
 from tests.support import attention_oracle as oracle
 from tests.support.oracle import f64
@@ -59,6 +59,47 @@ def test_decoding_equals_the_whole_forward_pass(make):
     for step in range(3):
         tokens = np.s_[np.arange(2), lengths + step, None]
         assert_allclose(decode(layer, X[tokens], None), whole[tokens], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: grouped(rope=Rope(32), recipe=None, softcap=9, hadamard=True),
+        lambda: grouped(rope=Rope(32), recipe=None, window=2, use_sinks=True),
+        lambda: latent(recipe=None),
+    ],
+    ids=["grouped", "window", "latent"],
+)
+def test_decoding_from_pages_equals_the_whole_forward_pass(make):
+    layer, call = make(), nnx.jit(lambda layer, x, *rows: layer(x, paged=PagedBatch(*rows)))
+    whole, table = nnx.jit(lambda layer: layer(X))(layer), np.array([[5, 0, 3], [1, 4, 2]])
+    layer.init_pages(8, page_size=2)
+    for old, new in ((0, 0), (3, 0)), ((3, 0), (5, 1)), ((5, 1), (5, 5)):
+        tokens = np.nonzero([[a <= i < b for i in range(6)] for a, b in zip(old, new, strict=True)])
+        x = np.pad(X[tokens], [(0, 5 - len(tokens[0])), (0, 0)], constant_values=np.nan)
+        out = call(layer, x[None], table, np.array(new), np.cumsum([0, *np.subtract(new, old)]))
+        assert_allclose(out[0, : len(tokens[0])], whole[tokens], atol=1e-4)
+    layer.copy_pages([5, 3], [6, 7])
+    layer.copy_pages([1, 2], [5, 3])  # The first row's old pages are used again.
+    table[0] = 6, 0, 7
+    table[:, 0] = -1 if getattr(layer, "window", None) else table[:, 0]
+    assert_allclose(call(layer, X[:, 5:], table, np.array([6, 6])), whole[:, 5:], atol=1e-4)
+
+
+def test_a_layer_refuses_a_step_that_its_pages_cannot_take():
+    layer, batch = grouped(rope=Rope(32, scaling=Dynamic(4, 8))), PagedBatch([[0], [1]], [6, 6])
+    with pytest.raises(ValueError, match="Call init_pages"):
+        layer(X, paged=batch)
+    layer.init_pages(2)
+    for options, words in [
+        ({"decode": True}, "pass paged="),
+        ({"paged": batch, "lengths": [1, 1]}, "Omit lengths"),
+        ({"paged": batch._replace(query_starts=[0, 6, 12])}, r"an input of \[1, tokens"),
+        ({"paged": batch}, "changes its frequencies within the 16 tokens"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            layer(X, **options)
 
 
 @pytest.mark.slow
