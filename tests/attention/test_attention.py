@@ -146,7 +146,8 @@ def test_hopper_decodes_from_a_latent():
         return cached_attention(q, cache, query_format=None, **options).sum()
 
     assert "mxfp_decode" in hardware.lowered(jax.grad(loss), "cuda", q)
-    assert explain(q.repeat(17, axis=1), cache, **options).backend == "tiled"
+    assert "64 heads at once" in explain(q.repeat(17, axis=1), cache, **options).method
+    assert explain(q.repeat(17, axis=1), cache, device="NVIDIA A100").backend == "tiled"
 
 
 @hardware.needs_kernels

@@ -26,19 +26,11 @@ from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._ops.routing.devices import Target
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import packing
-from mxfp.attention.backends.ampere import queries
-from mxfp.attention.backends.ampere.merge import TAIL, Ends, Softmaxes, finish, merge, result_types
+from mxfp.attention.backends.ampere import merge, queries, warps
+from mxfp.attention.backends.ampere.merge import Ends, Softmaxes
 from mxfp.attention.backends.ampere.queries import Set, Sets
-from mxfp.attention.backends.ampere.streams import Stream
-from mxfp.attention.backends.ampere.warps import (
-    CHANNELS,
-    KEYS,
-    WARPS,
-    Tiles,
-    Warp,
-    attend_apart,
-    attend_together,
-)
+from mxfp.attention.backends.ampere.streams import streams_of
+from mxfp.attention.backends.ampere.warps import CHANNELS, KEYS, WARPS, Tiles
 from mxfp.attention.backends.protocol import AttentionProblem, Solution, Visibility
 from mxfp.backends.ampere.support import SM
 
@@ -56,70 +48,42 @@ class _Inputs(NamedTuple):
     ends: Any  # The sinks and the invalid rows, if the kernel finishes its softmaxes.
 
 
-def _share(
-    bounds: list[tuple[jax.Array, jax.Array]], tiles: Tiles | None, splits: int, split: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """This block's first step and one past its last, and the same of the keys that are seen."""
-    high = functools.reduce(jnp.maximum, (high for _, high in bounds))
-    low = functools.reduce(jnp.minimum, (low for low, _ in bounds), high)
-    if tiles is None:
-        first = lax.div(low, KEYS)
-        count = div_up(high, KEYS) - first
-    else:
-        first, count = jnp.int32(0), tiles.count[0]
-    begin, end = even_share(count, splits, split)
-    return first + begin, first + end, low, high
+def _exchanged(shared: Ref, softmax: Softmaxes) -> Softmaxes:
+    """Every warp's softmax, with this warp's quarter of each thread's channels."""
+    accesses.publish(shared, regroup(lambda *xs: np.column_stack(xs).ravel(), *softmax))
+    size, zero = shared.shape[0] // 2, registers.full((), 0, jnp.int32)
+    count = softmax.weighted.shape[1] // WARPS
+    own = stack([zero, zero + 1, *(2 + registers.place()[0] * count + i for i in range(count))])
+    rows = stack([stack([own, own + size])] * WARPS)
+    lanes = stack([(warp * 32 + (registers.index() & 31)) * 4 for warp in range(WARPS)])
+    words = accesses.load_shared(shared, rows, spread(lanes, rows), 4)
+    x = lax.bitcast_convert_type(words, jnp.float32)
+    return Softmaxes(*(regroup(lambda x, i=i: x[:, :, i, 0], x) for i in (0, 1, np.s_[2:])))
 
 
 def _store(
-    out: Ref, own: Set, softmaxes: int, top: jax.Array, total: jax.Array, weighted: jax.Array
+    out: Ends | Ref,
+    own: Set,
+    is_wide: bool,
+    shared: Ref | None,
+    top: Any,
+    total: Any,
+    weighted: Any,
 ) -> None:
-    """A query's row of `out` has a part for each of the block's `softmaxes`."""
+    """The warps have a softmax each, or if the values are wide, a quarter of one's channels."""
     (warp, _, t), members = registers.place(), queries.own_members()
-    width = out.shape[1] // softmaxes
-    rows, is_real = own.vector(members), own.is_real(members)
-    start = spread(lax.rem(warp, softmaxes) * (4 * width), rows)
-    piece = spread(lax.div(warp, softmaxes) * 4 + t, rows)
-    tail = regroup(lambda *xs: np.stack(xs, -1), registers.across_lanes(jnp.add, total), top)
-    offsets = jnp.where(is_real & (piece == 0), start + 4 * (width - TAIL), -1)
-    accesses.store(out, offsets, tail, rows)
-    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    offsets = jnp.where(is_real, start + piece * (4 * channels.shape[1]), -1)
-    accesses.store(out, offsets, channels, rows)
-
-
-def _finish(
-    ends: Ends, own: Set, shared: Ref | None, top: jax.Array, total: jax.Array, weighted: jax.Array
-) -> None:
-    """With `shared`, the warps exchange their softmaxes, and each merges a quarter of them."""
-    (warp, _, t), members = registers.place(), queries.own_members()
-    channels = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    softmax, width = (top, registers.across_lanes(jnp.add, total), channels), channels.shape[1]
-    if shared is None:
-        parts, first = Softmaxes(*(stack([x]) for x in softmax)), (warp * 4 + t) * width
+    sums = regroup(lambda x: x.mT.reshape(2, -1), weighted)
+    softmax, width = Softmaxes(top, registers.across_lanes(jnp.add, total), sums), sums.shape[1]
+    first, vectors = (warp * 4 + t if is_wide else t) * width, own.vector(members)
+    first = first if shared is None else first + warp * (width // WARPS)
+    channel = jnp.where(own.is_real(members), spread(first, members), -1)
+    if not isinstance(out, Ends):
+        part = () if is_wide else (spread(warp, members), WARPS)
+        merge.store_part(out, softmax, vectors, channel, *part)
+    elif shared is None:
+        merge.finish(out, Softmaxes(*(stack([x]) for x in softmax)), vectors, channel)
     else:
-        accesses.publish(shared, regroup(lambda *xs: np.column_stack(xs).ravel(), *softmax))
-        count, zero = width // WARPS, registers.full((), 0, jnp.int32)
-        wanted = [zero, zero + 1, *(2 + warp * count + i for i in range(count))]
-        rows = stack(
-            [stack([stack([i + half * (2 + width) for i in wanted]) for half in (0, 1)])] * WARPS
-        )
-        lanes = stack([(other * 32 + (registers.index() & 31)) * 4 for other in range(WARPS)])
-        words = accesses.load_shared(shared, rows, spread(lanes, rows), 4)
-        x = lax.bitcast_convert_type(words, jnp.float32)
-        parts = Softmaxes(*(regroup(lambda x, i=i: x[:, :, i, 0], x) for i in (0, 1, np.s_[2:])))
-        first = t * width + warp * count
-    finish(
-        ends,
-        parts,
-        own.vector(members),
-        jnp.where(own.is_real(members), spread(first, members), -1),
-    )
-
-
-def _streams(k: Tokens, v: Tokens | None, pages: Any, sequence: jax.Array, head: jax.Array) -> Any:
-    stored = (sequence if k.values.shape[0] > 1 else 0), head  # Sequences can share their pages.
-    return (Stream(jax.tree.map(lambda ref: ref.at[stored], x), pages) for x in (k, v or k))
+        merge.finish(out, _exchanged(shared, softmax), vectors, channel)
 
 
 def _attend(
@@ -137,30 +101,31 @@ def _attend(
     visibility, tiles, count = inputs.visibility, inputs.tiles, WARPS if scores is None else 1
     floats = jax.tree.map(lambda ref: ref.at[sequence], inputs.floats)
     publish_queries = functools.partial(queries.publish, problem, *queries.load(own, *floats), q)
-    k, v = _streams(inputs.k, inputs.v, visibility.pages, sequence, own.key_head)
+    k, v = streams_of(inputs.k, inputs.v, visibility.pages, sequence, own.key_head)
 
     def bounds(token: jax.Array) -> tuple[jax.Array, jax.Array]:
         in_row = token - own.first if problem.is_packed else token
         return visibility.bounds_by(lambda x: x, in_row, problem.key_count)
 
     splits = 1 if inputs.ends else outputs[0].shape[2]
-    begin, end, low, high = _share(list(map(bounds, own.tokens)), tiles, splits, split)
-    live = None if visibility.left is None else low, high
+    live = warps.live_keys(visibility, list(map(bounds, own.tokens)))
+    if tiles is None:
+        begin, end = warps.share_of_tiles(live, KEYS, splits, split)
+    else:
+        begin, end = even_share(tiles.count[0], splits, split)
     seen, width = bounds(own.token(queries.own_members())), problem.value_dim * count // WARPS
-    warp = Warp(q, tiles, k, v, problem, width, begin, end, live, seen)
+    warp = warps.Warp(q, tiles, k, v, problem, width, begin, end, live, seen)
     if scores is None:
-        softmax = attend_apart(warp, publish_queries)
+        softmax = warps.attend_apart(warp, publish_queries)
     else:
         publish_queries()
-        softmax = attend_together(warp, scores)
-    if inputs.ends:
-        _finish(Ends.of(sequence, *inputs.ends, *outputs), own, softmaxes, *softmax)
-    else:
-        _store(outputs[0].at[sequence, :, split], own, count, *softmax)
-
-
-def _of_row(tree: Any, row: jax.Array) -> Any:
-    return jax.tree.map(lambda ref: ref[row] if ref.ndim == 1 else ref.at[row], tree)
+        softmax = warps.attend_together(warp, scores)
+    out = (
+        Ends.of(sequence, *inputs.ends, *outputs)
+        if inputs.ends
+        else outputs[0].at[sequence, :, split]
+    )
+    _store(out, own, scores is not None, softmaxes, *softmax)
 
 
 def _kernel(
@@ -170,7 +135,7 @@ def _kernel(
     (sequence, head, run, number, split), sets, pieces = index, Sets.of(problem), inputs.pieces
     if pieces is None:
         tiles = jax.tree.map(lambda ref: ref.at[sequence, head, run], inputs.tiles)
-        inputs = inputs._replace(visibility=_of_row(inputs.visibility, sequence), tiles=tiles)
+        inputs = inputs._replace(visibility=warps.of_row(inputs.visibility, sequence), tiles=tiles)
         own = Set(sets, head, number, run, sets.tokens)
         _attend(problem, inputs, outputs, own, sequence, split, **scratch)
         return
@@ -178,8 +143,8 @@ def _kernel(
     @pl.loop(0, div_up(pieces.count[0] - sequence, stride))
     def _(turn: jax.Array) -> None:
         piece = sequence + turn * stride
-        pages = _of_row(inputs.visibility.pages, pieces.rows[piece])
-        visibility = dataclasses.replace(_of_row(pieces.visibility, piece), pages=pages)
+        pages = warps.of_row(inputs.visibility.pages, pieces.rows[piece])
+        visibility = dataclasses.replace(warps.of_row(pieces.visibility, piece), pages=pages)
         own = Set(sets, head, number, visibility.query_starts, visibility.query_lengths)
         _attend(problem, inputs._replace(visibility=visibility), outputs, own, 0, split, **scratch)
 
@@ -225,14 +190,9 @@ def run(problem: AttentionProblem, target: Target, others: Solution | None = Non
         visibility = Visibility(pages=visibility.pages)
     floats, tiles = queries.as_inputs(problem), _chosen_tiles(problem)
     inputs = _Inputs(floats, problem.k, problem.v, visibility, tiles, pieces, None)
-    grid, outputs = _grid(problem, inputs, target), result_types(problem)
-    rows, width = outputs[1].shape, problem.value_dim + TAIL
-    if finishes := grid[-1] == 1:
-        inputs = inputs._replace(ends=(problem.sinks, problem.visibility.invalid_rows))
-    else:
-        softmaxes = 1 if problem.value_dim > CHANNELS else WARPS
-        outputs = [jax.ShapeDtypeStruct((*rows, grid[-1], width * softmaxes), jnp.float32)]
-    leaves, tree = jax.tree.flatten(inputs)
+    grid, softmaxes = _grid(problem, inputs, target), 1 if problem.value_dim > CHANNELS else WARPS
+    ends, outputs = merge.ends_and_outputs(problem, grid[-1], softmaxes)
+    leaves, tree = jax.tree.flatten(inputs._replace(ends=ends))
     results = launch(
         functools.partial(_kernel, problem, tree, grid[0]),
         leaves,
@@ -240,12 +200,10 @@ def run(problem: AttentionProblem, target: Target, others: Solution | None = Non
         approx_math=True,
         grid=grid,
         sm=SM,
-        scratch_types=_scratch(problem, finishes),
+        scratch_types=_scratch(problem, ends is not None),
         kernel_name="mxfp_decode",
     )
-    out, lse = results if finishes else merge(problem, results[0].reshape(*rows, -1, width))
-    shape = problem.batch, problem.q.length, problem.q.heads
-    solution = Solution(out.reshape(*shape, -1).astype(problem.out_dtype), lse.reshape(shape).mT)
+    solution = merge.solution_of(problem, results)
     if not problem.is_packed:
         return solution
     return packing.select(problem.visibility, solution, others or packing.blank(problem))

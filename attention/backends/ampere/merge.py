@@ -17,10 +17,10 @@ from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref, launch
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
-from mxfp.attention.backends.protocol import AttentionProblem
+from mxfp.attention.backends.protocol import AttentionProblem, Solution
 from mxfp.backends.ampere.support import SM
 
-TAIL = 4  # A part has the weighted sum of the values, and then the total, the top and padding.
+_TAIL = 4  # A part has the weighted sum of the values, and then the total, the top and padding.
 _CHANNELS, _PARTS_A_LANE = 4, 8
 
 
@@ -70,11 +70,27 @@ def finish(
     accesses.store(ends.lse, jnp.where(channel == 0, channel, -1), lse, query)
 
 
+def store_part(
+    out: Ref,
+    softmax: Softmaxes,
+    query: jax.Array,
+    channel: jax.Array,
+    part: Any = 0,
+    parts: int = 1,
+) -> None:
+    """Stores one softmax from `channel` on, as one of the `parts` in its query's row of `out`."""
+    width = out.shape[1] // parts
+    tail = regroup(lambda *xs: np.stack(xs, -1), softmax.totals, softmax.tops)
+    first = channel + part * width
+    accesses.store(out, jnp.where(channel == 0, 4 * (first + width - _TAIL), -1), tail, query)
+    accesses.store(out, jnp.where(channel >= 0, 4 * first, -1), softmax.weighted, query)
+
+
 def _load(parts: Ref, query: jax.Array, channel: jax.Array, lanes: int) -> Softmaxes:
     (_, count, width), lane = parts.shape, registers.index() & (lanes - 1)
     own = stack([lane + first for first in range(0, count, lanes)])
     starts, rows = jnp.minimum(own, count - 1) * (4 * width), spread(query, own)
-    tails = accesses.load(parts, starts + 4 * (width - TAIL), 8, jnp.float32, rows)
+    tails = accesses.load(parts, starts + 4 * (width - _TAIL), 8, jnp.float32, rows)
     weighted = accesses.load(parts, starts + spread(4 * channel, own), 16, jnp.float32, rows)
     totals, tops = (regroup(lambda x, i=i: x[:, i], tails) for i in range(2))
     return Softmaxes(jnp.where(own < count, tops, -jnp.inf), totals, weighted)
@@ -94,7 +110,7 @@ def _kernel(tree: Any, lanes: int, index: Index, *refs: Ref) -> None:
     finish(ends, loaded, query, jnp.where(is_writer, channel, -1), lanes)
 
 
-def result_types(problem: AttentionProblem) -> list[jax.ShapeDtypeStruct]:
+def _result_types(problem: AttentionProblem) -> list[jax.ShapeDtypeStruct]:
     """Of `Ends.out` and `lse`, for all the sequences."""
     rows = problem.batch, problem.q.length * problem.q.heads
     dtype = problem.out_dtype if problem.out_dtype == jnp.bfloat16 else np.dtype(np.float32)
@@ -102,8 +118,28 @@ def result_types(problem: AttentionProblem) -> list[jax.ShapeDtypeStruct]:
     return [out, jax.ShapeDtypeStruct(rows, jnp.float32)]
 
 
-def merge(problem: AttentionProblem, parts: jax.Array) -> list[jax.Array]:
-    """The `result_types`, from float32 [B, T * N, parts, value_dim + TAIL]."""
+def ends_and_outputs(problem: AttentionProblem, splits: int, softmaxes: int) -> tuple[Any, Any]:
+    """For a kernel whose blocks have so many `softmaxes`. If no keys are split, it can `finish`.
+
+    It then gets the sinks and the invalid rows. Otherwise it gets None, and stores its parts.
+    """
+    results = _result_types(problem)
+    if splits == 1:
+        return (problem.sinks, problem.visibility.invalid_rows), results
+    shape = *results[1].shape, splits, softmaxes * (problem.value_dim + _TAIL)
+    return None, [jax.ShapeDtypeStruct(shape, jnp.float32)]
+
+
+def solution_of(problem: AttentionProblem, outputs: list[jax.Array]) -> Solution:
+    """From what such a kernel gave."""
+    if len(outputs) == 1:
+        rows = outputs[0].shape[:2]
+        outputs = _merge(problem, outputs[0].reshape(*rows, -1, problem.value_dim + _TAIL))
+    (out, lse), shape = outputs, (problem.batch, problem.q.length, problem.q.heads)
+    return Solution(out.reshape(*shape, -1).astype(problem.out_dtype), lse.reshape(shape).mT)
+
+
+def _merge(problem: AttentionProblem, parts: jax.Array) -> list[jax.Array]:
     batch, queries, count, _ = parts.shape
     lanes = min(32, next_power_of_two(ceil_div(count, _PARTS_A_LANE)))
     threads = problem.value_dim // _CHANNELS * lanes
@@ -111,7 +147,7 @@ def merge(problem: AttentionProblem, parts: jax.Array) -> list[jax.Array]:
     return launch(
         functools.partial(_kernel, tree, lanes),
         inputs,
-        result_types(problem),
+        _result_types(problem),
         grid=(batch, ceil_div(queries, ceil_div(THREADS, threads)), ceil_div(threads, THREADS)),
         reduces_across_warps=False,
         sm=SM,

@@ -40,6 +40,7 @@ class Sets:
     group: int
     runs: int
     tokens: int  # Of a run.
+    size: int = QUERIES
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Sets":
@@ -50,7 +51,7 @@ class Sets:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.runs, ceil_div(self.tokens * self.group, QUERIES)
+        return self.runs, ceil_div(self.tokens * self.group, self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Set:
     length: jax.Array | int
 
     def is_real(self, member: jax.Array) -> jax.Array:
-        return self.number * QUERIES + member < self.length * self.sets.group
+        return self.number * self.sets.size + member < self.length * self.sets.group
 
     def _place(self, member: jax.Array | int) -> jax.Array:
         """In the run. Members past its end repeat the last."""
-        return jnp.minimum(self.number * QUERIES + member, self.length * self.sets.group - 1)
+        return jnp.minimum(self.number * self.sets.size + member, self.length * self.sets.group - 1)
 
     def token(self, member: jax.Array | int) -> jax.Array:
         return self.first + lax.div(self._place(member), self.sets.group)
@@ -79,8 +80,9 @@ class Set:
     @property
     def tokens(self) -> list[jax.Array]:
         """Each token that has a query in the set, at least once."""
-        count = min(self.sets.tokens, ceil_div(QUERIES - 1, self.sets.group) + 1)
-        return [self.token(min(i * self.sets.group, QUERIES - 1)) for i in range(count)]
+        last, group = self.sets.size - 1, self.sets.group
+        count = min(self.sets.tokens, ceil_div(last, group) + 1)
+        return [self.token(min(i * group, last)) for i in range(count)]
 
 
 def own_members() -> jax.Array:

@@ -80,6 +80,11 @@ class Stream:
         return self.load(keys, run.start + t * quarter, quarter)
 
 
+def streams_of(k: Tokens, v: Tokens | None, pages: Any, sequence: Any, head: jax.Array) -> Any:
+    stored = (sequence if k.values.shape[0] > 1 else 0), head  # Sequences can share their pages.
+    return (Stream(jax.tree.map(lambda ref: ref.at[stored], x), pages) for x in (k, v or k))
+
+
 def in_decoded_order(q: Any, keys: Tokens) -> Any:
     """Puts the channels of `q` in the order that `bf16x2.decode` gives those of `keys`."""
     codes = 16 // element_of(keys.format).bits if keys.format else 1

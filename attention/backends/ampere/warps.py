@@ -8,6 +8,7 @@ scores, and each sums a quarter of the channels over the whole tile.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,14 +18,15 @@ import numpy as np
 from jax import lax
 
 from mxfp._mosaic import accesses, bf16x2, fragments, registers
+from mxfp._mosaic.indices import div_up, even_share
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention.backends.ampere import queries
 from mxfp.attention.backends.ampere.streams import Stream
-from mxfp.attention.backends.protocol import AttentionProblem
+from mxfp.attention.backends.protocol import AttentionProblem, Visibility
 
 KEYS, WARPS, CHANNELS = 128, 4, 128
-_LOWEST = -1e30
+LOWEST = -1e30
 
 
 class Tiles(NamedTuple):
@@ -34,34 +36,101 @@ class Tiles(NamedTuple):
     count: Any  # [1]
 
 
+class Keys(NamedTuple):
+    """Of each key whose scores a thread has."""
+
+    positions: jax.Array
+    scales: Any
+    value_scales: Any
+
+
+class Live(NamedTuple):
+    """The first key that a block's queries see, and one past their last."""
+
+    first: jax.Array
+    end: jax.Array
+    has_window: bool
+
+
+def of_row(tree: Any, row: jax.Array) -> Any:
+    return jax.tree.map(lambda ref: ref[row] if ref.ndim == 1 else ref.at[row], tree)
+
+
+def live_keys(visibility: Visibility, bounds: list[tuple[jax.Array, jax.Array]]) -> Live:
+    end = functools.reduce(jnp.maximum, (high for _, high in bounds))
+    first = functools.reduce(jnp.minimum, (low for low, _ in bounds), end)
+    return Live(first, end, visibility.left is not None)
+
+
+def share_of_tiles(live: Live, size: int, splits: int, split: jax.Array) -> tuple[Any, Any]:
+    """This block's first tile of `size` keys, and one past its last."""
+    first = lax.div(live.first, size)
+    begin, end = even_share(div_up(live.end, size) - first, splits, split)
+    return first + begin, first + end
+
+
+def finite_outside(live: Live, v: Stream, keys: jax.Array, words: jax.Array, codes: Any) -> Any:
+    """The words and codes of values, such that those that are not `live` decode to no NaN."""
+
+    def only_live(x: jax.Array) -> jax.Array:
+        at = spread(keys, x)
+        return jnp.where(
+            (at >= live.first) & (at < live.end) if live.has_window else at < live.end, x, 0
+        )
+
+    return words if v.element else only_live(words), None if codes is None else only_live(codes)
+
+
+def weigh(
+    problem: AttentionProblem,
+    top: jax.Array,
+    total: jax.Array,
+    scores: jax.Array,
+    terms: list[jax.Array],
+    keys: Keys,
+    bounds: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, ...]:
+    """A softmax's next top and total, the decay of its sum so far, and the new weights' words."""
+
+    def times(x: jax.Array, scales: jax.Array | None) -> jax.Array:
+        return x if scales is None else x * spread(scales, x, axis=1)
+
+    logits, (q_scales, *shifts) = (
+        times(regroup(lambda x: x.reshape(2, -1), scores), keys.scales),
+        terms,
+    )
+    logits *= spread(q_scales, logits)
+    if shifts:
+        logits += spread(shifts[0], logits)
+    if cap := problem.softcap:
+        logits = cap * jnp.tanh(logits * (1 / cap))
+    low, high = (spread(bound, logits) for bound in bounds)
+    at = spread(keys.positions, logits, axis=1)
+    seen = (at >= low) & (at < high)
+    logits = jnp.where(seen, logits, -jnp.inf)
+    new_top = jnp.maximum(
+        top, registers.across_lanes(jnp.maximum, registers.reduce(jnp.maximum, logits))
+    )
+    weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
+    total = total * decay + registers.reduce(jnp.add, weights)
+    weights = jnp.where(seen, times(weights, keys.value_scales), 0)
+    return new_top, total, decay, bf16x2.pack(regroup(lambda x: x.reshape(2, -1, 2), weights))
+
+
 class _Values(NamedTuple):
     """What a thread loads for 32 keys, apart from the keys themselves."""
 
-    keys: jax.Array  # The positions of its eight.
-    key_scales: Any
-    value_scales: Any
+    keys: Keys
     words: jax.Array
     codes: Any
 
 
-def _times(x: jax.Array, row_scales: jax.Array | None) -> jax.Array:
-    return x if row_scales is None else x * spread(row_scales, x, axis=1)
-
-
-def _decode_values(v: Stream, values: _Values, live: tuple[Any, jax.Array]) -> jax.Array:
-    """Two tokens in each word. Outside the `live` keys, all is finite."""
-    (first, end), keys, words, codes = live, values.keys, values.words, values.codes
-
-    def only_live(x: jax.Array) -> jax.Array:
-        at = spread(keys, x)
-        return jnp.where(at < end if first is None else (at >= first) & (at < end), x, 0)
-
-    if v.element is None:
-        words = only_live(words)
+def _decode_values(v: Stream, values: _Values, live: Live) -> jax.Array:
+    """Two tokens in each word."""
+    words, codes = finite_outside(live, v, values.keys.positions, values.words, values.codes)
     words = bf16x2.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
     if codes is None:
         return v.decode(words, None, None)
-    codes = only_live(codes)
     return v.decode(words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes))
 
 
@@ -77,7 +146,7 @@ class Warp:
     width: int
     begin: jax.Array
     end: jax.Array
-    live: tuple[jax.Array | None, jax.Array]  # The first key seen in a window, and the end.
+    live: Live
     bounds: tuple[jax.Array, jax.Array]
 
     def start_of(self, step: jax.Array, warp: jax.Array) -> jax.Array:
@@ -89,33 +158,19 @@ class Warp:
         keys, slot = stack([start + t * 8 + i for i in range(8)]), self.v.slot(start + t * 8)
         scales = self.k.load_row_scales(slot), self.v.load_row_scales(slot)
         slots = stack([slot + i for i in range(8)])
-        return _Values(keys, *scales, *self.v.load(slots, first_channel + g * count, count))
+        return _Values(Keys(keys, *scales), *self.v.load(slots, first_channel + g * count, count))
 
     def empty(self) -> Any:
         weighted = registers.full((2, self.width // 8, 2), 0)
-        return registers.full([2], _LOWEST), registers.full([2], 0), weighted
+        return registers.full([2], LOWEST), registers.full([2], 0), weighted
 
     def add(self, softmax: Any, scores: jax.Array, terms: list[jax.Array], values: _Values) -> Any:
-        (top, total, weighted), (q_scales, *shifts) = softmax, terms
-        logits = _times(regroup(lambda x: x.reshape(2, 8), scores), values.key_scales)
-        logits *= spread(q_scales, logits)
-        if shifts:
-            logits += spread(shifts[0], logits)
-        if cap := self.problem.softcap:
-            logits = cap * jnp.tanh(logits * (1 / cap))
-        low, high = (spread(bound, logits) for bound in self.bounds)
-        at = spread(values.keys, logits, axis=1)
-        seen = (at >= low) & (at < high)
-        logits = jnp.where(seen, logits, -jnp.inf)
-        new_top = jnp.maximum(
-            top, registers.across_lanes(jnp.maximum, registers.reduce(jnp.maximum, logits))
+        top, total, weighted = softmax
+        top, total, decay, p = weigh(
+            self.problem, top, total, scores, terms, values.keys, self.bounds
         )
-        weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
-        total = total * decay + registers.reduce(jnp.add, weights)
-        weights = jnp.where(seen, _times(weights, values.value_scales), 0)
-        p = bf16x2.pack(regroup(lambda x: x.reshape(2, 4, 2), weights))
         decoded = regroup(np.transpose, _decode_values(self.v, values, self.live))
-        return new_top, total, fragments.mma(p, decoded, weighted * spread(decay, weighted))
+        return top, total, fragments.mma(p, decoded, weighted * spread(decay, weighted))
 
 
 def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:

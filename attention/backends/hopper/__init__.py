@@ -12,11 +12,14 @@ from mxfp._numerics.formats import E4M3, FORMATS
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.attention.backends import ampere, cudnn, tiled
+from mxfp.attention.backends.packing import in_pieces
 from mxfp.attention.backends.protocol import AttentionProblem, Backend, Gradients, Solution
 from mxfp.backends.hopper.support import declines_target
 
 _FP8_FORMATS = [FORMATS[name] for name in ("fp8", "mxfp8", "mxfp4")]
 _SPARE_TOKENS = 128  # With fewer, beyond one for each packed row, a call is taken to be decoding.
+_FEW_LATENT_QUERIES = 16
+_WIDEST_LATENT = 576  # The queries and two tiles of keys fill shared memory.
 _MAX_BLOCKS = 32  # Each query's ids lie in shared memory.
 
 
@@ -62,6 +65,13 @@ def _has_chunks(problem: AttentionProblem) -> bool:
     return problem.q.length >= len(starts) + _SPARE_TOKENS
 
 
+def _reads_a_latent(problem: AttentionProblem) -> bool:
+    """Whether the kernel for many heads takes a problem that is decoded."""
+    fits = problem.v is None and 256 <= problem.value_dim <= problem.q.dim <= _WIDEST_LATENT
+    queries = problem.group * (1 if problem.is_packed else problem.q.length)
+    return fits and problem.visibility.blocks is None and queries > _FEW_LATENT_QUERIES
+
+
 def _declines(problem: AttentionProblem, target: Target) -> str | None:
     if reason := declines_target(target) or ampere.declines_options(problem):
         return reason
@@ -70,7 +80,7 @@ def _declines(problem: AttentionProblem, target: Target) -> str | None:
 
 def _slower(problem: AttentionProblem, target: Target) -> str | None:
     if _decodes(problem):
-        reason = ampere.slower(problem, target)
+        reason = None if _reads_a_latent(problem) else ampere.slower(problem, target)
         return reason and f"{_flash_declines(problem)}, and {reason}"
     if _product_dtype(problem) == E4M3:
         return None
@@ -95,6 +105,11 @@ def _method(problem: AttentionProblem, target: Target) -> Method:
         run = functools.partial(lazy(f"{__name__}.chunks", "run"), dtype=dtype)
         folds = dtype == E4M3 and any(tokens.row_scales is None for tokens in problem.operands)
         return Method(description, run, folds, problem.quantize_in_kernel is not None)
+    if _reads_a_latent(problem):
+        run = in_pieces(lazy(f"{__name__}.latent", "run"))
+        return Method(
+            "a split-key kernel that decodes a latent for 64 heads at once", run, reads_layers=True
+        )
     if _decodes(problem):
         return ampere.method(problem, target)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)

@@ -49,10 +49,11 @@ def _split(problem: AttentionProblem) -> tuple[Visibility, Visibility]:
     return Visibility(ranges=ranges, pages=PageTable(slots[None], 1)), rest
 
 
-def _with_rounded_queries(problem: AttentionProblem) -> AttentionProblem:
+def _with_rounded_queries(problem: AttentionProblem, target: Target) -> AttentionProblem:
     if (format := problem.quantize_in_kernel) is None:
         return problem
-    q = Tokens.of(problem.q.values, format, Placement.of(None, problem.q), "reference")
+    here = Placement(target, True, may_be_sharded=False, xla_partitions=False, single_device=True)
+    q = Tokens.of(problem.q.values, format, here, "auto")
     centers = Centers(vectors=problem.centers.vectors, shifts=problem.shifts)
     return dataclasses.replace(problem, q=q, centers=centers, quantize_in_kernel=None)
 
@@ -60,4 +61,5 @@ def _with_rounded_queries(problem: AttentionProblem) -> AttentionProblem:
 def run(problem: AttentionProblem, target: Target, dtype: np.dtype) -> Solution:
     """With the flash kernel's products in `dtype`."""
     chunks, rest = (dataclasses.replace(problem, visibility=x) for x in _split(problem))
-    return decode.run(rest, target, others=flash.run(_with_rounded_queries(chunks), target, dtype))
+    of_chunks = flash.run(_with_rounded_queries(chunks, target), target, dtype)
+    return decode.run(rest, target, others=of_chunks)
