@@ -136,6 +136,16 @@ def paged(format, m, n, k):
     return attend, random(4, 1, 8, 128), pages, table, jnp.array([n, n, n, 2**31 - 1])
 
 
+def packed(format, m, n, k):
+    """So must traced starts. The first row is for the flash kernel, and the third is decoded."""
+    attend, _, pages, table, lengths = paged(format, m, n, k)
+
+    def together(q, pages, starts):
+        return attend(q, pages, table[jnp.array([0, 1, 0, 3])], lengths, query_starts=starts)
+
+    return together, random(300, 8, 128), pages, jnp.array([0, min(n, 200), 250, 255, 2**31 - 1])
+
+
 CASES = [
     *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4")),
     (kept_blocks,),
@@ -153,6 +163,7 @@ CASES = [
     *((decode, format) for format in ("fp8", "nvfp4", None)),
     (latent, "fp8"),
     (paged, "fp8"),
+    (packed, "fp8"),
 ]
 
 

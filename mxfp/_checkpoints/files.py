@@ -13,7 +13,7 @@ _TREE_KEY = "mxfp.tree"
 
 
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
-    """Writes nested dicts, lists and tuples of arrays, QTensors, KVCaches and scalars.
+    """Writes nested dicts, lists and tuples of arrays, QTensors, KVCaches, KVPages and scalars.
 
     The file is safetensors, and `load` gives back the same bits. The old file stays whole until the
     new one is. Arrays may be sharded over this process's devices; to save from several processes,
