@@ -108,7 +108,12 @@ def _attend_packed(
         center = sharded_like(center, lambda x, rows: x[rows].swapaxes(0, 2), center, rows)
     stored = pages.stored_keys, pages.stored_values
     out = attend_to_stored(q, *stored, center, sinks, visibility, settings)[0]
-    is_lost = (rows < 0) & (tokens >= starts[0]) & (tokens < starts[-1])
+    # If the first or the last start is at fault, no token on its side is known to be padding.
+    first = jnp.where((starts[0] > starts[1]) & (starts[1] >= 0), 0, starts[0])
+    end = jnp.where(
+        (starts[-1] < starts[-2]) & (starts[-2] <= len(tokens)), len(tokens), starts[-1]
+    )
+    is_lost = (rows < 0) & (tokens >= first) & (tokens < end)
     return jnp.where(is_lost[:, None, None], jnp.nan, out)
 
 

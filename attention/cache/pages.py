@@ -191,12 +191,12 @@ def _check_distinct(name: str, x: ArrayLike, remedy: str) -> None:
             raise ValueError(f"{name} has {distinct[counts.argmax()]} more than once. {remedy}")
 
 
-def _written(pages: KVPages, new: Sequence[Tokens | None], slots: jax.Array) -> KVPages:
+def _written(pages: KVPages, new: Sequence[Any], slots: jax.Array) -> KVPages:
     """With `new` keys and values at those of the `slots` that exist."""
     end = pages.stored_keys.length
     slots = jnp.where((slots < 0) | (slots >= end), end + iota(len(slots)), slots)[None]
-    pairs = zip((pages.stored_keys, pages.stored_values), new, strict=True)
-    keys, values = (old and x and old.written(x, slots) for old, x in pairs)
+    keys = pages.stored_keys.written(new[0], slots)
+    values = pages.stored_values and pages.stored_values.written(new[1], slots)
     return dataclasses.replace(pages, stored_keys=keys, stored_values=values)
 
 
@@ -230,8 +230,8 @@ def valid_pairs(sources: Any, targets: Any, count: int) -> list[jax.Array]:
 
 @jax.jit
 def _copy(pages: KVPages, sources: jax.Array, targets: jax.Array) -> KVPages:
-    def change(_: Any, pages: KVPages, *ids: jax.Array) -> KVPages:
-        starts = (x[:, None] * pages.page_size for x in valid_pairs(*ids, pages.count))
+    def change(_: Any, pages: KVPages, sources: jax.Array, targets: jax.Array) -> KVPages:
+        starts = (x[:, None] * pages.page_size for x in valid_pairs(sources, targets, pages.count))
         old, new = ((x + iota(pages.page_size)[None]).ravel() for x in starts)
         stored = pages.stored_keys, pages.stored_values
         return _written(pages, [x and x.take(old[None]).arranged(False) for x in stored], new)

@@ -57,6 +57,10 @@ def slower(problem: AttentionProblem, target: Target) -> str | None:
     return None
 
 
+def _slower(problem: AttentionProblem, target: Target) -> str | None:
+    return slower_target(target) or slower(problem, target) or problem.declines_bf16()
+
+
 def method(problem: AttentionProblem, target: Target) -> Method:
     return Method(
         "a split-key kernel that decodes the cache in registers",
@@ -70,7 +74,7 @@ BACKEND = Backend(
     name="ampere",
     method=method,
     declines=_declines,
-    slower=lambda problem, target: slower_target(target) or slower(problem, target),
+    slower=_slower,
     opaque=True,
     symbolic=False,
     gradients=tiled.gradients,

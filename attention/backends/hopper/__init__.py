@@ -106,10 +106,8 @@ def _method(problem: AttentionProblem, target: Target) -> Method:
         folds = dtype == E4M3 and any(tokens.row_scales is None for tokens in problem.operands)
         return Method(description, run, folds, problem.quantize_in_kernel is not None)
     if _reads_a_latent(problem):
-        run = in_pieces(lazy(f"{__name__}.latent", "run"))
-        return Method(
-            "a split-key kernel that decodes a latent for 64 heads at once", run, reads_layers=True
-        )
+        description = "a split-key kernel that decodes a latent for 64 heads at once"
+        return Method(description, in_pieces(lazy(f"{__name__}.latent", "run")), reads_layers=True)
     if _decodes(problem):
         return ampere.method(problem, target)
     run = functools.partial(lazy(f"{__name__}.flash", "run"), dtype=dtype)

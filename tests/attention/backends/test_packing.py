@@ -71,6 +71,8 @@ def test_a_traced_fault_spoils_only_its_own_rows(route, rng):
         (2, 2**31 - 1, [2, 3, 4, 5]),
         (2, -7, [2, 3, 4, 5]),
         (4, 10, [6, 7, 8]),
+        (4, 5, [6, 7, 8]),
+        (0, 3, [0, 1]),
     ):
         expected = right.copy()
         expected[lost] = np.nan
