@@ -96,6 +96,7 @@ def serve(
         raise ValueError("Each prompt needs a token, and count, rows, page_size and chunk need 1.")
     needs = [math.ceil((len(prompt) + count + chunk - 2) / page_size) for prompt in prompts]
     rows, width = min(rows, max(len(prompts), 1)), max(needs, default=1)
+    step_tokens = max(rows, min(step_tokens, sum(map(len, prompts))))
     free = list(range(rows * width if pages is None else pages))
     if width > len(free):
         raise ValueError(
@@ -111,7 +112,7 @@ def serve(
             own = [free.pop() for _ in range(needs[number])]
             running.append(_Request(number, own, list(prompts[number])))
         decodes = all(len(request.pending) == 1 for request in running)
-        steps, room = (chunk, rows) if decodes else (1, max(step_tokens, rows))
+        steps, room = (chunk, rows) if decodes else (1, step_tokens)
         inputs = _pack(running, rows, width, room)
         pools, key, drawn = _steps(graphdef, sampler, steps, weights, pools, key, *inputs)
         for request, tokens in zip(running.copy(), np.asarray(drawn).T.tolist(), strict=False):
