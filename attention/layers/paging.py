@@ -24,6 +24,13 @@ class PagedBatch(NamedTuple):
 
     The fields are as in `paged_attention`, so `lengths` count the step's own tokens too. With
     `query_starts`, the layer's input is [1, tokens, features].
+
+    >>> from flax import nnx
+    >>> from mxfp.attention import GroupedQueryAttention, PagedBatch
+    >>> layer = GroupedQueryAttention(2, 64, rngs=nnx.Rngs(0))
+    >>> layer.init_pages(count=4, page_size=16)
+    >>> layer(jnp.ones((2, 5, 64)), paged=PagedBatch([[3], [0]], [5, 5])).shape
+    (2, 5, 64)
     """
 
     page_table: ArrayLike
