@@ -147,7 +147,7 @@ def packed(format, m, n, k):
 
 
 CASES = [
-    *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4")),
+    *((training, recipe) for recipe in ("mxfp8", "fp8", "fp8_block", "mxfp4", "int8")),
     (kept_blocks,),
     *((quantizing, format) for format in ("mxfp6", "nvfp4", "fp8_block2d")),
     *((stored, None, format) for format in ("mxfp4", "nvfp4", "mxfp8", "fp8")),

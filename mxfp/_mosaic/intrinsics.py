@@ -14,12 +14,12 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic.addresses import register_offsets
 from mxfp._numerics import packing, rounding
-from mxfp._numerics.formats import Element
+from mxfp._numerics.formats import ELEMENTS, INT8, Element
 
 Layout: TypeAlias = Any
 
@@ -147,6 +147,27 @@ def round_to_carriers(x: jax.Array, element: Element) -> jax.Array:
     if not element.is_fp8 or _compat.interpreting_kernels():
         x = rounding.round_to(x.astype(jnp.float32), element)
     return packing.to_carrier(x, element)
+
+
+def round_to_int8(x: jax.Array, layout: Layout, noise: jax.Array | None = None) -> jax.Array:
+    """The carriers of `rounding.round_to`, from float32, in two instructions. NaN gives any."""
+    element = ELEMENTS["int8"]
+    if _compat.interpreting_kernels():
+        return packing.to_carrier(rounding.round_to(x, element, noise), element)
+    arrays = [x * (1 / element.unit), *([] if noise is None else [noise])]
+    # Rounded up, the difference keeps its ceiling.
+    ceiling = "{.reg .f32 t; sub.rp.f32 t, $1, $2; cvt.rpi.sat.s8.f32 $0, t;}"
+    template = "cvt.rni.sat.s8.f32 $0, $1;" if noise is None else ceiling
+
+    @plgpu.inline_mgpu(
+        arg_types=[layout] * len(arrays), return_type=plgpu.ShapeDtypeStruct(x.shape, INT8, layout)
+    )
+    def emit(_: Any, *arrays: Any) -> Any:
+        words = (ptx(template, xs)[0] for xs in zip(*map(scalars_of, arrays), strict=True))
+        scalars = [arith.trunci(ir.IntegerType.get_signless(8), word) for word in words]
+        return from_scalars(scalars, x.shape, layout.to_mgpu(), is_signed=True)
+
+    return emit(*arrays)
 
 
 def quick_functions(layout: Layout) -> dict[str, Any]:

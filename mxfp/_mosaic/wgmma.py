@@ -21,10 +21,10 @@ from mxfp import _compat
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, scalars_of
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import STEP
-from mxfp._numerics.formats import E4M3, E5M2
+from mxfp._numerics.formats import E4M3, E5M2, INT8
 
 SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", np.dtype(jnp.bfloat16): "bf16"}
+_PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", INT8: "s8", np.dtype(jnp.bfloat16): "bf16"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
 _FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
@@ -84,7 +84,7 @@ def _wgmma_ptx(
     operands: dict[str, list[str]],
     instruction: str,
     walks: dict[str, _Walk],
-    flags: str,
+    flags: list[int],
     fence: bool,
     pending: bool,
 ) -> str:
@@ -102,9 +102,8 @@ def _wgmma_ptx(
             ]
         a = "a" if "a" in walks else f"{{{', '.join(operands['a'][4 * step :][:4])}}}"
         keep_sum = int(bool(operands["start"]) or step > 0)
-        lines += [
-            f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {keep_sum}, {flags};"
-        ]
+        options = ", ".join(map(str, [keep_sum, *flags]))
+        lines += [f"{instruction} {{{', '.join(operands['result'])}}}, {a}, b, {options};"]
     lines += [f"bar.arrive {next}, 256;" for next in operands["next"]]
     lines += [f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {int(pending)};"]
     return "{\n" + "\n".join(lines) + "\n}"
@@ -122,19 +121,20 @@ def _as_operand_registers(a: Any) -> list[Any]:
     ]
 
 
-def _accumulator_from(ptx: str, shape: tuple[int, ...], inputs: list[Any], tied: int) -> Any:
+def _accumulator_from(ptx: str, like: Any, inputs: list[Any], tied: int) -> Any:
     """The accumulator that `ptx` writes. The first `tied` inputs are in its registers."""
-    f32, count = ir.F32Type.get(), shape[1] // 2
-    constraints = [*["=f"] * count, *map(str, range(tied)), *["r"] * (len(inputs) - tied)]
+    kind, count = mgpu.utils.dtype_to_ir_type(like.dtype), like.shape[1] // 2
+    written = ["=f" if like.dtype == jnp.float32 else "=r"] * count
+    constraints = [*written, *map(str, range(tied)), *["r"] * (len(inputs) - tied)]
     results = llvm.inline_asm(
-        llvm.StructType.get_literal([f32] * count),
+        llvm.StructType.get_literal([kind] * count),
         inputs,
         ptx,
         ",".join([*constraints, "~{memory}"]),
         has_side_effects=True,
     )
-    scalars = [llvm.extractvalue(f32, results, [i]) for i in range(count)]
-    return from_scalars(scalars, shape, mgpu.WGMMA_LAYOUT)
+    scalars = [llvm.extractvalue(kind, results, [i]) for i in range(count)]
+    return from_scalars(scalars, like.shape, mgpu.WGMMA_LAYOUT, mgpu.utils.is_signed(like.dtype))
 
 
 def _is_ref(x: Any) -> bool:
@@ -182,7 +182,8 @@ def tensor_core_product(
     clear it with one move a register.
 
     Args:
-      a: fp8 or bf16. For fp8 in registers, `b` must be in `register_order`.
+      a: fp8, int8 or bf16. For bytes in registers, `b` must be in `register_order`. The sum of
+        int8 is an int32, and any other a float32.
       depth: how many columns to read, if not all.
       first: the column to start from, for fp8 in one panel of shared memory.
       by_rows: computes `a @ b` instead, which the tensor cores can do only in bf16.
@@ -193,18 +194,20 @@ def tensor_core_product(
     """
     rows, columns = b.shape[-2], math.prod(b.shape) // b.shape[-2]
     depth, width = (rows, columns) if by_rows else (depth or columns, rows)
+    dtype, sums = (np.dtype(np.int32), "s32") if a.dtype == INT8 else (np.dtype(np.float32), "f32")
     if _compat.interpreting_kernels():
-        product = _interpret_product(a, b, by_rows, depth, first)
+        product = _interpret_product(a, b, by_rows, depth, first).astype(dtype)
         return product if start is None else start + product
     shape, in_registers, step = (a.shape[-2], width), not _is_ref(a), 32 // a.dtype.itemsize
     types = f"{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.f32.{types}"
-    # The signs of a and b, and for bf16 whether each that lies in memory is transposed.
-    flags = [1, 1, *[0] * (not in_registers), int(by_rows)][: None if step == 16 else 2]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{sums}.{types}"
+    # The signs of floats, and for bf16 whether each that lies in memory is transposed.
+    flags = [1, 1] * (a.dtype != INT8) + [*[0] * (not in_registers), int(by_rows)] * (step == 16)
     optional = start, first, *(ping_pong or (None, None))
     starts, firsts, own, next = ([] if x is None else [x] for x in optional)
     tile, accumulator = plgpu.RefType((SWIZZLE,)), plgpu.Layout.WGMMA
     scalars = [[plgpu.Layout.WG_SPLAT(())] * len(x) for x in (firsts, own, next)]
+    result = plgpu.ShapeDtypeStruct(shape, dtype, accumulator)
 
     @plgpu.inline_mgpu(
         arg_types=[
@@ -213,7 +216,7 @@ def tensor_core_product(
             [accumulator] * len(starts),
             *scalars,
         ],
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, accumulator),
+        return_type=result,
     )
     def emit(_: Any, a: Any, b: Any, starts: list[Any], *scalars: list[Any]) -> Any:
         i32, count = ir.IntegerType.get_signless(32), shape[1] // 2
@@ -238,8 +241,8 @@ def tensor_core_product(
         values = [value for group in inputs.values() for value in group]
         walks = {} if in_registers else {"a": _Walk.of(a, depth // step, by_rows=False)}
         walks["b"] = _Walk.of(b, depth // step, by_rows)
-        ptx = _wgmma_ptx(names, instruction, walks, ", ".join(map(str, flags)), after_adds, pending)
-        return _accumulator_from(ptx, shape, values, tied=len(names["start"]))
+        ptx = _wgmma_ptx(names, instruction, walks, flags, after_adds, pending)
+        return _accumulator_from(ptx, result, values, tied=len(names["start"]))
 
     return emit(a, b, starts, firsts, own, next)
 
@@ -248,14 +251,12 @@ def await_product(total: jax.Array) -> jax.Array:
     """The result of a `pending` product, once it is there."""
     if _compat.interpreting_kernels():
         return total
-    layout = plgpu.Layout.WGMMA
+    result = plgpu.ShapeDtypeStruct(total.shape, total.dtype, plgpu.Layout.WGMMA)
 
-    @plgpu.inline_mgpu(
-        arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(total.shape, jnp.float32, layout)
-    )
+    @plgpu.inline_mgpu(arg_types=[result.layout], return_type=result)
     def emit(_: Any, total: Any) -> Any:
         values = scalars_of(total)
         ptx = "wgmma.wait_group.sync.aligned 0;"
-        return _accumulator_from(ptx, total.shape, values, len(values))
+        return _accumulator_from(ptx, result, values, len(values))
 
     return emit(total)

@@ -13,6 +13,7 @@ from mxfp._names import check_name
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E5M2 = np.dtype(ml_dtypes.float8_e5m2)
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+INT8 = np.dtype(np.int8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +66,8 @@ ELEMENTS = {
     "e2m3": Element(6, 3, 0, 7.5, E4M3, unit=2.0**6),
     "e3m2": Element(6, 2, -2, 28.0, E4M3, unit=2.0**4),
     "e2m1": Element(4, 1, 0, 6.0, E4M3, unit=2.0**6),
-    "int8": Element(8, 6, 0, 127 / 64, np.dtype(np.int8), unit=2.0**-6),
-    "int4": Element(4, 3, 3, 15.0, np.dtype(np.int8), has_zero_point=True),
+    "int8": Element(8, 6, 0, 127 / 64, INT8, unit=2.0**-6),
+    "int4": Element(4, 3, 3, 15.0, INT8, has_zero_point=True),
 }
 INT4_MIDDLE = 8  # The zero point of a symmetric int4, and what others subtract to make it signed.
 SCALE_DTYPES = {"e8m0": E8M0, "e4m3": E4M3, "f32": np.dtype(np.float32)}

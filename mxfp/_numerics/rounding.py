@@ -115,8 +115,9 @@ def round_to(x: jax.Array, element: Element, noise: jax.Array | None = None) -> 
     nearest = lax.round(position, lax.RoundingMethod.TO_NEAREST_EVEN)
     if noise is None:
         return nearest * step
-    below = jnp.where(nearest > position, nearest - 1, nearest)  # Kernels have no floor.
-    return jnp.where(noise < position - below, below + 1, below) * step
+    rest = position - nearest  # The result is ceil(position - noise), with nothing rounded.
+    at_most = jnp.where(rest > noise - 1, nearest, nearest - 1)
+    return jnp.where(rest > noise, nearest + 1, at_most) * step
 
 
 def scale_codes(scales: jax.Array) -> jax.Array:

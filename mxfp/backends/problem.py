@@ -29,6 +29,7 @@ from mxfp._pytrees import static
 from mxfp.backends.groups import Groups, Owners
 
 CONTRACT_LAST = (((2,), (2,)), ((0,), (0,)))
+INT8_OVERFLOW = 2**17  # So many products of -128 and -128 overflow an int32.
 
 
 class Noise(NamedTuple):

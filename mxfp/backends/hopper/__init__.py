@@ -1,4 +1,4 @@
-"""Our Mosaic GPU kernels for Hopper's fp8 tensor cores.
+"""Our Mosaic GPU kernels for Hopper's fp8 and int8 tensor cores.
 
 `support` says what they take, and `run` strings together the quantizing passes and the GEMMs.
 """
@@ -25,7 +25,9 @@ def _method(problem: GemmProblem, target: Target) -> Method:
     folds = any(map(is_mx_float, problem.formats))
     has_blocks = any(block_length(format) and not is_mx_float(format) for format in problem.formats)
     kernel = f"the {'128-block' if has_blocks else 'row-scaled'} fp8 kernel"
-    if problem.fast_accumulate and not has_blocks:
+    if support.is_int8(problem):
+        kernel = "the int8 kernel"
+    elif problem.fast_accumulate and not has_blocks:
         kernel += " with the short accumulator"
     description = (f"fold, then {kernel}" if folds else kernel) + grouped
     run = functools.partial(lazy(_RUN, "fp8_gemm"), folds=folds)

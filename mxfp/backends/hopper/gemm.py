@@ -122,7 +122,7 @@ def gemm(
     sizes: jax.Array | None = None,
     epilogue: Epilogue | None = None,
 ) -> Any:
-    """fp8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot.
+    """fp8 or int8 [B, M, K] x [B, N, K] -> [B, M, N], or with the groups' `sizes`, a ragged dot.
 
     With an epilogue, it gives the list of that one's outputs.
     """

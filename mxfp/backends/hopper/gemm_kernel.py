@@ -1,7 +1,7 @@
-"""The fp8 GEMM, with scales per row or per 128 values of K.
+"""The 8-bit GEMM: fp8 with scales per row or per 128 values of K, or int8 with scales per row.
 
 A persistent block has one warpgroup that copies and up to three that multiply. Tensor cores
-truncate their running sum to about 14 bits, so each step of K starts a fresh sum and adds
+truncate a running sum of fp8 to about 14 bits, so each step of K starts a fresh sum and adds
 it into float32 registers. While one warpgroup adds, another has the tensor cores. A step
 in which a folded operand has `kept_blocks` takes a slower path.
 
@@ -29,6 +29,7 @@ from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import PingPongBarrier, tensor_core_product
+from mxfp._numerics.formats import ELEMENTS, INT8
 from mxfp.backends.hopper import kept_blocks
 from mxfp.backends.hopper.epilogues import Finish
 from mxfp.backends.hopper.tiling import Tiling
@@ -48,7 +49,7 @@ class Config:
       stepwise: for each operand, whether its scales change with each step of K. If not, each row
         has one, which is applied last.
       square_rhs: a tile's columns share each scale, which saves a multiply per element.
-      fast_accumulate: row-scaled sums stay in the tensor cores' short accumulator.
+      fast_accumulate: row-scaled sums stay in the tensor cores, which is exact for int8.
     """
 
     tiling: Tiling
@@ -67,7 +68,7 @@ class Side(NamedTuple):
     """An operand. The kernel gets its scales flattened, and stages a tile's share of each array.
 
     Attributes:
-      values: fp8 [B, rows, K].
+      values: fp8 or int8 [B, rows, K].
       scales: float32, [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
       shifts: for a fold, int8 [B, steps of K, rows * the blocks of a step]. The kernel gets `Kept`.
     """
@@ -109,9 +110,18 @@ class _Block:
         return self.config.fast_accumulate and not self.block_scaled
 
     @property
+    def is_int8(self) -> bool:
+        return self.lhs.values.dtype == INT8
+
+    @property
+    def lowering(self) -> float:
+        """Turns a sum of carriers into one that lifted scales apply to."""
+        return ((ELEMENTS["int8"].unit if self.is_int8 else 1) / _LIFT) ** 2
+
+    @property
     def unit(self) -> float:
         """What a product is multiplied by as it is added, apart from any scales."""
-        return 1 if self.block_scaled or self.sums_in_tensor_cores else _LIFT**-2
+        return 1 if self.block_scaled or self.sums_in_tensor_cores else self.lowering
 
     def rows_of(self, tile: Tile) -> tuple[Any, Any]:
         return pl.ds(tile.row, self.config.tiling.rows), pl.ds(tile.column, COLUMNS)
@@ -210,7 +220,8 @@ def _add_whole_step(
         if block.sums_in_tensor_cores:
             total = multiply(total)
         elif not block.block_scaled:
-            total += multiply() * block.unit  # Here the multiplication is part of the addition.
+            # Here the multiplication is part of the addition.
+            total += multiply().astype(jnp.float32) * block.unit
         elif scales_late:
             total += multiply() * _slab_scales(block, slot, rows)
         else:
@@ -271,7 +282,7 @@ def _add_step(
 
 
 def _apply_row_scales(block: _Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
-    lowered = total * _LIFT**-2 if block.sums_in_tensor_cores else total
+    lowered = total * block.lowering if block.sums_in_tensor_cores else total
     return lowered * _slab_scales(block, slot, rows, False, 1 if block.block_scaled else _LIFT)
 
 
@@ -309,10 +320,12 @@ def _multiply_tile(
             pl.when(step == min(1, tile.steps - 1))(finish(slabs[0]).start)
         return _add_step(block, turn, slabs, ping_pong, flags, step, totals)
 
-    totals = [warpgroups.zeros(COLUMNS)] * count
+    dtype = jnp.int32 if block.is_int8 and block.sums_in_tensor_cores else jnp.float32
+    totals = [warpgroups.zeros(COLUMNS).astype(dtype)] * count
     totals = kept_blocks.over_steps(tile.steps, block.folds_of(tile), add_step, totals)
     slot = block.ring.wait_full(turn + tile.steps) if block.has_row_scales else None
     for rows, total in zip(slabs, totals, strict=True):
+        total = total.astype(jnp.float32)
         if slot is not None:
             scale = functools.partial(_apply_row_scales, block, slot, rows)
             # The rows of no group may have NaN for a scale.

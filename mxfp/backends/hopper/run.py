@@ -12,7 +12,7 @@ from jax import lax
 from mxfp._arrays import ceil_div, pad_to_multiple, repeat_to
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
 from mxfp._numerics.encoding import default_cross_axis, per_tensor_shape
-from mxfp._numerics.formats import block_length
+from mxfp._numerics.formats import INT8, block_length
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
@@ -21,7 +21,7 @@ from mxfp.backends.hopper.gemm_kernel import Config, Side
 from mxfp.backends.hopper.support import declines_format
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
-from mxfp.backends.problem import Encoding, GemmProblem, Operand
+from mxfp.backends.problem import INT8_OVERFLOW, Encoding, GemmProblem, Operand
 from mxfp.backends.quantize import passes
 
 _SHORT_GROUP = 12  # Tiles, on average.
@@ -46,8 +46,7 @@ def _as_a_pass_takes_it(operand: Operand) -> Operand:
 
 def _has_row_pass(operand: Operand) -> bool:
     assert operand.format is not None
-    is_row_scaled = operand.noise is None and not block_length(operand.format)
-    return is_row_scaled or folding.can_fold(operand.format)
+    return not block_length(operand.format) or folding.can_fold(operand.format)
 
 
 def _quantize(operand: Operand) -> QTensor:
@@ -59,7 +58,7 @@ def _quantize(operand: Operand) -> QTensor:
     return operand.quantized()
 
 
-def _to_fp8(operand: Operand) -> QTensor:
+def _to_bytes(operand: Operand) -> QTensor:
     """The operand as `prepare` would give it."""
     q = operand.data
     assert isinstance(q, QTensor)
@@ -121,14 +120,16 @@ def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Til
 
 
 def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
-    k, lhs, rhs = problem.sizes[3], _to_fp8(problem.lhs), _to_fp8(problem.rhs)
+    k, lhs, rhs = problem.sizes[3], _to_bytes(problem.lhs), _to_bytes(problem.rhs)
     steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
     stepwise, groups = [steps > 1 and bool(_step_length(q)) for q in (lhs, rhs)], problem.groups
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
         is_short = _has_short_groups(lhs.shape[0], groups.count)
         stepwise = [(folds and is_short) or any(map(_step_length, (lhs, rhs)))] * 2
     tiling, walk = _plan(problem, target, any(stepwise) or folds)
-    options: Any = tuple(stepwise), rhs.cross_axis is not None, problem.fast_accumulate
+    terms = groups.tokens if groups and groups.contracted else k
+    in_one_sum = terms < INT8_OVERFLOW if lhs.values.dtype == INT8 else problem.fast_accumulate
+    options: Any = tuple(stepwise), rhs.cross_axis is not None, in_one_sum
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)
     if problem.epilogue and walk != Dense():  # No block has a whole sum.

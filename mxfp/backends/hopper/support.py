@@ -4,7 +4,7 @@ from mxfp import _compat
 from mxfp._arrays import ceil_div, round_up
 from mxfp._mosaic.indices import declines_count
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
-from mxfp._numerics.formats import Format, Quantizer, block_length, element_of, is_mx_float
+from mxfp._numerics.formats import FORMATS, Format, Quantizer, block_length, element_of, is_mx_float
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends.hopper.tiling import choose_weight_tiling
@@ -13,6 +13,7 @@ from mxfp.backends.weight_only import support as weight_only
 from mxfp.backends.xla import reference
 
 _LARGE_WEIGHT = 2**22  # Values.
+_INT8 = FORMATS["int8"]
 
 
 def declines_target(target: Target) -> str | None:
@@ -23,6 +24,8 @@ def declines_target(target: Target) -> str | None:
 
 def declines_format(format: Format) -> str | None:
     """Why no pass reads or writes `format` as it is stored."""
+    if format == _INT8:
+        return None
     is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
     if (format.block in (16, 32, 64, 128) and not element_of(format).has_zero_point) or (
         is_scaled_fp8 and format.block in ("row", "tensor", (128, 128))
@@ -52,8 +55,12 @@ def fuses(quantizer: Quantizer) -> bool:
     return is_plain and not declines_format(quantizer.format)
 
 
+def is_int8(problem: GemmProblem) -> bool:
+    return all(format == _INT8 for format in problem.formats)
+
+
 def declines_operand(format: Format, highest: bool) -> str | None:
-    """Why the GEMM cannot take an operand in `format`."""
+    """Why the fp8 GEMM cannot take an operand in `format`."""
     if is_mx_float(format):
         return f"it folds {format} scales, which precision='highest' forbids" if highest else None
     if not element_of(format).is_fp8 or format.scale != "f32":
@@ -105,7 +112,8 @@ def declines(problem: GemmProblem, target: Target) -> str | None:
         return reason
     if operands := tokens_and_weight(problem):
         return weight_only.declines(problem, *operands)
-    reasons = (declines_operand(format, problem.highest) for format in problem.formats)
+    floats = () if is_int8(problem) else problem.formats
+    reasons = (declines_operand(format, problem.highest) for format in floats)
     shifts = any(map(is_mx_float, problem.formats)) * max(problem.sizes[1:3]) * STEP_BLOCKS
     too_many = declines_count(shifts, "MX blocks in a step of K")
     return declines_floats(problem) or next(filter(None, reasons), too_many)

@@ -16,11 +16,18 @@ from mxfp.backends.quantize.chunks import Buffer, Chunk, Fused, Source
 from mxfp.backends.quantize.geometry import BLOCKS, ROWS, WITHIN
 
 
-def _encode(x: jax.Array, scale: jax.Array, format: Format, exact: bool = True) -> jax.Array:
+def _encode(
+    chunk: Chunk,
+    x: jax.Array,
+    scale: jax.Array,
+    format: Format,
+    exact: bool = True,
+    seeds: Buffer | None = None,
+) -> jax.Array:
     """Unless it is `exact`, a tie may round either way, in a third of the instructions."""
     x = x.astype(jnp.float32)
     normalized = rounding.normalize(x, scale, format) if exact else x * (1 / scale)
-    return round_to_carriers(normalized, element_of(format))
+    return chunk.round(normalized, element_of(format), chunk.draws(seeds))
 
 
 def _row_max(per_block: list[jax.Array]) -> jax.Array:
@@ -48,7 +55,8 @@ def _store_blocks(
     if isinstance(format.block, tuple):
         largest = chunk.broadcast(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
     stored = rounding.choose_scale(largest, quantizer, tensor_scale)
-    carriers = _encode(x, chunk.broadcast(rounding.multiplier(stored, tensor_scale)), format, exact)
+    scale = chunk.broadcast(rounding.multiplier(stored, tensor_scale))
+    carriers = _encode(chunk, x, scale, format, exact)
     for buffer in values:
         chunk.store(buffer, chunk.pack(carriers, element_of(format)))
     chunk.store(scales, stored)
@@ -85,7 +93,7 @@ def quantize_both_ways(
     _store_blocks(quantizer, chunk, x, [values], scales, exact=exact)
     scale = rounding.choose_scale(rounding.max_magnitude(x, ROWS), quantizer)
     spread = chunk.broadcast(scale, first=BLOCKS)
-    chunk.store(cross_values, _encode(x, spread, quantizer.format, exact))
+    chunk.store(cross_values, _encode(chunk, x, spread, quantizer.format, exact))
     chunk.store(cross_scales, scale)
 
 
@@ -101,6 +109,7 @@ def quantize_rows(
     values: Buffer,
     scales: Buffer,
     largest: Buffer | None = None,
+    seeds: Buffer | None = None,
 ) -> None:
     loaded = [chunk.load(source) for chunk in chunks]
     if largest:
@@ -110,7 +119,9 @@ def quantize_rows(
         top = rounding.from_magnitude_bits(bits, jnp.float32)
     scale = rounding.choose_scale(top, quantizer)
     for chunk, x in _in_turn(chunks, loaded):
-        chunk.store(values, _encode(x, chunk.broadcast(scale), quantizer.format))
+        chunk.store(
+            values, _encode(chunk, x, chunk.broadcast(scale), quantizer.format, seeds=seeds)
+        )
     chunks[0].store(scales, scale)
 
 
@@ -175,15 +186,13 @@ def quantize_and_fold(
     if largest:
         top = rounding.choose_scale_code(chunks[0].load(largest), quantizer)
     row = folding.row_code(top if largest else _row_max(codes), format, bool(shifts))
-    row_seed = None if seeds is None else chunks[0].broadcast(chunks[0].load(seeds))
     for chunk, x, code in _in_turn(chunks, loaded, codes):
         scale = chunk.broadcast(rounding.scale_from_code(code))
         normalized = rounding.normalize(x.astype(jnp.float32), scale, format)
-        if row_seed is None and element.is_fp8:
+        if seeds is None and element.is_fp8:
             elements = _elements(round_to_carriers(normalized, element), element)
         else:
-            draws = None if row_seed is None else noise.uniform_at(row_seed, chunk.positions())
-            elements = rounding.round_to(normalized, element, draws)
+            elements = rounding.round_to(normalized, element, chunk.draws(seeds))
         _store_folded(format, chunk, elements, code, row, values, shifts)
     chunks[0].store(scales, rounding.scale_from_code(row))
 

@@ -13,11 +13,19 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mxfp._arrays import ceil_div
-from mxfp._mosaic.intrinsics import Layout, largest_pairs, quick_functions, rearrange, reinterpret
+from mxfp._mosaic.intrinsics import (
+    Layout,
+    largest_pairs,
+    quick_functions,
+    rearrange,
+    reinterpret,
+    round_to_carriers,
+    round_to_int8,
+)
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import STEP_BLOCKS
 from mxfp._mosaic.transfers import load_patch, load_window, scatter, store_patch, store_window
-from mxfp._numerics import packing, rounding
+from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, Element
 from mxfp._numerics.producers import Producer
 from mxfp._pytrees import static
@@ -183,6 +191,18 @@ class Chunk:
         """Each element's index along K."""
         first_block = jnp.asarray(self.index[2].start).astype(jnp.uint32)
         return (self.iota(BLOCKS) + first_block) * self.geometry.shape[WITHIN] + self.iota(WITHIN)
+
+    def draws(self, seeds: Buffer | None) -> jax.Array | None:
+        """The noise of stochastic rounding, from the seed of each row."""
+        return seeds and noise.uniform_at(self.broadcast(self.load(seeds)), self.positions())
+
+    def round(self, x: jax.Array, element: Element, draws: jax.Array | None = None) -> jax.Array:
+        """The carriers of float32 `x`."""
+        if not element.is_float:
+            return round_to_int8(x, self.geometry.layout(), draws)
+        if draws is None:
+            return round_to_carriers(x, element)
+        return packing.to_carrier(rounding.round_to(x, element, draws), element)
 
     def block_amax(self, x: jax.Array) -> jax.Array:
         """Each block's largest magnitude, in float32."""

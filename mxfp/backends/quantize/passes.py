@@ -178,7 +178,7 @@ def _row_pass(operand: Operand, keep_order: bool, may_keep: bool) -> Pass:
 def quantize_to_rows(
     *operands: Operand, keep_order: bool = False, may_keep: bool = True
 ) -> list[QTensor]:
-    """Quantizes to row- or tensor-scaled fp8, or to an MX format and folds that in one pass.
+    """Quantizes to fp8 or int8 without blocks, or to an MX format and folds that in one pass.
 
     Several operands should be views of one array, which is then read from memory once.
     Unless it `may_keep` blocks, a fold gives row-scaled fp8, whatever that loses.
@@ -285,7 +285,7 @@ def fold(q: QTensor, transposed: bool, may_keep: bool = True) -> QTensor:
 
 
 def make_contiguous(values: jax.Array, order: list[int] | None = None) -> jax.Array:
-    """Copies a transposed view of fp8 values so that K is contiguous, as tensor cores need.
+    """Copies a transposed view of bytes so that K is contiguous, as tensor cores need.
 
     Each 32 values along K are put in `order`, which keeps each within its 16.
     """

@@ -14,11 +14,17 @@ from mxfp._numerics.qtensor import QTensor, multipliers
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp.backends import folding
-from mxfp.backends.problem import CONTRACT_LAST, Backend, GemmProblem, Operand, declines_floats
+from mxfp.backends.problem import (
+    CONTRACT_LAST,
+    INT8_OVERFLOW,
+    Backend,
+    GemmProblem,
+    Operand,
+    declines_floats,
+)
 from mxfp.backends.xla import reference
 
 _SHORTEST_FAST_TILE = 256  # qwix's bound on TPUs. A loop over tiles of 128 gives 0.05x on an H100.
-_LONGEST_INT8_TILE = 2**16  # Twice as many products of -128 and -128 overflow an int32.
 
 
 def _is_int8(problem: GemmProblem) -> bool:
@@ -51,8 +57,8 @@ def tile_length(problem: GemmProblem) -> int | None:
 def _dot_length(problem: GemmProblem) -> int | None:
     """`tile_length`, or less if an integer sum of so many terms could overflow."""
     tile, k = tile_length(problem), problem.sizes[3]
-    may_overflow = _is_int8(problem) and min(tile or k, k) >= 2 * _LONGEST_INT8_TILE
-    return math.gcd(tile or 0, _LONGEST_INT8_TILE) if may_overflow else tile
+    may_overflow = _is_int8(problem) and min(tile or k, k) >= INT8_OVERFLOW
+    return math.gcd(tile or 0, INT8_OVERFLOW // 2) if may_overflow else tile
 
 
 def _must_be_exact(problem: GemmProblem, target: Target) -> bool:

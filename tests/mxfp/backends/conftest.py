@@ -22,7 +22,7 @@ def supports(backend, formats, highest):
         "reference": True,
         "tiled": formats <= MX_FLOATS | FP8 | {"nvfp4"} or formats <= {"int8", "mxint8"},
         "scaled_matmul": HAS_SCALED_MATMUL and (formats <= MX_FLOATS or formats == {"nvfp4"}),
-        "hopper": formats <= (FP8 if highest else FP8 | MX_FLOATS),
+        "hopper": formats <= (FP8 if highest else FP8 | MX_FLOATS) or formats == {"int8"},
     }[backend]
 
 

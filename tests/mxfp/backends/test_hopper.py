@@ -58,7 +58,7 @@ def assert_kernel_quantizes_as_xla(x, *args):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("format", [f for f in oracle.FORMATS if f not in ("int8", "int4")])
+@pytest.mark.parametrize("format", [f for f in oracle.FORMATS if f != "int4"])
 def test_quantize(format, axis, shape, rng):
     assert_kernel_quantizes_as_xla(awkward(rng, shape), format, axis)
 
@@ -203,18 +203,21 @@ def test_quantize_both_ways(format, shape, rng):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("transposed", "hadamard"), [(False, None), (True, 32), (True, 16)])
-def test_stochastic_rounding_and_the_hadamard_transform(transposed, hadamard, shape, rng):
+@pytest.mark.parametrize(
+    ("format", "transposed", "hadamard"),
+    [("mxfp4", False, None), ("mxfp4", True, 32), ("mxfp4", True, 16), ("fp8", True, None)],
+)
+def test_stochastic_rounding_and_the_hadamard_transform(format, transposed, hadamard, shape, rng):
     from mxfp.backends.quantize import passes
 
     x = jnp.asarray(np.rint(rng.normal(size=(2, *shape)) * 50), jnp.bfloat16)
     noise = Noise(jnp.asarray(rng.integers(2**32, size=x.shape[:2], dtype=np.uint32)))
-    operand = Operand(x, mxfp.Quantizer("mxfp4", stochastic=True), transposed, noise)
+    operand = Operand(x, mxfp.Quantizer(format, stochastic=True), transposed, noise)
     operand = operand.with_hadamard(hadamard) if hadamard else operand
     (by_kernel,), by_xla = (
         jax.jit(f)(operand) for f in (passes.quantize_to_rows, Operand.quantized)
     )
-    by_kernel = folding.block_scaled(by_kernel)
+    by_kernel = folding.block_scaled(by_kernel) if format == "mxfp4" else by_kernel
     np.testing.assert_array_equal(by_kernel.dequantize("float32"), by_xla.dequantize("float32"))
 
 

@@ -20,9 +20,7 @@ def step(x, w, **options):
     return product, *pullback(product)
 
 
-@pytest.mark.parametrize(
-    ("device", "platform"), [("NVIDIA A100", "cuda"), (hardware.H100, "cuda"), ("TPU v6e", "tpu")]
-)
+@pytest.mark.parametrize(("device", "platform"), [("NVIDIA A100", "cuda"), ("TPU v6e", "tpu")])
 def test_each_gemm_is_one_int8_dot_with_int32_sums(device, platform):
     x, w = X.update(shape=(128, 512)), X.update(shape=(512, 256))
     text = hardware.lowered(functools.partial(step, recipe="int8", device=device), platform, x, w)
@@ -31,10 +29,11 @@ def test_each_gemm_is_one_int8_dot_with_int32_sums(device, platform):
 
 
 @pytest.mark.parametrize("k", [2**17 - 1, 2**17, 2**18 + 5])
-def test_a_long_sum_does_not_overflow(k):
+@pytest.mark.parametrize("backend", ["tiled", pytest.param("hopper", marks=hardware.needs_hopper)])
+def test_a_long_sum_does_not_overflow(backend, k):
     q = mxfp.quantize(jnp.ones((2, k)), "int8")
     q = mxfp.QTensor(jnp.full_like(q.values, -128), q.scales, None, q.format, -1, q.dtype)
-    product = mxfp.quantized_dot(q, q.T, backend="tiled")
+    product = mxfp.quantized_dot(q, q.T, backend=backend)
     np.testing.assert_allclose(product, k * (128 / 127) ** 2, rtol=1e-6)
 
 
@@ -64,17 +63,52 @@ def test_a_packed_weight_and_the_gradient_through_it(format, axis, rng):
 
 
 @hardware.needs_kernels
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_the_kernels_decline_by_name(format):
-    options = {"backend": "hopper", "device": hardware.H100}
-    packed = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), X)
-    for call, operands in (
-        (functools.partial(mxfp.quantize, format=format), [X]),
-        (functools.partial(mxfp.quantized_dot, recipe=format), [X, X]),
-        (functools.partial(mxfp.quantized_dot, recipe="fp8"), [X, packed]),
-    ):
-        with pytest.raises(ValueError, match=f"(no pass for|but not) {format}|{format} does not"):
-            jax.eval_shape(functools.partial(call, **options), *operands)
+@pytest.mark.parametrize(
+    ("recipe", "stored", "refused"),
+    [
+        ("int4", None, "int4"),
+        ("fp8", "int8", "int8"),
+        ("int8", "mxint8", "int8"),
+    ],
+)
+def test_the_kernels_decline_by_name(recipe, stored, refused):
+    w = jax.eval_shape(lambda w: mxfp.quantize(w, stored, 0), X) if stored else X
+    options = {"recipe": recipe, "backend": "hopper", "device": hardware.H100}
+    with pytest.raises(ValueError, match=f"{refused} does not"):
+        jax.eval_shape(functools.partial(mxfp.quantized_dot, **options), X, w)
+
+
+def assert_kernels_agree_with_xla(dot, *operands):
+    """Sums of int8 are exact, and the noise is the same, so only float32's rounding is left."""
+
+    def run(backend, x, w, cotangent):
+        options = {"recipe": "int8", "backend": backend, "device": hardware.H100}
+        product, pullback = jax.vjp(functools.partial(dot, **options), x, w)
+        return product, *pullback(cotangent)
+
+    with hardware.kernels():
+        ours, expected = (jax.jit(run, static_argnums=0)(b, *operands) for b in ("hopper", "tiled"))
+    for actual, exact in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(actual, exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
+
+
+@hardware.needs_kernels
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(37, 200, 24)] + hardware.ON_HOPPER * [(2050, 1300, 2900), (2**17, 48, 32)]
+)
+def test_the_kernels_give_xlas_product_and_gradients(m, k, n, rng):
+    operands = (rng.normal(1, size=s).astype("f") for s in ((m, k), (k, n), (m, n)))
+    assert_kernels_agree_with_xla(mxfp.quantized_dot, *operands)
+
+
+@hardware.needs_kernels
+def test_the_kernels_give_xlas_ragged_product_and_gradients(rng):
+    m, k, n, sizes = (
+        (3000, 400, 272, [1700, 0, 1290]) if hardware.ON_HOPPER else (150, 32, 16, [9, 0, 135])
+    )
+    operands = (rng.normal(1, size=s).astype("f") for s in ((m, k), (3, k, n), (m, n)))
+    dot = functools.partial(mxfp.quantized_ragged_dot, group_sizes=jnp.array(sizes))
+    assert_kernels_agree_with_xla(dot, *operands)
 
 
 def test_attention_takes_int8_and_refuses_int4(rng):

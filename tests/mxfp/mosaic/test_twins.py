@@ -256,10 +256,24 @@ def test_a_patch_is_turned_rounded_and_cropped(m, rng):
     check_twins(m, body, [x], np.full((48, 80), 7, "u1"))
 
 
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_round_to_int8(m, is_noisy, rng):
+    def body(out, x, noise):
+        layout = m.plgpu.Layout.WGMMA
+        x, noise = (m.transfers.load_window(ref, (0, 1), layout) for ref in (x, noise))
+        rounded = m.intrinsics.round_to_int8(x, layout, noise if is_noisy else None)
+        m.transfers.store_window(out, (0, 1), layout, rounded.astype(jnp.float32))
+
+    x = rng.integers(-280, 280, (64, 64)) / 128 * rng.choice([1, 1 + 2**-23, 2**-30], (64, 64))
+    noise = rng.choice([0, 2**-23, 0.5, 1 - 2**-23], x.shape)
+    check_twins(m, body, [x.astype("f"), noise.astype("f")], np.zeros(x.shape, "f"))
+
+
 def test_logistic(m, rng):
     def body(out, x):
         layout = m.plgpu.Layout.WGMMA
-        values = m.intrinsics.logistic(m.transfers.load_window(x, (0, 1), layout), layout)
+        logistic = m.intrinsics.quick_functions(layout).get("logistic", jax.lax.logistic)
+        values = logistic(m.transfers.load_window(x, (0, 1), layout))
         m.transfers.store_window(out, (0, 1), layout, values)
 
     x = rng.uniform(-20, 20, (64, 16)).astype("f")

@@ -30,6 +30,7 @@ def training_step(x, w, **options):
     ("device", "recipe", "backend"),
     [
         pytest.param(H100, "mxfp8", "hopper", marks=needs_kernels),
+        pytest.param(H100, "int8", "hopper", marks=needs_kernels),
         pytest.param("NVIDIA H200", "fp8_block", "hopper", marks=needs_kernels),
         ("NVIDIA B200", "mxfp4", "scaled_matmul"),
         ("NVIDIA B200", "nvfp4", "scaled_matmul"),
@@ -50,7 +51,7 @@ def training_step(x, w, **options):
         *((d, "fp8", "reference") for d in ("NVIDIA GeForce RTX 3090", "AMD Instinct MI300X")),
         *((d, "fp8", "tiled") for d in ("NVIDIA GeForce RTX 4090", "AMD Instinct MI355X")),
         ("NVIDIA B200", "fp8_e5m2", "reference"),
-        *((d, "int8", "tiled") for d in (H100, "NVIDIA A100", "TPU v5 lite", "TPU v5p", "TPU v6e")),
+        *((d, "int8", "tiled") for d in ("NVIDIA A100", "TPU v5 lite", "TPU v5p", "TPU v6e")),
         *((d, "int8", "reference") for d in ("TPU7x", "Tesla V100-SXM2-16GB", "cpu")),
         *((H100, recipe, "reference") for recipe in ("mxint8", "int4")),
         ("cpu", "mxfp8", "tiled"),
@@ -141,7 +142,7 @@ def test_tpu_gets_an_fp8_dot(recipe):
 
 
 @needs_kernels
-@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "fp8", "fp8_tensor", "fp8_block"])
+@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "fp8", "fp8_tensor", "fp8_block", "int8"])
 def test_hopper_gets_kernels(recipe):
     text = lowered(functools.partial(training_step, recipe=recipe, device=H100), "cuda", X, X)
     assert "mxfp_gemm" in text
