@@ -194,7 +194,9 @@ class Chunk:
 
     def draws(self, seeds: Buffer | None) -> jax.Array | None:
         """The noise of stochastic rounding, from the seed of each row."""
-        return seeds and noise.uniform_at(self.broadcast(self.load(seeds)), self.positions())
+        if seeds is None:
+            return None
+        return noise.uniform_at(self.broadcast(self.load(seeds)), self.positions())
 
     def round(self, x: jax.Array, element: Element, draws: jax.Array | None = None) -> jax.Array:
         """The carriers of float32 `x`."""
