@@ -74,6 +74,19 @@ def load(
     return inline(each, [ref, *places], (*offsets.shape[:-1], words), dtype)
 
 
+def prefetch(ref: Ref, rows: jax.Array) -> None:
+    """Asks the L2 cache for these `rows` of a matrix in global memory."""
+    if _compat.interpreting_kernels():
+        return
+
+    def each(memref: Any, *places: np.ndarray) -> None:
+        for address in byte_addresses(memref, *places):
+            for start in range(0, ref.shape[1] * ref.dtype.itemsize, 128):
+                ptx(f"prefetch.global.L2 [$0 + {start}];", [address], 0)
+
+    inline(each, [ref, full(rows.shape[:-1], 0, jnp.int32), rows])
+
+
 def take(
     ref: Ref, rows: jax.Array, columns: jax.Array | None = None, dtype: Any = None
 ) -> jax.Array:

@@ -1,8 +1,8 @@
 """The decode kernel for many heads that read one latent, whose first channels are its value.
 
-A block takes 64 queries and a share of their keys. Its two warpgroups decode each tile of 64 keys
-into shared memory, once for both products. Each then computes all the scores, and sums half of the
-values' channels.
+A block takes 64 queries and a share of their keys, in tiles of 64. One warpgroup works out a tile's
+weights, while the other decodes the next tile into shared memory. Each then sums half of the
+values' channels, from the same copy.
 
 The tensor cores give a thread pairs that lie 8 apart. Keys and channels are shuffled on their way
 to shared memory, so that those are 16 neighbours.
@@ -35,6 +35,8 @@ from mxfp.attention.backends.ampere.streams import Stream, in_decoded_order, str
 from mxfp.attention.backends.protocol import AttentionProblem, Solution
 
 _KEYS, _PANEL, _RUN, _WARPGROUPS = 64, 64, 16, 2  # A thread has a run of a panel's channels.
+_WORDS = _RUN // 2  # Of a query's weights, in a thread.
+_BF16_PANELS = 5  # The registers hold no more.
 
 
 class _Inputs(NamedTuple):
@@ -45,25 +47,48 @@ class _Inputs(NamedTuple):
     ends: Any  # The sinks and the invalid rows, if the kernel finishes its softmaxes.
 
 
-def _own_panels(dim: int) -> list[tuple[jax.Array, jax.Array]]:
-    """Those that the warpgroup fills, with the thread's first channel. Both fill an odd one."""
-    count, warpgroup = dim // _PANEL, lax.axis_index("warpgroup")
-    panels = [jnp.minimum(i + warpgroup, count - 1) for i in range(0, count, _WARPGROUPS)]
-    return [(panel, registers.place()[2] * _RUN + panel * _PANEL) for panel in panels]
-
-
-def _load_keys(k: Stream, start: jax.Array) -> tuple[jax.Array, list[Any]]:
-    """The positions of the thread's two keys, and their words and codes in each of its panels."""
+def _own_keys(k: Stream, start: jax.Array) -> list[jax.Array]:
+    """The positions and the slots of the two keys of a tile that the thread decodes."""
     warp, g, _ = registers.place()
     eight, place = start + (g >> 1) * _RUN + (warp >> 1) * 8, (warp & 1) * 4 + (g & 1)
-    keys, slots = (stack([x + place, x + place + 2]) for x in (eight, k.slot(eight)))
-    return keys, [k.load(slots, first, _RUN) for _, first in _own_panels(k.tokens.dim)]
+    return [stack([x + place, x + place + 2]) for x in (eight, k.slot(eight))]
 
 
-def _decode_keys(k: Stream, live: Any, stage: Ref, keys: jax.Array, loaded: list[Any]) -> None:
-    for (panel, _), parts in zip(_own_panels(k.tokens.dim), loaded, strict=True):
-        words, codes = warps.finite_outside(live, k, keys, *parts)
-        store_swizzled(stage.at[panel], fragments.as_matrix(k.decode(words, codes, codes)))
+def _decode_tile(
+    k: Stream, live: warps.Live, start: jax.Array, stage: Ref, ahead: jax.Array
+) -> None:
+    """Meanwhile the tile `ahead` comes into the L2 cache."""
+    (keys, slots), first = _own_keys(k, start), registers.place()[2] * _RUN
+    panels = range(stage.shape[0])
+    count = len(panels) if k.element else _BF16_PANELS
+    for some in (panels[i : i + count] for i in panels[::count]):
+        loaded = [k.load(slots, first + panel * _PANEL, _RUN) for panel in some]
+        if some.start == 0:
+            accesses.prefetch(k.tokens.values, _own_keys(k, ahead)[1])
+        registers.pin()
+        for panel, parts in zip(some, loaded, strict=True):
+            words, codes = warps.finite_outside(live, k, keys, *parts)
+            store_swizzled(stage.at[panel], fragments.as_matrix(k.decode(words, codes, codes)))
+
+
+def _load_queries(floats: Ref, vectors: jax.Array, q: Ref) -> None:
+    for panel in range(q.shape[0]):
+        offsets = spread(2 * (registers.place()[2] * _RUN + panel * _PANEL), vectors)
+        words = accesses.load(floats, offsets, 2 * _RUN, rows=vectors)
+        store_swizzled(q.at[panel], fragments.as_matrix(words))
+
+
+def _synchronize(barrier: Ref) -> None:
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def _published(shared: Ref, barrier: Ref) -> tuple[jax.Array, jax.Array]:
+    """What the first warpgroup has for the thread's two queries: a float each, and some more."""
+    _synchronize(barrier)
+    x = accesses.published_by(registers.place()[0], shared)
+    return regroup(lambda x: x[:2], x), regroup(lambda x: x[2:].reshape(2, _WORDS), x)
 
 
 def _by_panels(k: Stream, weighted: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
@@ -78,16 +103,21 @@ def _by_panels(k: Stream, weighted: jax.Array) -> list[tuple[jax.Array, jax.Arra
 
 
 def _kernel(
-    problem: AttentionProblem, tree: Any, index: Index, *refs: Ref, q: Ref, stages: Ref, full: Ref
+    problem: AttentionProblem,
+    tree: Any,
+    index: Index,
+    *refs: Ref,
+    q: Ref,
+    stages: Ref,
+    shared: Ref,
+    barrier: Ref,
 ) -> None:
     inputs, outputs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
     (sequence, head, split, number), sets = index, _sets(problem)
     visibility, members = warps.of_row(inputs.visibility, sequence), fragments.own_rows()
     own = Set(sets, head, number, jnp.int32(0), sets.tokens)
-    vectors, (k, _) = (
-        own.vector(members),
-        streams_of(inputs.k, None, visibility.pages, sequence, head),
-    )
+    vectors, warpgroup = own.vector(members), lax.axis_index("warpgroup")
+    k, _ = streams_of(inputs.k, None, visibility.pages, sequence, head)
     bounds = functools.partial(visibility.bounds_by, lambda x: x, keys=problem.key_count)
     splits, width = 1 if inputs.ends else outputs[0].shape[2], problem.value_dim // _WARPGROUPS
     live = warps.live_keys(visibility, list(map(bounds, own.tokens)))
@@ -97,42 +127,42 @@ def _kernel(
     def start_of(step: jax.Array) -> jax.Array:
         return jnp.maximum(jnp.minimum(step, end - 1), 0) * _KEYS
 
-    def publish(step: jax.Array, loaded: Any) -> None:
-        """Past the barrier, the other warpgroup has also finished with the other stage."""
-        _decode_keys(k, live, stages.at[step & 1], *loaded)
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(full)
-        plgpu.barrier_wait(full)
+    def decode(step: jax.Array) -> None:
+        _decode_tile(k, live, start_of(step), stages.at[step & 1], start_of(step + 1))
 
-    first_keys = _load_keys(k, start_of(begin))
-    for panel, first in _own_panels(problem.q.dim):
-        offsets = spread(2 * first, vectors)
-        words = accesses.load(inputs.q.at[sequence], offsets, 2 * _RUN, rows=vectors)
-        store_swizzled(q.at[panel], fragments.as_matrix(words))
-    terms = [accesses.take(ref.at[sequence], vectors) for ref in inputs.terms]
-    publish(begin, first_keys)
-
-    def add_tile(step: jax.Array, state: Any) -> Any:
-        (top, total, weighted), stage = state, stages.at[step & 1]
+    def weigh(step: jax.Array, top: jax.Array, total: jax.Array) -> Any:
         first, scales = start_of(step) + registers.place()[2] * _RUN, None
         if k.tokens.row_scales is not None:
             scales = regroup(np.append, *(k.load_row_scales(k.slot(first + i)) for i in (0, 8)))
-        loaded = _load_keys(k, start_of(step + 1)) if k.element else None
-        scores = fragments.from_matrix(tensor_core_product(q, stage, after_adds=True))
+        scores = fragments.from_matrix(tensor_core_product(q, stages.at[step & 1], after_adds=True))
         keys = warps.Keys(stack([first + i for i in range(_RUN)]), scales, scales)
         top, total, decay, p = warps.weigh(problem, top, total, scores, terms, keys, seen)
-        weighted *= warpgroups.over_slab(fragments.as_column(decay), 0, width)
-        loaded = loaded or _load_keys(k, start_of(step + 1))  # bf16 had no registers till now.
-        values = stage.at[pl.ds(lax.axis_index("warpgroup") * (width // _PANEL), width // _PANEL)]
-        weighted = tensor_core_product(
-            fragments.as_matrix(p), values, weighted, by_rows=True, after_adds=True
-        )
-        publish(step + 1, loaded)
-        return top, total, weighted
+        words = lax.bitcast_convert_type(p, jnp.float32)
+        accesses.publish(shared, regroup(np.append, decay, words))
+        return top, total
 
+    def add_tile(step: jax.Array, state: Any) -> Any:
+        *softmax, weighted = state
+        softmax = lax.cond(warpgroup == 0, functools.partial(weigh, step), lambda *xs: xs, *softmax)
+        pl.when((warpgroup == 1) & (step + 1 < end))(functools.partial(decode, step + 1))
+        decay, p = _published(shared, barrier)
+        weighted *= warpgroups.over_slab(fragments.as_column(decay), 0, width)
+        p = fragments.as_matrix(lax.bitcast_convert_type(p, jnp.uint32))
+        values = stages.at[step & 1, pl.ds(warpgroup * (width // _PANEL), width // _PANEL)]
+        weighted = tensor_core_product(p, values, weighted, by_rows=True, after_adds=True)
+        _synchronize(barrier)
+        return *softmax, weighted
+
+    terms = [accesses.take(ref.at[sequence], vectors) for ref in inputs.terms]
+    pl.when(warpgroup == 0)(functools.partial(_load_queries, inputs.q.at[sequence], vectors, q))
+    pl.when(warpgroup == 1)(functools.partial(decode, begin))
+    _synchronize(barrier)
     empty = registers.full([2], warps.LOWEST), registers.full([2], 0), warpgroups.zeros(width)
     top, total, weighted = lax.fori_loop(begin, end, add_tile, empty)
-    total = registers.across_lanes(jnp.add, total)
+    last = regroup(lambda x, y: np.append(x, y.repeat(_WORDS)), top, total)
+    pl.when(warpgroup == 0)(functools.partial(accesses.publish, shared, last))
+    top, totals = _published(shared, barrier)
+    total = registers.across_lanes(jnp.add, regroup(lambda x: x[:, 0], totals))
     for first, sums in _by_panels(k, weighted):
         channel = jnp.where(own.is_real(members), spread(first, members), -1)
         if inputs.ends:
@@ -170,7 +200,8 @@ def run(problem: AttentionProblem, target: Target) -> Solution:
         scratch_types={
             "q": warpgroups.panels((), SLAB, dim, jnp.bfloat16),
             "stages": warpgroups.panels((2,), _KEYS, dim, jnp.bfloat16),
-            "full": plgpu.Barrier(num_arrivals=_WARPGROUPS),
+            "shared": plgpu.SMEM((2 + 2 * _WORDS, registers.THREADS), jnp.float32),
+            "barrier": plgpu.Barrier(num_arrivals=_WARPGROUPS),
         },
         kernel_name="mxfp_decode_latent",
     )
