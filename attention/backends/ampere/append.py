@@ -27,6 +27,7 @@ from mxfp.attention.backends.ampere import vectors
 from mxfp.attention.backends.appending import Append, Appended, Rows, slots_of
 from mxfp.backends.ampere.support import SM
 
+_SM_WITH_FP8 = 89
 _WIDEST = 16  # A thread copies up to so many bytes at once.
 
 
@@ -49,11 +50,11 @@ def _copied(source: Ref, target: Ref) -> _Pieces:
     return _Pieces(target, lax.div(offsets, width), lax.rem(offsets, width), words, size)
 
 
-def _rounded(x: jax.Array, vector: jax.Array, target: Tokens) -> Iterator[_Pieces]:
+def _rounded(x: jax.Array, vector: jax.Array, target: Tokens, has_cast: bool) -> Iterator[_Pieces]:
     format: Any = target.format
     element, channels = element_of(format), vectors.first_channels(target.dim)
     values, block_scales, row_scale = vectors.scale(x, format, target.dim)
-    each, words = spread(vector, channels), vectors.encode(values, element)
+    each, words = spread(vector, channels), vectors.encode(values, element, has_cast)
     yield _Pieces(target.values, each, channels * element.bits >> 3, words, element.bits)
     if block := block_length(format):
         offsets = jnp.where(channels & (block - 1) == 0, lax.div(channels, block), -1)
@@ -115,7 +116,9 @@ def _own_vectors(count: int, dim: int) -> list[jax.Array]:
     ]
 
 
-def _load(source: Tokens, target: Tokens, centers: _Centers | None, rotates: bool) -> list[_Pieces]:
+def _load(
+    source: Tokens, target: Tokens, centers: _Centers | None, rotates: bool, has_cast: bool
+) -> list[_Pieces]:
     """The new keys or values, whose leaves are [length * heads, width]."""
     if source.format is not None:
         return list(map(_copied, jax.tree.leaves(source), jax.tree.leaves(target)))
@@ -127,7 +130,7 @@ def _load(source: Tokens, target: Tokens, centers: _Centers | None, rotates: boo
             x = difference(x, centers.of(vector), source.dtype).astype(x.dtype)
         if rotates:
             x = vectors.rotate(x, target.dim, HADAMARD_WIDTH).astype(source.dtype).astype(x.dtype)
-        pieces.extend(_rounded(x, vector, target))
+        pieces.extend(_rounded(x, vector, target, has_cast))
     return pieces
 
 
@@ -140,7 +143,7 @@ def _store(problem: Append, pieces: _Pieces, held: jax.Array, rows: Rows) -> Non
     accesses.store(pieces.target, offsets, pieces.words, places, pieces.size)
 
 
-def _kernel(problem: Append, tree: Any, index: Index, *refs: Ref) -> None:
+def _kernel(problem: Append, has_cast: bool, tree: Any, index: Index, *refs: Ref) -> None:
     (row,), (stored, rows, newest, overflowed, center, new, counts) = index, tree.unflatten(refs)
     before = jax.tree.map(lambda ref: ref[row], rows)
     count = problem.length if counts is None else counts[row]
@@ -148,7 +151,7 @@ def _kernel(problem: Append, tree: Any, index: Index, *refs: Ref) -> None:
     centers = None
     if center is not None:
         centers = _Centers(center.at[row], new[0].values, before.lengths, problem.in_keys)
-    each = map(_load, new, stored, (centers, None), (problem.rotates, False))
+    each = map(_load, new, stored, (centers, None), (problem.rotates, False), [has_cast] * 2)
     loaded = [x for pieces in each for x in pieces]
     after = problem.advanced(before, count)
     for pieces in loaded:
@@ -175,12 +178,12 @@ def run(problem: Append, target: Target) -> Appended:
     written = problem.before._replace(stored=stored, center=center)
     inputs, tree = jax.tree.flatten((*written, new, problem.counts))
     results = launch(
-        functools.partial(_kernel, problem, tree),
+        functools.partial(_kernel, problem, target.fp8, tree),
         inputs,
         outputs=[],
         grid=(problem.newest.shape[0],),
         in_place=len(jax.tree.leaves(written)),
-        sm=SM,
+        sm=_SM_WITH_FP8 if target.fp8 else SM,
         kernel_name="mxfp_append",
     )
     written = jax.tree.unflatten(jax.tree.structure(written), results)

@@ -113,7 +113,7 @@ def scale(x: jax.Array, format: Format, dim: int) -> Scaled:
 
 
 def _e4m3_codes(x: jax.Array) -> jax.Array:
-    """Rounds float32, saturating. sm80 has no such cast.
+    """Rounds float32, saturating. Before sm89 there is no such cast.
 
     Beside a power of two whose last bit is worth one step of e4m3, a sum rounds to whole steps.
     """
@@ -127,11 +127,19 @@ def _e4m3_codes(x: jax.Array) -> jax.Array:
     return jnp.where(bits <= _INFINITY_BITS, signed, 0x7F).astype(jnp.uint32)
 
 
-def encode_e4m3(x: jax.Array) -> jax.Array:
+def encode_e4m3(x: jax.Array, has_cast: bool) -> jax.Array:
     """Rounds float32 registers [..., 4n] to n words of e4m3."""
-    codes = _e4m3_codes(x)
-    a, b, c, d = (regroup(lambda x, i=i: x[..., i::4], codes) for i in range(4))
-    return a | b << 8 | c << 16 | d << 24
+
+    def without_cast(*xs: jax.Array) -> jax.Array:
+        a, b, c, d = map(_e4m3_codes, xs)
+        return a | b << 8 | c << 16 | d << 24
+
+    quarters = [regroup(lambda x, i=i: x[..., i::4], x) for i in range(4)]
+    if not has_cast:
+        return without_cast(*quarters)
+    cast = "cvt.rn.satfinite.e4m3x2.f32"
+    template = f"{{.reg .b16 a, b; {cast} a, $2, $1; {cast} b, $4, $3; mov.b32 $0, {{a, b}};}}"
+    return registers.instruction(template, without_cast, *quarters)
 
 
 def encode_scales(scales: jax.Array, format: Format) -> jax.Array:
@@ -141,11 +149,11 @@ def encode_scales(scales: jax.Array, format: Format) -> jax.Array:
     return (rounding.magnitude_bits(scales) >> 23).astype(jnp.uint32)
 
 
-def encode(values: jax.Array, element: Element) -> jax.Array:
+def encode(values: jax.Array, element: Element, has_cast: bool) -> jax.Array:
     """The words that store each piece in e4m3 or e2m1."""
     if element.bits == 8:
-        return encode_e4m3(values)
-    carriers = encode_e4m3(rounding.round_to(values, element) * (1 / element.unit))
+        return encode_e4m3(values, has_cast)
+    carriers = encode_e4m3(rounding.round_to(values, element) * (1 / element.unit), has_cast)
     codes = packing.close_gaps(packing.narrow(carriers, element), element)
     low, high = (regroup(lambda x, i=i: x[:, i::2], codes) for i in range(2))
     return low | high << 16

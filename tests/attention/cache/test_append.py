@@ -22,9 +22,9 @@ CAPACITY, HELD = 128, np.array([0, 126, 125, 50], np.int32)
 COUNTS = np.array([3, 3, 2, -1], np.int32)
 
 
-@jax.jit
-def append(cache, k, v):
-    return cache.append(k, v, jnp.asarray(COUNTS) + 0 * cache.lengths, device=hardware.H100)
+@jax.jit(static_argnames="device")
+def append(cache, k, v, device=hardware.H100):
+    return cache.append(k, v, jnp.asarray(COUNTS) + 0 * cache.lengths, device=device)
 
 
 CASES = [("fp8", None, 128), ("fp8", 100, 96), ("nvfp4", 100, 64)] + hardware.ON_HOPPER * [
@@ -79,7 +79,8 @@ def test_it_rounds_to_the_bits_that_quantize_gives(format, dim, dtype, rng):
     k[0, 0, 0], k[0, 1, 1, 7], k[0, 2, 2, 31], k[1] = 0, np.nan, np.inf, abs(k[1])
     k = jnp.asarray(k, dtype)
     with hardware.kernels():
-        cache = append(KVCache.create(4, 3, 5, dim, format, dtype), k, -k)
+        device = "NVIDIA A100" if dim == 96 else hardware.H100  # That has no cast to fp8.
+        cache = append(KVCache.create(4, 3, 5, dim, format, dtype), k, -k, device)
     for actual, x in (cache.centered_keys, oracle.less_first(k)), (cache.values, -k):
         expected = mxfp.quantize(x, format, backend="reference")
         for leaves in (

@@ -76,7 +76,7 @@ OF_WORDS = {
     "int8": lambda m, x: m.bf16x2.decode(x, ELEMENTS["int8"]),
     "int4": lambda m, x: m.bf16x2.decode_int4(x),
     "e5m2": lambda m, x: m.bf16x2.decode(x, ELEMENTS["e5m2"]),
-    "encode_e4m3": lambda m, x: m.vectors.encode_e4m3((x >> 22).astype(jnp.float32) / 2 - 32),
+    "encode_e4m3": lambda m, x: m.vectors.encode_e4m3((x >> 22).astype(jnp.float32) / 2 - 32, True),
     "seldom": lambda m, x: m.bf16x2.times_power(
         x & 0x3FFFBFFF | 0x1000100, 3, m.registers.place()[0] & 1
     ),
