@@ -75,7 +75,7 @@ class Pieces:
     def evenly(cls, problem: AttentionProblem) -> "Pieces":
         """With their padding, these have at most twice the rows and about twice the tokens."""
         whole: Any = problem.visibility
-        return cls.of(whole, ceil_div(whole.newest, len(whole.query_lengths)))
+        return cls.of(whole, max(ceil_div(whole.newest, len(whole.query_lengths)), 1))
 
     def _tokens(self, length: int) -> jax.Array:
         """[pieces, size]. Padding lies past the `length`."""

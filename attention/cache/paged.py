@@ -109,11 +109,9 @@ def _attend_packed(
     stored = pages.stored_keys, pages.stored_values
     out = attend_to_stored(q, *stored, center, sinks, visibility, settings)[0]
     # If the first or the last start is at fault, no token on its side is known to be padding.
-    first = jnp.where((starts[0] > starts[1]) & (starts[1] >= 0), 0, starts[0])
-    end = jnp.where(
-        (starts[-1] < starts[-2]) & (starts[-2] <= len(tokens)), len(tokens), starts[-1]
-    )
-    is_lost = (rows < 0) & (tokens >= first) & (tokens < end)
+    is_before = (tokens < starts[0]) & ((starts[0] <= starts[1]) | (starts[1] < 0))
+    is_after = (tokens >= starts[-1]) & ((starts[-2] <= starts[-1]) | (starts[-2] > len(tokens)))
+    is_lost = (rows < 0) & ~is_before & ~is_after
     return jnp.where(is_lost[:, None, None], jnp.nan, out)
 
 
@@ -157,6 +155,15 @@ def _as_packed(q: Any) -> Any:
     return q[None]
 
 
+def _rows_of(query_starts: ArrayLike) -> int:
+    if len(shape := np.shape(query_starts)) != 1 or shape[0] < 2:
+        raise ValueError(
+            f"query_starts has shape {shape}, but must be [rows + 1], with at least one row. Pass "
+            "each row's first token, and then the end of the last."
+        )
+    return shape[0] - 1
+
+
 def _checked_counts(query_starts: ArrayLike, lengths: ArrayLike, tokens: int) -> np.ndarray | None:
     """How many queries each row has, if that is known."""
     check_range("query_starts", query_starts, 0, tokens, "Pass places among the tokens of q.")
@@ -180,9 +187,8 @@ def _checked_counts(query_starts: ArrayLike, lengths: ArrayLike, tokens: int) ->
 
 def _check_pages(table: Any, lengths: Any, pages: KVPages, counts: Any, left: int | None) -> None:
     """For rows with `counts` queries. That is None if it is traced."""
-    check_range(
-        "lengths", lengths, 0, np.shape(table)[-1] * pages.page_size, "Pass a wider page_table."
-    )
+    longest = np.shape(table)[-1] * pages.page_size
+    check_range("lengths", lengths, 0, longest, "Pass a wider page_table.")
     ids, known = concrete(table), concrete(lengths)
     if ids is not None and known is not None and counts is not None:
         reach = None if left is None else left + counts
@@ -241,7 +247,7 @@ def paged_attention(
     (batch, queries, heads, dim), rows, left = q.shape, shape[:-1], keys_before(window)
     sparse: Any = (batch, queries), (batch, queries, 1), (batch, queries, keys.heads)
     if query_starts is not None:
-        batch, sparse = max(np.size(query_starts) - 1, 1), ()
+        batch, sparse = _rows_of(query_starts), ()
     if rows not in ((batch,), *sparse) or not shape[-1]:
         raise ValueError(
             f"page_table has shape {shape}, but there are {batch} sequences. Pass [{batch}, pages] "

@@ -138,6 +138,20 @@ def test_hopper_is_explained_and_lowered():
 
 
 @hardware.needs_kernels
+@pytest.mark.parametrize("device", ["A100", "A10", "L40S", "B200", "RTX PRO 6000"])
+def test_other_nvidia_gpus_read_a_cache_on_ampere(device):
+    cache = jax.eval_shape(lambda: KVCache.create(1, 4096, 2, 128))
+    for length, precision, backend in (
+        (1, None, "ampere"),
+        (999, None, "ampere"),
+        (1, "highest", "tiled"),
+    ):
+        q = jax.ShapeDtypeStruct((1, length, 8, 128), jnp.float32)
+        with jax.default_matmul_precision(precision):
+            assert explain(q, cache, device=device).backend == backend
+
+
+@hardware.needs_kernels
 def test_hopper_decodes_from_a_latent():
     cache = KVCache.create(2, 300, 1, 576, value_dim=512, values_in_keys=True)
     q, options = jnp.ones((2, 1, 16, 576), jnp.bfloat16), {"device": hardware.H100}

@@ -49,11 +49,10 @@ def _declines(problem: AttentionProblem, target: Target) -> str | None:
 
 
 def slower(problem: AttentionProblem, target: Target) -> str | None:
-    has_many = problem.q.length > FEW_QUERIES or (
-        problem.value_dim > 128 and problem.q.length * problem.group > _FEW_WIDE_QUERIES
-    )
-    if has_many and problem.visibility.blocks is None and not problem.is_packed:
-        return "its decode kernel is for a few queries"
+    length, is_dense = problem.q.length, problem.visibility.blocks is None and not problem.is_packed
+    has_many = length > FEW_QUERIES or length * problem.group > _FEW_WIDE_QUERIES
+    if is_dense and has_many and problem.value_dim > 128:
+        return "with values this wide, its decode kernel is for a few queries"
     return None
 
 

@@ -120,12 +120,8 @@ def _attend(
     else:
         publish_queries()
         softmax = warps.attend_together(warp, scores)
-    out = (
-        Ends.of(sequence, *inputs.ends, *outputs)
-        if inputs.ends
-        else outputs[0].at[sequence, :, split]
-    )
-    _store(out, own, scores is not None, softmaxes, *softmax)
+    ends = inputs.ends and Ends.of(sequence, *inputs.ends, *outputs)
+    _store(ends or outputs[0].at[sequence, :, split], own, scores is not None, softmaxes, *softmax)
 
 
 def _kernel(
@@ -181,10 +177,8 @@ def _scratch(problem: AttentionProblem, finishes: bool) -> dict[str, Any]:
 
 def run(problem: AttentionProblem, target: Target, others: Solution | None = None) -> Solution:
     """If the rows are packed, the tokens that none of them has get what `others` has."""
-    visibility, pieces = (
-        dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None),
-        None,
-    )
+    visibility = dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None)
+    pieces = None
     if problem.is_packed:
         pieces = packing.Pieces.of(visibility, Sets.of(problem).tokens)
         visibility = Visibility(pages=visibility.pages)

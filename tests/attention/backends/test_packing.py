@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mxfp.attention import KVCache, KVPages, explain, paged_attention
-from tests.attention.backends.test_suite import also_on_ampere, operands, paged, route  # noqa: F401
+from tests.attention.backends.test_suite import operands, paged, route  # noqa: F401
 from tests.support import attention_oracle as oracle
 from tests.support import hardware
 from tests.support.attention_oracle import assert_rows_close
@@ -40,7 +40,6 @@ CASES += hardware.ON_GPU * [
 ]
 
 
-@also_on_ampere
 @pytest.mark.parametrize(("format", "size", "heads", "dim", "tokens", "options"), CASES)
 def test_one_program_serves_every_mix(route, format, size, heads, dim, tokens, options, rng):
     keys = tokens + 130
@@ -52,7 +51,10 @@ def test_one_program_serves_every_mix(route, format, size, heads, dim, tokens, o
     )
     # In the second, the flash kernel has no room for the keys of both long rows.
     mixes = [(1, tokens // 4, tokens // 2, 1), (tokens // 2, 0, tokens // 2, 0)]
-    for counts in mixes + hardware.ON_GPU * [(1, 1, 1, 1), (0, 0, 0, 0), (0, 0, tokens, 0)]:
+    if hardware.ON_GPU or route.backend == "tiled":
+        drawn = np.minimum(rng.multinomial(tokens, rng.dirichlet([0.5] * 5, 6))[:, :4], lengths)
+        mixes += [(1, 1, 1, 1), (0, 0, 0, 0), (0, 0, tokens, 0), *drawn]
+    for counts in mixes:
         starts = np.cumsum([0, *counts])
         actual, tolerance = attend(starts), max(0.012, route.tolerance * (tokens > 128))
         expected = each_row_alone(q, k, v, starts, lengths, format, **options)
@@ -60,7 +62,6 @@ def test_one_program_serves_every_mix(route, format, size, heads, dim, tokens, o
         assert not actual[starts[-1] :].any()
 
 
-@also_on_ampere
 def test_a_traced_fault_spoils_only_its_own_rows(route, rng):
     q, k, v = sequences(rng, 9, 20, 4)
     lengths, starts = np.array([20, 2, 20, 20]), np.array([0, 2, 4, 6, 8])

@@ -76,6 +76,7 @@ BACKENDS = [
     "tiled",
     pytest.param("hopper", marks=hardware.needs_kernels),
 ]
+AMPERE = pytest.param("ampere", marks=hardware.needs_kernels)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -84,12 +85,6 @@ def route(request):
     kernels = hardware.kernels() if is_kernel else contextlib.nullcontext()
     with kernels, jax.default_matmul_precision("highest" if request.param == "tiled" else None):
         yield Route(request.param, hardware.H100 if is_kernel else None)
-
-
-# Hopper decodes with ampere's kernel, so ampere needs only the cases in which they part.
-also_on_ampere = pytest.mark.parametrize(
-    "route", [*BACKENDS, pytest.param("ampere", marks=hardware.needs_kernels)], indirect=True
-)
 
 
 def operands(rng, length, keys, heads=(2, 1), dims=(64, 64), batch=1):
@@ -323,7 +318,8 @@ def test_many_heads_read_a_latent_from_pages(route, format, dims, length, option
     assert_rows_close(packed.reshape(expected.shape), expected, 0.012)
 
 
-@also_on_ampere
+# Hopper decodes with ampere's kernel, so ampere needs only the case in which they part.
+@pytest.mark.parametrize("route", [*BACKENDS, AMPERE], indirect=True)
 def test_chunked_prefill_of_ragged_rows(route, rng):
     q, k, v = operands(rng, 70, 200, batch=2)
     past, real = np.array([130, 3]), np.array([70, 41])

@@ -136,6 +136,7 @@ def test_hopper_is_explained_and_lowered():
         (lambda: create(values_in_keys=True).write(X, X, SLOTS), "Pass None for v"),
         (lambda: packed(Q, [0, 2]), "end to end"),
         (lambda: packed(Q[0], [0, 3]), r"query_starts\[1\] is 3, but must be from 0 to 2"),
+        (lambda: packed(Q[0], [0]), "at least one row"),
         (lambda: packed(Q[0], [2, 1]), "must not decrease"),
         (lambda: packed(Q[0], [0, 1, 2]), "there are 2 sequences"),
         (lambda: packed(Q[0], [0, 2], [1]), "Row 0 has 2 queries"),
