@@ -139,11 +139,12 @@ def paged(format, m, n, k):
 def packed(format, m, n, k):
     """So must traced starts. The first row is for the flash kernel, and the third is decoded."""
     attend, _, pages, table, lengths = paged(format, m, n, k)
+    starts = jnp.array([0, min(n, 200), 250, 251, 2**31 - 1])
 
-    def together(q, pages, starts):
-        return attend(q, pages, table[jnp.array([0, 1, 0, 3])], lengths, query_starts=starts)
+    def together(*arrays):
+        return attend(*arrays[:-1], query_starts=arrays[-1])
 
-    return together, random(300, 8, 128), pages, jnp.array([0, min(n, 200), 250, 255, 2**31 - 1])
+    return together, random(300, 8, 128), pages, table.at[2].set(table[0]), lengths, starts
 
 
 CASES = [
