@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core
 
 HAS_PORTABLE_SCALED_MATMUL = jax.__version_info__ >= (0, 11)
+FUSES_MXFP4 = jax.__version_info__ >= (0, 12, 1)  # Before, XLA gives cuDNN no e2m1 under e8m0.
 # From jax 0.12, an unreduced array is rewritten before lowering, so a shard_map must make it.
 ONLY_JAX_MAKES_UNREDUCED = jax.__version_info__ >= (0, 12)
 # For `jit` to leave its equations in place of a call. From jax 0.11, True means something else.

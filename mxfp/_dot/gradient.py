@@ -23,7 +23,7 @@ from mxfp._dot.plan import Dot, Options, Step, Tensor
 from mxfp._dot.residual import Residual
 from mxfp._jaxpr.tags import tag
 from mxfp._numerics import rounding
-from mxfp._numerics.noise import derive_seed
+from mxfp._numerics.noise import derive_seed, sample
 from mxfp._numerics.producers import Produced, value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -59,6 +59,10 @@ def _is_noisy(use: Use) -> bool:
     return use.quantizer is not None and use.quantizer.stochastic
 
 
+def _seed(key: jax.Array | None, data: Any, salt: int = 0) -> jax.Array:
+    return derive_seed(key, jax.tree.map(sample, data), salt)
+
+
 def _quantize(
     name: str,
     x: Tensor | Produced,
@@ -70,7 +74,7 @@ def _quantize(
     with jax.named_scope(f"quantize_{name}"):
         if isinstance(x, QTensor):
             return [Residual.of(x, use.axes) for use, _ in jobs]
-        seeds = [derive_seed(*entropy) if _is_noisy(use) else None for use, entropy in jobs]
+        seeds = [_seed(*entropy) if _is_noisy(use) else None for use, entropy in jobs]
         return quantize_for(x, [use for use, _ in jobs], seeds, sizes, amaxes)
 
 
@@ -165,7 +169,7 @@ def for_backward(
     product = remat.as_a_dot(product, len(dot.out_axes.batch))
     # The cotangent's noise follows the operands as given: their saved forms vary with the back end.
     is_noisy = any(_is_noisy(step.uses[0]) for step in dot.gradients if step)
-    fingerprint = derive_seed(operands.key, _entropy(dot, operands)) if is_noisy else None
+    fingerprint = _seed(operands.key, _entropy(dot, operands)) if is_noisy else None
     return product, ([x.saved for x in quantized], fingerprint, operands.sizes)
 
 

@@ -22,7 +22,7 @@ from mxfp._numerics import noise
 from mxfp._numerics.encoding import SharedOver
 from mxfp._numerics.formats import Format, Quantizer, by_rows, element_of
 from mxfp._numerics.producers import Produced, Producer, value_of
-from mxfp._numerics.qtensor import QTensor, packed
+from mxfp._numerics.qtensor import QTensor, packed, unpacked, widened, widened_format
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
 from mxfp.backends import folding
@@ -64,6 +64,10 @@ class Use:
             return False
         format = self.quantizer.format
         return format.block == "row" or self.preparation.layout.folds(format)
+
+    @property
+    def widens(self) -> bool:
+        return self.preparation is not None and self.preparation.layout.widens
 
     @property
     def in_tiles(self) -> bool:
@@ -136,6 +140,7 @@ def _residual_type(use: Use, shape: tuple[int, ...]) -> Residual:
     if use.quantizer is None:
         return dataclasses.replace(bare, values=plain(_F32, {}))
     format, element = by_rows(use.quantizer.format), element_of(use.quantizer.format)
+    format = widened_format(format) if use.widens else format
     leaves: dict[str, Any] = {"values": plain(_BYTES, {})}
     if _packs(use, shape, axes):
         inner = axes.contracted[-1]
@@ -262,9 +267,11 @@ class _Job:
         q = cuts.encode(self.operand, self._cuts) if self._cuts else self.operand.quantized()
         if self.type.folded_scales and self._layout:
             q = cuts.fold(q, self._cuts, self.operand)
+        q = widened(q) if self.use.widens else q
         return self.holding(packed(q) if self.type.is_packed else q)
 
     def holding(self, q: QTensor) -> Residual:
+        q = q if self.type.is_packed else unpacked(q)
         outer = "folded_scales" if folding.is_folded(q) else "tensor_scale"
         leaves = {outer: q.tensor_scale, "zero_points": q.zero_points}
         return self._unflatten(values=q.values, scales=q.scales, **leaves)

@@ -239,7 +239,8 @@ class Dot:
         is_free = self.is_empty or (name != "forward" and len(problem.formats) < 2)
         route = DOTS.route(problem, self.placement, ALWAYS_ABLE if is_free else options.backend)
         if preparation := Preparation.of(route):
-            uses = [dataclasses.replace(use, preparation=preparation, pack=False) for use in uses]
+            pack = preparation.packed and not self.placement.may_be_sharded
+            uses = [dataclasses.replace(use, preparation=preparation, pack=pack) for use in uses]
         if groups and not self.is_empty:
             uses = _divided(uses, groups, route.choice().backend.tile)
         return Step(Gemm(route, name, axes, out.shape, spec), (uses[0], uses[1]), swapped)

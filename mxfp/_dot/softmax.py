@@ -29,7 +29,7 @@ from mxfp._dot.gradient import (
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import Recipe
 from mxfp._jaxpr.tags import tag
-from mxfp._numerics.formats import Quantizer
+from mxfp._numerics.formats import FORMATS, Quantizer
 from mxfp._numerics.producers import Produced, Producer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -63,10 +63,11 @@ def rounds_in_blocks(dot: Dot) -> bool:
 
     A back end with one scale a row would lose the softmax's tail, or slow down to keep it.
     """
-    recipe, backend = dot.options.recipe, dot.forward.gemm.route.choice().backend
+    recipe, preparation = dot.options.recipe, dot.forward.uses[0].preparation
     entries = *recipe.grad_input, *recipe.grad_weight
     is_plain = _BY_ROWS.issuperset(entries) and not recipe.hadamard
-    return is_plain and backend.layout is not None and not dot.options.highest
+    scales_rows = preparation is not None and preparation.layout.folds(FORMATS["mxfp8"])
+    return is_plain and scales_rows and not dot.options.highest
 
 
 def _in_blocks(recipe: Recipe) -> Recipe:

@@ -4,7 +4,9 @@ Noise is a hash of a seed and an element's position. That is cheap enough for a 
 kernel, and the same on every back end and under any sharding.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,8 +15,11 @@ import numpy as np
 from jax import lax
 
 from mxfp._arrays import pad_to_multiple
+from mxfp._numerics.rounding import widen
+from mxfp._ops.sharding import meshes
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
+_SAMPLES, _LARGEST_UNSAMPLED = 2**10, 2**18
 
 
 def _mix(x: jax.Array) -> jax.Array:
@@ -35,6 +40,17 @@ def _checksum(x: jax.Array) -> jax.Array:
         bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
     bits &= np.uint32(0x807FFFFF)
     return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
+
+
+def sample(x: jax.Array) -> jax.Array:
+    """To seed by: values from all over a large array, which would take a pass to read whole."""
+    if jax.export.is_symbolic_dim(x.size) or x.size <= _LARGEST_UNSAMPLED:
+        return x
+    draws = np.random.RandomState(0)
+    places = tuple(draws.randint(size, size=_SAMPLES, dtype=np.int32) for size in x.shape)
+    mesh = meshes.sharding_of(x).mesh
+    everywhere = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+    return x.at[places].get(mode="promise_in_bounds", out_sharding=everywhere)
 
 
 def derive_seed(key: jax.Array | None, data: Any = (), salt: int = 0) -> jax.Array:
@@ -85,6 +101,23 @@ def hadamard_signs(width: int) -> np.ndarray:
 def hadamard_flips(width: int) -> np.uint32:
     """For kernels: a bit for each sign that is negative, repeated to fill a word."""
     return np.uint32(int(np.resize(hadamard_signs(width) < 0, 32) @ 2 ** np.arange(32)))
+
+
+def amax_before_and_after_hadamard(x: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """The largest finite magnitude of `x`, and of `hadamard_transform(x.mT, width)`.
+
+    With butterflies and a joint reduction, XLA finds both in one read of `x`.
+    """
+
+    def largest(rows: Sequence[jax.Array]) -> jax.Array:
+        return functools.reduce(jnp.maximum, (jnp.where(jnp.isfinite(x), abs(x), 0) for x in rows))
+
+    plain = jnp.unstack(widen(x).reshape(-1, width, x.shape[-1]), axis=1)
+    rows = [row * int(sign) for row, sign in zip(plain, hadamard_signs(width), strict=True)]
+    for bit in (1 << i for i in range(width.bit_length() - 1)):
+        rows = [rows[i ^ bit] + (-row if i & bit else row) for i, row in enumerate(rows)]
+    peaks, zeros = (largest(plain), largest(rows) * width**-0.5), (np.float32(0),) * 2
+    return lax.reduce(peaks, zeros, functools.partial(jax.tree.map, lax.max), (0, 1))
 
 
 def hadamard_transform(x: jax.Array, width: int, inverse: bool = False) -> jax.Array:

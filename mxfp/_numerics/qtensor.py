@@ -219,6 +219,20 @@ def packed(q: QTensor) -> QTensor:
     return dataclasses.replace(q, values=values, pad=-q.shape[q.axis] % element.group)
 
 
+def widened_format(format: Format) -> Format:
+    """One whose e4m3 elements hold those of `format`, if these are floats narrower than a byte."""
+    return dataclasses.replace(format, element="e4m3") if element_of(format).bits < 8 else format
+
+
+def widened(q: QTensor) -> QTensor:
+    """The values of an `unpacked` `q`, in `widened_format`."""
+    element = element_of(q.format)
+    if element.bits == 8:
+        return q
+    values = packing.from_carrier(q.values, element).astype(element.carrier)
+    return dataclasses.replace(q, values=values, format=widened_format(q.format))
+
+
 def multipliers(q: QTensor) -> jax.Array:
     return rounding.multiplier(q.scales, q.tensor_scale)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mxfp import _compat
 from mxfp._arrays import pad_to_multiple, prevent_constant_folding
 from mxfp._numerics.encoding import ONE_SHARD, SharedOver, block_amax, encode, widen_for_rounding
 from mxfp._numerics.formats import (
@@ -99,7 +100,8 @@ class Operand:
     def with_hadamard(self, width: int) -> "Operand":
         assert not isinstance(self.data, QTensor)
         data = pad_to_multiple(self.data, {2: width})
-        operand = dataclasses.replace(self, data=data, hadamard=width, produced=None)
+        produced = self.produced if data.shape == self.data.shape else None
+        operand = dataclasses.replace(self, data=data, hadamard=width, produced=produced)
         return operand if self.quantizer else operand.rotated()
 
     def rotated(self) -> "Operand":
@@ -107,7 +109,8 @@ class Operand:
         if self.hadamard is None or isinstance(self.data, QTensor):
             return self
         data = hadamard_transform(self.data, self.hadamard)
-        return dataclasses.replace(self, data=data, transposed=False, hadamard=None, gathered=None)
+        outdated: Any = dict.fromkeys(("hadamard", "gathered", "produced", "amax"))
+        return dataclasses.replace(self, data=data, transposed=False, **outdated)
 
     def group_amax(self) -> jax.Array | None:
         """What the scales that a whole group shares must cover, if the format has any."""
@@ -220,17 +223,21 @@ class Encoding:
 
 
 class OperandLayout(NamedTuple):
-    """How a back end's kernels read operands: each element in a byte, with K contiguous.
+    """How a back end's kernels read operands, which is with K contiguous.
 
     Attributes:
       prepare: quantizes one `Operand`, or two views of one array, into QTensors in this layout.
       folds: the formats that are folded. Any other keeps its own scales.
       fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.
+      widens: elements narrower than a byte become the e4m3 of the same value.
+      is_optional: the GEMM itself runs anywhere, so XLA quantizes where no kernel can.
     """
 
     prepare: Callable[..., Sequence[QTensor]]
     folds: Callable[[Format], bool] = lambda format: False
     fuses: Callable[[Quantizer], bool] = lambda quantizer: False
+    widens: bool = False
+    is_optional: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,13 +245,15 @@ class Backend(protocol.Backend):
     """A back end of the dot.
 
     Attributes:
-      layout: that of the operands of its `prepared` methods.
+      layout: that of the operands of its `prepared` methods. Each element has a byte.
+      packed_layout: that of the methods whose operands stay `packed`.
       tile: in a contraction over groups, the length of tile that suits it, if one does.
       takes_any_block: whether it runs a problem's formats with shorter blocks too, which a shard's
         edge can make. If not, such a shard is padded to whole blocks.
     """
 
     layout: OperandLayout | None = None
+    packed_layout: OperandLayout | None = None
     tile: int | None = None
     takes_any_block: Callable[[GemmProblem, Target], bool] = lambda problem, target: False
 
@@ -262,17 +271,23 @@ class Preparation:
     operation: Operation
     name: str
     platform: str | None
+    packed: bool = False
 
     @classmethod
     def of(cls, route: Route) -> "Preparation | None":
         choice = route.choice()
-        platform = None if route.is_pinned else choice.target.platform
-        own = cls(route.operation, choice.backend.name, platform)
-        return own if choice.method.prepared else None
+        if not choice.method.prepared:
+            return None
+        own = cls(route.operation, choice.backend.name, None, choice.method.packed)
+        is_forced = route.is_pinned and (
+            _compat.interpreting_kernels() or not own.layout.is_optional
+        )
+        return own if is_forced else dataclasses.replace(own, platform=choice.target.platform)
 
     @property
     def layout(self) -> OperandLayout:
-        return self.operation[self.name].layout
+        backend = self.operation[self.name]
+        return backend.packed_layout if self.packed else backend.layout
 
     def on(self, shard: Shard) -> OperandLayout | None:
         """The layout, unless another back end takes this one's place on the shard."""

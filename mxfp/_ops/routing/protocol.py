@@ -14,6 +14,7 @@ class Method(NamedTuple):
       run: takes the problem, or one shard of it, and the target.
       folds: it folds scales in a way that can lose low bits.
       prepared: its back end quantizes float operands itself, into the layout that it reads.
+      packed: that is the back end's `packed_layout`.
       gain: what makes it faster than bf16, if anything: narrow "arithmetic", or the "bandwidth"
         that a packed weight saves.
       run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
@@ -30,6 +31,7 @@ class Method(NamedTuple):
     run_merged: Callable[..., Any] | None = None
     reads_layers: bool = False
     has_epilogue: bool = False
+    packed: bool = False
 
 
 def _no_reason(problem: Any, target: Target) -> None:

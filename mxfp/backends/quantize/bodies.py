@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from mxfp._mosaic import registers
 from mxfp._mosaic.intrinsics import round_to_carriers
 from mxfp._numerics import noise, packing, rounding
-from mxfp._numerics.formats import E4M3, Element, Format, Quantizer, element_of
+from mxfp._numerics.formats import E4M3, ELEMENTS, Element, Format, Quantizer, element_of
 from mxfp.backends import folding
 from mxfp.backends.quantize.chunks import Buffer, Chunk, Fused, Source
 from mxfp.backends.quantize.geometry import BLOCKS, ROWS, WITHIN
@@ -50,29 +50,37 @@ def _store_blocks(
     scales: Buffer,
     tensor_scale: jax.Array | None = None,
     exact: bool = True,
+    seeds: Buffer | None = None,
+    widens: bool = False,
 ) -> None:
     format, largest = quantizer.format, chunk.block_amax(x)
     if isinstance(format.block, tuple):
         largest = chunk.broadcast(rounding.max_magnitude(largest, ROWS), rank=2, first=BLOCKS)
     stored = rounding.choose_scale(largest, quantizer, tensor_scale)
     scale = chunk.broadcast(rounding.multiplier(stored, tensor_scale))
-    carriers = _encode(chunk, x, scale, format, exact)
+    carriers, element = _encode(chunk, x, scale, format, exact, seeds), element_of(format)
+    if widens and element.bits < 8:
+        carriers = round_to_carriers(_elements(carriers, element), ELEMENTS["e4m3"])
     for buffer in values:
-        chunk.store(buffer, chunk.pack(carriers, element_of(format)))
+        chunk.store(buffer, carriers if widens else chunk.pack(carriers, element))
     chunk.store(scales, stored)
 
 
 def quantize_blocks(
     quantizer: Quantizer,
+    hadamard: int | None,
+    widens: bool,
     chunks: list[Chunk],
     source: Source,
     values: Buffer,
     scales: Buffer,
     tensor_scale: Buffer | None = None,
+    seeds: Buffer | None = None,
 ) -> None:
     for chunk, x in zip(chunks, [chunk.load(source) for chunk in chunks], strict=True):
         outer = None if tensor_scale is None else chunk.broadcast(chunk.load(tensor_scale), rank=2)
-        _store_blocks(quantizer, chunk, x, [values], scales, outer)
+        x = _rotate(chunk, x, hadamard) if hadamard else x
+        _store_blocks(quantizer, chunk, x, [values], scales, outer, seeds=seeds, widens=widens)
 
 
 def quantize_both_ways(

@@ -7,11 +7,13 @@ otherwise XLA reads the operand once beforehand to find it.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from mxfp._arrays import ceil_div, crop, prevent_constant_folding, round_up
+from mxfp._mosaic.sizes import STEP
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import (
     finite_amax,
@@ -27,7 +29,8 @@ from mxfp._numerics.formats import (
     block_length,
     element_of,
 )
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.noise import amax_before_and_after_hadamard
+from mxfp._numerics.qtensor import QTensor, widened_format
 from mxfp.backends import folding
 from mxfp.backends.problem import Operand
 from mxfp.backends.quantize import bodies, geometry
@@ -191,10 +194,15 @@ def quantize_to_rows(
 
 
 def _blocked(
-    operand: Operand, values: jax.Array, scales: jax.Array, tensor_scale: jax.Array | None = None
+    operand: Operand,
+    values: jax.Array,
+    scales: jax.Array,
+    tensor_scale: jax.Array | None = None,
+    widens: bool = False,
 ) -> QTensor:
     """A pass's results, in whole blocks and with scales for every row, as a QTensor."""
     (batch, rows, k), format = operand.data.shape, _floats(operand)[1].format
+    format = widened_format(format) if widens else format
     element, cross_axis = element_of(format), None
     pad = -k % element.group
     values = crop(values.reshape(batch, rows, -1), (batch, rows, (k + pad) * element.bits // 8))
@@ -209,25 +217,43 @@ def _turned(operand: Operand) -> Operand:
     return dataclasses.replace(operand, data=data, produced=produced, transposed=True)
 
 
-def _block_pass(operand: Operand, keep_order: bool, tensor_scale: jax.Array | None) -> Pass:
+def _block_pass(
+    operand: Operand,
+    tensor_scale: jax.Array | None = None,
+    *,
+    keep_order: bool = False,
+    rows_last: bool = True,
+    widens: bool = False,
+) -> Pass:
+    """With `rows_last`, the scales of a transposed operand are transposed too."""
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, block = quantizer.format, block_length(quantizer.format)
     assert block is not None
-    element, source = element_of(format), _source(operand, block)
-    is_plain = all(y.shape == x.shape for y in jax.tree.leaves(source))
-    if is_plain and not transposed and x.shape[2] % block == 0:
-        # As one long row, no chunk overhangs but the last.
-        x, source = jax.tree.map(lambda y: y.reshape(1, 1, -1), (x, source))
-    inputs = {"source": source}
+    element = element_of(widened_format(format) if widens else format)
+    inputs = {"source": _source(operand, block)}
     if tensor_scale is not None:
         inputs["tensor_scale"] = Buffer(jnp.broadcast_to(tensor_scale[0, 0], x.shape[:2]), 0)
+    if operand.noise is not None:
+        inputs["seeds"] = Buffer(operand.noise.row_seeds, 0)
     outputs = {
         "values": Buffer(element.storage, block * element.bits // 8, transposed and keep_order),
-        "scales": Buffer(SCALE_DTYPES[format.scale], 1, transposed),
+        "scales": Buffer(SCALE_DTYPES[format.scale], 1, transposed and rows_last),
     }
     split = _choose_geometry(Buffer(x, block, transposed), block, not keep_order)
-    split = geometry.SQUARE if isinstance(format.block, tuple) else split
-    return Pass(functools.partial(bodies.quantize_blocks, quantizer), split, inputs, outputs)
+    if isinstance(format.block, tuple):
+        split = geometry.SQUARE
+    elif operand.hadamard and block == MX_BLOCK:
+        split = geometry.WHOLE_BLOCKS
+    body = functools.partial(bodies.quantize_blocks, quantizer, operand.hadamard, widens)
+    return Pass(body, split, inputs, outputs)
+
+
+def _as_one_row(operand: Operand, block: int) -> Operand:
+    """If its blocks allow that. No chunk then overhangs but the last."""
+    leaves, shape = jax.tree.leaves(operand), operand.data.shape
+    if operand.transposed or shape[2] % block or any(x.shape != shape for x in leaves):
+        return operand
+    return jax.tree.map(lambda x: x.reshape(1, 1, -1), operand)
 
 
 def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
@@ -238,14 +264,51 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
         turned = quantize_to_blocks(_turned(operand), keep_order=True).mT
         return dataclasses.replace(turned, axis=-1, cross_axis=-2, dtype=operand.data.dtype)
     tensor_scale = tensor_scale_of(x, quantizer.format, -1, operand.shared_over)
-    values, scales = _block_pass(operand, keep_order, tensor_scale).run()
+    flat = _as_one_row(operand, block_length(quantizer.format) or 1)
+    values, scales = _block_pass(flat, tensor_scale, keep_order=keep_order).run()
     return _blocked(operand, values, scales, tensor_scale)
 
 
 def quantize_rows_and_tiles(*operands: Operand) -> list[QTensor]:
     """Quantizes a ragged dot's tokens and their tiles to 128-blocks of fp8, in one read."""
-    results = run_passes(*(_block_pass(operand, False, None) for operand in operands))
+    results = run_passes(*(_block_pass(_as_one_row(operand, STEP)) for operand in operands))
     return [_blocked(operand, *result) for operand, result in zip(operands, results, strict=True)]
+
+
+def _pass_rotates(operand: Operand) -> bool:
+    """Whether a thread of the pass holds all the values that a rotation mixes, if there is one."""
+    block = block_length(_floats(operand)[1].format) or 0
+    return not operand.hadamard or (operand.transposed and operand.hadamard <= block)
+
+
+def _tensor_scales(operands: Sequence[Operand]) -> list[jax.Array | None]:
+    """Views of one array share its measurement."""
+    lead = max(operands, key=lambda operand: operand.hadamard or 0)
+    x = _floats(lead)[0].mT if lead.transposed else _floats(lead)[0]
+    if lead.hadamard:
+        plain, rotated = amax_before_and_after_hadamard(x, lead.hadamard)
+    else:
+        plain = rotated = finite_amax(x, -1)
+
+    def scale(operand: Operand) -> jax.Array | None:
+        amax = share_amax(rotated if operand.hadamard else plain, operand.shared_over.tensor)
+        format, amax = _floats(operand)[1].format, jnp.broadcast_to(amax, (len(x), 1, 1))
+        return rounding.choose_tensor_scale(amax, format) if format.scale == "e4m3" else None
+
+    return list(map(scale, operands))
+
+
+def quantize_for_scaled_matmul(*operands: Operand, widens: bool) -> list[QTensor]:
+    """Quantizes views of one array to MX formats or NVFP4, in one read. K is last in the scales."""
+    if not all(map(_pass_rotates, operands)):
+        return [quantize_for_scaled_matmul(x.rotated(), widens=widens)[0] for x in operands]
+    tensor_scales = _tensor_scales(operands)
+    make_pass = functools.partial(_block_pass, rows_last=False, widens=widens)
+    results = run_passes(*map(make_pass, operands, tensor_scales))
+    return [
+        _blocked(operand, values, scales, outer, widens)
+        for operand, (values, scales), outer in zip(operands, results, tensor_scales, strict=True)
+    ]
 
 
 def quantize_both_ways(operand: Operand) -> tuple[QTensor, QTensor]:

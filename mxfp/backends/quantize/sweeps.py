@@ -96,10 +96,8 @@ class Pass:
 
     def arguments(self) -> list[jax.Array]:
         def argument(b: Buffer) -> jax.Array:
-            if self._is_masked(b):
-                return b.turn(b.data)
-            padded = pad_to(b.turn(b.data), b.shape(*self.padded))
-            return padded.reshape(b.shape(*self.padded, split=True))
+            x = b.turn(b.data)
+            return x if self._is_masked(b) else pad_to(x, b.shape(*self.padded))
 
         buffers = jax.tree.leaves(self.inputs, _is_buffer)
         return jax.tree.leaves([(argument(b), b.spans) for b in buffers])
@@ -151,6 +149,8 @@ class Pass:
 
         def in_kernel(b: Buffer) -> Buffer:
             data, spans = next(unused), None if b.spans is None else next(unused)
+            if not self._is_masked(b):  # Each pass has its own view of the array that they share.
+                data = data.reshape(b.shape(*self.padded, split=True))
             return dataclasses.replace(b, data=data, spans=spans, is_masked=self._is_masked(b))
 
         inputs = jax.tree.map(in_kernel, self.inputs, is_leaf=_is_buffer)

@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp import _compat
-from mxfp._arrays import crop, pad_to_multiple
-from mxfp._numerics import packing
-from mxfp._numerics.formats import E5M2, E8M0, FORMATS, element_of, is_mx_float
-from mxfp._numerics.qtensor import QTensor
+from mxfp._arrays import ceil_div, crop, pad_to_multiple, prevent_constant_folding
+from mxfp._mosaic import lazy
+from mxfp._mosaic.indices import declines_count
+from mxfp._numerics.formats import E5M2, FORMATS, Quantizer, element_of, is_mx_float
+from mxfp._numerics.qtensor import QTensor, widened
 from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
-from mxfp.backends.problem import Backend, GemmProblem, declines_floats
+from mxfp._pytrees import has_symbolic_sizes
+from mxfp.backends.problem import Backend, GemmProblem, Operand, OperandLayout, declines_floats
 from mxfp.backends.xla.reference import apply_row_scales
 
-_NVFP4 = FORMATS["nvfp4"]
+_MXFP4, _NVFP4 = FORMATS["mxfp4"], FORMATS["nvfp4"]
 # cuDNN reads scales in tiles of 128 rows by 4 blocks.
 _ROW_MULTIPLE, _BLOCK_MULTIPLE = 128, 4
 
@@ -39,15 +41,17 @@ def slower(problem: GemmProblem, target: Target) -> str | None:
         return f"on {target.kind} it expands to dequantize and a wide dot"
     if target.sm == 90:
         return "on sm90 it expands to dequantize and a wide dot, slower than any other back end"
-    if problem.narrow and not (_is_fused(problem, target) or _gives_bf16(problem)):
+    if problem.narrow and not (_is_fused(problem, target) or _gives_bf16(problem, target)):
         return f"on {target.kind} it expands to a float32 dot"
     return None
 
 
-def _gives_bf16(problem: GemmProblem) -> bool:
+def _gives_bf16(problem: GemmProblem, target: Target) -> bool:
     """An unfused call dequantizes to its result's type, and float16 cannot hold MX scales."""
-    is_final = not (_NVFP4 in problem.formats or (problem.groups and problem.groups.contracted))
-    return is_final and problem.out_dtype == jnp.bfloat16
+    if problem.out_dtype != jnp.bfloat16 or (problem.groups and problem.groups.contracted):
+        return False
+    # NVFP4's tensor scales apply afterwards, so its sums are then rounded twice.
+    return _NVFP4 not in problem.formats or (problem.narrow and target.block_scales)
 
 
 def _is_fused(problem: GemmProblem, target: Target) -> bool:
@@ -55,23 +59,44 @@ def _is_fused(problem: GemmProblem, target: Target) -> bool:
     return target.block_scales and any(element_of(f).carrier != E5M2 for f in problem.formats)
 
 
+def _is_four_bits(problem: GemmProblem, target: Target) -> bool:
+    """Whether the call takes e2m1 elements. Others that are narrower than a byte become e4m3."""
+    takes_mxfp4 = _compat.FUSES_MXFP4 and target.block_scales
+    return set(problem.formats) in ({_NVFP4}, {_MXFP4} if takes_mxfp4 else {})
+
+
 def method(problem: GemmProblem, target: Target) -> Method:
-    if _is_fused(problem, target):
+    packed = _is_four_bits(problem, target)
+    run = functools.partial(_run, is_four_bits=packed)
+    if not _is_fused(problem, target):
+        return Method("jax.nn.scaled_matmul, which XLA expands to dequantize and a wide dot", run)
+    has_kernels = target.runs_kernels and not _compat.why_no_kernels()
+    if not has_kernels or problem.groups or has_symbolic_sizes(problem) or _is_too_large(problem):
         return Method("jax.nn.scaled_matmul", run, gain="arithmetic")
-    return Method("jax.nn.scaled_matmul, which XLA expands to dequantize and a wide dot", run)
+    description = "our quantizing kernels, then jax.nn.scaled_matmul"
+    return Method(description, run, prepared=True, gain="arithmetic", packed=packed)
 
 
-def _arguments(q: QTensor, target: Target) -> tuple[jax.Array, jax.Array]:
+def _is_too_large(problem: GemmProblem) -> bool:
+    """For the indices of the quantizing kernels."""
+    batch, m, n, k = problem.sizes
+    return bool(declines_count(max(k, batch * max(m, n) * ceil_div(k, 16)), "blocks"))
+
+
+def _arguments(operand: Operand, target: Target, is_four_bits: bool) -> tuple[Any, ...]:
     """Elements and scales, in the types, and on a GPU the sizes, that the fused kernel takes."""
-    element = element_of(q.format)
+    q = operand.data
+    if not (is_four_bits and isinstance(q, QTensor) and q.values.dtype == jnp.uint8):
+        q = operand.quantized()
     assert isinstance(q.format.block, int)
     rows, blocks = (_ROW_MULTIPLE, _BLOCK_MULTIPLE) if target.is_gpu else (1, 1)
-    values = pad_to_multiple(q.values, {1: rows, 2: blocks * q.format.block})
+    is_packed = q.values.dtype == jnp.uint8
+    values = q.values if is_packed else widened(q).values
+    values = pad_to_multiple(values, {1: rows, 2: blocks * q.format.block // (1 + is_packed)})
+    if is_packed:
+        values = prevent_constant_folding(values).view(jnp.float4_e2m1fn)
     scales = pad_to_multiple(q.scales, {1: rows, 2: blocks})
-    if not element.is_fp8:
-        dtype = element.carrier if scales.dtype == E8M0 else jnp.float4_e2m1fn
-        values = packing.from_carrier(values, element).astype(dtype)
-    return values, scales
+    return values.astype(jnp.float4_e2m1fn) if is_four_bits else values, scales, q.tensor_scale
 
 
 def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -89,16 +114,26 @@ def _batching_every_operand(fn: Callable[..., jax.Array]) -> Callable[..., jax.A
     return wrapped
 
 
-def run(problem: GemmProblem, target: Target) -> jax.Array:
-    lhs, rhs = problem.lhs.quantized(), problem.rhs.quantized()
-    (lhs_values, lhs_scales), (rhs_values, rhs_scales) = (_arguments(q, target) for q in (lhs, rhs))
-    dtype = jnp.bfloat16 if _gives_bf16(problem) else jnp.float32
+def _run(problem: GemmProblem, target: Target, is_four_bits: bool) -> jax.Array:
+    operands = (_arguments(x, target, is_four_bits) for x in (problem.lhs, problem.rhs))
+    values, scales, tensor_scales = zip(*operands, strict=True)
+    dtype = jnp.bfloat16 if _gives_bf16(problem, target) else jnp.float32
     multiply = functools.partial(jax.nn.scaled_matmul, preferred_element_type=dtype)
-    product = _batching_every_operand(multiply)(lhs_values, rhs_values, lhs_scales, rhs_scales)
-    product = _compat.vary_like(crop(product, problem.sizes[:3]), lhs)
-    if lhs.tensor_scale is not None and rhs.tensor_scale is not None:
-        product = apply_row_scales(product, lhs.tensor_scale, rhs.tensor_scale)
+    product = _batching_every_operand(multiply)(*values, *scales)
+    product = _compat.vary_like(crop(product, problem.sizes[:3]), values[0])
+    if tensor_scales[0] is not None:
+        product = apply_row_scales(product.astype(jnp.float32), *tensor_scales)
     return product.astype(problem.out_dtype)
+
+
+def _layout(widens: bool) -> OperandLayout:
+    quantize = lazy("mxfp.backends.quantize.passes", "quantize_for_scaled_matmul")
+
+    def fuses(quantizer: Quantizer) -> bool:
+        return quantizer.scales_by_largest and not quantizer.stochastic
+
+    prepare = functools.partial(quantize, widens=widens)
+    return OperandLayout(prepare, fuses=fuses, widens=widens, is_optional=True)
 
 
 # JAX's own rule for splitting it is wrong when a shard's edge falls inside a block.
@@ -108,5 +143,7 @@ BACKEND = Backend(
     declines,
     slower,
     opaque=True,
+    layout=_layout(widens=True),
+    packed_layout=_layout(widens=False),
     takes_any_block=lambda problem, target: not target.is_gpu,
 )
