@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from mxfp._arrays import ceil_div, nominal, repeat_to
 from mxfp._numerics.formats import E5M2, Format, block_length, element_of
@@ -20,6 +21,7 @@ from mxfp.backends.problem import (
     Backend,
     GemmProblem,
     Operand,
+    OperandLayout,
     declines_floats,
 )
 from mxfp.backends.xla import reference
@@ -93,10 +95,25 @@ def method(problem: GemmProblem, target: Target) -> Method:
     dots = f"an {name} dot_general for each {tile} of K" if tile else f"one {name} dot_general"
     gain: Any = "arithmetic" if is_native else None
     if not any(map(_folds, problem.formats)):
-        return Method(dots, run, gain=gain)
+        return Method(dots, run, gain=gain, prepared=target.is_gpu and not problem.groups)
     is_exact = _must_be_exact(problem, target)
     check = f"if a run-time check finds the fold {'exact' if is_exact else 'harmless'}"
     return Method(f"fold, then {dots}, {check}; else dequantize", run, not is_exact, gain=gain)
+
+
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+
+def _prepare(*operands: Operand) -> list[QTensor]:
+    """cuBLAS needs K contiguous. Left free, XLA would transpose the floats, even a scan's stacks."""
+
+    def prepare(operand: Operand) -> QTensor:
+        q = operand.quantized()
+        values = _row_major(q.values.mT).mT if operand.transposed else q.values
+        return dataclasses.replace(q, values=_row_major(values))
+
+    return list(map(prepare, operands))
 
 
 def _scales_per_tile(q: QTensor, tile: int) -> jax.Array:
@@ -116,7 +133,9 @@ def _multiply(lhs: QTensor, rhs: QTensor, problem: GemmProblem, target: Target) 
     # At the default precision, cuBLAS keeps the whole sum of fp8 in a 14-bit accumulator.
     promote = target.is_gpu and not (problem.fast_accumulate or is_int8)
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
-    sums = jnp.int32 if is_int8 else jnp.float32
+    # cuBLAS sums in float32 either way, and a result in bf16 moves half the bytes.
+    is_final = problem.narrow and problem.out_dtype == jnp.bfloat16 and tile >= k
+    sums = jnp.int32 if is_int8 else jnp.bfloat16 if is_final and target.is_gpu else jnp.float32
     values, scales = (lhs.values, rhs.values), [_scales_per_tile(q, tile) for q in (lhs, rhs)]
 
     def tile_product(index: jax.Array | int, length: int = tile) -> jax.Array:
@@ -153,4 +172,4 @@ def run(problem: GemmProblem, target: Target) -> jax.Array:
     return lax.cond(may_fold, fold_and_multiply, dequantize_and_multiply)
 
 
-BACKEND = Backend("tiled", method, declines, slower, takes_any_block=lambda *_: True)
+BACKEND = Backend("tiled", method, declines, slower, layout=OperandLayout(_prepare, is_optional=True), takes_any_block=lambda *_: True)
