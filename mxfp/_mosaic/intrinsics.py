@@ -102,12 +102,11 @@ def reinterpret(x: jax.Array, dtype: Any, old: Layout, new: Layout) -> jax.Array
         arg_types=[old], return_type=plgpu.ShapeDtypeStruct(tuple(shape), dtype, new)
     )
     def emit(_: Any, x: Any) -> Any:
-        layout = new.to_mgpu()
-        register_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(dtype))
-        registers = np.empty(layout.registers_shape(tuple(shape)), dtype=object)
-        for index, register in zip(np.ndindex(registers.shape), x.registers.flat, strict=True):
-            registers[index] = vector.bitcast(register_type, register)
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
+        count = x.layout.vector_length * shape[-1] // x.shape[-1]
+        kind = ir.VectorType.get((count,), mgpu.utils.dtype_to_ir_type(dtype))
+        views = [vector.bitcast(kind, register) for register in x.registers.flat]
+        scalars = [vector.extract(view, [], [i]) for view in views for i in range(count)]
+        return from_scalars(scalars, tuple(shape), new.to_mgpu(), is_signed=False)
 
     return emit(x)
 

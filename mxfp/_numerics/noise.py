@@ -125,6 +125,8 @@ def hadamard_transform(x: jax.Array, width: int, inverse: bool = False) -> jax.A
     index = np.arange(width)
     matrix = hadamard_signs(width)[:, None] * (-1.0) ** np.bitwise_count(index[:, None] & index)
     matrix = matrix.T if inverse else matrix
-    groups = pad_to_multiple(x, {-1: width}).reshape(*x.shape[:-1], -1, width).astype(jnp.float32)
-    rotated = jnp.dot(groups, matrix.astype(np.float32), precision="highest") * width**-0.5
-    return lax.collapse(rotated, -2)
+    groups = pad_to_multiple(x, {-1: width}).reshape(*x.shape[:-1], -1, width)
+    dtype = x.dtype if x.dtype == jnp.bfloat16 else np.dtype(np.float32)  # Each product is exact.
+    operands = groups.astype(dtype), matrix.astype(dtype)
+    rotated = jnp.dot(*operands, precision="highest", preferred_element_type=jnp.float32)
+    return lax.collapse(rotated * width**-0.5, -2)

@@ -230,7 +230,7 @@ class OperandLayout(NamedTuple):
       folds: the formats that are folded. Any other keeps its own scales.
       fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.
       widens: elements narrower than a byte become the e4m3 of the same value.
-      is_optional: the GEMM itself runs anywhere, so XLA quantizes where no kernel can.
+      is_optional: `prepare` only saves time, so other platforms and exports go without it.
     """
 
     prepare: Callable[..., Sequence[QTensor]]
@@ -290,10 +290,10 @@ class Preparation:
         return backend.packed_layout if self.packed else backend.layout
 
     def on(self, shard: Shard) -> OperandLayout | None:
-        """The layout, unless another back end takes this one's place on the shard."""
+        """The layout, unless plain XLA quantizes the shard."""
         is_elsewhere = self.platform and shard.platform not in (None, self.platform)
-        cannot_split = shard.xla_partitions and self.operation[self.name].opaque
-        return None if is_elsewhere or cannot_split else self.layout
+        is_left_to_xla = shard.xla_partitions or (shard.for_export and self.layout.is_optional)
+        return None if is_elsewhere or is_left_to_xla else self.layout
 
 
 def declines_floats(problem: GemmProblem) -> str | None:

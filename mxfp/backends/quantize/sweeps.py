@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from mxfp import _compat
 from mxfp._arrays import ceil_div, crop, pad_to, round_up
 from mxfp._mosaic.indices import Index, even_share
 from mxfp._mosaic.launch import Ref, launch
@@ -94,10 +95,17 @@ class Pass:
         batch, rows, k = self.source.extent
         return (batch, k, rows) if buffer.transposed else (batch, rows, k)
 
+    def _split(self, buffer: Buffer, x: jax.Array | Ref) -> Any:
+        shape = buffer.shape(*self.padded, split=True)
+        return x if x.shape == shape else x.reshape(shape)
+
     def arguments(self) -> list[jax.Array]:
         def argument(b: Buffer) -> jax.Array:
-            x = b.turn(b.data)
-            return x if self._is_masked(b) else pad_to(x, b.shape(*self.padded))
+            if self._is_masked(b):
+                return b.turn(b.data)
+            padded = pad_to(b.turn(b.data), b.shape(*self.padded))
+            # Left whole, an array is one argument for all its passes. No interpreted Ref reshapes.
+            return self._split(b, padded) if _compat.interpreting_kernels() else padded
 
         buffers = jax.tree.leaves(self.inputs, _is_buffer)
         return jax.tree.leaves([(argument(b), b.spans) for b in buffers])
@@ -149,8 +157,7 @@ class Pass:
 
         def in_kernel(b: Buffer) -> Buffer:
             data, spans = next(unused), None if b.spans is None else next(unused)
-            if not self._is_masked(b):  # Each pass has its own view of the array that they share.
-                data = data.reshape(b.shape(*self.padded, split=True))
+            data = data if self._is_masked(b) else self._split(b, data)
             return dataclasses.replace(b, data=data, spans=spans, is_masked=self._is_masked(b))
 
         inputs = jax.tree.map(in_kernel, self.inputs, is_leaf=_is_buffer)

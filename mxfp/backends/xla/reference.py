@@ -44,6 +44,16 @@ def apply_row_scales(product: jax.Array, lhs: jax.Array, rhs: jax.Array) -> jax.
     return jnp.where(product == 0, product, product * first) * second
 
 
+def sum_dtype(problem: GemmProblem, target: Target) -> np.dtype:
+    """That of a product which is yet to be scaled.
+
+    cuBLAS sums in float32 either way, and bf16 moves half the bytes. Rounding it twice is nothing
+    beside quantizing both operands.
+    """
+    is_narrow = problem.narrow and problem.out_dtype == jnp.bfloat16 and len(problem.formats) == 2
+    return np.dtype(jnp.bfloat16 if is_narrow and target.is_gpu else jnp.float32)
+
+
 def fuses_best(problem: GemmProblem) -> str | None:
     """Why this is the fastest back end on an H100, if it is: others need more launches."""
     m, weight = problem.sizes[1], problem.rhs.data
@@ -141,7 +151,8 @@ def run(problem: GemmProblem, target: Target) -> jax.Array:
     dot = functools.partial(lax.dot_general, dimension_numbers=CONTRACT_LAST)
     if lhs_scale is None and rhs_scale is None:
         return _product(dot, (lhs, rhs), problem.out_dtype, target, rounds)
-    product = _product(dot, (lhs, rhs), jnp.float32, target, rounds)
+    dtype = sum_dtype(problem, target)
+    product = _product(dot, (lhs, rhs), dtype, target, rounds).astype(jnp.float32)
     if lhs_scale is not None and rhs_scale is not None:
         product = apply_row_scales(product, lhs_scale, rhs_scale)
     elif lhs_scale is not None:

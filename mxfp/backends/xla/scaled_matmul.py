@@ -18,7 +18,7 @@ from mxfp._ops.routing.devices import Target
 from mxfp._ops.routing.protocol import Method
 from mxfp._pytrees import has_symbolic_sizes
 from mxfp.backends.problem import Backend, GemmProblem, Operand, OperandLayout, declines_floats
-from mxfp.backends.xla.reference import apply_row_scales
+from mxfp.backends.xla.reference import apply_row_scales, sum_dtype
 
 _MXFP4, _NVFP4 = FORMATS["mxfp4"], FORMATS["nvfp4"]
 # cuDNN reads scales in tiles of 128 rows by 4 blocks.
@@ -50,8 +50,8 @@ def _gives_bf16(problem: GemmProblem, target: Target) -> bool:
     """An unfused call dequantizes to its result's type, and float16 cannot hold MX scales."""
     if problem.out_dtype != jnp.bfloat16 or (problem.groups and problem.groups.contracted):
         return False
-    # NVFP4's tensor scales apply afterwards, so its sums are then rounded twice.
-    return _NVFP4 not in problem.formats or (problem.narrow and target.block_scales)
+    may_round_twice = target.block_scales and sum_dtype(problem, target) == jnp.bfloat16
+    return may_round_twice or _NVFP4 not in problem.formats  # Its tensor scales apply afterwards.
 
 
 def _is_fused(problem: GemmProblem, target: Target) -> bool:

@@ -106,7 +106,7 @@ def _row_major(x: jax.Array) -> jax.Array:
 
 
 def _prepare(*operands: Operand) -> list[QTensor]:
-    """cuBLAS needs K contiguous. Left free, XLA would transpose the floats, even a scan's stacks."""
+    """cuBLAS needs K contiguous. Left free, XLA would transpose floats, even a scan's stacks."""
 
     def prepare(operand: Operand) -> QTensor:
         q = operand.quantized()
@@ -133,9 +133,8 @@ def _multiply(lhs: QTensor, rhs: QTensor, problem: GemmProblem, target: Target) 
     # At the default precision, cuBLAS keeps the whole sum of fp8 in a 14-bit accumulator.
     promote = target.is_gpu and not (problem.fast_accumulate or is_int8)
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
-    # cuBLAS sums in float32 either way, and a result in bf16 moves half the bytes.
-    is_final = problem.narrow and problem.out_dtype == jnp.bfloat16 and tile >= k
-    sums = jnp.int32 if is_int8 else jnp.bfloat16 if is_final and target.is_gpu else jnp.float32
+    floats = jnp.float32 if _dot_length(problem) else reference.sum_dtype(problem, target)
+    sums = jnp.int32 if is_int8 else floats
     values, scales = (lhs.values, rhs.values), [_scales_per_tile(q, tile) for q in (lhs, rhs)]
 
     def tile_product(index: jax.Array | int, length: int = tile) -> jax.Array:
@@ -172,4 +171,11 @@ def run(problem: GemmProblem, target: Target) -> jax.Array:
     return lax.cond(may_fold, fold_and_multiply, dequantize_and_multiply)
 
 
-BACKEND = Backend("tiled", method, declines, slower, layout=OperandLayout(_prepare, is_optional=True), takes_any_block=lambda *_: True)
+BACKEND = Backend(
+    "tiled",
+    method,
+    declines,
+    slower,
+    layout=OperandLayout(_prepare, is_optional=True),
+    takes_any_block=lambda *_: True,
+)
