@@ -12,6 +12,7 @@ import mxfp
 from examples.benchmarks import peers
 from examples.benchmarks.harness import Contender, Race, Work, close_to, label, nbytes, random
 from examples.benchmarks.peers import CONTRACT_LAST
+from examples.benchmarks.stopwatch import Entrant, Job
 
 LARGE = [(8192, 8192, 8192), (8192, 14336, 4096)]
 OTHER = [(4096, 4096, 4096), (128, 128, 128), (64, 64, 32768), (5743, 2880, 2881)]
@@ -87,6 +88,28 @@ def routes(m: int, n: int, k: int) -> Race:
             for name in ("auto", *others)
         ]
     return Race(label((m, n, k)), contenders)
+
+
+def with_gradients(dot: Callable[..., jax.Array]) -> Entrant:
+    def step(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> Any:
+        y, pullback = jax.vjp(dot, x, w)
+        return y, pullback(cotangent)
+
+    return Entrant(step)
+
+
+def older_gpus(size: int = 4096) -> Job:
+    """Each recipe with its gradients, on an A100's route, and on an L40S's where that differs."""
+    x, entrants = (
+        jax.ShapeDtypeStruct((size, size), jnp.bfloat16),
+        {"bf16": with_gradients(jnp.dot)},
+    )
+    for recipe in mxfp.RECIPES:
+        devices = {mxfp.explain(x, x, recipe=recipe, device=d).backend: d for d in ("L40S", "A100")}
+        for backend, device in devices.items():
+            ours = functools.partial(mxfp.quantized_dot, recipe=recipe, device=device)
+            entrants[f"**`{recipe}`** by `{backend}`"] = with_gradients(ours)
+    return Job(lambda: tuple(random(i, size, size) for i in range(3)), entrants, tolerance=0.3)
 
 
 def quantize(batch: int, rows: int, columns: int) -> Race:

@@ -13,6 +13,7 @@ import mxfp
 from examples.benchmarks import (
     attention_jobs,
     decoding,
+    dot,
     experts,
     generation,
     models,
@@ -20,6 +21,7 @@ from examples.benchmarks import (
     parts,
     runner,
     steps,
+    training,
 )
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Entrant, Job
@@ -28,12 +30,8 @@ from examples.benchmarks.stopwatch import Entrant, Job
 def odd_dot(with_gradients: bool) -> Job:
     """A dot of gpt-oss's, whose sizes are no multiple of `fp8_block`'s 128."""
 
-    def entrant(dot: models.Function) -> Entrant:
-        def step(x: jax.Array, w: jax.Array, cotangent: jax.Array) -> Any:
-            y, pullback = jax.vjp(dot, x, w)
-            return y, pullback(cotangent)
-
-        return Entrant(step if with_gradients else lambda x, w, _: dot(x, w))
+    def entrant(fn: models.Function) -> Entrant:
+        return dot.with_gradients(fn) if with_gradients else Entrant(lambda x, w, _: fn(x, w))
 
     def inputs() -> tuple[jax.Array, ...]:
         return tuple(random(i, rows, 2880) for i, rows in enumerate((8192, 2880, 8192)))
@@ -44,6 +42,8 @@ def odd_dot(with_gradients: bool) -> Job:
 
 JOBS = {
     **steps.JOBS,
+    "blocks": training.blocks,
+    "older-gpus": dot.older_gpus,
     **parts.JOBS,
     "generation": generation.job,
     "serving": generation.serving_job,

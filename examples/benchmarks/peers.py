@@ -29,11 +29,10 @@ def qwix_dot(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
     return qwix.dot_general(lhs, rhs, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
 
 
-def qwix_training_dot(x: jax.Array, w: jax.Array) -> jax.Array:
-    """qwix's per-row fp8 in all three GEMMs, as its training provider configures it."""
-    fp8 = jnp.float8_e4m3fn
+def qwix_training_dot(x: jax.Array, w: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> jax.Array:
+    """qwix's per-row fp8 or int8 in all three GEMMs, as its training provider configures it."""
     config = dot_general_qt.DotGeneralQtConfig(
-        lhs_qtype=fp8, rhs_qtype=fp8, dlhs_grad_qtype=fp8, drhs_grad_qtype=fp8
+        lhs_qtype=dtype, rhs_qtype=dtype, dlhs_grad_qtype=dtype, drhs_grad_qtype=dtype
     )
     return dot_general_qt.dot_general_qt(x, w, (((x.ndim - 1,), (0,)), ((), ())), config)
 

@@ -1,4 +1,4 @@
-"""Training steps of a wrapped MLP, and the time that tracing takes."""
+"""The gradients of a wrapped MLP and of scanned blocks, and the time that tracing takes."""
 
 import functools
 import timeit
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import mxfp
-from examples.benchmarks import peers
+from examples.benchmarks import models, peers
 from examples.benchmarks.harness import Contender, Race, Timing, Work, close_to, nbytes, random
 from examples.benchmarks.models import Params, swiglu
+from examples.benchmarks.stopwatch import Entrant, Job
 
 LLAMA_8B = (8192, 14336, 4096)  # Tokens, hidden, width.
 # How far a row of a gradient may be from bf16's, after several GEMMs in a format.
@@ -60,6 +61,26 @@ def mlp(tokens: int, hidden: int, width: int) -> Race:
         Contender("qwix, `fp8`", by_qwix, args, close_to(expected, TOLERANCES["fp8"])),
     ]
     return Race(f"MLP of {width} x {hidden}, {tokens} tokens, with gradients", contenders)
+
+
+def blocks(sizes: models.Sizes = models.LLAMA_8B, layers: int = 4) -> Job:
+    """The gradients of scanned blocks: by qwix, in plain XLA by `tiled`, and by `auto`."""
+
+    def loss(params: Params, x: jax.Array, dot: models.Function = jnp.dot) -> jax.Array:
+        block = functools.partial(models.block, head=sizes.head, dot=dot)
+        return jnp.square(models.through_layers(params, x, block).astype(jnp.float32)).mean()
+
+    losses: dict[str, models.Function] = {"bf16, scanned": loss}
+    for name, dtype in {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8}.items():
+        by_qwix = functools.partial(peers.qwix_training_dot, dtype=dtype)
+        losses[f"qwix's {name}"] = functools.partial(loss, dot=by_qwix)
+        for backend in ("tiled", "auto"):
+            losses[f"**`{name}`** by `{backend}`"] = mxfp.quantize_fn(loss, name, backend=backend)
+    fast = mxfp.quantize_fn(loss, mxfp.Recipe("fp8", fast_accumulate=True), backend="tiled")
+    losses["**`fp8`** by `tiled`, with `fast_accumulate`"] = fast
+    entrants = {who: Entrant(jax.grad(fn)) for who, fn in losses.items()}
+    inputs = functools.partial(models.inputs, sizes, layers)
+    return Job(inputs, entrants, tolerance=0.3, tokens=sizes.batch * sizes.length)
 
 
 def tracing(layers: int, hidden: int, width: int) -> Race:

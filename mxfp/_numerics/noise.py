@@ -50,7 +50,10 @@ def sample(x: jax.Array) -> jax.Array:
     places = tuple(draws.randint(size, size=_SAMPLES, dtype=np.int32) for size in x.shape)
     mesh = meshes.sharding_of(x).mesh
     everywhere = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
-    return x.at[places].get(mode="promise_in_bounds", out_sharding=everywhere)
+    # Devices gather by adding zeros, which would change -0, and e8m0 has none.
+    x = x.view(jnp.uint8) if x.dtype.itemsize == 1 else x
+    values = x.at[places].get(mode="promise_in_bounds", out_sharding=everywhere)
+    return jnp.where(values == 0, 0, values)
 
 
 def derive_seed(key: jax.Array | None, data: Any = (), salt: int = 0) -> jax.Array:

@@ -104,7 +104,7 @@ class Pass:
             if self._is_masked(b):
                 return b.turn(b.data)
             padded = pad_to(b.turn(b.data), b.shape(*self.padded))
-            # Left whole, an array is one argument for all its passes. No interpreted Ref reshapes.
+            # Left whole, it is the same array for every pass. No interpreted Ref can be reshaped.
             return self._split(b, padded) if _compat.interpreting_kernels() else padded
 
         buffers = jax.tree.leaves(self.inputs, _is_buffer)
