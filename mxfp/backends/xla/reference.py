@@ -78,10 +78,16 @@ def _rounds_to_bf16(problem: GemmProblem, target: Target) -> bool:
     return problem.narrow and target.platform != "cpu"
 
 
+def _dequantized(q: QTensor, transposed: bool, dtype: DTypeLike) -> jax.Array:
+    """In memory order. A transpose next to the dot costs nothing, and any other takes a pass."""
+    return q.mT.dequantize(dtype).mT if transposed else q.dequantize(dtype)
+
+
 def _decoded(operand: Operand, rounds: bool) -> jax.Array:
     if operand.format is None:
         return jnp.asarray(operand.data)
-    return operand.quantized().dequantize(jnp.bfloat16 if rounds else exact_dtype(operand.format))
+    dtype = jnp.bfloat16 if rounds else exact_dtype(operand.format)
+    return _dequantized(operand.quantized(), operand.transposed, dtype)
 
 
 def _widen(operand: Operand, target: Target, rounds: bool) -> tuple[jax.Array, jax.Array | None]:
@@ -92,7 +98,7 @@ def _widen(operand: Operand, target: Target, rounds: bool) -> tuple[jax.Array, j
     if not format or format.scale == "e8m0" or (format.scale == "f32" and block_length(format)):
         return _decoded(operand, rounds), None
     q, row_scale = _split_row_scale(operand.quantized())
-    return q.dequantize(jnp.bfloat16), row_scale
+    return _dequantized(q, operand.transposed, jnp.bfloat16), row_scale
 
 
 def _bf16_terms(x: jax.Array) -> list[jax.Array]:
