@@ -27,6 +27,10 @@ def whole_numbers(rng, shape):
     return jnp.asarray(x, jnp.bfloat16)
 
 
+def negated(x):
+    return Produced.by(Producer.of(jax.lax.neg, jax.ShapeDtypeStruct((), x.dtype)), x)
+
+
 @hardware.needs_kernels
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
@@ -44,7 +48,7 @@ def test_both_ways_in_one_read(format, widens, stochastic, hadamard, is_computed
     from mxfp.backends.quantize import passes
 
     x, quantizer = whole_numbers(rng, (1, *shape)), mxfp.Quantizer(format, stochastic=stochastic)
-    made = Produced.by(Producer.of(jax.lax.neg, jax.ShapeDtypeStruct((), x.dtype)), -x)
+    made = negated(-x)
 
     def view(made, transposed):
         seeds = jnp.asarray(rng.integers(2**32, size=made.value.shape[:2], dtype=np.uint32))
@@ -114,3 +118,17 @@ def test_four_bits_stay_packed_where_xla_takes_them(recipe, fuses_mxfp4, element
     assert calls
     assert all(line.count(element) == 2 for line in calls)
     assert "mxfp_quantize_blocks" in text
+
+
+@hardware.needs_kernels
+def test_hoppers_pass_rotates_what_it_computes(rng):
+    from mxfp.backends.hopper.run import prepare
+
+    x = whole_numbers(rng, (1, *SHAPES[-1])).mT
+    plain = Operand(x, mxfp.Quantizer("mxfp4"), transposed=True)
+    operands = (
+        y.with_hadamard(32) for y in (dataclasses.replace(plain, produced=negated(-x)), plain)
+    )
+    with hardware.kernels():
+        (fused,), (read,) = map(jax.jit(prepare), operands)
+    assert_same(fused, read)
