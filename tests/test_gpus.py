@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import os
 
 import jax
@@ -16,6 +17,7 @@ KIND = os.environ.get("MXFP_TEST_GPU", "")
 pytestmark = [pytest.mark.compiles, pytest.mark.skipif(not KIND, reason="it needs MXFP_TEST_GPU")]
 
 IS_HOPPER, IS_BLACKWELL = "H100" in KIND, "B200" in KIND or "RTX PRO" in KIND
+WEIGHT_ONLY = "mxfp_weight_only" if IS_HOPPER else "mxfp_ampere_weight_only"
 SCALED, FP8, PLAIN = "__cudnn$blockScaledDot", "__cublas$lt$matmul$f8", "__cublas$lt$matmul"
 
 
@@ -94,6 +96,14 @@ def test_blackwells_pass_computes_its_operand():
     assert found == {"mxfp_quantize_blocks": 2, SCALED: 1, "fusion": 2}  # XLA reorders the scales.
 
 
+def test_decoding_with_packed_experts():
+    w = jax.eval_shape(lambda w: mxfp.quantize(w, "mxfp4", 1), bf16(32, 2880, 2880))
+    dot = functools.partial(mxfp.quantized_ragged_dot, recipe=None)
+    assert (
+        launched(dot, bf16(64, 2880), w, jax.ShapeDtypeStruct((32,), jnp.int32))[WEIGHT_ONLY] == 1
+    )
+
+
 @pytest.mark.skipif(not IS_HOPPER, reason="others loop over dense GEMMs")
 def test_experts_and_their_gradients():
     def step(cotangent, x, w, sizes):
@@ -107,7 +117,8 @@ def test_experts_and_their_gradients():
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8", "int8", "int4"])
 def test_decoding_with_a_packed_weight(format):
     w = jax.eval_shape(lambda w: mxfp.quantize(w, format, 0), bf16(4096, 14336))
-    print(launched(jnp.matmul if 0 else lambda x, w: x @ w, bf16(16, 4096), w))
+    found = launched(operator.matmul, bf16(16, 4096), w)
+    assert found.keys() - {"fusion"} == {WEIGHT_ONLY}
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
@@ -117,10 +128,14 @@ def test_decoding_from_a_quantized_cache(format):
         return attention.cached_attention(q, cache), cache
 
     cache = jax.eval_shape(lambda: attention.KVCache.create(16, 4096, 8, 128, format))
-    print(launched(step, bf16(16, 1, 32, 128), bf16(16, 1, 8, 128), cache))
+    found = launched(step, bf16(16, 1, 32, 128), bf16(16, 1, 8, 128), cache)
+    assert found.keys() - {"copy", "mxfp_merge"} == {"mxfp_append", "mxfp_decode"}
 
 
 def test_attention_and_its_gradients():
     step = with_gradients(functools.partial(attention.dot_product_attention, is_causal=True))
     q, k = bf16(1, 4096, 32, 128), bf16(1, 4096, 8, 128)
-    print(launched(step, q, q, k, k))
+    found = launched(step, q, q, k, k)
+    ours = {"mxfp_flash", "mxfp_flash_query_gradients", "mxfp_flash_key_gradients"}
+    cudnn = {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
+    assert found.keys() >= (ours if IS_HOPPER else cudnn)

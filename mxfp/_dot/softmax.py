@@ -63,10 +63,10 @@ def rounds_in_blocks(dot: Dot) -> bool:
 
     A back end with one scale a row would lose the softmax's tail, or slow down to keep it.
     """
-    recipe, preparation = dot.options.recipe, dot.forward.uses[0].preparation
+    recipe, layout = dot.options.recipe, dot.forward.gemm.route.choice().backend.layout
     entries = *recipe.grad_input, *recipe.grad_weight
     is_plain = _BY_ROWS.issuperset(entries) and not recipe.hadamard
-    scales_rows = preparation is not None and preparation.layout.folds(FORMATS["mxfp8"])
+    scales_rows = layout is not None and layout.folds(FORMATS["mxfp8"])
     return is_plain and scales_rows and not dot.options.highest
 
 
