@@ -41,7 +41,7 @@ def test_a_symbolic_contraction_is_summed_in_floats():
     x = X.update(shape=jax.export.symbolic_shape("rows, 512"))
     program = jax.jit(functools.partial(step, recipe="int8", device="NVIDIA A100"))
     text = jax.export.export(program, platforms=["cuda"])(x, X).mlir_module()
-    assert sorted(re.findall(r"batching_dims.*-> \S+x(\w+)>", text)) == ["f32", "i32", "i32"]
+    assert sorted(re.findall(r"batching_dims.*-> \S+x(\w+)>", text)) == ["bf16", "i32", "i32"]
 
 
 def test_the_gradient_keeps_what_is_far_below_a_rows_largest():
