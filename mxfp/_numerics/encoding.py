@@ -45,21 +45,10 @@ def sortable_bits(x: jax.Array) -> jax.Array:
     return rounding.magnitude_bits(x * prevent_constant_folding(jnp.ones((), x.dtype)))
 
 
-def _largest(x: jax.Array, axes: tuple[int, ...] | None) -> jax.Array:
-    """A CPU's float maximum can drop NaN. Elsewhere, XLA would store the bits for two readers."""
-
-    def by_bits(x: jax.Array) -> jax.Array:
-        return rounding.from_magnitude_bits(sortable_bits(x).max(axes, initial=0), x.dtype)
-
-    def by_floats(x: jax.Array) -> jax.Array:
-        return rounding.widen(jnp.abs(x).max(axes, initial=0))
-
-    return lax.platform_dependent(x, cuda=by_floats, default=by_bits)
-
-
 def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
     """The largest magnitude in each block, in float32. NaN counts as largest."""
-    return _largest(split_blocks(x, block), within_block_axes(x.ndim))
+    bits = sortable_bits(split_blocks(x, block))
+    return rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
 
 
 def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
