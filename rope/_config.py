@@ -1,6 +1,7 @@
 """Reads a Hugging Face config, in any of its spellings, into `Rope`'s arguments."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -47,6 +48,8 @@ _UNSUPPORTED = {
 }
 _BESIDE_THE_SCHEME = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
 _WITHOUT_ROPE = ("alibi", "use_alibi", "mla_use_nope")
+# Settings that leave a rotation of text as it is: of a tower, of the layers without one, of scores.
+_OTHER_ROTATIONS = re.compile(r"vision|visual|audio|(no_rope|nope)_layer|scaling_beta")
 _ORIGINAL, _MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
 
 
@@ -214,7 +217,7 @@ def _check_layer_type(config: Config, layer_type: str) -> None:
         raise ValueError(f"This model's {layer_type} layers have no RoPE. Do not rotate in them.")
 
 
-def _warn_of_unapplied(
+def _check_unapplied(
     source: Mapping[str, Any],
     config: Config,
     family: Family,
@@ -232,7 +235,15 @@ def _warn_of_unapplied(
     default = family.defaults.get("rope_parameters")
     if default and config["rope_parameters"] is default and not config.get("rope_scaling"):
         source = {**source, "rope_parameters": default}
-    if paths := unapplied(source, [*in_force, {"rope_type": "default", "type": "default"}], moot):
+    paths = unapplied(source, [*in_force, {"rope_type": "default", "type": "default"}], moot)
+    # A known model is tested to rotate as transformers does, whatever else its config holds.
+    if family is UNKNOWN and (doubts := [p for p in paths if not _OTHER_ROTATIONS.search(p)]):
+        raise ValueError(
+            f"Rope does not apply the config's {', '.join(doubts)}, which may change the rotation "
+            f"of the unknown model_type {config['model_type']!r}. Build a Rope by hand, or pass a "
+            "dict without that."
+        )
+    if paths:
         warnings.warn(
             f"Rope does not apply the config's {', '.join(paths)}. If the model uses "
             "that, as some do to scale their queries, apply it yourself.",
@@ -281,5 +292,5 @@ def read(source: Any, layer_type: str | None, layout: str | None) -> Arguments:
         for name, p in every_layer.items()
         if name not in layers and p is not None
     ]
-    _warn_of_unapplied(source, config, family, layer_type, in_force)
+    _check_unapplied(source, config, family, layer_type, in_force)
     return arguments

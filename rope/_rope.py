@@ -107,6 +107,10 @@ class Rope:
     ) -> "Rope":
         """The RoPE of a Hugging Face model.
 
+        If a config has both `rope_scaling` and `rope_parameters`, the first gives the scheme, and
+        the second whatever else the first lacks. Unlike transformers, this honours `truncate`
+        within a layer type, and gives OLMo 3's `rope_theta` to both layer types.
+
         Args:
           config: a dict, a config object, a `config.json`, or the folder that holds one.
           layer_type: such as "sliding_attention", where layers differ.

@@ -75,9 +75,8 @@ def test_a_key_that_is_not_applied_is_named():
 @pytest.mark.parametrize(
     ("settings", "path"),
     [
-        ({"model_type": "new", "swa_rope_theta": 5e4}, "swa_rope_theta"),
-        ({"model_type": "new", "rope_ratio": 500}, "rope_ratio"),
-        ({"model_type": "new", "attn_config": {"rope_theta": 5e5}}, "attn_config.rope_theta"),
+        ({"model_type": "new", "vision_config": {"rope_theta": 7}}, "vision_config.rope_theta"),
+        ({"model_type": "new", "no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"blocks": [{}, {"rotary_base": 7}]}, "blocks.1.rotary_base"),
         ({"text_config": LLAMA, "rope_theta": 5e5}, "rope_theta"),
         (
@@ -103,6 +102,20 @@ def test_a_key_that_is_not_applied_is_named():
 def test_it_warns_wherever_the_key_stands(settings, path):
     with pytest.warns(UserWarning, match=f"config's {path}\\. "):
         Rope.from_config(LLAMA | settings, layout="half")
+
+
+@pytest.mark.parametrize(
+    ("settings", "path"),
+    [
+        ({"swa_rope_theta": 5e4}, "swa_rope_theta"),
+        ({"rope_ratio": 500}, "rope_ratio"),
+        ({"attn_config": {"rope_theta": 5e5}}, "attn_config.rope_theta"),
+        ({"use_rope": False}, "use_rope"),
+    ],
+)
+def test_an_unknown_model_may_rotate_by_a_key_that_is_not_applied(settings, path):
+    with pytest.raises(ValueError, match=f"config's {path}, which may change"):
+        Rope.from_config(LLAMA | {"model_type": "new"} | settings, layout="half")
 
 
 def test_real_configs_warn_only_of_what_is_not_applied():
