@@ -3,6 +3,7 @@
 import argparse
 import functools
 import pathlib
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,20 +29,32 @@ def read_windows(path: pathlib.Path, tokenizer: Any, length: int, count: int) ->
     return tokens[: min(count, len(tokens) // length) * length].reshape(-1, length)
 
 
-def pack(
-    folder: pathlib.Path, windows: np.ndarray, formats: Sequence[str | None], bits: float | None
-) -> dict[str, Any]:
-    """The checkpoint's tensors, with the layers' matrices calibrated."""
-    logits, matrices, others = llama.load_as_function(folder, llama.default_dtype())
+def calibrate_and_export(
+    source: pathlib.Path,
+    folder: pathlib.Path,
+    windows: np.ndarray,
+    formats: Sequence[str | None],
+    bits: float | None,
+    overwrite: bool,
+) -> None:
+    """Writes the model of `source` to `folder`, with the layers' matrices calibrated."""
+    logits, matrices, others = llama.load_as_function(source, llama.default_dtype())
     batches = [(others, window[None]) for window in windows]
 
     def loss(matrices: Any, others: Any, tokens: jax.Array) -> jax.Array:
         return llama.next_token_loss(functools.partial(logits, matrices, others), tokens)
 
+    def export(folder: pathlib.Path | str, packed: dict[str, Any]) -> None:
+        mxfp.export(folder, packed | others, config=source, overwrite=overwrite)
+
     rules: Any = formats[0]
     if bits is not None:
         rules = mxfp.choose_rules(loss, matrices, batches[:CHOOSING_WINDOWS], formats, bits=bits)
-    return mxfp.calibrate(logits, matrices, batches, format=rules) | others
+    # Plain rounding is quick, so a trial with it meets any refusal before the long calibration.
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as trial:
+        export(trial, mxfp.quantize_params(logits, matrices, *batches[0], format=rules))
+    export(folder, mxfp.calibrate(logits, matrices, batches, format=rules))
 
 
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -92,11 +105,9 @@ def main() -> None:
         print(f"{seen.size} tokens to calibrate on, and {unseen.size} held out", flush=True)
         measure("before", source, unseen)
         formats = [None if format == "none" else format for format in arguments.formats]
-        tensors = pack(source, seen, formats, arguments.bits)
-        mxfp.export(folder, tensors, config=source, overwrite=arguments.overwrite)
+        calibrate_and_export(source, folder, seen, formats, arguments.bits, arguments.overwrite)
     except (OSError, ValueError) as error:
         parser.error(f"cannot calibrate {arguments.model}: {error}")
-    del tensors
     measure("after", folder, unseen)
 
 

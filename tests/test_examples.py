@@ -264,6 +264,12 @@ def test_one_command_calibrates_and_exports_a_mix(monkeypatch, folder, tmp_path,
         with pytest.raises(SystemExit):
             run(monkeypatch, calibrate, folder, text, *arguments)
         assert message in capsys.readouterr().err
+    monkeypatch.delattr(mxfp, "calibrate")  # The rows are shorter than int4's groups.
+    short = "--length", 64, "--held-out", 2
+    with pytest.raises(SystemExit):
+        run(monkeypatch, calibrate, folder, text, tmp_path / "new", "--formats", "int4", *short)
+    assert "whole blocks of 128" in capsys.readouterr().err
+    assert not any((tmp_path / "new").iterdir())
 
 
 @pytest.mark.parametrize(
