@@ -3,6 +3,8 @@
 Both are first written under a hidden name. One rename then commits a file. A model is several
 files, so one rename commits them as a pending folder, out of which they are moved into place.
 `listing` sees a folder as it will be once that is done, and the next export finishes the job.
+`config.json` moves last, so until then other programs find no config, and never a mixed model.
+A failed write removes what it wrote, and raises an OSError that names the path.
 """
 
 import contextlib

@@ -24,7 +24,7 @@ from mxfp._checkpoints.schemes import stated_settings
 from mxfp._checkpoints.settings import config_of
 from mxfp._checkpoints.writing import CODES, Stored
 from mxfp._names import check_name
-from mxfp._numerics.formats import E8M0, FormatLike, element_of
+from mxfp._numerics.formats import E8M0, FormatLike, by_rows, element_of
 from mxfp._numerics.layout import check_leaves, tensor_wide_scale, with_tensor_wide_scale
 from mxfp._numerics.qtensor import QTensor
 
@@ -66,7 +66,7 @@ def _as_matrix(name: str, q: QTensor, config: Mapping[str, Any]) -> QTensor:
     if len(distinct := np.unique(writing.to_host(scale))) == 1:
         return with_tensor_wide_scale(q, distinct)
     if block == "tensor" and q.axis == -1:
-        return dataclasses.replace(q, format=dataclasses.replace(q.format, block="row"))
+        return dataclasses.replace(q, format=by_rows(q.format))
     refuse("its rows have different tensor scales. Export the parts that it was joined from.")
 
 
@@ -203,7 +203,7 @@ def export(
       tensors: a flat dict, as `load` gives. A QTensor is a matrix [out, in] under `...weight`, or
         a stack [experts, out, in] under a name such as `...experts.gate_up_proj`. It is in fp8 (by
         tensor, row or block), `mxfp8`, `mxfp6`, `mxfp4`, `nvfp4`, `int8` or `int4`. Formats may be
-        mixed.
+        mixed. Only square blocks may be partial.
       config: the model's Hugging Face config: a dict, a config object, a `config.json` or its
         folder. A folder's tokenizer, preprocessor and generation files are copied. By default,
         the config in `folder`, if any.

@@ -17,8 +17,8 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
 
     The file is safetensors, and `load` gives back the same bits. The old file stays whole until the
     new one is. Arrays may be sharded over this process's devices; to save from several processes,
-    use Orbax. The tree may be 100 levels deep. A file that `save` did not write is replaced only
-    with `overwrite=True`.
+    use Orbax. The tree may be 100 levels deep, and may hold no stack of caches. The name must not
+    end in `.json`. A file that `save` did not write is replaced only with `overwrite=True`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +42,10 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
 def load(path: str | os.PathLike[str], shardings: placing.Shardings | None = None) -> Any:
     """Reads what `save` wrote, or a Hugging Face checkpoint, one tensor at a time.
 
-    A checkpoint in a quantization scheme that is not known raises a ValueError that names it.
+    A checkpoint in a quantization scheme that is not known raises a ValueError that names it. The
+    scheme is read from `config.json` or its `text_config`, or else from `hf_quant_config.json`,
+    `params.json`, `quantize_config.json` or `quant_config.json`. A tensor that the index does not
+    list is ignored.
 
     Args:
       path: a safetensors file, an index of shards, or a folder that holds one.

@@ -11,7 +11,7 @@ from mxfp._arrays import ceil_div
 from mxfp._checkpoints.schemes import REMEDY, StatedBlocks, group_finder
 from mxfp._checkpoints.tensors import Entry
 from mxfp._checkpoints.words import WORD_BITS, Recoded
-from mxfp._numerics.formats import ELEMENTS, Format
+from mxfp._numerics.formats import ELEMENTS, Format, is_wide_float
 from mxfp._numerics.layout import misfit
 from mxfp._numerics.qtensor import QTensor
 
@@ -205,12 +205,6 @@ def _as_qtensor(weight: _Weight, layer: _Layer, values: Entry, dtype: str) -> QT
     return QTensor(codes, scales, None, format, -1, jnp.dtype(dtype), pad, None, zeros)
 
 
-def _is_wide_float(entry: Entry | None) -> bool:
-    return (
-        entry is not None and jnp.issubdtype(entry.dtype, jnp.floating) and entry.dtype.itemsize > 1
-    )
-
-
 def take_weights(
     scheme: str,
     left: dict[str, Entry],
@@ -222,6 +216,7 @@ def take_weights(
     group_of = group_finder(settings)
     for name, values in list(left.items()):
         module, dot, kind = name.rpartition(".")
+        has_float_scale = (scale := left.get(f"{name}_scale")) and is_wide_float(scale.dtype)
         match scheme, kind, values.dtype.name:
             case "GPTQ", "qweight", _:
                 read = _gptq
@@ -229,9 +224,7 @@ def take_weights(
                 read = _awq
             case "compressed-tensors", "weight_packed", "int32":
                 read = _pack_quantized
-            case "compressed-tensors", "weight", "int8" if values.ndim > 1 and _is_wide_float(
-                left.get(f"{name}_scale")
-            ):
+            case "compressed-tensors", "weight", "int8" if values.ndim > 1 and has_float_scale:
                 read = _int_quantized
             case _:
                 continue

@@ -310,8 +310,8 @@ class StatedBlocks:
         if method_of(settings) in ("gptq", "awq") and size and size != -1:
             self.all.append(self._parse([1, size]))
         blocks: dict[str, tuple[int, int]] = {}
-        for group in (settings.get("config_groups") or {}).values():
-            weights = (group or {}).get("weights") or {}
+        for group in groups_of(settings).values():
+            weights = group.get("weights") or {}
             size = weights.get("group_size")
             if block := weights.get("block_structure") or (size and size != -1 and [1, size]):
                 self.all.append(self._parse(block))

@@ -36,8 +36,8 @@ def exact_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array | None) -> ja
     return lax.dot_general(lhs.astype(dtype), rhs.astype(dtype), CONTRACT_LAST, "highest")
 
 
-def _on_any_mesh(summary: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets XLA shard a function that returns scalars, whose steps an Explicit mesh would refuse."""
+def on_any_mesh(summary: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets XLA shard a function that sums up arrays, whose steps an Explicit mesh would refuse."""
 
     @functools.wraps(summary)
     def sharded(*arrays: Any, **options: Any) -> Any:
@@ -73,7 +73,7 @@ def is_finite(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-@_on_any_mesh
+@on_any_mesh
 def product_errors(actual: jax.Array, exact: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The SQNR in dB, and the largest absolute error. A result that overflowed has -inf and inf."""
     error = actual.reshape(exact.shape).astype(exact.dtype) - exact
@@ -104,7 +104,7 @@ def is_saturated(x: jax.Array, rounded: jax.Array | QTensor) -> jax.Array:
 
 
 @jax.jit(static_argnames="fold")
-@_on_any_mesh
+@on_any_mesh
 def operand_losses(
     floats: tuple[jax.Array, ...], rounded: tuple[jax.Array | QTensor, ...], *, fold: bool
 ) -> Losses:
@@ -122,7 +122,7 @@ def operand_losses(
 
 
 @jax.jit
-@_on_any_mesh
+@on_any_mesh
 def _folds_exactly(q: QTensor) -> jax.Array:
     return folding.folds_exactly(unpacked(q))
 
@@ -135,7 +135,7 @@ def fold_error(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -
 
 
 @jax.jit
-@_on_any_mesh
+@on_any_mesh
 def _moved_by_folding(lhs: jax.Array | QTensor, rhs: jax.Array | QTensor, sizes: Any) -> jax.Array:
     (a, b), (folded_a, folded_b) = ((_values(lhs, f), _values(rhs, f)) for f in (False, True))
     # Subtracting the two products instead would leave mostly their rounding.

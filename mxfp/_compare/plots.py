@@ -18,7 +18,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 _MARKERS = {
-    "dot_general": "*",
     "hopper": "o",
     "ampere": "P",
     "scaled_matmul": "D",
@@ -37,17 +36,23 @@ def drawing(width: float, height: float) -> Iterator[Figure]:
         pyplot.close(figure)  # Or a notebook shows it twice.
 
 
-def _speed(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
+def _speed_axis(axes: Axes, speedups: Sequence[float]) -> None:
+    least, most = min(speedups, default=1), max(speedups, default=1)
+    axes.set_xlabel("speed over bf16")
+    if least / 1.5 < 1 < most * 1.5:
+        axes.axvline(1, color="0.6", linewidth=1, linestyle="--", zorder=0)
+    if most > 4 * least:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+
+
+def _tradeoff(axes: Axes, totals: Sequence[Row], colors: Mapping[str, Any]) -> None:
     for row in totals:
         point: Any = row.speedup or row.bits, row.sqnr_db
         marker = _MARKERS.get(row.backend, "x")
         axes.plot(*point, marker, color=colors[row.recipe], markersize=8, alpha=0.8)
-    if is_timed := totals[0].speedup is not None:
-        axes.axvline(1, color="0.6", linewidth=1, linestyle="--", zorder=0)
-    axes.set(xscale="log", xlabel="speed over bf16" if is_timed else "bits")
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.grid(alpha=0.2)
     backends = list(dict.fromkeys(row.backend for row in totals))
     handles = [pyplot.Line2D([], [], color=c, linewidth=6) for c in colors.values()]
@@ -80,9 +85,13 @@ def _layers(
 def plot(
     totals: Sequence[Row], layers: Mapping[str, Sequence[Row]], order: Sequence[str], device: str
 ) -> Figure:
-    """Error against speed, over the error of each of the `layers`, if there are any."""
+    """Error against speed or size, over the error of each of the `layers`, if there are any.
+
+    The first of `totals` is bf16's. Its point would lie far from the rest, so the title gives it.
+    """
+    baseline, *totals = totals
     palette = pyplot.color_sequences["tab20"]
-    cycle = itertools.chain(["black"], itertools.cycle(palette[::2] + palette[1::2]))
+    cycle = itertools.cycle(palette[::2] + palette[1::2])
     colors = dict(zip(dict.fromkeys(row.recipe for row in totals), cycle, strict=False))
     title = "Each matmul, worst first"
     if len(order) > MOST_LAYERS:
@@ -90,10 +99,14 @@ def plot(
     heights = [3.8] + [1 + INCHES_A_LAYER * len(order)] * bool(layers and order)
     with drawing(8, sum(heights)) as figure:
         panels = figure.subplots(len(heights), height_ratios=heights, squeeze=False)
-        _speed(panels[0, 0], totals, colors)
-        panels[0, 0].set(
-            title=f"Error against speed on {device}", ylabel="worst " * bool(layers) + "SQNR in dB"
-        )
+        _tradeoff(top := panels[0, 0], totals, colors)
+        if baseline.speedup:
+            _speed_axis(top, [row.speedup for row in totals if row.speedup])
+        else:
+            top.set_xlabel("bits for each value")
+        cost = f"speed on {device}" if baseline.speedup else "size"
+        top.set_title(f"Error against {cost} (bf16 has {baseline.sqnr_db:.1f} dB)")
+        top.set_ylabel("worst " * bool(layers) + "SQNR in dB")
         if len(heights) > 1:
             _layers(panels[1, 0], layers, order, colors)
             panels[1, 0].set_title(title)

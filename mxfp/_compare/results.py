@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mxfp._dot.recipes import RECIPES, Recipe
+from mxfp._models.analysis.inputs import connected
 from mxfp._models.capture import paths_in
 from mxfp._names import check_name
 from mxfp._tables import Part, Printable, Table
@@ -26,7 +27,8 @@ class Row:
       name: of the operands; "" for a lone pair.
       recipe, backend: their names. The baselines are the recipe "bf16" and the back end "qwix".
       sqnr_db: the exact product's norm over the error's, in decibels. 20 dB is 10%, and 40 is 1%.
-        It is that of the whole product or of its median token, whichever is lower.
+        It is that of the whole product or of its median token, whichever is lower. The
+        error includes rounding the result to its dtype.
       max_error: the largest absolute error of an element.
       underflow: the share of both operands' values that were not zero, and became zero.
       saturated: the share that lay beyond their block's range, and were clipped.
@@ -111,6 +113,7 @@ class Comparison(Printable):
       recipes: those that were compared, by the names that the rows use.
       device: the kind of device that they ran on.
       packed: the weights were quantized beforehand.
+      sets: the names whose lhs was one array, as that of q, k and v is.
 
     >>> x = jax.random.normal(jax.random.key(0), (64, 64))
     >>> layers = {"noisy": (x, x), "exact": (jnp.sign(x), jnp.sign(x))}
@@ -125,6 +128,7 @@ class Comparison(Printable):
     recipes: dict[str, Recipe]
     device: str
     packed: bool = False
+    sets: Sequence[Sequence[str]] = ()
 
     def ranking(self, recipe: str | None = None) -> list[Row]:
         """A row for each name, from the largest error down.
@@ -146,15 +150,17 @@ class Comparison(Printable):
 
         Each path gets the recipe with the fewest bits that reaches `min_sqnr_db` in all of its
         matmuls, or None. The weight's bits and the input's count alike, however many tokens there
-        are. With `packed=True`, the input's only break a tie.
+        are. With `packed=True`, the input's only break a tie. Weights that read one input, such as
+        q, k and v, get one recipe, so that other programs can fuse them.
         """
-        found: dict[str, dict[str, list[Row]]] = {
-            p: {} for r in self.rows for p in paths_in(r.name)
-        }
+        paths = {row.name: paths_in(row.name) for row in self.rows}
+        shared = ([path for name in names for path in paths[name]] for names in self.sets)
+        sets = connected([*paths.values(), *shared])
+        numbers = {path: number for number, members in enumerate(sets) for path in members}
+        found: list[dict[str, list[Row]]] = [{} for _ in sets]
         for label in self.recipes:
             for row in self.ranking(label):
-                for path in paths_in(row.name):
-                    found[path].setdefault(label, []).append(row)
+                found[numbers[paths[row.name][0]]].setdefault(label, []).append(row)
 
         def bits(rows: list[Row]) -> tuple[float, ...]:
             sides = (_figures(rows, f) for f in ("weight_bits", "input_bits"))
@@ -172,7 +178,8 @@ class Comparison(Printable):
             recipe = self.recipes[min(costs)[2]]
             return recipe.name if RECIPES.get(recipe.name) == recipe else recipe
 
-        return {re.escape(path): cheapest(by_recipe) for path, by_recipe in found.items()}
+        chosen = list(map(cheapest, found))
+        return {re.escape(path): chosen[numbers[path]] for each in paths.values() for path in each}
 
     def plot(self) -> "Figure":
         """Plots error against speed, or bits if untimed, and for each name. Needs matplotlib."""
@@ -191,7 +198,7 @@ class Comparison(Printable):
 
     def _totals(self) -> list[Row]:
         """For each recipe and back end: its worst errors over the names, and its whole time."""
-        baselines = {row.name: row for row in self.rows if row.backend == "dot_general"}
+        baselines = {row.name: row for row in self.rows if row.recipe == BASELINE}
         groups: dict[tuple[str, str], dict[str, Row]] = {}
         for row in self.rows:
             if not row.declined:

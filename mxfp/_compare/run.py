@@ -1,5 +1,6 @@
 """`compare`: checks its arguments, and measures each row."""
 
+import collections
 import dataclasses
 import statistics
 import time
@@ -165,6 +166,13 @@ def _as_recipes(recipes: Any) -> dict[str, Recipe]:
     return named
 
 
+def _sets(pairs: Mapping[str, tuple[Any, ...]]) -> list[list[str]]:
+    readers = collections.defaultdict(list)
+    for name, (lhs, *_) in pairs.items():
+        readers[id(lhs)].append(str(name))
+    return [names for names in readers.values() if len(names) > 1]
+
+
 def compare(
     operands: tuple[Any, ...] | Mapping[str, tuple[Any, ...]],
     recipes: Sequence[RecipeLike] | Mapping[str, RecipeLike] | RecipeLike = None,
@@ -231,4 +239,4 @@ def compare(
     if progress:
         total = len(pairs) * (1 + len(chosen) * (len(names) + qwix))
         rows = with_progress(rows, "comparing", "row", total)
-    return Comparison(list(rows), dict(chosen), ", ".join(sorted(devices)), packed)
+    return Comparison(list(rows), chosen, ", ".join(sorted(devices)), packed, _sets(pairs))

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +48,10 @@ def _run(
     fn: Callable[..., Any], params: Any, args: Any, kwargs: Any, masks: Masks
 ) -> dict[str, list[Matrices]]:
     seen: dict[str, list[tuple[int, Matrices]]] = collections.defaultdict(list)
+    inputs = dict[Hashable, np.ndarray]()
+
+    def only_copy(x: np.ndarray) -> np.ndarray:
+        return inputs.setdefault((x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()), x)
 
     def run(
         matmul: Matmul, counters: Sequence[jax.Array], *operands: jax.Array, real: Any = None
@@ -57,14 +62,14 @@ def _run(
             steps = [range(int(i), int(i) + 1) for i in counters]
             layers = matmul.weight.sources[0].layers(steps)
             layer = 0 if layers is None else layers.item()
-            found.extend((layer, pair) for pair in _matrices(matmul, *values))
+            found.extend((layer, (only_copy(x), w)) for x, w in _matrices(matmul, *values))
 
         jax.debug.callback(keep, counters, real, *operands)
 
     def call(params: Any, args: Any, kwargs: Any, masks: Masks) -> list[jax.Array]:
         tap = without_padding(Tap(None, run), (*args, *kwargs.values()), masks)
         # Any recipe selects the matmuls that a wrapper would quantize.
-        settings = dataclasses.replace(Settings.of("mxfp8", "auto", None, None), tap=tap)
+        settings = dataclasses.replace(Settings.of("mxfp8"), tap=tap)
         results = jax.tree.leaves(wrap(fn, settings)(params, *args, **kwargs))
         return [x for x in results if isinstance(x, jax.Array)]
 
@@ -93,7 +98,7 @@ def capture(fn: Any, /, *args: Any, masks: Any = None, **kwargs: Any) -> dict[st
       For each parameter's path, activations [M, K] and the weight [K, N], in host memory.
       A weight that is used several times, as under `scan` or by experts, has an entry for
       each: `path[0]`, `path[1]` and so on. Routers and adapters have none, as a plain recipe
-      leaves them alone.
+      leaves them alone. Matmuls that read one input, as q, k and v do, share its array.
 
     >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]
     >>> params = {"up": jnp.ones((32, 64)), "down": jnp.ones((64, 32))}

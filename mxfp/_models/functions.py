@@ -74,7 +74,7 @@ def quantize_fn(
 
     Only `params`, which may be any pytree, is traced. Other arguments reach `fn` as they are.
     Put `jit` and `grad` outside the wrapper, and `vmap` inside. `mxfp.report` lists the matmuls.
-    Wrapping a wrapped function replaces its recipe. Routers and `nnx.LoRAParam`s are left alone,
+    Wrapping a wrapped function replaces its recipe. Routers and LoRA adapters are left alone,
     unless a pattern spells their name.
 
     Args:
@@ -83,6 +83,9 @@ def quantize_fn(
         `layers/0/mlp/up/kernel`. The first full match wins; no match leaves a matmul alone.
         `r"layers/w\\[5\\]"` names one layer of a stack. None turns quantizing off. In place of
         a recipe, a function `(path, shape) -> recipe or None` chooses one for each weight.
+        It is asked about float and packed weights of two axes or more, and must give a tied
+        weight's paths one answer. An NNX model asks once, when it is wrapped, and so pickles
+        even with a lambda. A function or a Linen model asks whenever it is traced.
       backend, device, key: as in `quantized_dot`.
 
     >>> mlp = lambda params, x: jax.nn.relu(x @ params["up"]) @ params["down"]

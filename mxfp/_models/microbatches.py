@@ -82,7 +82,8 @@ def accumulate(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn(params, *microbatch)`, averaged over microbatches, with each weight quantized once.
 
     Whatever depends on `params` alone is computed before the loop. For the gradient of a wrapped
-    function, that is both quantized copies of each weight.
+    function, that is both quantized copies of each weight. A callback in `fn`, such as
+    `jax.debug.print`, makes each microbatch quantize them anew.
 
     Args:
       fn: usually the `grad` or `value_and_grad` of a loss, by JAX or NNX. Its state advances with

@@ -39,7 +39,8 @@ class Row:
         the matmul is left alone.
       backend: the back end that runs it, or None.
       flops: over all shards and iterations of scans. A `while` body or a branch counts once.
-      share: its fraction of the FLOPs of all matmuls, convolutions and attention.
+      share: its fraction of the FLOPs of all matmuls, convolutions and attention. A Pallas
+        kernel counts if it has a cost estimate.
       note: why it is left alone, or why quantizing it will not pay.
       fused: what its kernels compute as well, as in "weight: cast".
     """

@@ -13,7 +13,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from mxfp._dot.recipes import Recipe, RecipeLike, as_recipe
 from mxfp._numerics.inputs import as_key
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qtensor import is_qtensor
 from mxfp._ops.routing.devices import DeviceLike, resolve_target
 from mxfp.backends.routers import DOTS
 
@@ -128,7 +128,7 @@ def _matrices(params: Any) -> dict[str, tuple[int, ...]]:
     """The shapes of the float and packed leaves that have two axes or more."""
     return {
         path_name(keys): tuple(x.shape)
-        for keys, x in jax.tree.leaves_with_path(params, lambda x: isinstance(x, QTensor))
+        for keys, x in jax.tree.leaves_with_path(params, is_qtensor)
         if len(getattr(x, "shape", ())) > 1 and jnp.issubdtype(x.dtype, jnp.inexact)
     }
 
@@ -158,9 +158,9 @@ class Settings:
     def of(
         cls,
         recipe: Rules,
-        backend: str,
-        device: DeviceLike | None,
-        key: Any,
+        backend: str = "auto",
+        device: DeviceLike | None = None,
+        key: Any = None,
         convert: Callable[[Any], Recipe | None] = as_recipe,
     ) -> "Settings":
         DOTS.check(backend)

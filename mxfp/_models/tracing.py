@@ -1,6 +1,7 @@
 """Traces a function in its parameters alone, and runs the rewritten trace."""
 
 import dataclasses
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,12 +24,14 @@ from mxfp._models.passes.noting import noting
 from mxfp._models.passes.tapping import tapping
 from mxfp._models.rewrite import Context, evaluate
 from mxfp._models.settings import Settings, path_name
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qtensor import QTensor, is_qtensor
 from mxfp._pytrees import replaced
+
+_ADAPTER_NAME = re.compile(r"(^|[/_.])lora_[ab]($|[/.])", re.IGNORECASE)
 
 
 def named_leaves(params: Any, prefix: str = "") -> tuple[list[str], list[Any], Any]:
-    pairs, tree = jax.tree.flatten_with_path(params, views.is_packed)
+    pairs, tree = jax.tree.flatten_with_path(params, is_qtensor)
     return [prefix + path_name(keys) for keys, _ in pairs], [leaf for _, leaf in pairs], tree
 
 
@@ -43,11 +46,11 @@ def _is_weight(x: Any) -> bool:
 
 
 def _adapters(params: Any, prefix: str) -> list[str]:
-    """The paths of the `nnx.LoRAParam`s. This does not import Flax."""
-    if (kind := getattr(sys.modules.get("flax.nnx"), "LoRAParam", None)) is None:
-        return []
-    pairs = jax.tree.leaves_with_path(params, lambda x: isinstance(x, kind))
-    return [prefix + path_name(keys) for keys, x in pairs if isinstance(x, kind)]
+    """The paths of those that their name or their class marks. This does not import Flax."""
+    kind = getattr(sys.modules.get("flax.nnx"), "LoRAParam", ())
+    pairs = jax.tree.leaves_with_path(params, lambda x: isinstance(x, (kind, QTensor)))
+    paths = ((prefix + path_name(keys), x) for keys, x in pairs)
+    return [path for path, x in paths if isinstance(x, kind) or _ADAPTER_NAME.search(path)]
 
 
 class FlatFunction:
@@ -77,7 +80,7 @@ class FlatFunction:
 
     @property
     def origins(self) -> list[Origin]:
-        return [Origin.of(self.paths[i], views.is_packed(x)) for i, x in self.weights.items()]
+        return [Origin.of(self.paths[i], is_qtensor(x)) for i, x in self.weights.items()]
 
     def with_weights(self, weights: dict[int, Any]) -> Any:
         leaves = replaced(self._leaves, list(weights), list(weights.values()))
@@ -100,7 +103,7 @@ class FlatFunction:
         given, state_starts = set(map(id, self.weights.values())), tree.children()[0].num_leaves
 
         def finish(index: int, x: Any) -> Any:
-            if not views.is_packed(x):
+            if not is_qtensor(x):
                 return x if isinstance(x, jax.Ref) else jnp.asarray(x)
             return x if index >= state_starts or id(x) in given else x.dequantize()
 

@@ -14,7 +14,7 @@ from jax import lax
 from mxfp._jaxpr.caching import bind_cached
 from mxfp._jaxpr.equations import Equation, name_of
 from mxfp._models import views
-from mxfp._models.analysis.origins import keeps_factor
+from mxfp._models.analysis.origins import HANDING_ON, keeps_factor
 from mxfp._numerics.producers import Produced
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding.layers import Layered
@@ -102,10 +102,20 @@ def as_floats(x: Any) -> Any:
     return x.dequantize() if isinstance(x := bare(x), QTensor) else x
 
 
+def _handed_on(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
+    parts = [(x.value, bare(x.weight)) if isinstance(x, Scaled) else (bare(x),) for x in operands]
+    pairs = zip(operands, views.hand_on(eqn, parts), strict=True)
+    return [
+        Scaled(new[0], new[1], x.factor) if isinstance(x, Scaled) else new[0] for x, new in pairs
+    ]
+
+
 def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
     """An equation that no pass rewrites. A view keeps what is known of its operand, if it can."""
     if not any(isinstance(x, _SPECIAL) for x in operands):
         return bind_cached(eqn, operands)
+    if name_of(eqn) in HANDING_ON:
+        return _handed_on(eqn, operands)
     first, *others = operands
     if isinstance(first, Annotated):
         return first.viewed(eqn, others)

@@ -12,16 +12,13 @@ from jax import lax
 from mxfp._jaxpr.equations import Equation, name_of
 from mxfp._jaxpr.tags import TAG
 from mxfp._numerics import indexing, layout, reshaping
-from mxfp._numerics.formats import block_length, element_of
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.formats import block_length, element_of, is_wide_float
+from mxfp._numerics.qtensor import QTensor, is_qtensor
+from mxfp._numerics.shardings import leaf_shardings
 from mxfp._ops.sharding import meshes
 
 _HINTS = {"copy", "layout_constraint", "name", "sharding_constraint", "stop_gradient", TAG}
 _LEAFWISE = {"broadcast_in_dim", "dynamic_slice", "gather", "split", "unstack"}
-
-
-def is_packed(x: Any) -> bool:
-    return isinstance(x, QTensor)
 
 
 def stand_in(x: Any) -> Any:
@@ -104,13 +101,37 @@ def apply(eqn: Equation, q: QTensor, indices: Sequence[Any]) -> list[QTensor] | 
         return [q.transpose(eqn.params["permutation"])]
     if name == "convert_element_type":
         dtype = eqn.params["new_dtype"]
-        is_wide_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
-        return [dataclasses.replace(q, dtype=dtype)] if is_wide_float else None
+        return [dataclasses.replace(q, dtype=dtype)] if is_wide_float(dtype) else None
     if (outer := q.tensor_scale) is None or outer.size != 1:
         return _rearranged(eqn, q, indices)
     # One tensor scale must stay one, or a contraction over several axes would decode the weight.
     results = _rearranged(eqn, dataclasses.replace(q, tensor_scale=None), indices) or []
     return [dataclasses.replace(r, tensor_scale=outer.reshape((1,) * r.ndim)) for r in results]
+
+
+def _put(x: Any, to: Any) -> Any:
+    is_split = isinstance(x, QTensor) and isinstance(to, jax.NamedSharding)
+    return jax.device_put(x, leaf_shardings(x, to) if is_split else to)
+
+
+def hand_on(eqn: Equation, operands: Sequence[Sequence[Any]]) -> Any:
+    """A barrier or a `device_put`, with several arrays or QTensors in place of each operand."""
+    if eqn.primitive.name == "device_put":
+        pairs = zip(operands, eqn.params["devices"], strict=True)
+        return [[_put(x, to) for x in parts] for parts, to in pairs]
+
+    def held(packed: bool) -> Any:
+        """A barrier gives all its results tangents if one has any, so each kind has its own."""
+        own = jax.tree.map(
+            lambda x: x if is_qtensor(x) == packed else lax.stop_gradient(x),
+            operands,
+            is_leaf=is_qtensor,
+        )
+        return lax.optimization_barrier(own)
+
+    return jax.tree.map(
+        lambda q, x: q if is_qtensor(q) else x, held(True), held(False), is_leaf=is_qtensor
+    )
 
 
 def shard(x: Any, spec: jax.P, mesh: Any) -> tuple[Any, Any]:

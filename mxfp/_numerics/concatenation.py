@@ -84,7 +84,8 @@ def concatenate(tensors: Sequence[QTensor], axis: int = 0) -> QTensor:
 
     Along the axis that blocks run along, every part but the last must end at the end of a block.
     Parts keep their own scales, so the result may have a finer format than theirs: two
-    `fp8_tensor` matrices give one with a scale for each row.
+    `fp8_tensor` matrices give one with a scale for each row, and whole rows that are joined
+    end to end become blocks.
 
     >>> q, k = mxfp.quantize(jnp.ones((8, 64)), "nvfp4"), mxfp.quantize(jnp.ones((2, 64)), "nvfp4")
     >>> mxfp.concatenate([q, k])

@@ -5,6 +5,7 @@ import math
 import numbers
 from typing import Literal, TypeAlias
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -266,6 +267,11 @@ def _as_range(amax: float, format: Format) -> float:
             "its own values. Leave amax out, or use 'fp8_tensor', 'fp8', 'int8' or 'nvfp4'."
         )
     return float(amax)
+
+
+def is_wide_float(dtype: np.dtype) -> bool:
+    """Whether it is a real float of 16 bits or more."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 
 def has_tensor_scale(format: Format) -> bool:

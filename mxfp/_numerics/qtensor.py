@@ -129,7 +129,9 @@ class QTensor:
         """Indexes as an array does, without unpacking or changing a value.
 
         The blocks' axis takes a slice that starts at the start of a block, or lies within one.
-        Anything else there raises a ValueError. The other axes take any index.
+        Anything else there raises a ValueError. The other axes take any index. An integer that is
+        out of range raises an IndexError, and an array's entries are clamped, as in JAX. Square
+        blocks whose rows are cut or reordered become blocks of one row.
 
         >>> q = mxfp.quantize(jnp.ones((8, 128)), "mxfp4")
         >>> q[jnp.array([5, 0]), 32:100]
@@ -193,6 +195,10 @@ def _unflatten(fields: tuple[Any, ...], children: Any) -> QTensor:
 
 
 jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, _unflatten, _flatten)
+
+
+def is_qtensor(x: Any) -> bool:
+    return isinstance(x, QTensor)
 
 
 def blocks_of(q: QTensor) -> tuple[int, ...]:

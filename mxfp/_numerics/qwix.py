@@ -23,8 +23,8 @@ from mxfp._numerics.formats import (
     Format,
     element_of,
 )
-from mxfp._numerics.layout import map_scales
-from mxfp._numerics.qtensor import QTensor, block_shape, blocks_of, carriers, multipliers
+from mxfp._numerics.layout import block_shape, map_scales
+from mxfp._numerics.qtensor import QTensor, blocks_of, carriers, multipliers
 
 if TYPE_CHECKING:
     import qwix

@@ -5,12 +5,8 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from mxfp._numerics.qtensor import QTensor
+from mxfp._numerics.qtensor import QTensor, is_qtensor
 from mxfp._ops.sharding import meshes
-
-
-def _is_quantized(x: Any) -> bool:
-    return isinstance(x, QTensor)
 
 
 def _for_leaves(q: QTensor, sharding: Any, name: str) -> Any:
@@ -55,7 +51,7 @@ def leaf_shardings(tree: Any, shardings: Any) -> Any:
     >>> q.values.is_fully_replicated, q.scales.is_fully_replicated
     (False, True)
     """
-    given = dict(jax.tree.leaves_with_path(shardings, lambda x: x is None or _is_quantized(x)))
+    given = dict(jax.tree.leaves_with_path(shardings, lambda x: x is None or is_qtensor(x)))
 
     def find(path: tuple[Any, ...], x: Any) -> Any:
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
@@ -63,6 +59,6 @@ def leaf_shardings(tree: Any, shardings: Any) -> Any:
             raise ValueError(
                 f"shardings has no entry for tree{keystr(path)}. Add one; None leaves it to JAX."
             )
-        return _for_leaves(x, given[prefix], keystr(path)) if _is_quantized(x) else given[prefix]
+        return _for_leaves(x, given[prefix], keystr(path)) if is_qtensor(x) else given[prefix]
 
-    return jax.tree.map_with_path(find, tree, is_leaf=_is_quantized)
+    return jax.tree.map_with_path(find, tree, is_leaf=is_qtensor)

@@ -213,6 +213,12 @@ def calibrate(
     It chooses each block's scale by the error of the matmul's output, and then rounds by GPTQ.
     The results are ordinary QTensors. Other formats with f32 scales than int4 are not fitted.
 
+    Each layer of a stack and each expert has its own Hessian, of 4 K² bytes for K input channels,
+    and matmuls that read one array share theirs. Fitting a matrix takes several float32 copies of
+    it and of its Hessian besides. Inputs may have any finite size; NaN or infinity is an error.
+    A weight that is picked by a traced index, sliced along its contraction, reversed or used in a
+    `shard_map` gets the plain search, with a warning. So do channels that are always zero.
+
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
       *args: `params` or Linen's variables, and then `batches`, a sequence of tuples of the other

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mxfp._compare.losses import on_any_mesh
 from mxfp._models.analysis.axes import in_roles, is_ragged, mapped_axes, weight_last
 from mxfp._models.analysis.inputs import find_inputs
 from mxfp._models.analysis.provenance import Matmul, Program
@@ -20,7 +21,6 @@ from mxfp._models.passes.tapping import run_tapped
 from mxfp._models.settings import Tap
 from mxfp._models.tracing import FlatFunction
 from mxfp._numerics import rounding
-from mxfp._ops.sharding import meshes
 from mxfp._pytrees import jit_over_arrays
 
 
@@ -162,9 +162,7 @@ def _add(
             wanted[matmul].append((part, ref))
 
     def add(matmul: Matmul, operands: Any, stack: Stack, ref: Sums, slot: jax.Array) -> None:
-        sums_of: Any = functools.partial(_sums_of, matmul, stack)
-        if (mesh := meshes.mesh_of(operands)).explicit_axes:
-            sums_of = meshes.automatically(sums_of, mesh, jax.P())
+        sums_of = on_any_mesh(functools.partial(_sums_of, matmul, stack))
         sums = Sums(*(total[slot] for total in ref)).plus(sums_of(operands))
         for total, new in zip(ref, sums, strict=True):
             total[slot] = new

@@ -123,7 +123,9 @@ def monitor(
     """A loss, and what rounding does to each matmul's input, weight and incoming gradient.
 
     It runs one forward and one backward pass, and updates no state. It works under `jit`, and on
-    a mesh.
+    a mesh. The figures are those of the recipe's formats, before a back end folds them, and the
+    uses of one weight are merged. The gradient is rounded as it is for the input's gradient; the
+    rounding along the tokens, for the weight's gradient, is not measured.
 
     Args:
       loss: a scalar function `loss(params, ...)` that is wrapped, or that calls a wrapped one.

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._compare.losses import is_saturated
+from mxfp._compare.losses import is_saturated, on_any_mesh
 from mxfp._dot.axes import Axes
 from mxfp._numerics import noise, rounding
 from mxfp._numerics.encoding import encode, sortable_bits
 from mxfp._numerics.formats import Quantizer
-from mxfp._ops.sharding import meshes
 
 _TINY = 2.0**-126
 
@@ -59,9 +58,7 @@ def _tally(x: jax.Array, axes: Axes, quantizer: Quantizer | None) -> jax.Array:
 @jax.jit(static_argnums=(1, 2))
 def tally(x: jax.Array, axes: Axes, quantizer: Quantizer | None) -> jax.Array:
     """The fields of a `Tally`, for `x` as a GEMM with these axes rounds it."""
-    if not (mesh := meshes.mesh_of(x)).explicit_axes:
-        return _tally(x, axes, quantizer)
-    return meshes.automatically(lambda x: _tally(x, axes, quantizer), mesh, jax.P())(x)
+    return on_any_mesh(_tally)(x, axes=axes, quantizer=quantizer)
 
 
 @jax.jit(static_argnums=2)

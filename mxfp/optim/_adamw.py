@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._numerics import noise
+from mxfp._numerics.formats import is_wide_float
 from mxfp.optim import _masters, _moments
 
 if TYPE_CHECKING:
@@ -95,7 +96,8 @@ def adamw(
     A bf16 parameter and its state take 5 bytes, and a float32 one 6. For bf16, the state holds 8
     more bits of each weight, and the update is the one that takes `optax.apply_updates` to the bf16
     nearest that master. So put this last in a chain. Parameters of under 4096 elements keep float32
-    moments and masters.
+    moments and masters. As in optax, a gradient that is not finite makes its element NaN, and
+    `optax.apply_if_finite` skips such a step.
 
     Args:
         learning_rate: A number or a schedule.
@@ -192,7 +194,7 @@ def _decay(value: Any) -> Any:
 
 def _master_dtype(param: jax.Array) -> jnp.dtype:
     dtype = jnp.result_type(param)
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
+    if is_wide_float(dtype):
         return jnp.dtype(jnp.float32) if dtype.itemsize == 2 else dtype
     raise TypeError(
         f"A parameter is {dtype}{list(jnp.shape(param))}, but adamw trains real floats of 16 bits "

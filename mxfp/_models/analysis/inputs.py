@@ -1,13 +1,14 @@
 """Finds which matmuls read one input, as those of q, k and v do."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jax.extend import core
 
 from mxfp._jaxpr.calls import CALLS, Body, bodies_of
 from mxfp._jaxpr.equations import name_of
 from mxfp._jaxpr.tags import TAG
+from mxfp._models.analysis.origins import HANDING_ON
 from mxfp._models.analysis.provenance import Matmul, Program
 
 # Each layer may do these to the input for itself. They keep all its values, and add none.
@@ -16,6 +17,7 @@ _REARRANGING = {
     "pvary", "reshape", "reshard", "sharding_constraint", "squeeze", "stop_gradient", "transpose",
     TAG,
 }  # fmt: skip
+Member = TypeVar("Member")
 
 
 class Input(NamedTuple):
@@ -62,6 +64,8 @@ def _collect(program: Program, given: Sequence[Input], found: dict[Matmul, Any])
         elif name in _REARRANGING:
             (result,) = eqn.outvars
             known[result] = read(eqn.invars)[0].then((name, result.aval, repr(eqn.params)))
+        elif name in HANDING_ON:
+            known.update(zip(eqn.outvars, read(eqn.invars), strict=True))
     return read(program.graph.outputs)
 
 
@@ -72,15 +76,23 @@ def find_inputs(program: Program) -> dict[Matmul, tuple[Input, ...]]:
     return found
 
 
-def find_sets(program: Program, matmuls: Mapping[int, Iterable[Matmul]]) -> list[list[int]]:
-    """Divides weights, each given with its matmuls, into the sets that inputs connect."""
-    inputs, first_readers = find_inputs(program), dict[object, int]()
-    sets = {weight: [weight] for weight in matmuls}
-    for weight, each in matmuls.items():
-        for matmul in each:
-            other = first_readers.setdefault(inputs[matmul][0].source, weight)
-            small, large = sorted((sets[weight], sets[other]), key=len)
+def connected(groups: Iterable[Sequence[Member]]) -> list[list[Member]]:
+    """The groups, with any that have a member in common joined into one."""
+    sets = dict[Member, list[Member]]()
+    for group in groups:
+        for member in group:
+            small, large = sorted((sets.setdefault(x, [x]) for x in (group[0], member)), key=len)
             if small is not large:
                 large += small
                 sets |= dict.fromkeys(small, large)
-    return [sorted(members) for members in {id(x): x for x in sets.values()}.values()]
+    return list({id(members): members for members in sets.values()}.values())
+
+
+def find_sets(program: Program, matmuls: Mapping[int, Iterable[Matmul]]) -> list[list[int]]:
+    """Divides weights, each given with its matmuls, into the sets that inputs connect."""
+    inputs, first_readers = find_inputs(program), dict[object, int]()
+    groups = (
+        [weight, *(first_readers.setdefault(inputs[matmul][0].source, weight) for matmul in each)]
+        for weight, each in matmuls.items()
+    )
+    return list(map(sorted, connected(groups)))

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from mxfp._jaxpr.equations import Equation, name_of
 from mxfp._jaxpr.tags import TAG
+from mxfp._numerics.formats import is_wide_float
 
 # These move or cast the values of their first operand, and compute nothing.
 _VIEWS = {
@@ -19,7 +20,8 @@ _VIEWS = {
     "ppermute", "pvary", "reduce_precision", "reshape", "reshard", "rev", "sharding_constraint",
     "slice", "split", "squeeze", "stop_gradient", "tile", "transpose", "unstack", TAG,
 }  # fmt: skip
-_ELEMENTWISE_VIEWS = {"device_put", "optimization_barrier"}
+# These hand each of their operands on, as the result in its place.
+HANDING_ON = {"device_put", "optimization_barrier"}
 
 
 class Source(NamedTuple):
@@ -132,20 +134,16 @@ def scaled_side(eqn: Equation) -> int | None:
     """Which operand is a float matrix that the equation only multiplies or divides by a scalar."""
     for side in {"mul": (0, 1), "div": (0,)}.get(eqn.primitive.name, ()):
         matrix, scalar = eqn.invars[side].aval, eqn.invars[1 - side].aval
-        if scalar.size == 1 and is_matrix(matrix.shape) and _is_wide_float(matrix.dtype):
+        if scalar.size == 1 and is_matrix(matrix.shape) and is_wide_float(matrix.dtype):
             return side if eqn.outvars[0].aval.dtype == matrix.dtype else None
     return None
-
-
-def _is_wide_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 
 def keeps_factor(eqn: Equation) -> bool:
     """Whether it is a view that a multiplication by a scalar can as well follow."""
     if not (is_view(eqn) or _picks_columns(eqn)) or name_of(eqn) in ("pad", "reduce_precision"):
         return False
-    return all(_is_wide_float(v.aval.dtype) for v in eqn.outvars)
+    return all(is_wide_float(v.aval.dtype) for v in eqn.outvars)
 
 
 def either(first: Origin, second: Origin) -> Origin:
@@ -252,7 +250,7 @@ def results_of(eqn: Equation, inputs: Sequence[Origin]) -> list[Origin]:
     """The origins of the results of an equation that calls no jaxpr."""
     if is_view(eqn):
         return _viewed(eqn, inputs[0])
-    if eqn.primitive.name in _ELEMENTWISE_VIEWS:
+    if eqn.primitive.name in HANDING_ON:
         return list(inputs)
     if (side := scaled_side(eqn)) is not None and inputs[side].kind == "view":
         return [dataclasses.replace(inputs[side], is_scaled=True)]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from mxfp._models.arguments import is_nnx_object
 from mxfp._models.settings import Settings
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
@@ -42,10 +43,6 @@ class Packed(nnx.Variable):
 
 
 WEIGHTS = nnx.Any(nnx.Param, Packed)
-
-
-def is_stateful(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def modules(model: Any) -> list[tuple[Path, nnx.Module]]:
@@ -94,10 +91,10 @@ def _variables(node: Any, prefix: str, ancestors: frozenset[int]) -> Iterator[tu
     """Unlike Flax's own walk, this goes to a shared node by each of its paths."""
     name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
     for key, attribute in vars(node).items():
-        for keys, child in jax.tree.leaves_with_path({key: attribute}, is_stateful):
+        for keys, child in jax.tree.leaves_with_path({key: attribute}, is_nnx_object):
             if isinstance(child, nnx.Variable):
                 yield prefix + name(keys), child
-            elif is_stateful(child) and id(child) not in ancestors:
+            elif is_nnx_object(child) and id(child) not in ancestors:
                 yield from _variables(child, f"{prefix}{name(keys)}/", ancestors | {id(child)})
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from mxfp._models.arguments import is_nnx_object
 from mxfp._models.flax.classes import plain_class, set_class
 from mxfp._models.flax.nnx_graph import (
     WEIGHTS,
     Packed,
     check_nodes,
-    is_stateful,
     key_orders,
     key_orders_in,
     with_aliases,
@@ -20,7 +20,7 @@ from mxfp._models.flax.nnx_graph import (
 )
 from mxfp._models.settings import Settings
 from mxfp._models.tracing import call_quantized
-from mxfp._models.views import is_packed
+from mxfp._numerics.qtensor import is_qtensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +31,9 @@ class _Reference:
 
 
 def _with_references(result: Any, nodes: Any) -> Any:
-    if not any(map(is_stateful, jax.tree.leaves(result, is_stateful))):
+    if not any(map(is_nnx_object, jax.tree.leaves(result, is_nnx_object))):
         return result
-    paths = {id(node): path for path, node in nnx.iter_graph(nodes) if is_stateful(node)}
+    paths = {id(node): path for path, node in nnx.iter_graph(nodes) if is_nnx_object(node)}
     return jax.tree.map(
         lambda x: _Reference(paths[id(x)]) if id(x) in paths else x,
         result,
@@ -43,8 +43,8 @@ def _with_references(result: Any, nodes: Any) -> Any:
 
 def _resolved(result: Any, nodes: Any, weights: Any) -> Any:
     """`result` with the caller's own objects. A weight that a method returns is floats."""
-    leaves, tree = jax.tree.flatten(result, is_packed)
-    packed = {id(x) for x in jax.tree.leaves(weights, is_packed) if is_packed(x)}
+    leaves, tree = jax.tree.flatten(result, is_qtensor)
+    packed = {id(x) for x in jax.tree.leaves(weights, is_qtensor) if is_qtensor(x)}
     leaves = [x.dequantize() if id(x) in packed else x for x in leaves]
     if any(isinstance(x, _Reference) for x in leaves):
         by_path = dict(nnx.iter_graph(nodes))

@@ -12,7 +12,7 @@ from mxfp._jaxpr.calls import CALLS, bodies_of
 from mxfp._jaxpr.equations import Equation, name_of
 from mxfp._models import views
 from mxfp._models.analysis.axes import dimension_numbers, group_axes, is_ragged
-from mxfp._models.analysis.origins import is_view, scaled_side, slice_starts
+from mxfp._models.analysis.origins import HANDING_ON, is_view, scaled_side, slice_starts
 from mxfp._models.analysis.provenance import Matmul, Program
 from mxfp._models.decisions import obstacle
 
@@ -191,6 +191,9 @@ def _collect(program: Program, inputs: Sequence[View | None], uses: dict[int, Us
                 results = _collect(inner, taken, uses)
             if (call := CALLS.get(name_of(eqn))) and call.returns_as_is:
                 known.update(zip(eqn.outvars, results, strict=True))
+            continue
+        if name_of(eqn) in HANDING_ON:
+            known.update(zip(eqn.outvars, given, strict=True))
             continue
         if is_view(eqn) and (view := given[0]):
             known.update((v, _viewed(eqn, i, view)) for i, v in enumerate(eqn.outvars))

@@ -134,7 +134,7 @@ def _check_every_rule_packs(settings: Settings, packed: Mapping[str, Collection[
             which = f"that matches {pattern.pattern!r} " if pattern else ""
             raise ValueError(
                 f"No parameter {which}can be packed: it must feed a plain matmul, not "
-                "quantized_dot, and without a pattern nothing else. A router or a LoRAParam needs "
+                "quantized_dot, and without a pattern nothing else. A router or an adapter needs "
                 "a pattern that names it. See mxfp.report."
             )
 

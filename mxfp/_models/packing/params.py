@@ -154,7 +154,7 @@ def _plan_nnx(fn: Callable[..., Any], model: Any, inputs: Sequence[Any], request
     weights, rest = nnx.split_state(state, nnx_graph.WEIGHTS, ...)
 
     request = request._replace(settings=settings).for_weights(weights)
-    wrapper = request.exact if request.has_exact_rules else Settings.of(None, "auto", None, None)
+    wrapper = request.exact if request.has_exact_rules else Settings.of(None)
 
     def as_param(_: Any, variable: Any) -> Any:  # Filters must find a weight that is packed.
         if not isinstance(variable, nnx_graph.Packed):
@@ -196,8 +196,8 @@ def plan_packing(
     fn: Callable[..., Any], params: Any, calls: Sequence[Inputs], format: Formats
 ) -> Job:
     request = Request(
-        Settings.of(format, "auto", None, None, as_weight_recipe),
-        Settings.of(format, "auto", None, None, _if_recipe),
+        Settings.of(format, convert=as_weight_recipe),
+        Settings.of(format, convert=_if_recipe),
     )
 
     def call(params: Any, inputs: Inputs) -> Any:
@@ -219,7 +219,7 @@ def quantize_params(
 
     Run them with `quantize_fn(fn, recipe=None)`, or with the `Recipe` that packed them. A weight
     that is also used otherwise, such as a tied embedding, stays as it is unless a pattern matches
-    it. A router, an `nnx.LoRAParam` and an embedding that is only looked up need a pattern that
+    it. A router, a LoRA adapter and an embedding that is only looked up need a pattern that
     names them, unlike `.*`. NVFP4 weights that read one input, as q, k and v do, get one tensor
     scale, so that other programs can fuse them.
 

@@ -2,6 +2,7 @@
 
 What moves values moves their masks. An elementwise function of padding is padding. A sum is
 padding if all its terms are, so a padded query stays padding although it attends to real keys.
+Through a kernel, a mask follows the axes that keep their length.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from jax import lax
 from mxfp import _compat
 from mxfp._jaxpr.equations import Equation, bind
 from mxfp._models.analysis.axes import dimension_numbers
+from mxfp._models.analysis.origins import HANDING_ON
 from mxfp._models.analysis.provenance import CONVOLUTION, Matmul
 from mxfp._models.values import Annotated, as_floats
 from mxfp._ops.sharding import meshes
@@ -132,6 +134,8 @@ def masks_of(
     if name in _MOVERS:
         moved = operands[: _MOVERS[name]]
         return bind(eqn, [*map(_real, moved), *map(as_floats, operands[len(moved) :])])
+    if name in HANDING_ON:
+        return [x.real if isinstance(x, Masked) else True for x in operands]
     if name in _REDUCTIONS:
         return [_real(operands[0]).any(params["axes"])]
     if name == "gather":

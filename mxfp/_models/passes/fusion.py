@@ -2,7 +2,8 @@
 
 SwiGLU, the scaling of a norm and the cast of a float32 weight are such operations. Computed inside
 the kernel that quantizes it, their result never goes to memory. An operand that fits no rule here
-is simply read.
+is simply read. On one Hopper GPU, the gradient of a float32 weight whose cast is fused is written
+as float32, without being rounded to bf16 first.
 """
 
 import dataclasses

@@ -1,7 +1,8 @@
 """Has a scan on a GPU save its residuals by a `stacking_scan`, with no copies and no zero fills.
 
 The scan that saves them exists only once JAX has differentiated, so this pass gives a derivative
-rule. That is JAX's own linearization, with the one primitive exchanged.
+rule. That is JAX's own linearization, with the one primitive exchanged. The stacks go
+unzeroed only on one device or in a `shard_map`.
 """
 
 import dataclasses

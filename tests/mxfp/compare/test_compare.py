@@ -176,6 +176,24 @@ def test_ranking_and_rules(layers):
         layers.ranking("fp8")
 
 
+def test_times_are_summed_against_a_ragged_baseline(layers):
+    rows = [
+        dataclasses.replace(r, backend="ragged_dot") if r.recipe == "bf16" else r
+        for r in layers.rows
+    ]
+    assert "2.00" in str(dataclasses.replace(layers, rows=rows))
+
+
+def test_weights_that_read_one_input_get_one_rule(rng):
+    def model(params, x):
+        return x @ params["q"], x @ params["k"], -x @ params["other"]
+
+    x, w = rng.normal(size=(2, 32, 32)).astype(np.float32)
+    operands = mxfp.capture(model, {"q": w, "k": np.sign(w), "other": np.sign(w)}, np.sign(x))
+    c = compare(operands, ["mxfp4", "mxfp8"], timed=False, qwix=False)
+    assert c.rules(min_sqnr_db=25) == {"q": "mxfp8", "k": "mxfp8", "other": "mxfp4"}
+
+
 def test_names_stay_text_in_html(layers):
     qfn = mxfp.quantize_fn(lambda params, x: x @ params[HOSTILE])
     q = jax.eval_shape(mxfp.quantize, ONES)
@@ -201,6 +219,8 @@ def test_plots(layers, tmp_path):
     figure.savefig(tmp_path / "plot.png")
     speed, errors = figure.axes
     assert [2, 9] in [line.get_xydata()[0].tolist() for line in speed.lines]
+    assert speed.get_title() == "Error against speed on cpu (bf16 has 50.0 dB)"
+    assert 50 not in [line.get_xydata()[0, 1] for line in speed.lines]
     assert [label.get_text() for label in errors.get_yticklabels()] == [
         r.name for r in layers.ranking()
     ]
@@ -246,7 +266,10 @@ def test_untimed_rules_feed_quantize_params(rng):
     c = mxfp.compare(operands, "mxfp8", "reference", timed=False, progress=False)
     assert {row.seconds for row in c.rows} == {None}
     assert "x bf16" not in str(c)
-    assert c.plot().axes
+    sizes = c.plot().axes[0]
+    assert "speed" not in sizes.get_title() + sizes.get_xlabel()
+    assert sizes.get_xlim()[1] < 10
+    assert sizes.get_ylim()[1] < 35
     packed = mxfp.quantize_params(model, params, x, format=c.rules(min_sqnr_db=20))
     assert [str(q.format) for q in packed.values()] == ["mxfp8", "mxfp8"]
 

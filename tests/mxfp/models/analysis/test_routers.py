@@ -245,6 +245,18 @@ def test_adapters_are_left_alone(rules):
     assert [row.recipe for row in mxfp.report(qfn, state).rows] == ["mxfp4", None, None]
 
 
+@pytest.mark.parametrize("name", ["kernel_lora_a", "up/lora_b/kernel", "up.lora_A.default.weight"])
+def test_adapters_are_known_by_their_names(name):
+    params = dict.fromkeys([name, "kv_lora_attention"], jnp.ones((32, 4)))
+
+    def recipes(rules):
+        qfn = mxfp.quantize_fn(lambda params: [X @ w for w in params.values()], rules)
+        return [row.recipe for row in mxfp.report(qfn, params).rows]
+
+    assert recipes({".*": "fp8"}) == [None, "fp8"]
+    assert recipes({".*lora.*": "fp8"}) == ["fp8", "fp8"]
+
+
 @pytest.mark.parametrize("pattern", [".*lora.*", ".*/lora/.*", ".*_[ab]"])
 def test_a_rule_can_name_adapters(pattern):
     wrapped = mxfp.quantize_model(adapted(), {pattern: "fp8"})

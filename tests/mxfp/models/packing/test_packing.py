@@ -56,6 +56,8 @@ USES = {
     "ragged": (lambda w, x: lax.ragged_dot(x, w, SIZES), -2, "mxfp4"),
     "left": (lambda w, x: w[0] @ x.T, -1, "fp8_tensor"),
     "shard_map": (tensor_parallel, -2, "mxfp4"),
+    "barrier": (lambda w, x: lax.ragged_dot(*lax.optimization_barrier((x, w)), SIZES), -2, "mxfp4"),
+    "device_put": (lambda w, x: x @ jax.device_put(w, jax.memory.Space.Device)[0], -2, "fp8"),
 }
 
 
@@ -69,6 +71,19 @@ def test_an_unchanged_function_runs_on_packed_weights(name, monkeypatch):
     assert_allclose(
         actual, fn(jnp.asarray(oracle.fake_quantize(W, format, axis), "f"), X), atol=1e-5
     )
+
+
+def test_a_barrier_keeps_gradients_factors_and_the_frozen_weight():
+    def fn(w, x):
+        x, w = lax.optimization_barrier((x, w * 0.3))
+        return jnp.sin(x @ w).sum()
+
+    packed, run = quantize_params(fn, W[0], X, format="mxfp8"), quantize_fn(fn, None)
+    floats = jnp.asarray(oracle.fake_quantize(W[0], "mxfp8", 0), "f")
+    assert_allclose(jax.jit(jax.grad(run, 1))(packed, X), jax.grad(fn, 1)(floats, X), atol=1e-5)
+    assert_allclose(quantize_fn(fn, mxfp.Recipe((None, "mxfp8")))(W[0], X), fn(floats, X), 1e-5)
+    with pytest.raises(TypeError, match="frozen"):
+        jax.grad(run)(packed, X)
 
 
 def assert_floats(tree):

@@ -27,6 +27,10 @@ MODELS = {
     "ac b": lambda p, x: [linear(p["a"], x), linear(p["b"], x + 1), linear(p["c"], x)],
     "a bc": lambda p, x: (x @ p["b"], lax.scan(lambda y, _: (y @ p["a"], x @ p["c"]), x, length=2)),
     "abc": lambda p, x: (x @ p["a"], x @ p["c"], (y := -x) @ p["b"], y @ p["c"]),
+    "bc a": lambda p, x: [
+        jnp.dot(*lax.optimization_barrier((y, p[name])))
+        for name, y in zip("abc", (-x, x, x), strict=True)
+    ],
     "a b c": lambda p, x: (x[:2] @ p["a"], x[2:] @ p["b"], x @ p["c"]),
 }
 

@@ -77,6 +77,11 @@ def pooling(p, x, mask):
     return jnp.where(mask[..., None], x, 0).sum(1)
 
 
+def behind_a_barrier(p, x, mask):
+    x, turned, w = lax.optimization_barrier((x, x.swapaxes(0, 1), p["a"]))
+    return x @ w + turned.swapaxes(0, 1)
+
+
 def by_sequence(model, params):
     found = collections.defaultdict(list)
     for tokens, mask in zip(TOKENS, MASK, strict=True):
@@ -97,6 +102,7 @@ def assert_same_rows(captured, expected):
     "layer",
     [
         time_major,
+        behind_a_barrier,
         *(
             pytest.param(layer, marks=pytest.mark.slow)
             for layer in (attending, looping, sorting, dispatching, with_a_prefix, pooling)
