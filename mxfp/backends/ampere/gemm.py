@@ -1,6 +1,5 @@
 """Sizes and launches the weight-only kernel."""
 
-import dataclasses
 import functools
 
 import jax
@@ -29,8 +28,8 @@ def _stages(layout: WeightLayout, tokens: int, count: int) -> Stages:
 
 
 def gemm(products: Products, target: Target, tiling: WeightTiling | None = None) -> list[jax.Array]:
-    tiling = tiling or choose_tiling(products.layout, *products.extent, target)
-    layout = dataclasses.replace(products.layout, by_quarters=tiling.by_quarters)
+    layout = products.layout
+    tiling = tiling or choose_tiling(layout, *products.extent, target)
     config, tiles = Config(layout, tiling, products.steps(tiling)), products.order(tiling).count
     count = choose_stages(layout, tiling.tokens, tiles, config.steps, target)
     resident = resident_blocks(layout, tiling.tokens, target) * target.multiprocessors
