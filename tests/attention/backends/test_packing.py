@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mxfp.attention import KVCache, KVPages, explain, paged_attention
-from tests.attention.backends.test_suite import operands, paged, route  # noqa: F401
+from tests.attention.backends.test_suite import dirty, operands, paged, route  # noqa: F401
 from tests.support import attention_oracle as oracle
 from tests.support import hardware
 from tests.support.attention_oracle import assert_rows_close
@@ -98,6 +98,42 @@ def test_nan_before_a_window_never_reaches_it(route, format, rng):
     else:
         actual = route(q[None], KVCache.create(1, 40, 1, 64, None).append(k, v), window=4)[0]
     assert_rows_close(actual, expected, 0.012)
+
+
+def test_a_traced_page_or_length_that_is_out_of_range_spoils_only_its_sequence(route, rng):
+    q, k, v = operands(rng, 1, 40, batch=5)
+    pages, table = paged(k, v, lengths := np.full(5, 40), "fp8", 16, rng)
+    table[0, 2], table[1, 0], lengths[2], lengths[3] = pages.count, -1, 49, -1
+    out = jax.jit(route.__call__)(q, pages, table, lengths)
+    assert np.isnan(out[:4]).all()
+    assert_rows_close(out[4:], oracle.attention(q, k, v, "fp8")[4:], 0.012)
+
+
+@pytest.mark.parametrize(
+    ("format", "dims", "length", "options"),
+    [("mxfp4", (320, 256), 3, {"window": 99, "softcap": 2.0, "sinks": np.arange(24.0) / 9})]
+    + hardware.ON_HOPPER
+    * [("fp8", (576, 512), 1, {}), (None, (576, 512), 200, {}), ("nvfp4", (512, 512), 5, {})],
+)
+def test_many_heads_read_a_latent_from_pages(route, format, dims, length, options, rng):
+    q, k, _ = (jnp.asarray(x, jnp.bfloat16) for x in operands(rng, length, 270, (24, 1), dims, 2))
+    lengths, table = np.array([270, length + 9]), rng.permutation(34).reshape(2, 17)
+    at = np.arange(270)
+    slots = np.where(at < lengths[:, None], table[:, at // 16] * 16 + at % 16, -1)
+    pages = KVPages.create(34, 16, 1, dims[0], format, value_dim=dims[1], values_in_keys=True)
+    pages = dirty(pages).write(k.reshape(-1, 1, dims[0]), None, slots.ravel())
+    place = {"offsets": lengths - length, "local_window_size": (options.get("window", 999) - 1, 0)}
+    expected = oracle.attention(q, k, k, format, center=False, **place, **options)[..., : dims[1]]
+    assert_rows_close(route(q, pages, table, lengths, **options), expected, 0.012)
+    packed = route(
+        q.reshape(-1, 24, dims[0]),
+        pages,
+        table,
+        lengths,
+        query_starts=np.arange(3) * length,
+        **options,
+    )
+    assert_rows_close(packed.reshape(expected.shape), expected, 0.012)
 
 
 @pytest.mark.slow
