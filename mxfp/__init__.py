@@ -29,6 +29,7 @@ from mxfp._models.capture import capture
 from mxfp._models.flax.modules import quantize_model
 from mxfp._models.functions import quantize_fn
 from mxfp._models.microbatches import accumulate
+from mxfp._models.moe import quantized_moe
 from mxfp._models.packing.params import quantize_params
 from mxfp._models.report import Report, report
 from mxfp._numerics.concatenation import concatenate
@@ -74,6 +75,7 @@ __all__ = [
     "quantize_params",
     "quantized_dot",
     "quantized_einsum",
+    "quantized_moe",
     "quantized_ragged_dot",
     "report",
     "save",

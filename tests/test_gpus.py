@@ -106,12 +106,13 @@ def test_decoding_with_packed_experts():
 
 @pytest.mark.skipif(not IS_HOPPER, reason="others loop over dense GEMMs")
 def test_experts_and_their_gradients():
-    def step(cotangent, x, w, sizes):
-        dot = functools.partial(mxfp.quantized_ragged_dot, group_sizes=sizes)
-        return with_gradients(dot)(cotangent, x, w)
+    def step(ids, cotangent, x, *others):
+        layer = with_gradients(lambda x, *others: mxfp.quantized_moe(x, ids, *others))
+        return layer(cotangent, x, *others)
 
-    types = bf16(4096, 512), bf16(4096, 1024), bf16(8, 1024, 512)
-    assert launched(step, *types, jax.ShapeDtypeStruct((8,), jnp.int32))["mxfp_gemm"] == 3
+    ids, x, up = jax.ShapeDtypeStruct((2048, 2), jnp.int32), bf16(2048, 1024), bf16(8, 1024, 512)
+    found = launched(step, ids, x, x, bf16(2048, 2), up, up, bf16(8, 512, 1024))
+    assert (found["mxfp_gemm"], found["mxfp_take_rows"]) == (8, 2)
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8", "int8", "int4"])

@@ -89,6 +89,17 @@ def packed_on_ampere(is_ragged, format, *sizes):
     return (ragged if is_ragged else stored)(None, format, *sizes, backend="ampere")
 
 
+def experts(m, n, k):
+    """Ids that are out of range must stay within the arrays."""
+    ids = jnp.array([0, -7, 2, 2**31 - 1, 2, 3, -(2**31)])[jnp.arange(2 * m).reshape(m, 2) % 7]
+
+    def total(arrays):
+        return (mxfp.quantized_moe(arrays[0], ids, *arrays[1:], backend="hopper") ** 2).sum()
+
+    arrays = random(m, k), random(m, 2), *[random(3, k, n) / 64] * 2, random(3, n, k) / 64
+    return jax.value_and_grad(total), arrays
+
+
 def flash(dim, mask, m, n, k):
     options = {
         "causal": {},
@@ -157,6 +168,7 @@ CASES = [
     (stored, "mxfp8", "mxfp4"),
     (stored, "fp8", "fp8"),
     *((ragged, *case) for case in (("mxfp8", None), (None, "mxfp4"), (None, "fp8_block2d"))),
+    (experts,),
     (flash, 128, "causal"),
     (flash, 64, "lengths"),
     (flash, 256, "window"),

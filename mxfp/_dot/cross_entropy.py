@@ -12,12 +12,11 @@ from jax import lax
 
 from mxfp._arrays import next_power_of_two, nominal, round_up
 from mxfp._dot.dot import check_options
-from mxfp._dot.gradient import Operands
+from mxfp._dot.gradient import Operands, in_dtype
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._dot.softmax import keeps_narrow, split_logits
 from mxfp._numerics.inputs import as_floats, as_key, as_operand, narrowed
-from mxfp._numerics.producers import CAST, Operation, Produced, Producer
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding import meshes
@@ -25,18 +24,12 @@ from mxfp._ops.sharding import meshes
 _MOST_CHUNKS, _FEWEST_TOKENS = 16, 128
 
 
-def _in_dtype(table: Tensor, dtype: np.dtype) -> Tensor | Produced:
-    if isinstance(table, QTensor) or table.dtype == dtype:
-        return table
-    return Produced.by(Producer((Operation(CAST, (0,), dtype),)), table)
-
-
 def _losses(
     options: Options, softcap: float | None, key: Any, table: Tensor, h: jax.Array, labels: Any
 ) -> jax.Array:
     is_ignored = labels < 0
     h = jnp.where(is_ignored[..., None], 0, h)  # Padding must reach no scale, and may be NaN.
-    operands = Operands(h, _in_dtype(table, h.dtype), key)
+    operands = Operands(h, in_dtype(table, h.dtype), key)
     label, others = split_logits(options, softcap, operands, jnp.maximum(labels, 0))
     # Multiplied, the NaN of a word past the vocabulary reaches the gradients too.
     losses = jax.nn.softplus(others - label) * jnp.where(labels < len(table), 1, jnp.nan)
@@ -86,7 +79,7 @@ def _cross_entropy(
     if not labels.size:
         return jnp.zeros_like(labels, jnp.float32)
     losses = functools.partial(_losses, options, softcap, key)
-    if not labels.ndim or keeps_narrow(Dot.of(options, h, _in_dtype(table, h.dtype))):
+    if not labels.ndim or keeps_narrow(Dot.of(options, h, in_dtype(table, h.dtype))):
         return losses(table, h, labels)
     return _in_chunks(losses, table, h, labels)
 

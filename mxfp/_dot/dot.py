@@ -87,4 +87,4 @@ def quantized_dot(
     options = check_options(
         dimension_numbers, precision, preferred_element_type, out_sharding, recipe, backend, device
     )
-    return quantized_product(options, lhs, rhs, as_key(key), None)
+    return quantized_product(options, lhs, rhs, as_key(key))

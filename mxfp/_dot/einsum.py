@@ -143,7 +143,7 @@ def _einsum(subscripts: str, options: Options, lhs: Tensor, rhs: Tensor, key: An
         dtype=_sum_dtype(dtype) if leftover else dtype,
         out_sharding=_reorder_sharding(options.out_sharding, output, labels),
     )
-    product = quantized_product(options, lhs, rhs, key, None)
+    product = quantized_product(options, lhs, rhs, key)
     kept = [label for label in labels if label in output]
     product = product.sum(leftover).astype(dtype) if leftover else product
     return product.transpose([kept.index(label) for label in output])

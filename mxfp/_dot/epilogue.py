@@ -1,7 +1,9 @@
 """A GEMM whose product goes through an elementwise function before it reaches memory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from mxfp._dot.gemm import Gemm, contraction, signature
 from mxfp._dot.plan import Step
 from mxfp._dot.residual import Residual
 from mxfp._numerics.producers import Producer
+from mxfp._ops.operation import Route
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
 from mxfp.backends.problem import Epilogue, Output
@@ -19,14 +22,15 @@ from mxfp.backends.problem import Epilogue, Output
 MOST_TILES = 2  # Of the arrays that an epilogue reads whole.
 
 
+def _runs_in_kernel(route: Route, shard: Shard | None = None) -> bool:
+    return route.problem.tree.out_dtype == jnp.bfloat16 and route.choice(shard).method.has_epilogue
+
+
 def takes_epilogue(step: Step) -> bool:
     """Whether its back end runs one in the GEMM's own kernel."""
-    gemm = step.gemm
-    is_in_order = not (step.swapped or gemm.axes.batch) and gemm.axes.contracted == (
-        len(gemm.shape) - 1,
-    )
-    is_narrow = gemm.route.problem.tree.out_dtype == jnp.bfloat16
-    return is_in_order and is_narrow and gemm.route.choice().method.has_epilogue
+    axes, last = step.gemm.axes, len(step.gemm.shape) - 1
+    is_in_order = not (step.swapped or axes.batch) and axes.contracted == (last,)
+    return is_in_order and _runs_in_kernel(step.gemm.route)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,45 +57,59 @@ class _Finished:
 
     @jax.named_scope("gemm")
     def __call__(
-        self, shard: Shard, lhs: Residual, rhs: Residual, inputs: Sequence[jax.Array]
+        self, shard: Shard, lhs: Residual, rhs: Residual, inputs: Any, sizes: jax.Array | None
     ) -> list[jax.Array]:
         gemm, outputs = self.gemm, tuple(filter(None, self.outputs))
-        epilogue = Epilogue(
-            tuple(map(gemm.axes.flatten, inputs)), self.producer, self.position, outputs
-        )
-        operands, names = gemm.operands(shard, lhs, rhs), gemm.axes.names("bmn")
-        numbers = {self.producer.outputs[output.number] for output in outputs}
-        is_plain = numbers == {self.position} and not any(output.is_amax for output in outputs)
-        if gemm.route.choice(shard).method.has_epilogue and not is_plain:
-            results = gemm.route.solve(shard, **operands, epilogue=epilogue)
+        flat = tuple(gemm.axes.flatten(x) if x.ndim == len(gemm.shape) else x for x in inputs)
+        epilogue = Epilogue(flat, self.producer, self.position, outputs)
+        route, arrays = gemm.route_on(shard), gemm.arrays(shard, lhs, rhs, sizes)
+        wanted = {(self.producer.outputs[number], kind) for number, kind in outputs}
+        if _runs_in_kernel(route, shard) and wanted != {(self.position, "whole")}:
+            results = route.solve(shard, **arrays, epilogue=epilogue)
         else:
-            results = epilogue.by_xla(gemm.route.solve(shard, **operands))
+            results = epilogue.by_xla(route.solve(shard, **arrays), arrays.get("groups"))
+        names = gemm.axes.names("bmn")
         shape, rows = shard.shape(gemm.shape, Labels(names)), shard.mesh_axes(names[:-1])
 
         def unflatten(output: Output, x: jax.Array) -> jax.Array:
-            if not output.is_amax:
-                return gemm.axes.unflatten(x, shape)
-            return (lax.pmax(x, rows) if rows else x).reshape(_of_columns(shape))
+            x = lax.pmax(x, rows) if rows and output.kind == "amax" else x
+            return gemm.axes.unflatten(x, _shape_of(output, shape))
 
         return list(map(unflatten, outputs, results))
 
 
-def _of_columns(shape: Sequence[int]) -> tuple[int, ...]:
-    return *[1] * (len(shape) - 1), shape[-1]
+def _shape_of(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
+    *rows, columns = product
+    shapes = {"whole": product, "amax": (*[1] * len(rows), columns), "sum": (*rows, 1)}
+    return shapes[output.kind]
 
 
-def multiply_then(step: Step, lhs: Residual, rhs: Residual, epilogue: Epilogue) -> list[jax.Array]:
-    """The epilogue's outputs. They and its inputs have the product's axes, or 1 for some."""
-    gemm, (labels, sizes) = step.gemm, signature(lhs, rhs)
-    names, k = Labels(gemm.axes.names("bmn")), contraction(lhs)
-    whole = Result(gemm.shape, np.dtype(jnp.bfloat16), names, gemm.spec)
-    amax = Result(_of_columns(gemm.shape), np.dtype(np.float32), names)
+def multiply_then(
+    step: Step, lhs: Residual, rhs: Residual, sizes: jax.Array | None, epilogue: Epilogue
+) -> list[jax.Array]:
+    """The epilogue's outputs. They and its inputs have the product's axes, or 1 for some.
+
+    In a ragged dot, an input that has a vector for each group has one more axis in front.
+    """
+    gemm, (labels, extents) = step.gemm, signature(lhs, rhs)
+    names, k = gemm.axes.names("bmn"), contraction(lhs)
+
+    def result(output: Output) -> Result:
+        if output.kind == "whole":
+            return Result(gemm.shape, gemm.route.problem.tree.out_dtype, Labels(names), gemm.spec)
+        return Result(_shape_of(output, gemm.shape), np.dtype(np.float32), Labels(names))
+
     with jax.named_scope(gemm.name):
         return gemm.route.operation.primitive(
             _Finished(gemm, epilogue.producer, epilogue.position, epilogue.outputs),
-            (lhs, rhs, epilogue.inputs),
-            (*labels, [names] * len(epilogue.inputs)),
-            [amax if output.is_amax else whole for output in epilogue.outputs],
-            sizes=sizes,
-            whole=[Blocks(k, int(np.prod([sizes[name] for name in k])))],  # It needs whole sums.
+            (lhs, rhs, epilogue.inputs, sizes),
+            (
+                *labels,
+                [Labels((None, *names)[-x.ndim :]) for x in epilogue.inputs],
+                None if sizes is None else Labels([None]),
+            ),
+            list(map(result, epilogue.outputs)),
+            sizes=extents,
+            whole=[Blocks(k, math.prod(extents[name] for name in k))],  # It needs whole sums.
+            xla_partitions=sizes is not None,
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from mxfp._dot.axes import Axes
 from mxfp._dot.groups import in_tiles
 from mxfp._dot.residual import Residual
 from mxfp._numerics.formats import block_length
-from mxfp._ops.operation import Run
+from mxfp._ops.operation import Route, Run
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels, Shard
 from mxfp._pytrees import Types
@@ -31,13 +32,16 @@ class Gemm(Run):
     def summary(self) -> str:
         return f"{self.name} by {self.route.choice().backend.name}"
 
-    def multiply(self, lhs: Residual, rhs: Residual, sizes: jax.Array | None) -> jax.Array:
+    def multiply(
+        self, lhs: Residual, rhs: Residual, sizes: jax.Array | None, *also: Residual
+    ) -> jax.Array:
+        """The product of a second pair like the first is added to it, if there is one `also`."""
         labels, extents = signature(lhs, rhs)
         dtype: np.dtype = self.route.problem.tree.out_dtype
         with jax.named_scope(self.name):
             return self.bind(
-                (lhs, rhs, sizes),
-                (*labels, None if sizes is None else Labels([None])),
+                (lhs, rhs, sizes, *also),
+                (*labels, None if sizes is None else Labels([None]), *labels[: len(also)]),
                 Result(self.shape, dtype, Labels(self.axes.names("bmn")), self.spec),
                 sizes=extents,
                 summed=contraction(lhs),
@@ -46,37 +50,42 @@ class Gemm(Run):
 
     @jax.named_scope("gemm")
     def __call__(
-        self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array | None
+        self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array | None, *also: Residual
     ) -> jax.Array:
         """What a device does with its shards."""
-        if sizes is not None:
-            return self._of_groups(shard, lhs, rhs, sizes)
-        product = self.route.solve(shard, **self.operands(shard, lhs, rhs))
+        route, arrays = self.route_on(shard), self.arrays(shard, lhs, rhs, sizes)
+        more = self.arrays(shard, also[0], also[1], sizes) if also else None
+        if more and route.choice(shard).method.has_epilogue:
+            arrays, more = arrays | {"also": (more["lhs"], more["rhs"])}, None
+        product = route.solve(shard, **arrays)
+        product = product + route.solve(shard, **more) if more else product
         return self.axes.unflatten(product, shard.shape(self.shape, Labels(self.axes.names("bmn"))))
 
-    def operands(self, shard: Shard, lhs: Residual, rhs: Residual) -> dict[str, Operand]:
-        """A dense problem's, on a shard."""
+    def route_on(self, shard: Shard) -> Route:
+        """A ragged dot is given whole operands, and must know if XLA is going to split them."""
+        if (problem := self.route.problem.tree).groups is None:
+            return self.route
+        groups = dataclasses.replace(problem.groups, xla_partitions=shard.xla_partitions)
+        problem = Types.of(dataclasses.replace(problem, groups=groups))
+        return dataclasses.replace(self.route, problem=problem)
+
+    def arrays(
+        self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array | None
+    ) -> dict[str, Any]:
+        """The problem's fields, on a shard."""
+        if sizes is not None:
+            groups = dataclasses.replace(self.route_on(shard).problem.tree.groups, sizes=sizes)
+            operands = [x.flatten_whole(shard) for x in (lhs, rhs)]
+            if groups.contracted:
+                tile = next((x.shape[2] for x in (lhs, rhs) if x.in_tiles), None)
+                pairs = zip(operands, (lhs, rhs), strict=True)
+                operands = [x if own.in_tiles else in_tiles(x, groups, tile) for x, own in pairs]
+            return {"lhs": operands[0], "rhs": operands[1], "groups": groups}
         choice, problem = self.route.choice(shard), self.route.problem.tree
         operands = [x.flatten(shard, names) for x, names in _named(lhs, rhs)]
         if not choice.backend.takes_any_block(problem, choice.target):
             operands = _in_whole_blocks(shard, operands, lhs, rhs)
         return {"lhs": operands[0], "rhs": operands[1]}
-
-    def _of_groups(self, shard: Shard, lhs: Residual, rhs: Residual, sizes: jax.Array) -> jax.Array:
-        """A ragged dot gets whole operands, which only XLA's partitioner may split."""
-        problem = self.route.problem.tree
-        groups = dataclasses.replace(problem.groups, xla_partitions=shard.xla_partitions)
-        route = dataclasses.replace(
-            self.route, problem=Types.of(dataclasses.replace(problem, groups=groups))
-        )
-        groups = dataclasses.replace(groups, sizes=sizes)
-        left, right = lhs.flatten_whole(shard), rhs.flatten_whole(shard)
-        if groups.contracted:
-            tile = next((x.shape[2] for x in (lhs, rhs) if x.in_tiles), None)
-            left = left if lhs.in_tiles else in_tiles(left, groups, tile)
-            right = right if rhs.in_tiles else in_tiles(right, groups, tile)
-        product = route.solve(shard, lhs=left, rhs=right, groups=groups)
-        return self.axes.unflatten(product, self.shape)
 
 
 def _named(lhs: Residual, rhs: Residual) -> list[tuple[Residual, tuple[str, ...]]]:

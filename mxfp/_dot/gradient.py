@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
@@ -24,7 +25,7 @@ from mxfp._dot.residual import Residual
 from mxfp._jaxpr.tags import tag
 from mxfp._numerics import rounding
 from mxfp._numerics.noise import derive_seed, sample
-from mxfp._numerics.producers import Produced, value_of
+from mxfp._numerics.producers import CAST, Operation, Produced, Producer, Taken, value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding import meshes
 from mxfp.backends.groups import Groups
@@ -35,24 +36,36 @@ from mxfp.backends.xla.reference import exact_dtype
 OWN_DOT = "mxfp.quantized_dot"
 
 
-class Operands(NamedTuple):
-    """A dot's arrays. Only a ragged one has group `sizes`."""
-
-    lhs: Tensor | Produced
-    rhs: Tensor | Produced
-    key: jax.Array | None = None
-    sizes: jax.Array | None = None
-
-
 class Quantized(NamedTuple):
     """An operand, as the product reads it, and as it is saved for the other operand's gradient."""
 
     now: Residual
-    saved: Residual | QTensor | None = None
+    saved: Residual | QTensor | Taken | None = None
+
+
+class Operands(NamedTuple):
+    """A dot's arrays. Only a ragged one has group `sizes`.
+
+    Attributes:
+      ready: the fields of rhs's `Quantized` that are made already, and so not from its floats.
+    """
+
+    lhs: Tensor | Produced | Taken
+    rhs: Tensor | Produced
+    key: jax.Array | None = None
+    sizes: jax.Array | None = None
+    ready: tuple[Residual | None, Residual | None] = (None, None)
 
 
 # `forward(dot, operands, save, *given)` is the product, and both operands as they are saved.
 Forward: TypeAlias = Callable[..., tuple[jax.Array, Sequence[Quantized]]]
+
+
+def in_dtype(weight: Tensor, dtype: np.dtype) -> Tensor | Produced:
+    """A cast that the quantizing kernel can make for itself."""
+    if isinstance(weight, QTensor) or weight.dtype == dtype:
+        return weight
+    return Produced.by(Producer((Operation(CAST, (0,), dtype),)), weight)
 
 
 def _is_noisy(use: Use) -> bool:
@@ -65,7 +78,7 @@ def _seed(key: jax.Array | None, data: Any, salt: int = 0) -> jax.Array:
 
 def _quantize(
     name: str,
-    x: Tensor | Produced,
+    x: Tensor | Produced | Taken,
     jobs: Sequence[tuple[Use, Any]],
     sizes: jax.Array | None,
     amaxes: Sequence[jax.Array | None],
@@ -107,7 +120,9 @@ def quantize(
     jobs: list[tuple[Use, Any]] = [(dot.forward.uses[side], (operands.key, values, side))]
     later = dot.gradients[1 - side] if save else None
     is_reused = dot.options.recipe.straight_through and jobs[0][0].changes_values
-    if later and not isinstance(x, QTensor) and not is_reused:
+    # These take less memory as they are, so the backward pass rounds them.
+    as_given = x if later and isinstance(x, (QTensor, Taken)) else None
+    if later and as_given is None and not is_reused:
         jobs.append((later.uses[1], (operands.key, values[side], 2 + side)))
     amax = _weight_amax(dot, values[1]) if save and side and dot.measures_weight else None
     now, *others = _quantize(("lhs", "rhs")[side], x, jobs, operands.sizes, [amax, later_amax])
@@ -115,9 +130,9 @@ def quantize(
         others = [
             dataclasses.replace(now, read_as=now.axes.swapped, decodes_to=later.uses[1].decodes_to)
         ]
-    if others:
-        return Quantized(now, checkpoint_name(others[0], remat.OPERANDS[side]))
-    return Quantized(now, x if later and isinstance(x, QTensor) else None)
+    saved = checkpoint_name(others[0], remat.OPERANDS[side]) if others else as_given
+    ready = operands.ready if side else (None, None)
+    return Quantized(ready[0] or now, ready[1] or saved)
 
 
 def multiply(dot: Dot, lhs: Quantized, rhs: Quantized, sizes: jax.Array | None) -> jax.Array:
@@ -144,19 +159,20 @@ def _product(
     return forward(dot, joined(lhs, rhs, others), False, *given)[0]
 
 
+def _leaves(tree: Any, kind: type) -> list[Any]:
+    return jax.tree.leaves(tree, lambda x: isinstance(x, kind))
+
+
 def read_primals(primals: Any, operands: dict[str, Any]) -> Any:
     """The values of a forward rule's arguments, among which are these named operands."""
     for name, operand in operands.items():
-        packed = jax.tree.leaves(operand, lambda x: isinstance(x, QTensor))
-        for q in (x for x in packed if isinstance(x, QTensor)):
-            if any(
-                x.perturbed for x in jax.tree.leaves(q, lambda x: isinstance(x, CustomVJPPrimal))
-            ):
-                raise TypeError(
-                    f"{name} is a {q.format} QTensor, which is frozen, but a gradient in it was "
-                    "asked for. Keep it out of grad's arguments, or pass the float array to "
-                    "train it."
-                )
+        packed = [q for q in _leaves(operand, QTensor) if isinstance(q, QTensor)]
+        if frozen := [q for q in packed if any(x.perturbed for x in _leaves(q, CustomVJPPrimal))]:
+            raise TypeError(
+                f"{name} is a {frozen[0].format} QTensor, which is frozen, but a gradient in it "
+                "was asked for. Keep it out of grad's arguments, or pass the float array to "
+                "train it."
+            )
     return jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
 
 
@@ -188,18 +204,20 @@ def _read_again(q: QTensor, use: Use, entropy: Any, sizes: jax.Array | None) -> 
     return _quantize("rhs", floats, [(use, entropy)], sizes, ())[0]
 
 
-@jax.jit(static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1), static_argnames="postpones")
 def gradients(
     both: Sequence[Step | None],
     out_axes: Axes,
     residuals: Any,
-    cotangent: jax.Array | Produced,
+    cotangent: jax.Array | Produced | Taken,
     amax: jax.Array | None = None,
     epilogue: Epilogue | None = None,
+    postpones: bool = False,
 ) -> list[Any]:
     """In lhs and in rhs. `amax` is that of each of the cotangent's columns, if it is known.
 
-    With an epilogue, its outputs take the place of the gradient in lhs.
+    With an epilogue, its outputs take the place of the gradient in lhs. If it `postpones` that
+    gradient, the two operands of its GEMM do.
     This is one function in the lowered program, however its dots computed their products.
     """
     (saved, fingerprint, sizes), results = residuals, list[Any]([None, None])
@@ -214,8 +232,12 @@ def gradients(
         other = saved[1 - side]
         if isinstance(other, QTensor):
             other = _read_again(other, step.uses[1], (None, entropy, 6), sizes)
+        elif isinstance(other, Taken):
+            (other,) = _quantize("lhs", other, [(step.uses[1], (None, fingerprint))], sizes, ())
         if epilogue and not side:
-            results[side] = multiply_then(step, rounded, other, epilogue)
+            results[side] = multiply_then(step, rounded, other, sizes, epilogue)
+        elif postpones and not side:
+            results[side] = rounded, other
         else:
             results[side] = step.multiply(rounded, other, sizes)
     return results
@@ -260,7 +282,6 @@ jitted_with_vjp = jax.jit(with_vjp, static_argnums=(0, 1))
 
 @jax.jit(static_argnums=0)
 def quantized_product(
-    options: Options, lhs: Tensor, rhs: Tensor, key: jax.Array | None, sizes: jax.Array | None
+    options: Options, lhs: Tensor, rhs: Tensor, key: jax.Array | None
 ) -> jax.Array:
-    """The product of a dot, or with group `sizes`, of a ragged dot."""
-    return with_vjp(quantize_and_multiply, options, Operands(lhs, rhs, key, sizes))
+    return with_vjp(quantize_and_multiply, options, Operands(lhs, rhs, key))

@@ -21,7 +21,7 @@ from mxfp._dot.residual import Names, Residual
 from mxfp._numerics import noise
 from mxfp._numerics.encoding import SharedOver
 from mxfp._numerics.formats import Format, Quantizer, by_rows, element_of
-from mxfp._numerics.producers import Produced, Producer, value_of
+from mxfp._numerics.producers import Produced, Producer, Taken, value_of
 from mxfp._numerics.qtensor import QTensor, packed, unpacked, widened, widened_format
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Blocks, Labels, Shard
@@ -181,15 +181,15 @@ def _operand(shard: Shard, use: Use, x: Any, seed: Any, amax: Any, sizes: Any) -
     if isinstance(x, Produced):
         inputs = tuple(_flat_input(axes, y, x.value.shape) for y in x.inputs)
         produced = Produced(flat, inputs, x.producer)
-    shared = SharedOver(
-        *(shard.mesh_axes(_names(group)) for group in (axes.contracted, axes.order))
-    )
+    tensor = axes.free + axes.contracted if use.division else axes.order
+    shared = SharedOver(*(shard.mesh_axes(_names(group)) for group in (axes.contracted, tensor)))
     operand = Operand(flat, use.quantizer, axes.transposed, shared_over=shared, produced=produced)
     if amax is not None:
         operand = dataclasses.replace(operand, amax=axes.flatten(amax)[..., 0])
     if seed is not None:
         operand = dataclasses.replace(operand, noise=_noise(shard, axes, seed, flat.shape))
-    operand = use.division.divide(operand, sizes) if use.division else operand
+    if use.division:
+        operand = use.division.divide(operand, sizes, x if isinstance(x, Taken) else None)
     return operand.with_hadamard(use.hadamard) if use.hadamard else operand
 
 
@@ -289,8 +289,34 @@ class _Job:
         return dataclasses.replace(self.type, **leaves)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Take:
+    """Gathers the rows of a quantized matrix. Only a ragged dot does so, on one device's arrays."""
+
+    preparation: Preparation | None
+    summary = "take rows"
+
+    def __call__(self, shard: Shard, values: jax.Array, rows: jax.Array) -> jax.Array:
+        layout = self.preparation and self.preparation.on(shard)
+        if layout and layout.take_rows:
+            return layout.take_rows(values, rows)
+        return jnp.take(values, rows, axis=0, mode="clip")
+
+
+def _quantize_then_take(x: Taken, use: Use, seed: jax.Array | None) -> Residual:
+    """Each row of the source is rounded once, however often it is taken."""
+    (once,), whole = quantize_for(x.source, [use], [seed], None), Labels([None, None])
+    result = Result((x.rows.size, once.values.shape[1]), once.values.dtype, whole)
+    arguments, labels = (once.values, x.rows), (whole, Labels([None]))
+    values = ENCODERS.primitive(
+        _Take(use.preparation), arguments, labels, result, xla_partitions=True
+    )
+    taken = jax.tree.map(lambda leaf: jnp.take(leaf, x.rows, axis=0, mode="clip"), once)
+    return dataclasses.replace(taken, values=values, shape=(x.rows.size, *once.shape[1:]))
+
+
 def quantize_for(
-    source: jax.Array | Produced,
+    source: jax.Array | Produced | Taken,
     uses: Sequence[Use],
     seeds: Sequence[jax.Array | None],
     sizes: jax.Array | None,
@@ -300,26 +326,32 @@ def quantize_for(
 
     Those that round stochastically have `seeds`, and the first ones may have their rows' `amaxes`.
     """
-    x, busy = value_of(source), [i for i, use in enumerate(uses) if use.changes_values]
+    x, results = value_of(source), dict[int, Residual]()
+    inputs: Any = (source,)
     inputs, producer = (
-        (source.inputs, source.producer) if isinstance(source, Produced) else ((x,), None)
+        (source.inputs, source.producer) if isinstance(source, Produced) else (inputs, None)
     )
-    results = dict[int, Residual]()
-    if busy:
+    for i, use in enumerate(uses):
+        if not use.changes_values:
+            results[i] = Residual.of(x, use.axes)
+        elif isinstance(source, Taken) and not use.division:
+            results[i] = _quantize_then_take(source, use, seeds[i])
+    if busy := [i for i in range(len(uses)) if i not in results]:
         work, names = tuple(uses[i] for i in busy), _names(range(x.ndim))
-        seeds, sizes = [seeds[i] for i in busy], sizes if any(u.division for u in work) else None
+        divides_tokens = any(use.division and use.division.along != "batch" for use in work)
+        seeds, sizes = [seeds[i] for i in busy], sizes if divides_tokens else None
         arrays = inputs, [amaxes[i] if i < len(amaxes) else None for i in busy]
         residuals = ENCODERS.primitive(
             _Quantize(x.shape, work, producer),
             (arrays, seeds, sizes),
             (
-                jax.tree.map(lambda _: Labels(names), arrays),
+                jax.tree.map(lambda y: Labels(names[: y.ndim]), arrays),
                 *jax.tree.map(lambda y: Labels([None] * y.ndim), (seeds, sizes)),
             ),
             [_residual_type(use, x.shape) for use in work],
             sizes=dict(zip(names, x.shape, strict=True)),
             whole=[blocks for use in work for blocks in _must_stay_whole(use, x.shape)],
-            xla_partitions=sizes is not None,
+            xla_partitions=divides_tokens,
         )
-        results = dict(zip(busy, residuals, strict=True))
-    return [results.get(i) or Residual.of(x, use.axes) for i, use in enumerate(uses)]
+        results |= zip(busy, residuals, strict=True)
+    return [results[i] for i in range(len(uses))]

@@ -31,7 +31,7 @@ from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike, Placement
 from mxfp._ops.sharding import meshes
 from mxfp._pytrees import Types
-from mxfp.backends.groups import Groups, usual_tile
+from mxfp.backends.groups import Groups, folds_tiles_apart, usual_tile
 from mxfp.backends.problem import GemmProblem, Operand, Preparation
 from mxfp.backends.routers import ALWAYS_ABLE, DOTS
 from mxfp.backends.xla.reference import exact_dtype
@@ -92,7 +92,8 @@ class Dot:
             axes = parse_dimension_numbers(options.dimension_numbers, lhs.shape, rhs.shape, weight)
         left, right = map(meshes.cotangent_spec, (lhs, rhs))
         specs = left, right, jax.P()
-        placement = Placement.of(options.device, (lhs, rhs), xla_partitions=options.ragged)
+        placement = Placement.of(options.device, (lhs, rhs))
+        options = options._replace(device=None, out_sharding=None)  # The other fields say those.
         return cls(options, Types.of((lhs, rhs)), axes, specs, placement, offered)
 
     @classmethod
@@ -206,8 +207,8 @@ class Dot:
         operands, spec = self.types.tree, self.specs[side]
         # XLA's partitioner could not follow a sharding into packed bytes.
         saved = dataclasses.replace(uses[1], saved=True, pack=not self.placement.may_be_sharded)
-        other, narrow = operands[1 - side], self.out.dtype == _BF16 and not self.options.highest
-        saved = dataclasses.replace(saved, decodes_to=_BF16 if narrow else None)
+        saved = dataclasses.replace(saved, decodes_to=_BF16 if self.is_narrow else None)
+        other = operands[1 - side]
         if not side and (quantizer := self._second_rounding(*uses)):
             other = _floats(other.shape, saved.decodes_to or exact_dtype(other.format))
             saved = dataclasses.replace(saved, quantizer=quantizer)
@@ -242,16 +243,22 @@ class Dot:
             pack = preparation.packed and not self.placement.may_be_sharded
             uses = [dataclasses.replace(use, preparation=preparation, pack=pack) for use in uses]
         if groups and not self.is_empty:
-            uses = _divided(uses, groups, route.choice().backend.tile)
+            apart = folds_tiles_apart(*problem.sizes[1:3])[:: -1 if swapped else 1]
+            uses = _divided(uses, groups, route.choice().backend.tile, apart)
         return Step(Gemm(route, name, axes, out.shape, spec), (uses[0], uses[1]), swapped)
 
 
-def _divided(uses: list[Use], groups: Groups, tile: int | None) -> list[Use]:
+def _divided(
+    uses: list[Use], groups: Groups, tile: int | None, apart: tuple[bool, ...]
+) -> list[Use]:
     """Says where the groups lie, for each use whose scales would otherwise cross them."""
     counts = groups.tokens, groups.count
     if groups.contracted:
         tile = math.lcm(tile or usual_tile(*counts), *(use.alignment for use in uses))
-        return [dataclasses.replace(use, division=Division("K", *counts, tile)) for use in uses]
+        return [
+            dataclasses.replace(use, division=Division("K", *counts, tile, flag))
+            for use, flag in zip(uses, apart, strict=True)
+        ]
     return [
         dataclasses.replace(use, division=division)
         if use.quantizer and has_tensor_scale(use.quantizer.format)

@@ -10,11 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._dot.axes import ragged_axes
 from mxfp._dot.dot import check_options
-from mxfp._dot.gradient import quantized_product
-from mxfp._dot.plan import Tensor
+from mxfp._dot.gradient import Operands, quantize_and_multiply, with_vjp
+from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
+from mxfp._dot.shards import Local, Split, labels_of, must_split
 from mxfp._numerics.inputs import as_key, as_operand, narrowed
+from mxfp._numerics.producers import value_of
 from mxfp._ops.routing.devices import DeviceLike
+from mxfp._ops.sharding.call import Result
+from mxfp._ops.sharding.labels import Labels, Shard
+from mxfp.backends.groups import Groups
 
 
 def why_unsupported(numbers: lax.RaggedDotDimensionNumbers) -> str | None:
@@ -64,6 +69,39 @@ def check_sizes(lhs: Tensor, rhs: Tensor, sizes: Any, numbers: Any) -> None:
             )
 
 
+def _on_a_device(shard: Shard, arrays: Any, weights: list[Local]) -> jax.Array:
+    """It has some of the rows and some of the experts. Those of other experts give zeros."""
+    (lhs, sizes), (dot,) = arrays, weights
+    first_row, first_group = (shard.positions([label])[0] for label in ("tokens", "experts"))
+    edges = Groups(sizes, shard.sizes["tokens"]).edges - first_row
+    edges = lax.dynamic_slice_in_dim(edges, first_group, shard.size("experts") + 1)
+    edges = edges.clip(0, shard.size("tokens"))
+
+    def product(rows: Any) -> jax.Array:
+        return with_vjp(quantize_and_multiply, dot.options, dot.operands(rows, jnp.diff(edges)))
+
+    if shard.count("experts") == 1:
+        return product(lhs)
+    (axis,) = ragged_axes(dot.options.dimension_numbers)[0].free
+    return jnp.roll(product(jnp.roll(lhs, -edges[0], axis)), edges[0], 0)  # Groups start at row 0.
+
+
+@jax.jit(static_argnums=0)
+def ragged_product(options: Options, operands: Operands) -> jax.Array:
+    lhs = value_of(operands.lhs)
+    dot = Dot.sharded(options, lhs, operands.rhs)
+    if dot.is_empty or not must_split(dot):
+        return with_vjp(quantize_and_multiply, options, operands)
+    split = Split(
+        _on_a_device,
+        labels=(labels_of(dot.axes[0], "", "tokens", "inputs"), Labels([None])),
+        result=Result(dot.out.shape, dot.out.dtype, Labels(["tokens", "outputs"]), dot.specs[2]),
+        dots=(dot,),
+        widths=(("inputs", "outputs"),),
+    )
+    return split((lhs, operands.sizes), [operands.rhs], operands.key)
+
+
 def quantized_ragged_dot(
     lhs: Any,
     rhs: Any,
@@ -100,4 +138,4 @@ def quantized_ragged_dot(
     options = check_options(
         None, precision, preferred_element_type, out_sharding, recipe, backend, device
     )._replace(dimension_numbers=numbers, ragged=True)
-    return quantized_product(options, lhs, rhs, as_key(key), sizes.astype(jnp.int32))
+    return ragged_product(options, Operands(lhs, rhs, as_key(key), sizes.astype(jnp.int32)))

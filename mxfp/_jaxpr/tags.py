@@ -27,21 +27,29 @@ class _Tag(core.Primitive):
     def is_high(self, *types: Any, **params: Any) -> bool:
         return any(x.is_high for x in types)
 
-    def to_lojax(self, x: Any, *, label: Hashable) -> Any:
+    def to_lojax(self, x: Any, *_: Any, label: Hashable) -> Any:
         return x
 
 
+def _batch(operands: Any, axes: Any, *, label: Hashable) -> tuple[Any, int]:
+    if len(operands) == 1:
+        return tag(operands[0], label), axes[0]
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    return tag(batching.bdim_at_front(operands[0], axes[0], size), label, *operands[1:]), 0
+
+
 tag_p = _Tag(TAG)
-tag_p.def_impl(lambda x, *, label: x)
-tag_p.def_abstract_eval(lambda x, *, label: x)
-ad.primitive_jvps[tag_p] = lambda xs, tangents, *, label: (tag(xs[0], label), tangents[0])
+tag_p.def_impl(lambda x, *_, label: x)
+tag_p.def_abstract_eval(lambda x, *_, label: x)
+ad.primitive_jvps[tag_p] = lambda xs, tangents, *, label: (tag(xs[0], label, *xs[1:]), tangents[0])
 ad.primitive_transposes[tag_p] = lambda cotangent, x, *, label: [cotangent]
-batching.defvectorized(tag_p)
-mlir.register_lowering(tag_p, lambda ctx, x, *, label: [x])
+batching.primitive_batchers[tag_p] = _batch
+mlir.register_lowering(tag_p, lambda ctx, x, *_, label: [x])
 
 
-def tag(x: Any, label: Hashable) -> Any:
-    return tag_p.bind(x, label=label)
+def tag(x: Any, label: Hashable, *mapped_with: Any) -> Any:
+    """Where `vmap` maps any of the others, it maps the result too, along its first axis."""
+    return tag_p.bind(x, *mapped_with, label=label)
 
 
 def has_tag(graph: Graph, label: Hashable) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from mxfp._dot.mlp import Activation
 from mxfp._dot.plan import Dot
 from mxfp._dot.recipes import Recipe
 from mxfp._ops.routing.devices import DeviceLike
@@ -27,6 +28,20 @@ class Default(NamedTuple):
     device: DeviceLike | None = None
     paths: tuple[str, ...] = ()
     weight_side: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """Where the steps of a layer of experts start: one of its `Arrays`."""
+
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """Where they end."""
+
+    activation: Activation
 
 
 class Note(NamedTuple):

@@ -10,7 +10,7 @@ from mxfp._dot.axes import as_tuples
 from mxfp._dot.dot import check_options
 from mxfp._dot.gradient import Forward, Operands, jitted_with_vjp, quantize_and_multiply
 from mxfp._dot.plan import Dot, Options
-from mxfp._dot.ragged import axis_numbers, check_sizes
+from mxfp._dot.ragged import axis_numbers, check_sizes, ragged_product
 from mxfp._models import values
 from mxfp._models.analysis import axes
 from mxfp._models.analysis.provenance import Matmul
@@ -70,9 +70,11 @@ class StandIn(NamedTuple):
         return Dot.of(self.options, *operands)
 
     def run(self, forward: Forward = quantize_and_multiply, *given: Any) -> jax.Array:
-        """The matmul's result. The arguments are as in `with_vjp`."""
+        """The matmul's result. For a dense one, the arguments are as in `with_vjp`."""
 
         def dot(operands: Operands) -> jax.Array:
+            if self.options.ragged:
+                return ragged_product(self.options, operands)
             return jitted_with_vjp(forward, self.options, operands, *given)
 
         for _ in range(axes.mapped_axes(self.matmul)):

@@ -12,8 +12,22 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from mxfp import _compat
+from mxfp._mosaic import accesses
+from mxfp._mosaic.indices import Index
 from mxfp._mosaic.intrinsics import from_scalars, ptx, scalars_of
-from mxfp._mosaic.registers import LAYOUT, THREADS, halves, inline, place, stack
+from mxfp._mosaic.launch import Ref
+from mxfp._mosaic.registers import (
+    LAYOUT,
+    THREADS,
+    across_lanes,
+    halves,
+    inline,
+    place,
+    reduce,
+    regroup,
+    stack,
+)
+from mxfp._mosaic.transfers import store_patch
 
 
 def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
@@ -101,3 +115,13 @@ def as_column(x: jax.Array) -> jax.Array:
         return from_scalars(scalars_of(x), (64,), layout.to_mgpu())
 
     return emit(x)
+
+
+def store_row_sums(ref: Ref, corner: Index, lines: Any, x: jax.Array) -> None:
+    """Sums the rows of an accumulator into a column of `ref`, between a start and an end row."""
+    if _compat.interpreting_kernels():
+        return store_patch(ref, (0, 1), corner, lines, None, x.sum(axis=1, keepdims=True))
+    own = regroup(lambda x: x.reshape(2, -1), from_matrix(x))
+    sums, rows = across_lanes(jnp.add, reduce(jnp.add, own)), own_rows() + corner[0]
+    offsets = jnp.where((rows >= lines[0]) & (rows < lines[1]), 0 * rows + corner[1] * 4, -1)
+    accesses.store(ref, offsets, regroup(lambda x: x[:, None], sums), rows)

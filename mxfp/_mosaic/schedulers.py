@@ -96,6 +96,9 @@ class Group(NamedTuple):
     def size(self) -> jax.Array:
         return self.end - self.start
 
+    def covers(self, first: jax.Array, count: int) -> jax.Array:
+        return (first >= self.start) & (first + count <= self.end)
+
 
 @dataclasses.dataclass(frozen=True)
 class GroupedOrder:

@@ -159,32 +159,18 @@ def _store_lines(ref: Ref, corner: Any, lines: Any, x: jax.Array) -> None:
 
 
 def load_patch(
-    ref: Ref,
-    axes: tuple[int, ...],
-    corner: Any,
-    lines: Any,
-    shape: tuple[int, ...],
-    layout: Layout,
+    ref: Ref, axes: tuple[int, ...], corner: Any, shape: tuple[int, ...], layout: Layout
 ) -> jax.Array:
     """Rows by blocks by values, from the `corner` of the matrix `ref[...].transpose(axes)` on.
 
     What lies past an edge is zero. No vector of `layout` may straddle one.
-
-    Args:
-      lines: a start and an end along the first axis of `ref`, which count as its edges, or ().
     """
     if _compat.interpreting_kernels():
-        line, (start, end) = (
-            lax.broadcasted_iota(jnp.int32, ref.shape, 0),
-            lines or (0, ref.shape[0]),
-        )
-        inside = lax.select((line >= start) & (line < end), ref[...], jnp.zeros_like(ref[...]))
-        matrix = _grown(inside, axes, shape)
+        matrix = _grown(ref[...], axes, shape)
         return lax.dynamic_slice(matrix, corner, (shape[0], math.prod(shape[1:]))).reshape(shape)
-    scalars = [plgpu.Layout.WG_SPLAT] * (2 + len(lines))
 
     @plgpu.inline_mgpu(
-        arg_types=[_compat.inline_ref_type((), write=False), *scalars],
+        arg_types=[_compat.inline_ref_type((), write=False), *[plgpu.Layout.WG_SPLAT] * 2],
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def emit(_: Any, memref: Any, *place: Any) -> Any:
@@ -193,29 +179,30 @@ def load_patch(
         loads = _load_inside(_patch_pointers(memref, axes, place, shape, tiled), stored)
         return _as_array(loads, memref, ref.dtype, shape, tiled)
 
-    return emit(ref, *corner, *lines)
+    return emit(ref, *corner)
 
 
-def gather_patch(ref: Ref, lines: jax.Array, layout: Layout) -> jax.Array:
-    """As `load_patch` of the transposed `ref`, but each column is the line that `lines` names.
+def gather_patch(ref: Ref, row: jax.Array, lines: jax.Array, layout: Layout) -> jax.Array:
+    """As `load_patch` of the transposed `ref` from a `row` on, but of the columns that are `lines`.
 
     `lines` has the patch's shape, and repeats along its rows.
     """
     if _compat.interpreting_kernels():
-        matrix = _grown(ref[...], (1, 0), lines.shape)[: len(lines)]
+        matrix = lax.dynamic_slice_in_dim(_grown(ref[...], (1, 0), lines.shape), row, len(lines))
         return jnp.take(matrix, lines[0], axis=1, mode="clip")
 
     @plgpu.inline_mgpu(
-        arg_types=[_compat.inline_ref_type((), write=False), layout],
+        arg_types=[_compat.inline_ref_type((), write=False), plgpu.Layout.WG_SPLAT, layout],
         return_type=plgpu.ShapeDtypeStruct(lines.shape, ref.dtype, layout),
     )
-    def emit(_: Any, memref: Any, lines: Any) -> Any:
+    def emit(_: Any, memref: Any, row: Any, lines: Any) -> Any:
         tiled, stored = lines.layout, _transfer_type(memref, lines.layout)
-        rows = register_coordinates(tiled, lines.shape, (1, 0, 0))
+        own = register_coordinates(tiled, lines.shape, (1, 0, 0))
+        rows = [arith.addi(row.registers.item(), x) for x in own]
         places = bounded_pointers(memref, (1, 0), [rows, scalars_of(lines)[:: tiled.vector_length]])
         return _as_array(_load_inside(places, stored), memref, ref.dtype, lines.shape, tiled)
 
-    return emit(ref, lines)
+    return emit(ref, row, lines)
 
 
 def store_patch(
@@ -223,7 +210,9 @@ def store_patch(
 ) -> None:
     """Inverts `load_patch`. What lies past an edge is dropped.
 
-    With `lines`, `x` is a matrix that starts at a multiple of its width, and `axes` are in order.
+    Args:
+      lines: a start and an end along the first axis of `ref`, which count as its edges, or ().
+        With those, `x` is a matrix that starts at a multiple of its width, and `axes` are in order.
     """
     if _compat.interpreting_kernels():
         if lines:

@@ -119,13 +119,15 @@ def store_slab(
         plgpu.copy_smem_to_gmem(buffer, out.at[*rows, pl.ds(column + start, buffer.shape[1])])
 
 
-def store_some_rows(
-    slab: jax.Array, buffers: Ref, out: Ref, corner: Index, lines: tuple[jax.Array, jax.Array]
-) -> None:
-    """As `store_slab`, but only from a start to an end along the rows, which TMA cannot do."""
-    width, run = buffers.shape[2], 16 // out.dtype.itemsize
+def copy_some_rows(buffer: Ref, out: Ref, corner: Index, lines: Index) -> None:
+    """From a store buffer, but only between a start and an end along the rows, as TMA cannot."""
+    width, run = buffer.shape[1], 16 // out.dtype.itemsize
     tiling = plgpu.Tiling(((SLAB, width), (16, width), (4, width), (run,)))
     layout = plgpu.Layout.TILED(tiling, (-7,), (-3, -2), -1)  # Eight lanes take a row.
+    store_patch(out, (0, 1), corner, lines, layout, load_window(buffer, (0, 1), layout, True))
+
+
+def store_some_rows(slab: jax.Array, buffers: Ref, out: Ref, corner: Index, lines: Index) -> None:
+    """As `store_slab`, by `copy_some_rows`."""
     for buffer, start in _staged(slab.astype(out.dtype), buffers):
-        values = load_window(buffer, (0, 1), layout, swizzled=True)
-        store_patch(out, (0, 1), (corner[0], corner[1] + start), lines, layout, values)
+        copy_some_rows(buffer, out, (corner[0], corner[1] + start), lines)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from mxfp._jaxpr.calls import bodies_of
-from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr
+from mxfp._jaxpr.equations import Atom, Equation, Jaxpr, name_of, open_jaxpr, variables
 from mxfp._pytrees import static
 
 Functions = Mapping[str, Callable[..., jax.Array]]
@@ -26,7 +26,9 @@ _NATIVE: Functions = {
     "mul": lax.mul,
     "square": lambda x: x * x,
 }
+_COMPARISONS: Functions = {name: getattr(lax, name) for name in ("eq", "ge", "gt", "le", "lt")}
 _WIDENED: Functions = {
+    **_COMPARISONS,
     CAST: lambda x: x,
     "neg": lambda x: x * -1,
     "div": lax.div,
@@ -36,7 +38,6 @@ _WIDENED: Functions = {
     "tanh": lax.tanh,
     "logistic": lax.logistic,
     "one_minus_square": lambda x: 1 - x * x,
-    "gt": lax.gt,
     "select_n": lambda which, no, yes: jnp.where(which != 0, yes, no),
 }
 _CALLS = {"jit", "custom_jvp_call"}
@@ -56,24 +57,6 @@ class Operation(NamedTuple):
 
 def _called(eqn: Equation) -> Jaxpr | None:
     return open_jaxpr(bodies_of(eqn)[0].jaxpr) if name_of(eqn) in _CALLS else None
-
-
-def _is_traced_or_scalar(atom: Any) -> bool:
-    return isinstance(atom, core.Var) or not atom.aval.shape
-
-
-def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
-    """Whether a `Producer` of that shape can hold it."""
-    if [v.aval.shape for v in eqn.outvars] != [shape] or eqn.outvars[0].aval.dtype not in DTYPES:
-        return False
-    if not all(v.aval.dtype in DTYPES and _is_traced_or_scalar(v) for v in eqn.invars):
-        return False
-    if called := _called(eqn):
-        is_closed = called.eqns and called.outvars == called.eqns[-1].outvars
-        is_closed = is_closed and not called.constvars
-        return bool(is_closed) and all(is_elementwise(inner, shape) for inner in called.eqns)
-    name = eqn.primitive.name
-    return name in {*_NATIVE, *_WIDENED} or (name == "integer_pow" and eqn.params["y"] in (2, 3))
 
 
 @dataclasses.dataclass
@@ -101,7 +84,7 @@ class _Translation:
             for _ in range(2, eqn.params["y"]):
                 power = self.step("mul", [power, *operands], dtype)
             return [power]
-        is_known = name in {*_NATIVE, *_WIDENED} and (dtype in DTYPES or name == "gt")
+        is_known = name in {*_NATIVE, *_WIDENED} and (dtype in DTYPES or name in _COMPARISONS)
         return [self.step(name, operands, dtype)] if is_known else None
 
     def run(
@@ -118,6 +101,14 @@ class _Translation:
                 return None
             known.update(zip(eqn.outvars, results, strict=True))
         return read(outputs)
+
+
+def is_elementwise(eqn: Equation, shape: tuple[int, ...]) -> bool:
+    """Whether a `Producer` of that shape can hold it."""
+    is_float = all(v.aval.dtype in DTYPES for v in (*eqn.invars, *eqn.outvars))
+    if not is_float or [v.aval.shape for v in eqn.outvars] != [shape]:
+        return False
+    return Producer.of_equations([eqn], variables(eqn.invars), eqn.outvars) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,5 +181,18 @@ class Produced:
         return jax.tree.map(jnp.matrix_transpose, self)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Taken:
+    """The `rows` of a matrix, which may repeat. One past its last row stands for zeros."""
+
+    source: jax.Array
+    rows: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        return jnp.take(self.source, self.rows, axis=0, mode="fill", fill_value=0)
+
+
 def value_of(x: Any) -> Any:
-    return x.value if isinstance(x, Produced) else x
+    return x.value if isinstance(x, (Produced, Taken)) else x

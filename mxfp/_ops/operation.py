@@ -21,9 +21,8 @@ from mxfp._ops.sharding.primitive import Primitive, on_explicit_axes
 from mxfp._pytrees import Types, has_symbolic_sizes
 
 _OPAQUE = (
-    "XLA cannot split it over devices, as it must for a ragged dot outside shard_map, and for Auto "
-    "mesh axes in an exported program or in a partly manual shard_map. Put a ragged dot in "
-    "shard_map, or make those axes Explicit"
+    "XLA cannot split it over devices, as it must for Auto mesh axes in an exported program or in "
+    "a partly manual shard_map. Make those axes Explicit"
 )
 _SYMBOLIC = "it needs sizes that are not symbolic"
 

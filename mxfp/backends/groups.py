@@ -13,6 +13,7 @@ from mxfp._numerics.encoding import finite_bits
 from mxfp._pytrees import static
 
 _SHORTEST_TILE, _LONGEST_TILE = 32, 512
+_FEW_ROWS = 2560
 
 
 @jax.tree_util.register_dataclass
@@ -21,11 +22,15 @@ class Owners:
     """The group of each entry along `axis` of a [batch, rows, K] operand.
 
     `ids` go up to `count`, which stands for no group.
+
+    Attributes:
+      fold_apart: they are tiles, each of which a kernel may fold under scales of its own.
     """
 
     ids: jax.Array
     count: int = static()
     axis: int = static()
+    fold_apart: bool = static(default=False)
 
     def pooled(self, codes: jax.Array) -> jax.Array:
         """For each entry, the largest of its group's integers."""
@@ -50,11 +55,15 @@ class Tiles(NamedTuple):
     owners: Owners
     spans: jax.Array
 
+    def places(self, length: int, outside: int) -> jax.Array:
+        """[tiles, length]: the number of each token, and `outside` past each tile's end."""
+        places = self.spans[:, :1] + lax.broadcasted_iota(jnp.int32, (1, length), 1)
+        return jnp.where(places < self.spans[:, 1:], places, outside)
+
     def gather(self, x: jax.Array, length: int) -> jax.Array:
         """[1, rows, tokens] as [tiles, rows, length], with zeros past each tile's end."""
-        places = self.spans[:, :1] + lax.broadcasted_iota(jnp.int32, (1, length), 1)
-        tiles = jnp.take(x[0].T, places, axis=0, mode="clip")
-        return jnp.where((places < self.spans[:, 1:])[..., None], tiles, 0).mT
+        places = self.places(length, outside=x.shape[2])
+        return jnp.take(x[0].T, places, axis=0, mode="fill", fill_value=0).mT
 
 
 def tile_count(tokens: int, groups: int, length: int) -> int:
@@ -64,6 +73,15 @@ def tile_count(tokens: int, groups: int, length: int) -> int:
 def first_tile(group: jax.Array, start: jax.Array, length: int) -> jax.Array:
     """Leaves room for a part-filled tile after each group, so that no earlier size matters."""
     return lax.div(start, jnp.int32(length)) + group
+
+
+def folds_tiles_apart(m: int, n: int) -> tuple[bool, bool]:
+    """Whether lhs and rhs do so, where groups divide K. If not, a pass finds each group's maxima.
+
+    Scales for each tile cost the GEMM little in one operand, and a quarter more time in both.
+    """
+    m, n = nominal(m), nominal(n)
+    return m >= n or n <= _FEW_ROWS, m < n or m <= _FEW_ROWS
 
 
 def usual_tile(tokens: int, groups: int) -> int:
@@ -105,14 +123,21 @@ class Groups:
         """`x`, with zeros past the last group along `axis`."""
         return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < self.edges[-1], x, 0)
 
-    def of_matrices(self) -> Owners:
-        return Owners(iota(self.count), self.count, axis=0)
+    def repeat(self, vectors: jax.Array) -> jax.Array:
+        """For each token, its group's row of `vectors`."""
+        return jnp.take(vectors, self.of_rows().ids, axis=0, mode="fill", fill_value=0)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        """The transpose of `repeat`. Tiles are summed first, so that few sums meet in one place."""
+        tiles = self.tiles(length := usual_tile(self.tokens, self.count))
+        sums = tiles.gather(x.T[None], length).sum(axis=2, dtype=jnp.float32)
+        return jax.ops.segment_sum(sums, tiles.owners.ids, self.count).astype(x.dtype)
 
     def of_rows(self) -> Owners:
         return Owners(_runs_before(self.edges[1:], self.tokens), self.count, axis=1)
 
     def first_tiles(self, length: int) -> jax.Array:
-        return first_tile(self.of_matrices().ids, self.edges[:-1], length)
+        return first_tile(iota(self.count), self.edges[:-1], length)
 
     def tiles(self, length: int) -> Tiles:
         """Each group starts a tile. A tile that no group needs is empty."""

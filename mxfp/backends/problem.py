@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ import numpy as np
 
 from mxfp import _compat
 from mxfp._arrays import pad_to_multiple, prevent_constant_folding
-from mxfp._numerics.encoding import ONE_SHARD, SharedOver, block_amax, encode, widen_for_rounding
+from mxfp._numerics.encoding import (
+    ONE_SHARD,
+    SharedOver,
+    block_amax,
+    encode,
+    share_amax,
+    widen_for_rounding,
+)
 from mxfp._numerics.formats import (
     Format,
     Quantizer,
@@ -52,10 +59,15 @@ class Noise(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """Where a batch of tiles comes from: the `spans` of K of a [1, rows, K] `source`."""
+    """Where a batch of tiles comes from.
+
+    Attributes:
+      source: [1, rows, tokens].
+      lines: [tiles, K], the token at each place. One past the last stands for zeros.
+    """
 
     source: jax.Array
-    spans: jax.Array
+    lines: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -118,7 +130,7 @@ class Operand:
             return None
         x, format = widen_for_rounding(self.data), self.quantizer.format
         if has_tensor_scale(format):
-            return self.owners.tensor_amax(x)
+            return share_amax(self.owners.tensor_amax(x), self.shared_over.tensor)
         if block_length(format) or element_of(format).has_zero_point:
             return None
         return self.owners.pooled_amax(block_amax(x, (1, 1, x.shape[2])))
@@ -142,19 +154,25 @@ class Operand:
 
 
 class Output(NamedTuple):
-    """One of an epilogue's results, or if `is_amax`, each of its columns' largest magnitude."""
+    """One of an epilogue's results: whole, as its columns' largest magnitudes or its rows' sums."""
 
     number: int
-    is_amax: bool = False
+    kind: Literal["whole", "amax", "sum"] = "whole"
+
+    def of(self, x: jax.Array) -> jax.Array:
+        if self.kind == "amax":
+            return jnp.abs(x).max(1, keepdims=True).astype(jnp.float32)
+        return x.sum(2, jnp.float32, keepdims=True) if self.kind == "sum" else x
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """An elementwise function of a bf16 product, whose `outputs` a GEMM gives in its place.
+    """An elementwise function of a product, whose `outputs` a GEMM gives in its place.
 
     Attributes:
-      inputs: the function's other arguments, in bf16: [B, M, N] or [B, 1, N].
+      inputs: the function's other arguments, which are [1, M, N] in the product's dtype, or vectors
+        [1, M, 1] or [1, 1, N]. In a ragged dot, each group may have its own: [groups, 1, N].
       position: that of the product among the arguments.
     """
 
@@ -166,14 +184,10 @@ class Epilogue:
     def arguments(self, product: jax.Array, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         return [*inputs[: self.position], product, *inputs[self.position :]]
 
-    def by_xla(self, product: jax.Array) -> list[jax.Array]:
-        results = self.producer.results(
-            *jnp.broadcast_arrays(*self.arguments(product, self.inputs))
-        )
-        return [
-            jnp.abs(results[i]).max(1, keepdims=True).astype(jnp.float32) if is_amax else results[i]
-            for i, is_amax in self.outputs
-        ]
+    def by_xla(self, product: jax.Array, groups: Groups | None = None) -> list[jax.Array]:
+        inputs = [groups.repeat(x[:, 0])[None] if groups and len(x) > 1 else x for x in self.inputs]
+        results = self.producer.results(*jnp.broadcast_arrays(*self.arguments(product, inputs)))
+        return [output.of(results[output.number]) for output in self.outputs]
 
 
 @jax.tree_util.register_dataclass
@@ -184,7 +198,8 @@ class GemmProblem:
     Attributes:
       highest: the caller asked for `precision="highest"`, which forbids lossy folding.
       fast_accumulate: fp8 tensor cores may keep the whole sum in their short accumulator.
-      epilogue: only a method that `has_epilogue` is given one.
+      epilogue: only a method that `has_epilogue` is given one, and only for a bf16 product.
+      also: for such a method, a second lhs and rhs like the first, whose product is added.
       narrow: the dot has 16-bit operands and the default precision, so a value that bf16 cannot
         hold may be rounded to it, to spare a float32 GEMM.
     """
@@ -197,6 +212,7 @@ class GemmProblem:
     groups: Groups | None = None
     epilogue: Epilogue | None = None
     narrow: bool = static(default=False)
+    also: tuple[Operand, Operand] | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -231,6 +247,7 @@ class OperandLayout(NamedTuple):
       fuses: whether `prepare` would compute an operand that is `produced` in its own kernel.
       widens: elements narrower than a byte become the e4m3 of the same value.
       is_optional: `prepare` only saves time, so other platforms and exports go without it.
+      take_rows: gathers rows of bytes, if it can do so faster than XLA.
     """
 
     prepare: Callable[..., Sequence[QTensor]]
@@ -238,6 +255,7 @@ class OperandLayout(NamedTuple):
     fuses: Callable[[Quantizer], bool] = lambda quantizer: False
     widens: bool = False
     is_optional: bool = False
+    take_rows: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,14 +72,14 @@ def _over_tile(x: jax.Array, geometry: Geometry) -> jax.Array:
 
 def _load_tile(source: Ref, start: jax.Array) -> jax.Array:
     geometry, corner = _geometry(source.shape[1]), (jnp.int32(0), start)
-    x = load_patch(source, (1, 0), corner, (), geometry.shape, geometry.layout(ROWS))
+    x = load_patch(source, (1, 0), corner, geometry.shape, geometry.layout(ROWS))
     return rearrange(x, geometry.layout(ROWS), geometry.layout(WITHIN))
 
 
 def _centers(keys: Ref, lines: jax.Array, geometry: Geometry) -> jax.Array:
     """`as_center` of the `keys` that `lines` names, for each token and channel of `geometry`."""
     by_channel, by_token = geometry.layout(ROWS), geometry.layout(WITHIN)
-    first = gather_patch(keys, rearrange(lines, by_token, by_channel), by_channel)
+    first = gather_patch(keys, jnp.int32(0), rearrange(lines, by_token, by_channel), by_channel)
     first = rearrange(first, by_channel, by_token).astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
     mean_square = (first * first).sum(axis=ROWS) * (1 / keys.shape[1])

@@ -2,6 +2,7 @@
 
 from mxfp._models.passes.calls import enter_calls
 from mxfp._models.passes.dots import replace_dots
+from mxfp._models.passes.experts import fuse_experts
 from mxfp._models.passes.fusion import fuse_producers
 from mxfp._models.passes.layers import cut_scans
 from mxfp._models.passes.losses import fuse_losses
@@ -18,6 +19,7 @@ PASSES = (
     fuse_producers,
     fuse_losses,
     fuse_mlps,
+    fuse_experts,
     merge_launches,
     share_inputs,
     replace_dots,

@@ -103,9 +103,10 @@ class Planner:
             return None
         if (activation := self._activation(group.fusion)) is None:
             return None
-        mlp, (lhs, _, key, _) = Mlp(plans, activation, scope.context.has_policy), dots[0].operands
+        inputs: Any = [*[dots[0].operands.lhs] * (count - 1), None]
+        operands = [dot.operands._replace(lhs=x) for dot, x in zip(dots, inputs, strict=True)]
         vectors = list(map(values.as_floats, others[count:]))
-        return mlp, lhs, [dot.operands.rhs for dot in dots], vectors, key
+        return Mlp(plans, activation, scope.context.has_policy), operands, vectors
 
     def describe(self, group: Group, *inputs: Any) -> str | None:
         text = f"gradient: the derivative of {group.fusion.producer}"

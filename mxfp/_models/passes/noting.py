@@ -16,7 +16,7 @@ from mxfp._models.analysis.provenance import ATTENTION, Matmul, matmuls_in
 from mxfp._models.decisions import decide, has_a_weight, is_split
 from mxfp._models.marks import Note, Notes
 from mxfp._models.matmuls import is_replaced
-from mxfp._models.passes import losses, mlps
+from mxfp._models.passes import experts, losses, mlps
 from mxfp._models.passes.deferring import is_deferred
 from mxfp._models.rewrite import Change, Context, Scope
 from mxfp._models.settings import Settings
@@ -47,6 +47,9 @@ def _fusions(scope: Scope, groups: Sequence[mlps.Group]) -> dict[int, _Fusion]:
     for index in losses.losses_in(scope):
         describe = functools.partial(losses.describe, scope, index)
         found[index] = _Fusion(scope.graph.eqns[index].invars, describe)
+    for layer in experts.layers_in(scope):
+        describe = functools.partial(experts.describe, scope, layer)
+        found[layer.dots[-1]] = _Fusion(layer.weights, describe)
     return found
 
 
@@ -96,7 +99,7 @@ def _has_a_row(matmul: Matmul, _: Settings) -> bool:
 def noting(context: Context, shapes: Shapes) -> Context:
     """The same passes run, and one more. `shapes` are those of the wrapper's parameters.
 
-    The two passes that would hide a product from `monitor` only say what they would fuse.
+    The passes that would hide a product from `monitor` only say what they would fuse.
     """
 
     def note_matmuls(scope: Scope) -> Iterator[Change]:
@@ -118,5 +121,6 @@ def noting(context: Context, shapes: Shapes) -> Context:
                     run = functools.partial(_noted_whole, eqn, notes)
                     yield Rewrite.of(scope.graph, index, run)
 
-    passes = (x for x in context.passes if x not in (losses.fuse_losses, mlps.fuse_mlps))
+    hiding = losses.fuse_losses, mlps.fuse_mlps, experts.fuse_experts
+    passes = (x for x in context.passes if x not in hiding)
     return context._replace(passes=(note_matmuls, *passes), wants=_has_a_row, is_pure=False)

@@ -18,7 +18,7 @@ def _run(scope: Scope, indices: Sequence[int], x: Any, *weights: Any) -> list[ja
         scope.stand_in(index, (x, weight) if scope.dots[index].weight_side else (weight, x))
         for index, weight in zip(indices, weights, strict=True)
     ]
-    options, (lhs, _, key, _) = tuple(dot.options for dot in dots), dots[0].operands
+    options, (lhs, _, key, *_) = tuple(dot.options for dot in dots), dots[0].operands
     products = shared_products(options, lhs, [dot.operands.rhs for dot in dots], key)
     return [dot.result(product) for dot, product in zip(dots, products, strict=True)]
 

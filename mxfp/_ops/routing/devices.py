@@ -95,6 +95,8 @@ def _from_device(device: Any) -> Target:
 
 def resolve_target(device: DeviceLike | None, arrays: Any = ()) -> Target:
     """The target that `device` names, else the mesh's, else the default device's."""
+    if isinstance(device, Target):
+        return device
     if isinstance(device, jax.Device):
         return _from_device(device)
     if device is not None:
@@ -129,19 +131,15 @@ class Placement:
     single_device: bool
 
     @classmethod
-    def of(
-        cls, device: DeviceLike | None, arrays: Any, xla_partitions: bool = False
-    ) -> "Placement":
-        """With `xla_partitions`, the operation has no rule of its own for splitting it."""
+    def of(cls, device: DeviceLike | None, arrays: Any) -> "Placement":
         mesh = meshes.mesh_of(arrays)
         shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
         # `jit(in_shardings=...)` can shard operands without a visible mesh.
         is_unknown = mesh.empty and device is None and jax.device_count() > 1
         is_partly_manual = bool(mesh.manual_axes) and meshes.shard_count(mesh, mesh.auto_axes) > 1
-        xla_partitions = is_partly_manual or (xla_partitions and shards > 1)
         target, single_device = resolve_target(device, arrays), mesh.size <= 1 and not is_unknown
         return cls(
-            target, device is not None, shards > 1 or is_unknown, xla_partitions, single_device
+            target, device is not None, shards > 1 or is_unknown, is_partly_manual, single_device
         )
 
     def target_on(self, platform: str | None) -> Target:

@@ -5,6 +5,7 @@ import enum
 import hashlib
 import importlib.util
 import pathlib
+import types
 from types import EllipsisType
 from typing import Any
 
@@ -39,6 +40,8 @@ def _contents(x: Any) -> Any:
     parts: Any
     if hasattr(x, "fingerprint"):
         parts = [x.fingerprint]
+    elif isinstance(x, types.FunctionType) and "<" not in x.__qualname__:  # It closes over nothing.
+        parts = x.__module__, x.__qualname__
     elif dataclasses.is_dataclass(x):
         parts = [getattr(x, field.name) for field in dataclasses.fields(x)]
     elif isinstance(x, jax.P):

@@ -31,9 +31,8 @@ def _method(problem: GemmProblem, target: Target) -> Method:
         kernel += " with the short accumulator"
     description = (f"fold, then {kernel}" if folds else kernel) + grouped
     run = functools.partial(lazy(_RUN, "fp8_gemm"), folds=folds)
-    return Method(
-        description, run, folds, prepared=True, gain="arithmetic", has_epilogue=not problem.groups
-    )
+    by_rows = not (problem.groups and problem.groups.contracted)
+    return Method(description, run, folds, prepared=True, gain="arithmetic", has_epilogue=by_rows)
 
 
 BACKEND = Backend(
@@ -41,7 +40,12 @@ BACKEND = Backend(
     _method,
     support.declines,
     support.slower,
-    layout=OperandLayout(lazy(_RUN, "prepare"), folding.can_fold, support.fuses),
+    layout=OperandLayout(
+        lazy(_RUN, "prepare"),
+        folding.can_fold,
+        support.fuses,
+        take_rows=lazy("mxfp.backends.quantize.taking", "take_rows"),
+    ),
     opaque=True,
     symbolic=False,
     tile=STEP,

@@ -16,7 +16,8 @@ from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.sizes import COLUMNS, SHARED_BYTES, STEP, STEP_BLOCKS
 from mxfp._mosaic.wgmma import SWIZZLE
 from mxfp.backends.hopper import epilogues, kept_blocks
-from mxfp.backends.hopper.gemm_kernel import ALIGNMENT, Config, Side, kernel
+from mxfp.backends.hopper.gemm_block import ALIGNMENT, Config, Side
+from mxfp.backends.hopper.gemm_kernel import kernel
 from mxfp.backends.hopper.walks import Dense, Shape
 from mxfp.backends.problem import Epilogue
 
@@ -64,6 +65,7 @@ def _in_memory(sides: Sequence[Side], pad_scales: bool) -> list[Side]:
             _aligned(side.values),
             (_aligned(side.scales) if pad_scales else side.scales).ravel(),
             None if side.shifts is None else next(kept),
+            None if side.more is None else _aligned(side.more),
         )
         for side in sides
     ]
@@ -80,7 +82,7 @@ def _gemm(
     epilogue: Epilogue | None = None,
 ) -> Any:
     tiling, walk, (batch, m, k) = config.tiling, config.walk, lhs.values.shape
-    n = rhs.values.shape[1]
+    n, k = rhs.values.shape[1], k if lhs.more is None else round_up(k, STEP) + lhs.more.shape[2]
     shape = Shape(batch, m, k, tiling.rows, tiling.grid(m, n)[1])
     matrices, splits = walk.matrices(shape), walk.splits if isinstance(walk, Dense) else 1
     dtype = out_dtype if out_dtype.itemsize == 2 and splits == 1 else np.dtype(np.float32)
@@ -90,7 +92,9 @@ def _gemm(
     out = jax.ShapeDtypeStruct((matrices, m, round_up(n, ALIGNMENT // dtype.itemsize)), dtype)
     outputs, scratch = [out], _scratch(config, (lhs, rhs), dtype)
     if epilogue:
-        covered = round_up(m, tiling.rows), round_up(n, COLUMNS * tiling.blocks)
+        # A group's tile may start at any row.
+        rows = round_up(m, tiling.rows) + (sizes is not None) * tiling.rows
+        covered = rows, round_up(n, COLUMNS * tiling.blocks)
         epilogue, outputs = epilogues.in_memory(epilogue, out, covered)
         scratch["fetched"] = epilogues.barriers(tiling.warpgroups)
     inputs, tree = jax.tree.flatten((_in_memory((lhs, rhs), pad_scales), epilogue))

@@ -9,10 +9,9 @@ TMA reads zeros past an edge and drops writes there, so any size works. `walks` 
 there are, which is all that sets a ragged dot apart.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,170 +19,21 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mxfp._arrays import ceil_div, round_up
+from mxfp._arrays import ceil_div
 from mxfp._mosaic import warpgroups
-from mxfp._mosaic.indices import Index
 from mxfp._mosaic.launch import Ref
-from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.schedulers import GroupScheduler, Scheduler
 from mxfp._mosaic.sizes import COLUMNS, SLAB, STEP
 from mxfp._mosaic.warpgroups import load_vector, over_slab
 from mxfp._mosaic.wgmma import PingPongBarrier, tensor_core_product
-from mxfp._numerics.formats import ELEMENTS, INT8
 from mxfp.backends.hopper import kept_blocks
 from mxfp.backends.hopper.epilogues import Finish
-from mxfp.backends.hopper.tiling import Tiling
-from mxfp.backends.hopper.walks import Shape, Tile, Walk
-from mxfp.backends.problem import Epilogue
-
-# Scales are about this far below their values. Lifted, they underflow only if the result does.
-_LIFT = 2.0**8
-ALIGNMENT = 16  # TMA needs rows to start at a multiple of this many bytes.
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """What the kernel is specialized on, besides shapes.
-
-    Attributes:
-      stepwise: for each operand, whether its scales change with each step of K. If not, each row
-        has one, which is applied last.
-      square_rhs: a tile's columns share each scale, which saves a multiply per element.
-      fast_accumulate: row-scaled sums stay in the tensor cores, which is exact for int8.
-    """
-
-    tiling: Tiling
-    multiprocessors: int
-    walk: Walk
-    stepwise: tuple[bool, bool] = (False, False)
-    square_rhs: bool = False
-    fast_accumulate: bool = False
-
-    @property
-    def block_scaled(self) -> bool:
-        return any(self.stepwise)
-
-
-class Side(NamedTuple):
-    """An operand. The kernel gets its scales flattened, and stages a tile's share of each array.
-
-    Attributes:
-      values: fp8 or int8 [B, rows, K].
-      scales: float32, [B, 1, rows] for both operands, or [B, steps of K, rows] for both.
-      shifts: for a fold, int8 [B, steps of K, rows * the blocks of a step]. The kernel gets `Kept`.
-    """
-
-    values: Any
-    scales: Any
-    shifts: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Block:
-    """A thread block's view of the problem. Row scales take a stage after a tile's last step."""
-
-    config: Config
-    shape: Shape
-    scale_steps: int
-    scheduler: Scheduler | GroupScheduler
-    outputs: Sequence[Ref]
-    memory: Sequence[Side]
-    epilogue: Epilogue | None
-    lhs: Side  # Its stages in shared memory.
-    rhs: Side
-    ring: Ring
-    buffers: Ref  # Each warpgroup's, through which its results leave.
-    landed: Ref = None  # A barrier for each stage's shifts, which few steps copy.
-    tables: Ref = None
-    fetched: Ref = None  # A barrier for each warpgroup's inputs of the epilogue.
-
-    @property
-    def block_scaled(self) -> bool:
-        return self.config.block_scaled
-
-    @property
-    def has_row_scales(self) -> bool:
-        return not all(self.config.stepwise)
-
-    @property
-    def sums_in_tensor_cores(self) -> bool:
-        return self.config.fast_accumulate and not self.block_scaled
-
-    @property
-    def is_int8(self) -> bool:
-        return self.lhs.values.dtype == INT8
-
-    @property
-    def lowering(self) -> float:
-        """Turns a sum of carriers into one that lifted scales apply to."""
-        return ((ELEMENTS["int8"].unit if self.is_int8 else 1) / _LIFT) ** 2
-
-    @property
-    def unit(self) -> float:
-        """What a product is multiplied by as it is added, apart from any scales."""
-        return 1 if self.block_scaled or self.sums_in_tensor_cores else self.lowering
-
-    def rows_of(self, tile: Tile) -> tuple[Any, Any]:
-        return pl.ds(tile.row, self.config.tiling.rows), pl.ds(tile.column, COLUMNS)
-
-    def folds_of(self, tile: Tile) -> list[kept_blocks.Window]:
-        *batches, step = tile.reads(0)
-        sides = zip(
-            self.memory, batches, self.rows_of(tile), (tile.group is None, True), strict=True
-        )
-        return [
-            kept_blocks.Window(side.shifts, batch * ceil_div(self.shape.k, STEP) + step, *rows)
-            for side, batch, *rows in sides
-            if side.shifts is not None
-        ]
-
-    def for_each_tile(self, body: Callable[[Tile, jax.Array], None]) -> None:
-        """Calls `body(tile, turn)`, with the tile's first column and first turn of the ring."""
-        blocks = self.config.tiling.blocks
-
-        @self.scheduler.for_each_tile
-        def _(coordinates: Index, turn: jax.Array) -> jax.Array:
-            tile = self.config.walk.tile(self.shape, coordinates)
-            j = tile.column * blocks + lax.axis_index("cluster") if blocks > 1 else tile.column
-            body(tile._replace(column=j * COLUMNS), turn)
-            return turn + (tile.steps + int(self.has_row_scales))
-
-
-def _copy_tile(block: _Block, tile: Tile, turn: jax.Array) -> None:
-    ring, folds = block.ring, block.folds_of(tile)
-    sides = list(zip(block.memory, (block.lhs, block.rhs), block.rows_of(tile), strict=True))
-    sharers = "cluster" if block.config.tiling.blocks > 1 else None, None
-
-    def copy_scales(index: jax.Array | int, slot: jax.Array) -> None:
-        *batches, step = tile.reads(index)
-        for (side, stages, rows), batch in zip(sides, batches, strict=True):
-            line = batch * block.scale_steps + jnp.minimum(step, block.scale_steps - 1)
-            first = line * round_up(side.values.shape[1], ALIGNMENT // 4) + rows.start
-            ring.fill(slot, side.scales.at[pl.ds(first, rows.size)], stages.scales.at[slot])
-
-    def copy_shifts(index: jax.Array, slot: jax.Array) -> None:
-        buffers = (side.shifts for side in (block.lhs, block.rhs) if side.shifts is not None)
-        for window, buffer in zip(folds, buffers, strict=True):
-            window.copy(index, buffer.at[slot], block.landed.at[slot])
-
-    def copy_step(flags: list[jax.Array], index: jax.Array, _: None) -> None:
-        slot, (*batches, step) = ring.wait_empty(turn + index), tile.reads(index)
-        for (side, stages, rows), batch, axis in zip(sides, batches, sharers, strict=True):
-            source = side.values.at[batch, rows, pl.ds(step * STEP, STEP)]
-            ring.fill(slot, source, stages.values.at[slot], multicast=axis)
-        if block.block_scaled:
-            copy_scales(index, slot)
-        pl.when(sum(flags) > 0)(functools.partial(copy_shifts, index, slot))
-
-    kept_blocks.over_steps(tile.steps, folds, copy_step, None)
-    if block.has_row_scales:
-        copy_scales(0, slot := ring.wait_empty(turn + tile.steps))
-        for _ in range(2 * block.block_scaled):
-            ring.skip(slot)
+from mxfp.backends.hopper.gemm_block import LIFT, Block, Config, copy_tile
+from mxfp.backends.hopper.walks import Shape, Tile
 
 
 def _slab_scales(
-    block: _Block, slot: jax.Array, rows: Any, stepwise: bool = True, lift: float = 1
+    block: Block, slot: jax.Array, rows: Any, stepwise: bool = True, lift: float = 1
 ) -> jax.Array:
     """For each element of a slab, the product of the scales of that kind, each times `lift`."""
 
@@ -203,7 +53,7 @@ def _slab_scales(
 
 
 def _add_whole_step(
-    block: _Block,
+    block: Block,
     slot: jax.Array,
     slabs: list[Any],
     ping_pong: PingPongBarrier | None,
@@ -233,7 +83,7 @@ def _add_whole_step(
 
 
 def _add_block_by_block(
-    block: _Block, slot: jax.Array, slabs: list[Any], flags: Any, totals: Any
+    block: Block, slot: jax.Array, slabs: list[Any], flags: Any, totals: Any
 ) -> list[jax.Array]:
     """`flags` say which operands keep blocks. If only one does, that halves the arithmetic.
 
@@ -264,7 +114,7 @@ def _add_block_by_block(
 
 
 def _add_step(
-    block: _Block,
+    block: Block,
     turn: jax.Array,
     slabs: list[Any],
     ping_pong: PingPongBarrier | None,
@@ -281,29 +131,26 @@ def _add_step(
     return totals
 
 
-def _apply_row_scales(block: _Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
+def _apply_row_scales(block: Block, slot: jax.Array, rows: Any, total: jax.Array) -> jax.Array:
     lowered = total * block.lowering if block.sums_in_tensor_cores else total
-    return lowered * _slab_scales(block, slot, rows, False, 1 if block.block_scaled else _LIFT)
+    return lowered * _slab_scales(block, slot, rows, False, 1 if block.block_scaled else LIFT)
 
 
 def _store(total: jax.Array, buffers: Ref, out: Ref, tile: Tile, row: jax.Array) -> None:
     def whole() -> None:
         warpgroups.store_slab(total, buffers, out, (tile.matrix, pl.ds(row, SLAB)), tile.column)
 
-    if tile.group is None:
+    if (group := tile.group) is None:
         return whole()
-    start, end = tile.group.start, tile.group.end
-    is_whole = (row >= start) & (row + SLAB <= end)
-    pl.when(is_whole)(whole)
+    pl.when(is_whole := group.covers(row, SLAB))(whole)
 
-    @pl.when(~is_whole & (row < end))  # TMA would overwrite the rows of another group.
+    @pl.when(~is_whole & (row < group.end))  # TMA would overwrite the rows of another group.
     def _() -> None:
-        corner = row, tile.column
-        warpgroups.store_some_rows(total, buffers, out.at[tile.matrix], corner, (start, end))
+        warpgroups.store_some_rows(total, buffers, out.at[0], (row, tile.column), group[1:])
 
 
 def _multiply_tile(
-    block: _Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array
+    block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array
 ) -> None:
     count, warpgroup = block.config.tiling.slabs, lax.axis_index("warpgroup")
     slabs = [pl.ds((warpgroup * count + i) * SLAB, SLAB) for i in range(count)]
@@ -313,11 +160,12 @@ def _multiply_tile(
         assert block.epilogue is not None
         corner = tile.matrix, tile.row + rows.start, tile.column
         arrays = block.outputs, buffers, block.fetched.at[warpgroup]
-        return Finish(block.epilogue, *arrays, corner, block.shape.m)
+        size = block.shape.m, block.memory[1].values.shape[1]
+        return Finish(block.epilogue, *arrays, corner, size, tile.reads(0)[1], tile.group)
 
     def add_step(flags: list[jax.Array], step: jax.Array, totals: Any) -> list[jax.Array]:
         if block.epilogue:  # By the second step, the last tile has left the buffers.
-            pl.when(step == min(1, tile.steps - 1))(finish(slabs[0]).start)
+            pl.when(step == min(1, ceil_div(block.shape.k, STEP) - 1))(finish(slabs[0]).start)
         return _add_step(block, turn, slabs, ping_pong, flags, step, totals)
 
     dtype = jnp.int32 if block.is_int8 and block.sums_in_tensor_cores else jnp.float32
@@ -335,11 +183,40 @@ def _multiply_tile(
         if not block.epilogue:
             _store(total, buffers, block.outputs[0], tile, tile.row + rows.start)
             continue
-        if rows is not slabs[0]:
-            finish(rows).start()
+        pl.when(rows is not slabs[0] or tile.steps == 0)(finish(rows).start)
         finish(rows).run(total)
     if slot is not None:
         block.ring.release(slot)
+
+
+def _sit_out(block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array) -> None:
+    """A warpgroup whose rows lie past its group's end leaves the tensor cores to the others."""
+
+    pass_turn = ping_pong.sit_out if ping_pong else lambda: None  # With it, each has one slab.
+
+    def step(flags: list[jax.Array], index: jax.Array, _: None) -> None:
+        slot = block.ring.wait_full(turn + index)
+        if flags:
+            lax.cond(sum(flags) > 0, lambda: plgpu.barrier_wait(block.landed.at[slot]), pass_turn)
+        else:
+            pass_turn()
+        block.ring.release(slot)
+
+    kept_blocks.over_steps(tile.steps, block.folds_of(tile), step, None)
+    if block.has_row_scales:
+        block.ring.release(block.ring.wait_full(turn + tile.steps))
+
+
+def _take_part(
+    block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array
+) -> None:
+    work, rest = (
+        functools.partial(f, block, ping_pong, tile, turn) for f in (_multiply_tile, _sit_out)
+    )
+    if tile.group is None:
+        return work()
+    first = tile.row + lax.axis_index("warpgroup") * (block.config.tiling.slabs * SLAB)
+    lax.cond(first < tile.group.end, work, rest)
 
 
 def kernel(
@@ -352,15 +229,15 @@ def kernel(
     **shared: Any,
 ) -> None:
     inputs, outputs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
-    block = _Block(config, shape, scale_steps, scheduler, outputs, *inputs, **shared)
+    block = Block(config, shape, scale_steps, scheduler, outputs, *inputs, **shared)
     count = config.tiling.warpgroups
 
     def copy() -> None:
-        block.for_each_tile(functools.partial(_copy_tile, block))
+        block.for_each_tile(functools.partial(copy_tile, block))
 
     def multiply() -> None:
         # Two warpgroups fall into alternation by themselves. Three do not.
         ping_pong = PingPongBarrier.start(lax.axis_index("warpgroup"), count) if count > 2 else None
-        block.for_each_tile(functools.partial(_multiply_tile, block, ping_pong))
+        block.for_each_tile(functools.partial(_take_part, block, ping_pong))
 
     warpgroups.specialize(count, [block.ring], copy, multiply)

@@ -16,29 +16,22 @@ from mxfp._numerics.formats import INT8, block_length
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Target
 from mxfp.backends import folding
+from mxfp.backends.groups import folds_tiles_apart
 from mxfp.backends.hopper.gemm import gemm
-from mxfp.backends.hopper.gemm_kernel import Config, Side
+from mxfp.backends.hopper.gemm_block import Config, Side
 from mxfp.backends.hopper.support import declines_format
 from mxfp.backends.hopper.tiling import Tiling, choose_grouped_tiling, choose_tiling
 from mxfp.backends.hopper.walks import Dense, GroupedContraction, GroupedRows, Walk
 from mxfp.backends.problem import INT8_OVERFLOW, Encoding, GemmProblem, Operand
 from mxfp.backends.quantize import passes
 
-_SHORT_GROUP = 12  # Tiles, on average.
-
-
-def _has_short_groups(tiles: int, groups: int) -> bool:
-    """If so, a scale for each tile slows the GEMM less than a pass for each group's maxima."""
-    return tiles <= _SHORT_GROUP * groups
-
 
 def _as_a_pass_takes_it(operand: Operand) -> Operand:
     """Floats, with the rotation done by XLA unless the pass has it."""
     assert operand.format is not None
     folds = folding.can_fold(operand.format)
-    owners = operand.owners if folds else None
-    if owners and _has_short_groups(len(owners.ids), owners.count):
-        operand = dataclasses.replace(operand, owners=None)  # Each tile is folded alone.
+    if folds and operand.owners and operand.owners.fold_apart:
+        operand = dataclasses.replace(operand, owners=None)
     is_narrow = (operand.hadamard or 0) <= passes.MX_BLOCK
     pass_rotates = folds and operand.transposed and is_narrow
     return operand if pass_rotates else operand.rotated()
@@ -119,20 +112,34 @@ def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Til
     return tiling, GroupedRows(groups.count)
 
 
+def _continued(side: Side, more: Side) -> Side:
+    """Both along K. Each has scales for every step, and only those are copied."""
+    scales, shifts = jax.tree.map(lambda *xs: jnp.concatenate(xs, 1), side[1:3], more[1:3])
+    return Side(side.values, scales, shifts, more.values)
+
+
 def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
     k, lhs, rhs = problem.sizes[3], _to_bytes(problem.lhs), _to_bytes(problem.rhs)
-    steps = ceil_div(k, STEP) if _step_length(lhs) or _step_length(rhs) else 1
-    stepwise, groups = [steps > 1 and bool(_step_length(q)) for q in (lhs, rhs)], problem.groups
+    also, groups = problem.also, problem.groups
+    if also and lhs.values.dtype == INT8:  # Its sums are integers, which take no scale on the way.
+        pairs = (problem.lhs, problem.rhs), also
+        alone = (dataclasses.replace(problem, lhs=a, rhs=b, also=None) for a, b in pairs)
+        return jnp.add(*(fp8_gemm(each, target, folds) for each in alone))
+    steps = ceil_div(k, STEP) if also or _step_length(lhs) or _step_length(rhs) else 1
+    stepwise = [bool(also or (steps > 1 and _step_length(q))) for q in (lhs, rhs)]
     if groups and groups.contracted:  # Blocks, and a fold made here, give each tile its own scales.
-        is_short = _has_short_groups(lhs.shape[0], groups.count)
-        stepwise = [(folds and is_short) or any(map(_step_length, (lhs, rhs)))] * 2
+        has_blocks = any(map(_step_length, (lhs, rhs)))
+        stepwise = [has_blocks or (folds and x) for x in folds_tiles_apart(*problem.sizes[1:3])]
     tiling, walk = _plan(problem, target, any(stepwise) or folds)
     terms = groups.tokens if groups and groups.contracted else k
     in_one_sum = terms < INT8_OVERFLOW if lhs.values.dtype == INT8 else problem.fast_accumulate
     options: Any = tuple(stepwise), rhs.cross_axis is not None, in_one_sum
     config = Config(tiling, target.multiprocessors, walk, *options)
     sides = _as_side(lhs, steps), _as_side(rhs, steps)
-    if problem.epilogue and walk != Dense():  # No block has a whole sum.
+    if also:
+        more = (_as_side(_to_bytes(x), steps) for x in also)
+        sides = _continued(sides[0], next(more)), _continued(sides[1], next(more))
+    if problem.epilogue and not groups and walk != Dense():  # No block has a whole sum.
         return problem.epilogue.by_xla(gemm(*sides, problem.out_dtype, config))
     sizes = groups.sizes if groups else None
     return gemm(*sides, problem.out_dtype, config, sizes, problem.epilogue)

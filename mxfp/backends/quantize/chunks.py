@@ -24,7 +24,14 @@ from mxfp._mosaic.intrinsics import (
 )
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.sizes import STEP_BLOCKS
-from mxfp._mosaic.transfers import load_patch, load_window, scatter, store_patch, store_window
+from mxfp._mosaic.transfers import (
+    gather_patch,
+    load_patch,
+    load_window,
+    scatter,
+    store_patch,
+    store_window,
+)
 from mxfp._numerics import noise, packing, rounding
 from mxfp._numerics.formats import E4M3, Element
 from mxfp._numerics.producers import Producer
@@ -43,8 +50,8 @@ class Buffer:
       transposed: memory holds it with the rows last.
       row_span: how many rows share its entries: one, or all of a chunk's.
       is_masked: it is not padded to whole chunks, so accesses past its edges are skipped.
-      spans: [batch, 2]. Each batch entry is then that span of K of the one matrix in `data`,
-        followed by zeros up to the length `tile`.
+      lines: [batch, K]. Each batch entry is then those places along K of the one matrix in `data`.
+        One past its end stands for zeros.
       by_steps: memory holds its one entry for each block as the GEMM reads them, which is
         [batch, steps of K, rows, the blocks of a step].
     """
@@ -54,18 +61,15 @@ class Buffer:
     transposed: bool = static(default=False)
     row_span: int = static(default=1)
     is_masked: bool = static(default=False)
-    spans: Any = None
-    tile: int = static(default=0)
+    lines: Any = None
     by_steps: bool = static(default=False)
 
     @property
     def extent(self) -> tuple[int, int, int]:
         """The batch, rows and K of an argument."""
-        return (
-            self.data.shape
-            if self.spans is None
-            else (len(self.spans), self.data.shape[1], self.tile)
-        )
+        if self.lines is None:
+            return self.data.shape
+        return len(self.lines), self.data.shape[1], self.lines.shape[1]
 
     def shape(self, batch: int, rows: int, blocks: int, split: bool = False) -> tuple[int, ...]:
         """Its shape in memory. With `split`, a block's entries have an axis of their own."""
@@ -126,20 +130,25 @@ class Chunk:
         stored = geometry.layout(ROWS if buffer.transposed else WITHIN, buffer.width)
         return stored, geometry.layout(WITHIN, buffer.width)
 
-    def _patch(self, buffer: Buffer) -> tuple[Ref, tuple[int, ...], Any, Any]:
-        """A masked buffer's matrix, the order of its axes, the chunk's corner, and its lines."""
+    def _patch(self, buffer: Buffer) -> tuple[Ref, tuple[int, ...], Any]:
+        """A masked buffer's matrix, the order of its axes, and the chunk's corner."""
         batch, rows, blocks = self.index
-        row, k = jnp.int32(rows.start), jnp.int32(blocks.start * buffer.width)
-        if buffer.spans is None:
-            return buffer.data.at[batch], (1, 0) if buffer.transposed else (0, 1), (row, k), ()
-        start, end = buffer.spans[batch, 0], buffer.spans[batch, 1]
-        return buffer.data.at[0], (1, 0), (row, start + k), (start, end)
+        corner = jnp.int32(rows.start), jnp.int32(blocks.start * buffer.width)
+        return buffer.data.at[batch], (1, 0) if buffer.transposed else (0, 1), corner
+
+    def _gather(self, buffer: Buffer, stored: Layout, computed: Layout) -> jax.Array:
+        batch, rows, blocks = self.index
+        lines = load_window(buffer.lines.at[batch, blocks], (0, 1), computed.reduce(ROWS))
+        lines = rearrange(self.broadcast(lines, first=BLOCKS), computed, stored)
+        return gather_patch(buffer.data.at[0], jnp.int32(rows.start), lines, stored)
 
     def load(self, buffer: Source) -> jax.Array:
         if isinstance(buffer, Fused):
             return self._compute(buffer)
         stored, computed = self._layouts(buffer)
-        if buffer.is_masked:
+        if buffer.lines is not None:
+            x = self._gather(buffer, stored, computed)
+        elif buffer.is_masked:
             x = load_patch(*self._patch(buffer), self.geometry.shape, stored)
         else:
             x = load_window(*self._window(buffer), stored)
@@ -150,7 +159,7 @@ class Chunk:
             return self._store_by_steps(buffer.data, x)
         stored, computed = self._layouts(buffer)
         if buffer.is_masked:
-            store_patch(*self._patch(buffer), stored, rearrange(x, computed, stored))
+            store_patch(*self._patch(buffer), (), stored, rearrange(x, computed, stored))
         else:
             store_window(*self._window(buffer), stored, rearrange(x, computed, stored))
 

@@ -51,8 +51,8 @@ def _source(operand: Operand, block: int) -> Source:
     """The floats, or what they are computed from."""
     x, transposed = _floats(operand)[0], operand.transposed
     if operand.gathered and x.shape[1] % LONGEST_VECTOR == 0:
-        source, spans = operand.gathered
-        return Buffer(widen_for_rounding(source), block, transposed, spans=spans, tile=x.shape[2])
+        source, lines = operand.gathered
+        return Buffer(widen_for_rounding(source), block, transposed, lines=lines)
     if operand.produced is None:
         return Buffer(x, block, transposed)
 

@@ -26,6 +26,7 @@ from mxfp.backends.quantize.geometry import BLOCKS, ROWS, SQUARE, WITHIN, Geomet
 _ROUNDS = 512  # Passes that share a kernel take this many turns, so none runs far ahead.
 _LAG = 4  # Turns. A pass over columns trails, as one over rows reads memory in longer runs.
 _BAND = 4  # Squares side by side along K, so that what they write turned is contiguous too.
+_BATCH = 2  # In a grid, it follows ROWS and BLOCKS.
 LONGEST_VECTOR = 16  # Values that one access moves.
 
 
@@ -85,7 +86,7 @@ class Pass:
 
     def _is_masked(self, buffer: Buffer) -> bool:
         """A buffer like the source needs no padded copy, if its vectors stay whole and aligned."""
-        if buffer.spans is not None:
+        if buffer.lines is not None:
             return True
         is_like = buffer.width == self.geometry.shape[WITHIN] == self.source.width
         is_aligned = self._unpadded(buffer)[2] % LONGEST_VECTOR == 0
@@ -107,8 +108,15 @@ class Pass:
             # Left whole, it is the same array for every pass. No interpreted Ref can be reshaped.
             return self._split(b, padded) if _compat.interpreting_kernels() else padded
 
+        def lines(b: Buffer) -> jax.Array | None:
+            if b.lines is None:
+                return None
+            extra = self.padded[2] * b.width - b.lines.shape[1]
+            padded = jnp.pad(b.lines, [(0, 0), (0, extra)], constant_values=b.data.shape[2])
+            return padded.reshape(len(padded), -1, b.width)
+
         buffers = jax.tree.leaves(self.inputs, _is_buffer)
-        return jax.tree.leaves([(argument(b), b.spans) for b in buffers])
+        return jax.tree.leaves([(argument(b), lines(b)) for b in buffers])
 
     def result_types(self) -> list[jax.ShapeDtypeStruct]:
         return [
@@ -132,13 +140,21 @@ class Pass:
     def run(self) -> list[jax.Array]:
         return run_passes(self)[0]
 
+    @property
+    def _order(self) -> tuple[int, ...]:
+        """The grid's axes, the fastest first."""
+        source = self.source
+        if source.lines is not None and source.lines.size >= 2 * source.data.shape[2]:
+            return BLOCKS, _BATCH, ROWS  # Tokens repeat, and a strip of them stays in the L2 cache.
+        return (ROWS, BLOCKS, _BATCH) if source.transposed else (BLOCKS, ROWS, _BATCH)
+
     def run_block(self, index: jax.Array, refs: list[Ref]) -> None:
         """The work of one thread block. Neighbours read neighbouring memory."""
-        grid, size, place = list(self.grid[1:]), self.padded[1:], {}
+        grid, size, place = [*self.grid[1:], self.grid[0]], self.padded[1:], {}
         band = math.gcd(grid[BLOCKS], _BAND) if self.geometry == SQUARE else 1
         index, in_band = lax.div(index, band), lax.rem(index, band)
         grid[BLOCKS] //= band
-        for axis in (ROWS, BLOCKS) if self.source.transposed else (BLOCKS, ROWS):
+        for axis in self._order:
             index, place[axis] = lax.div(index, grid[axis]), lax.rem(index, grid[axis])
         place[BLOCKS] = place[BLOCKS] * band + in_band
 
@@ -150,15 +166,15 @@ class Pass:
         rows, count = window(ROWS, 1, 0), self.geometry.chunks
         edges = self.source.extent[1:] if self._overhangs else None
         chunks = [
-            Chunk(self.geometry, (index, rows, window(BLOCKS, count, i)), edges)
+            Chunk(self.geometry, (place[_BATCH], rows, window(BLOCKS, count, i)), edges)
             for i in range(count)
         ]
         unused = iter(refs)
 
         def in_kernel(b: Buffer) -> Buffer:
-            data, spans = next(unused), None if b.spans is None else next(unused)
+            data, lines = next(unused), None if b.lines is None else next(unused)
             data = data if self._is_masked(b) else self._split(b, data)
-            return dataclasses.replace(b, data=data, spans=spans, is_masked=self._is_masked(b))
+            return dataclasses.replace(b, data=data, lines=lines, is_masked=self._is_masked(b))
 
         inputs = jax.tree.map(in_kernel, self.inputs, is_leaf=_is_buffer)
         self.body(chunks, **inputs, **{name: in_kernel(b) for name, b in self.outputs.items()})

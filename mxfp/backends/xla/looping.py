@@ -104,7 +104,7 @@ def over_tiles(dense: Method) -> Method:
 def why_no_loop(problem: GemmProblem, target: Target) -> str | None:
     """Why `lax.ragged_dot` serves better, although only a TPU spares it the other groups' rows."""
     if problem.groups and problem.groups.xla_partitions:
-        return "XLA cannot split a loop over groups among devices, but shard_map can"
+        return "XLA cannot split a loop over groups among devices"
     is_native = problem.groups and target.platform == "tpu"
     return "a TPU's own ragged dot is faster than a loop over groups" if is_native else None
 

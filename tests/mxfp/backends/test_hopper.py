@@ -227,7 +227,7 @@ def test_stochastic_rounding_and_the_hadamard_transform(format, transposed, hada
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_gemm_with_several_tiles_a_block_and_ragged_edges(tiling, scales, rng):
     from mxfp.backends.hopper.gemm import gemm
-    from mxfp.backends.hopper.gemm_kernel import Config, Side
+    from mxfp.backends.hopper.gemm_block import Config, Side
     from mxfp.backends.hopper.walks import Dense
 
     m, n, k = (1501, 1203, 1300) if hardware.ON_HOPPER else (tiling.rows + 3, 131, 300)

@@ -84,9 +84,11 @@ def test_each_group_is_a_quantized_dot_of_its_own(route, recipe, rng):
 
 
 @hardware.needs_kernels
-@pytest.mark.parametrize("recipe", ["mxfp8", "fp8"])
-def test_long_groups_whose_tiles_share_their_scales(recipe, rng):
-    case = (6000, 272, 144, [3500, 0, 2490]) if hardware.ON_HOPPER else (1540, 16, 16, [1530])
+@pytest.mark.parametrize(("recipe", "order"), [("mxfp8", 1), ("mxfp8", -1), ("fp8", 1)])
+def test_a_wide_gradient_whose_tiles_share_their_scales(recipe, order, rng, monkeypatch):
+    monkeypatch.setattr("mxfp.backends.groups._FEW_ROWS", 0)
+    widths = ((272, 144) if hardware.ON_HOPPER else (32, 16))[::order]
+    case = (6000, *widths, [3500, 0, 2490]) if hardware.ON_HOPPER else (150, *widths, [140])
     assert_each_group_is_a_dot(recipe, "hopper", *operands(rng.normal, case))
 
 
@@ -104,7 +106,7 @@ def test_any_split_of_the_rows(route, rng):
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.warpgroups}x{t.slabs}")
 def test_every_tiling_writes_only_its_groups_rows(tiling, dtype, rng):
     from mxfp.backends.hopper.gemm import gemm
-    from mxfp.backends.hopper.gemm_kernel import Config, Side
+    from mxfp.backends.hopper.gemm_block import Config, Side
     from mxfp.backends.hopper.walks import GroupedRows
 
     m, k, n, sizes = LARGE if hardware.ON_HOPPER else (140, 16, 16, [3, 0, 130])

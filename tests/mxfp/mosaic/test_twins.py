@@ -246,7 +246,7 @@ def test_a_patch_is_turned_rounded_and_cropped(m, rng):
 
     def body(out, x):
         corner = jnp.int32(16), jnp.int32(32)
-        patch = m.transfers.load_patch(x, (1, 0), corner, (), geometry.shape, by_rows)
+        patch = m.transfers.load_patch(x, (1, 0), corner, geometry.shape, by_rows)
         patch = m.intrinsics.rearrange(patch, by_rows, by_columns)
         patch = m.intrinsics.round_to_carriers(patch, ELEMENTS["e4m3"])
         patch = m.intrinsics.reinterpret(patch, jnp.uint8, by_columns, by_columns)

@@ -194,12 +194,47 @@ def test_stored_operands_and_out_sharding(device, rng):
     oracle.assert_product(np.asarray(product).T, *expected)
 
 
-def test_ragged_dot_on_an_explicit_mesh(rng):
-    x, w, sizes = rng.normal(size=(8, 32)), rng.normal(size=(2, 32, 4)), np.array([8, 0])
-    with jax.set_mesh(make_mesh(AxisType.Explicit)):
-        operands = jax.device_put((x, w), (P("data"), P(None, None, "model")))
-        product = mxfp.quantized_ragged_dot(*operands, sizes)
-    assert product.sharding.spec == P("data", "model")
-    oracle.assert_product(
-        product, oracle.fake_quantize(x, "mxfp8"), oracle.fake_quantize(w[0], "mxfp8", 0)
+@pytest.mark.parametrize(
+    ("kind", "specs", "recipe"),
+    [
+        (AxisType.Explicit, (P("data"), P(None, "data", "model")), "mxfp8"),
+        pytest.param(AxisType.Auto, (P("data"), P("model")), "mxfp8", marks=pytest.mark.slow),
+        pytest.param(
+            AxisType.Auto, (P(None, "model"), P("data", "model")), "mxfp8", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            AxisType.Explicit,
+            (P("data"), P("data", None, "model")),
+            (None, "fp8_tensor"),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_ragged_dot_splits_its_rows_its_experts_and_its_widths(kind, specs, recipe, rng):
+    """Groups cross the shards' edges, and the last rows, which hold NaN, have none."""
+    x, w, g = (
+        rng.normal(size=shape).astype("f") for shape in ((64, 128), (4, 128, 256), (64, 256))
     )
+    w *= 10 ** np.arange(4)[:, None, None]
+    x[57:], sizes = np.nan, np.array([20, 0, 3, 34])
+
+    def step(device, x, w):
+        options = {"recipe": mxfp.Recipe(recipe, grad_weight=None), "device": device}
+        y, pullback = jax.vjp(lambda x, w: mxfp.quantized_ragged_dot(x, w, sizes, **options), x, w)
+        return y, *pullback(
+            jax.reshard(g, jax.typeof(y).sharding)
+            if jax.typeof(y).sharding.mesh.explicit_axes
+            else g
+        )
+
+    wanted = jax.jit(step, static_argnums=0)("cpu", x, w)
+    with jax.set_mesh(make_mesh(kind)):
+        found = jax.jit(step, static_argnums=0)(None, *jax.device_put((x, w), specs))
+        if kind == AxisType.Explicit and recipe == "mxfp8":
+            assert found[0].sharding.spec == P("data", "model")
+    for actual, expected in zip(found, wanted, strict=True):
+        largest = np.abs(expected := np.asarray(expected)).max(-1, keepdims=True)
+        np.testing.assert_array_less(
+            np.abs(np.asarray(actual) - expected),
+            1e-5 * np.broadcast_to(largest, expected.shape) + 1e-30,
+        )
