@@ -91,24 +91,22 @@ class Mlp(nnx.Module):
 
 
 class Experts(nnx.Module):
-    """Sorts the tokens by expert, so that each expert's rows are one group of a ragged dot."""
-
     def __init__(self, size: Size, rngs: nnx.Rngs):
         init, hidden = nnx.initializers.lecun_normal(batch_axis=0), size.hidden // ROUTES
         self.router = nnx.Linear(size.width, size.experts, use_bias=False, rngs=rngs)
-        self.up = nnx.Param(init(rngs.params(), (size.experts, size.width, 2 * hidden)))
+        self.gate = nnx.Param(init(rngs.params(), (size.experts, size.width, hidden)))
+        self.up = nnx.Param(init(rngs.params(), (size.experts, size.width, hidden)))
         self.down = nnx.Param(init(rngs.params(), (size.experts, hidden, size.width)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         tokens = x.reshape(-1, x.shape[-1])
         logits, chosen = jax.lax.top_k(self.router(tokens), ROUTES)
-        order, sizes = chosen.ravel().argsort(), jnp.bincount(chosen.ravel(), length=len(self.up))
-        rows, up, down = (
-            a.astype(jnp.bfloat16) for a in (tokens[order // ROUTES], self.up[...], self.down[...])
+        matrices = self.gate[...], self.up[...], self.down[...]
+        # A wrapper gives the experts their recipe.
+        routed = mxfp.quantized_moe(
+            tokens.astype(jnp.bfloat16), chosen, jax.nn.softmax(logits), *matrices, recipe=None
         )
-        rows = jax.lax.ragged_dot(swiglu(jax.lax.ragged_dot(rows, up, sizes)), down, sizes)
-        routed = rows[order.argsort()].reshape(len(tokens), ROUTES, -1).astype(x.dtype)
-        return (routed * jax.nn.softmax(logits)[..., None]).sum(1).reshape(x.shape)
+        return routed.astype(x.dtype).reshape(x.shape)
 
 
 def alibi_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -212,11 +210,15 @@ def make_mesh(shape: tuple[int, int], size: Size) -> jax.sharding.Mesh:
 def shard(model: Transformer) -> None:
     """FSDP over the mesh axis "data", and tensor parallelism over "model"."""
     for block in model.blocks.layers:
-        for layer, spec in (
-            *((layer, P("data", "model")) for layer in (block.qkv, block.mlp.up)),
-            *((layer, P("model", "data")) for layer in (block.out, block.mlp.down)),
+        mlp, has_experts = block.mlp, isinstance(block.mlp, Experts)
+        ups = (mlp.gate, mlp.up) if has_experts else (mlp.up.kernel,)
+        down = mlp.down if has_experts else mlp.down.kernel
+        for weights, axes in (
+            ((block.qkv.kernel, *ups), ("data", "model")),
+            ((block.out.kernel, down), ("model", "data")),
         ):
-            layer.kernel.set_value(jax.device_put(layer.kernel[...], spec))
+            for w in weights:
+                w.set_value(jax.device_put(w[...], P(*[None] * (w.ndim - 2), *axes)))
 
 
 @functools.cache  # With the same optimizer, another seed reuses the compiled step.
@@ -337,8 +339,8 @@ def main() -> None:
     size = size if arguments.steps is None else dataclasses.replace(size, steps=arguments.steps)
     if min(size.steps, arguments.seeds, arguments.bf16_seeds) < 1:
         parser.error("--steps, --seeds and --bf16-seeds must be at least 1")
-    if size.experts and (size.experts < ROUTES or arguments.mesh):
-        parser.error(f"--experts must be at least {ROUTES}, and runs on one device, without --mesh")
+    if size.experts and size.experts < ROUTES:
+        parser.error(f"--experts must be at least {ROUTES}")
     if not arguments.plot.parent.is_dir() or arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error(
             f"cannot write {arguments.plot}: name a .png, .svg or .pdf in a folder that exists"
