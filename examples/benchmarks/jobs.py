@@ -19,6 +19,7 @@ from examples.benchmarks import (
     models,
     outliers,
     parts,
+    routed,
     runner,
     steps,
     training,
@@ -59,6 +60,7 @@ JOBS = {
     "experts-4-rows": functools.partial(
         experts.decoding, experts.GPT_OSS._replace(rows=4), ("mxfp4",)
     ),
+    **routed.JOBS,
     **attention_jobs.JOBS,
     **decoding.JOBS,
 }

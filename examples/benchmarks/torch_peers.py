@@ -55,6 +55,45 @@ def grouped_swiglu(params: Any, x: jax.Array, groups: jax.Array) -> Callable[[],
     return step
 
 
+def routed_layer(k: int, trains: bool, params: Any, x: jax.Array) -> Callable[[], Step]:
+    """`routed.layer`, compiled. Its groups are rounded as `_ends` rounds them."""
+    import torch
+
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Any, indices: Any, inverse: Any) -> Any:
+            context.save_for_backward(inverse)
+            return x[indices].sum(1)
+
+        @staticmethod
+        def backward(context: Any, cotangent: Any) -> Any:
+            return cotangent[context.saved_tensors[0]].sum(1), None, None
+
+    @torch.compile
+    def layer(x: Any, router: Any, gate: Any, up: Any, down: Any) -> Any:
+        logits, ids = torch.topk(x @ router, k)
+        owners, order = ids.flatten().sort()
+        places, tokens = order.argsort().view_as(ids), order[:, None] // k
+        ends = torch.searchsorted(owners, torch.arange(len(up), device="cuda"), right=True).int()
+        ends = ends // _GROUP_MULTIPLE * _GROUP_MULTIPLE if trains else ends
+        rows = Gather.apply(x, tokens, places)
+        weights = Gather.apply(logits.softmax(-1).view(-1, 1), order[:, None], places.view(-1, 1))
+        gated, linear = (torch._grouped_mm(rows, w, ends) for w in (gate, up))
+        hidden = torch.nn.functional.silu(gated) * linear * weights
+        return Gather.apply(torch._grouped_mm(hidden, down, ends), places, tokens)
+
+    arrays = x, *(params[name] for name in ("router", "gate", "up", "down"))
+    inputs = [torch.from_dlpack(a).requires_grad_(trains) for a in arrays]
+
+    def step() -> Step:
+        y = layer(*inputs)
+        if trains:
+            torch.autograd.grad(y, inputs, y)
+        return Step()
+
+    return step
+
+
 def scaled_grouped_mm(x: mxfp.QTensor, w: mxfp.QTensor, groups: jax.Array) -> Callable[[], Step]:
     import torch
 
