@@ -15,7 +15,7 @@ from mxfp._mosaic.intrinsics import ptx
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import THREADS
 
-_PREFETCH = ".L2::128B"  # A narrow row's next copies then find their bytes in the cache.
+_PREFETCH = ".L2::256B"  # Memory is quicker to give 256 bytes of a row than 128 bytes twice.
 
 
 def start(source: Ref, corner: tuple[Any, Any], buffer: Ref, swizzled: bool = False) -> None:
