@@ -154,9 +154,9 @@ def choose_scales(
     if format.scale == "e4m3":
         tensor_scale = rounding.choose_tensor_scale(measured_unless_fixed(tensor_amax), format)
         return Scales(rounding.choose_scale(amax_of(x), quantizer, tensor_scale), tensor_scale)
-    if fixed is None or (element.is_fp8 and format.scale == "f32"):
+    if fixed is None or (element.is_fp8 and format.block == "tensor"):
         amax = measured_unless_fixed(lambda: amax_of(x))
-    else:  # The elements would lose a NaN or an infinity, so the scale must tell.
+    else:  # The elements, or a kernel that decodes them, would lose a NaN, so the scale must tell.
         amax = jnp.where(jnp.isfinite(amax_of(x)), jnp.float32(fixed), jnp.nan)
     return Scales(rounding.choose_scale(amax, quantizer))
 

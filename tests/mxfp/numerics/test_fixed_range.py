@@ -48,6 +48,12 @@ def test_a_non_finite_value_is_not_clipped_away(format, bad):
     assert np.isfinite(np.delete(result, 2, 0)).all()
 
 
+def test_a_rows_scale_tells_of_its_nan():
+    """The weight-only kernels look no further."""
+    q = mxfp.quantize(np.array([[1, np.nan], [1, 1]], "f"), Quantizer("fp8", amax=AMAX))
+    np.testing.assert_array_equal(np.isnan(q.scales), [[True], [False]])
+
+
 def test_no_maximum_is_taken():
     dot = jax.jit(functools.partial(mxfp.quantized_dot, recipe=FIXED, backend="tiled"))
     x = jax.ShapeDtypeStruct((64, 64), jnp.bfloat16)
