@@ -115,7 +115,13 @@ def _packed(params: models.Params, x: jax.Array) -> tuple[Any, ...]:
 
 def serving(sizes: Sizes) -> Job:
     ours = {"**`mxfp4`**": (None, _packed), "**`mxfp4`, `mxfp8` tokens**": ("mxfp8", _packed)}
-    return _job(sizes, False, ours, 0.25)
+    job = _job(sizes, False, ours, 0.1)
+
+    def exact(*given: Any) -> jax.Array:
+        params, x = _packed(*given)
+        return job.exact(params | {name: params[name].dequantize() for name in _MATRICES}, x)
+
+    return job._replace(exact=exact)
 
 
 JOBS = {

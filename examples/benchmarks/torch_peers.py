@@ -74,7 +74,7 @@ def routed_layer(k: int, trains: bool, params: Any, x: jax.Array) -> Callable[[]
         logits, ids = torch.topk(x @ router, k)
         owners, order = ids.flatten().sort()
         places, tokens = order.argsort().view_as(ids), order[:, None] // k
-        ends = torch.searchsorted(owners, torch.arange(len(up), device="cuda"), right=True).int()
+        ends = torch.searchsorted(owners, torch.arange(len(up), device=x.device), right=True).int()
         ends = ends // _GROUP_MULTIPLE * _GROUP_MULTIPLE if trains else ends
         rows = Gather.apply(x, tokens, places)
         weights = Gather.apply(logits.softmax(-1).view(-1, 1), order[:, None], places.view(-1, 1))
