@@ -168,7 +168,7 @@ def _as_recipes(recipes: Any) -> dict[str, Recipe]:
 
 def _sets(pairs: Mapping[str, tuple[Any, ...]]) -> list[list[str]]:
     readers = collections.defaultdict(list)
-    for name, (lhs, *_) in pairs.items():
+    for name, (lhs, *_) in list(pairs.items()):  # The list keeps each id in use.
         readers[id(lhs)].append(str(name))
     return [names for names in readers.values() if len(names) > 1]
 
