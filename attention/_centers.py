@@ -24,7 +24,7 @@ def is_center(largest: jax.Array, mean_square: jax.Array) -> jax.Array:
     """Whether a first key may be taken to resemble those after it. Kernels use this too.
 
     A huge one is an outlier, which would drown them. A small one with a few peaks is an attention
-    sink, as trained models have, and lies opposite them.
+    sink, as trained models have, and lies opposite them. One key cannot show more than that.
     """
     is_no_sink = (mean_square > _SINK_SIZE**2) | (largest * largest < mean_square * _SINK_PEAK**2)
     return is_no_sink & (largest <= LARGEST_CENTER)

@@ -1,7 +1,10 @@
 """Folding: moving power-of-two block scales into fp8 exponents, to leave one scale a row.
 
 The row's scale puts the largest block at the top of fp8's range, and smaller blocks slide down.
-A block that would slide too far is kept as it is, with a scale of its own.
+A block that would slide too far is kept as it is, with a scale of its own. So is one with
+values above about 2^32. The others lose bits only in values that are tiny while the rest of their
+block is not, which shows only if that rest meets nothing but zeros. Hopper sums in units of the
+rows' scales, so a term underflows only below 2^-60, and 2^120 below its row's and column's largest.
 
 A folded tensor is a QTensor that users never see. Its `tensor_scale` has the scale of each row, and
 its `scales` have each block's `shift` as an int8: the power of two that multiplies the row's scale.

@@ -2,7 +2,8 @@
 
 The flash kernel reads a copy of the chunks' keys, which lie end to end as their queries do. It has
 room for the longest row that the page table allows, and for as many more keys as there are queries.
-The longest chunks come first, and any that find no room are decoded.
+The longest chunks come first, and any that find no room are decoded. It takes the rows with over
+64 queries for each key head, if there are at least 128 more tokens than rows.
 """
 
 import dataclasses

@@ -3,6 +3,7 @@
 A scale for each key costs the forward pass a quarter more time, so a tile's keys share one where
 they can, and so do its values. It comes from the tile's first token, and so no token's rounding
 depends on a later one. A key that is its own center is zero, and leaves that to the next.
+The tokens that share it are those within a factor of 8 of that one.
 """
 
 import functools

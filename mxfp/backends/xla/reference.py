@@ -1,4 +1,9 @@
-"""The meaning of the dot: dequantize, multiply, and sum in float32."""
+"""The meaning of the dot: dequantize, multiply, and sum in float32.
+
+With 16-bit operands on an accelerator, it takes no float32 GEMM. Decoded values whose scales cannot
+stay outside the GEMM, as those of blocks across the contraction cannot, are rounded to bf16.
+float16 values that meet bf16 ones are the exact sum of two bf16 terms, and take two GEMMs.
+"""
 
 import dataclasses
 import functools
