@@ -196,7 +196,7 @@ def test_a_partly_manual_shard_map_says_why_it_has_no_kernels():
     plans, mesh = [], mesh_of(AxisType.Auto, x=2, y=4)
     mapped = jax.shard_map(explain, mesh=mesh, in_specs=P(), out_specs=P(), axis_names={"x"})
     jax.eval_shape(mapped, jnp.ones((64, 64)))
-    assert "make those axes Explicit" in plans[0].declined["hopper"]
+    assert "Make those axes Explicit" in plans[0].declined["hopper"]
 
 
 @hardware.needs_kernels
