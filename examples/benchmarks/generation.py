@@ -81,7 +81,7 @@ def random_model(config: Mapping[str, Any], format: str, is_joined: bool = False
 def _generate(model: llama.Llama, count: int) -> float:
     """Seconds for the first `count` tokens. That includes the prompt, and reading every token."""
     start = time.perf_counter()
-    list(itertools.islice(generation.stream(model, [range(PROMPT)], TOKENS), count))
+    list(itertools.islice(generation.stream(model, [[1] * PROMPT], TOKENS), count))
     return time.perf_counter() - start
 
 
