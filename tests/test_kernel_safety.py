@@ -167,6 +167,7 @@ CASES = [
     *((packed_on_ampere, *case) for case in ((False, "int4"), (False, "mxfp6"), (True, "mxfp4"))),
     (stored, "mxfp8", "mxfp4"),
     (stored, "fp8", "fp8"),
+    (ragged, "mxfp8", "mxfp4"),
     *((ragged, *case) for case in (("mxfp8", None), (None, "mxfp4"), (None, "fp8_block2d"))),
     (experts,),
     (flash, 128, "causal"),

@@ -1,6 +1,7 @@
-"""Jobs that make one token for each sequence, with packed weights and a quantized cache."""
+"""Jobs of a server with packed weights: a prefill, or a token for each sequence from its cache."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from mxfp.rope import Rope
 
 SIZES, LAYERS, PROMPT = models.LLAMA_8B, 8, 1024
 ROPE = Rope(SIZES.head, theta=models.THETA)
+TOKENS = {"mxfp4": "mxfp8", "fp8": "fp8"}  # The recipe for each format of weights, in serving.
 
 
 class PlainCache(NamedTuple):
@@ -53,31 +55,53 @@ def _joined(params: models.Params) -> models.Params:
     } | rest
 
 
-def _project(x: jax.Array, params: models.Params, whole: str, ends: list[int]) -> list[jax.Array]:
+def _dot_by_rows(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return x @ weight.T
+
+
+_DOTS = {False: jnp.matmul, True: _dot_by_rows}
+
+
+def _held(layers: list[models.Params], by_rows: bool) -> list[models.Params]:
+    return jax.tree.map(jnp.transpose, layers) if by_rows else layers
+
+
+def _name(format: str, recipe: str | None, by_rows: bool) -> str:
+    return f"**`{format}`{f', `{recipe}` tokens' * bool(recipe)}{', [N, K]' * by_rows}**"
+
+
+def _project(
+    x: jax.Array, params: models.Params, whole: str, ends: list[int], dot: models.Function
+) -> list[jax.Array]:
     if whole in params:
-        return jnp.split(x @ params[whole], ends, axis=-1)
-    return [x @ params[name] for name in whole.split("+")]
+        return jnp.split(dot(x, params[whole]), ends, axis=-1)
+    return [dot(x, params[name]) for name in whole.split("+")]
 
 
-def _layer(x: jax.Array, params: models.Params, cache: Any, backend: str) -> tuple[jax.Array, Any]:
+def _layer(
+    x: jax.Array, params: models.Params, cache: Any, backend: str, dot: models.Function
+) -> tuple[jax.Array, Any]:
     normed, positions = models.rms_norm(x, params["attention_norm"]), cache.lengths[:, None]
     ends = [SIZES.width, SIZES.width + SIZES.key_heads * SIZES.head]
     q, k, v = (
-        y.reshape(len(x), 1, -1, SIZES.head) for y in _project(normed, params, "q+k+v", ends)
+        y.reshape(len(x), 1, -1, SIZES.head) for y in _project(normed, params, "q+k+v", ends, dot)
     )
     cache = cache.append(ROPE(k, positions), v)
-    x += _attend(ROPE(q, positions), cache, backend).reshape(x.shape) @ params["out"]
-    gate, up = _project(models.rms_norm(x, params["mlp_norm"]), params, "gate+up", [SIZES.hidden])
-    return x + (jax.nn.silu(gate) * up) @ params["down"], cache
+    x += dot(_attend(ROPE(q, positions), cache, backend).reshape(x.shape), params["out"])
+    normed = models.rms_norm(x, params["mlp_norm"])
+    gate, up = _project(normed, params, "gate+up", [SIZES.hidden], dot)
+    return x + dot(jax.nn.silu(gate) * up, params["down"]), cache
 
 
-def _model(params: Any, x: jax.Array, caches: Any, backend: str = "auto") -> tuple[jax.Array, Any]:
+def _model(
+    params: Any, x: jax.Array, caches: Any, backend: str = "auto", dot: models.Function = jnp.matmul
+) -> tuple[jax.Array, Any]:
     """Unrolled over lists of layers, or scanned over stacks."""
     if not isinstance(params, list):
-        return jax.lax.scan(lambda x, layer: _layer(x, *layer, backend), x, (params, caches))
+        return jax.lax.scan(lambda x, layer: _layer(x, *layer, backend, dot), x, (params, caches))
     updated = []
     for layer, cache in zip(params, caches, strict=True):
-        x, cache = _layer(x, layer, cache, backend)
+        x, cache = _layer(x, layer, cache, backend, dot)
         updated.append(cache)
     return x, updated
 
@@ -89,24 +113,30 @@ def job(
     dtype: Any = jnp.bfloat16,
     is_read: bool = False,
     backend: str = "auto",
+    prompt: int = PROMPT,
+    serves: bool = False,
 ) -> Job:
     """Our entrants compute in `dtype`, on `backend`. If each token `is_read`, the host waits.
 
-    bf16 has its weights `_joined`, which is its fastest form.
+    bf16 has its weights `_joined`, which is its fastest form. A job that `serves` quantizes the
+    tokens too, and holds its weights both ways.
     """
 
     def inputs() -> tuple[Any, ...]:
         params, x = models.inputs(SIZES._replace(batch=batch, length=1), LAYERS)
-        tokens = (random(i, LAYERS, batch, PROMPT, SIZES.key_heads, SIZES.head) for i in range(2))
+        tokens = (random(i, LAYERS, batch, prompt, SIZES.key_heads, SIZES.head) for i in range(2))
         return jax.tree.map(lambda w: w.astype(x.dtype), params), x, *tokens
 
+    def model(by_rows: bool) -> Any:
+        return functools.partial(_model, backend=backend, dot=_DOTS[by_rows])
+
     def prepare(
-        format: str | None, scan: bool, params: Any, x: Any, k: Any, v: Any
+        format: str | None, scan: bool, by_rows: bool, params: Any, x: Any, k: Any, v: Any
     ) -> tuple[Any, ...]:
         kind = KVCache if format else PlainCache
-        empty = kind.create(batch, PROMPT + CARRIED_STEPS, SIZES.key_heads, SIZES.head)
+        empty = kind.create(batch, prompt + CARRIED_STEPS, SIZES.key_heads, SIZES.head)
         layers = (
-            models.unstacked(params if format else _joined(params)),
+            _held(models.unstacked(params if format else _joined(params)), by_rows),
             [empty.append(k[i], v[i]) for i in range(LAYERS)],
         )
         params, caches = (
@@ -114,16 +144,42 @@ def job(
         )
         if format:
             params, x = jax.tree.map(lambda w: w.astype(dtype), (params, x))
-            params = mxfp.quantize_params(_model, params, x, caches, format=format)
+            params = mxfp.quantize_params(model(by_rows), params, x, caches, format=format)
         return params, x, caches
 
-    def entrant(format: str | None, scan: bool) -> Entrant:
-        model = functools.partial(_model, backend=backend)
-        fn = mxfp.quantize_fn(model, recipe=None, backend=backend) if format else _model
-        return Entrant(fn, functools.partial(prepare, format, scan), carries=True, waits=is_read)
+    def entrant(
+        format: str | None, scan: bool, recipe: str | None = None, by_rows: bool = False
+    ) -> Entrant:
+        fn = mxfp.quantize_fn(model(by_rows), recipe, backend=backend) if format else _model
+        arguments = functools.partial(prepare, format, scan, by_rows)
+        return Entrant(fn, arguments, carries=True, waits=is_read)
 
     entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
-    entrants |= {f"**`{format}`**": entrant(format, scan) for format in formats}
+    for format, by_rows in itertools.product(formats, (False, True)[: 1 + serves]):
+        recipe = TOKENS[format] if serves else None
+        entrants[_name(format, recipe, by_rows)] = entrant(format, scan, recipe, by_rows)
+    return Job(inputs, entrants, tolerance=0.6)
+
+
+def prefill(tokens: int = 2048) -> Job:
+    """One prompt through the unrolled layers, with attention in bf16."""
+
+    def inputs() -> tuple[Any, ...]:
+        params, x = models.inputs(SIZES._replace(length=tokens), LAYERS)
+        return models.unstacked(jax.tree.map(lambda w: w.astype(x.dtype), params)), x
+
+    def model(by_rows: bool) -> Any:
+        block = functools.partial(models.block, head=SIZES.head, dot=_DOTS[by_rows])
+        return functools.partial(models.through_layers, layer=block)
+
+    def prepare(format: str, by_rows: bool, params: Any, x: jax.Array) -> tuple[Any, ...]:
+        return mxfp.quantize_params(model(by_rows), _held(params, by_rows), x, format=format), x
+
+    entrants = {"bf16": Entrant(model(False))}
+    for (format, recipe), by_rows in itertools.product(TOKENS.items(), (False, True)):
+        entrants[_name(format, recipe, by_rows)] = Entrant(
+            mxfp.quantize_fn(model(by_rows), recipe), functools.partial(prepare, format, by_rows)
+        )
     return Job(inputs, entrants, tolerance=0.6)
 
 
@@ -161,6 +217,9 @@ JOBS = {
     "decode-integers": functools.partial(job, ("int4", "int8"), scan=True),
     "decode-ampere": _on_ampere,
     "decode-ampere-16": functools.partial(_on_ampere, batch=16),
+    "serve-128": functools.partial(job, batch=128, prompt=256, serves=True),
+    "serve-512": functools.partial(job, batch=512, prompt=128, serves=True),
+    "serve-prefill": prefill,
     "decode-latent-16": functools.partial(latent, 16),
     "decode-latent-128": functools.partial(latent, 128),
 }

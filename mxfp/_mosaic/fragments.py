@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, vector
 
 from mxfp import _compat
 from mxfp._mosaic import accesses
@@ -59,20 +59,32 @@ def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
     return inline(each, [a, b, total], total.shape[:-1], jnp.float32)
 
 
-def as_matrix(words: jax.Array) -> jax.Array:
-    """Words [2, n], placed as `mma`'s `total` is, as the warpgroup's bf16 [64, 8n]."""
-    shape = (64, 8 * words.shape[1])
+def as_matrix(words: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
+    """Words [2, n], placed as `mma`'s `total` is, as the warpgroup's operand of 64 rows.
+
+    The tensor cores get each word as it is, so fp8 needs no `register_order`.
+    """
+    pairs = 2 // np.dtype(dtype).itemsize
+    shape = (64, 8 * pairs * words.shape[1])
     if _compat.interpreting_kernels():
-        values = lax.bitcast_convert_type(words, jnp.bfloat16).reshape(2, -1, 4, 8, 8)
+        values = lax.bitcast_convert_type(words, dtype).reshape(2, -1, THREADS, pairs, 2)
+        values = values.swapaxes(2, 3).reshape(2, -1, 4, 8, 8)
         return values.transpose(2, 0, 3, 1, 4).reshape(shape)
 
     @plgpu.inline_mgpu(
         arg_types=[LAYOUT],
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
+        return_type=plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA),
     )
     def emit(_: Any, words: Any) -> Any:
-        pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), mgpu.WGMMA_LAYOUT
-        registers = np.fromiter((llvm.bitcast(pair, x) for x in scalars_of(words)), object)
+        pair, layout = (
+            ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype)),
+            mgpu.WGMMA_LAYOUT,
+        )
+        parts = scalars_of(words)
+        if pairs > 1:
+            two = ir.VectorType.get((2,), ir.IntegerType.get_signless(16))
+            parts = [vector.extract(llvm.bitcast(two, x), [], [i]) for x in parts for i in (0, 1)]
+        registers = np.fromiter((mgpu.utils.bitcast(x, pair) for x in parts), object)
         registers = registers.reshape(2, -1).T.reshape(layout.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 

@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import arith
 
 from mxfp import _compat
 from mxfp._mosaic.intrinsics import SCHEDULING_FENCE, from_scalars, ptx, scalars_of
-from mxfp._mosaic.wgmma import SWIZZLE
+from mxfp._mosaic.wgmma import FIRST_FREE_BARRIER, SWIZZLE
 
 THREADS = 128
 LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (32,), (1,))), (-3,), (-2,), -1)
@@ -190,7 +190,21 @@ def ballot(x: jax.Array) -> jax.Array:
     """A scalar with a bit for each lane whose int32 is not 0. All warps must agree."""
     if _compat.interpreting_kernels():
         return ((x[:32] != 0).astype(jnp.int32) << lax.iota(jnp.int32, 32)).sum(dtype=jnp.int32)
-    template = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
+    return _vote("{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}", x)
+
+
+def any_thread(x: jax.Array) -> jax.Array:
+    """Whether any int32 of the warpgroup is not 0. It takes the barrier of a `PingPongBarrier`."""
+    if _compat.interpreting_kernels():
+        return jnp.any(x != 0)
+    barrier = f"mov.u32 n, %tid.x; shr.u32 n, n, 7; add.u32 n, n, {FIRST_FREE_BARRIER};"
+    vote = f"setp.ne.u32 p, $1, 0; bar.red.or.pred p, n, {THREADS}, p;"
+    vote += " vote.sync.ballot.b32 $0, p, -1;"  # This shows ptxas that no warp diverges.
+    return _vote(f"{{.reg .pred p; .reg .b32 n; {barrier} {vote}}}", any_bits(x)) != 0
+
+
+def _vote(template: str, x: jax.Array) -> jax.Array:
+    """The scalar that `template` gives every thread, from each one's int32."""
     result = plgpu.ShapeDtypeStruct((), jnp.int32, plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=[LAYOUT], return_type=result)

@@ -27,7 +27,7 @@ SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 _PTX_TYPES = {E4M3: "e4m3", E5M2: "e5m2", INT8: "s8", np.dtype(jnp.bfloat16): "bf16"}
 # High word of a wgmma operand descriptor: 128-byte swizzle, 1024 bytes per 8 rows.
 _DESCRIPTOR_HIGH = (1 << 30) | (1024 >> 4)
-_FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
+FIRST_FREE_BARRIER = 8  # Mosaic numbers its own hardware barriers from 0.
 
 
 class PingPongBarrier(NamedTuple):
@@ -39,8 +39,8 @@ class PingPongBarrier(NamedTuple):
     @classmethod
     def start(cls, warpgroup: jax.Array, warpgroups: int) -> "PingPongBarrier":
         """Gives the first turn to warpgroup 0. All `warpgroups` must call this."""
-        own = warpgroup + _FIRST_FREE_BARRIER
-        ping_pong = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, _FIRST_FREE_BARRIER))
+        own = warpgroup + FIRST_FREE_BARRIER
+        ping_pong = cls(own, jnp.where(warpgroup < warpgroups - 1, own + 1, FIRST_FREE_BARRIER))
         pl.when(warpgroup == warpgroups - 1)(lambda: _barrier("arrive", ping_pong.next))
         return ping_pong
 

@@ -14,11 +14,19 @@ from mxfp.backends import folding
 from mxfp.backends.hopper import support
 from mxfp.backends.problem import Backend, GemmProblem, OperandLayout
 from mxfp.backends.weight_only.support import method as weight_only_method
+from mxfp.backends.weight_only.support import method_of
 
 _RUN, _WEIGHT_ONLY = f"{__name__}.run", f"{__name__}.weight_only.gemm"
 
 
 def _method(problem: GemmProblem, target: Target) -> Method:
+    if support.reads_weight_in_fp8(problem):
+        method = method_of(problem, problem.rhs, lazy(_WEIGHT_ONLY, "in_fp8"))
+        description = f"{method.description} for the fp8 tensor cores"
+        folds = is_mx_float(problem.formats[0])  # The weight loses no bit.
+        return method._replace(
+            description=description, folds=folds, prepared=True, gain="arithmetic"
+        )
     if operands := support.tokens_and_weight(problem):
         return weight_only_method(problem, operands[1], lazy(_WEIGHT_ONLY, "gemm"))
     grouped = ", over groups" if problem.groups else ""

@@ -51,7 +51,7 @@ def _quantize(operand: Operand) -> QTensor:
     return operand.quantized()
 
 
-def _to_bytes(operand: Operand) -> QTensor:
+def to_bytes(operand: Operand) -> QTensor:
     """The operand as `prepare` would give it."""
     q = operand.data
     assert isinstance(q, QTensor)
@@ -89,9 +89,9 @@ def _step_length(q: QTensor) -> int | None:
     return None if folding.is_folded(q) else block_length(q.format)
 
 
-def _as_side(q: QTensor, steps: int) -> Side:
+def as_side(q: QTensor, steps: int) -> Side:
     if folding.is_folded(q):
-        return _as_side(folding.row_scaled(q), steps)._replace(shifts=_step_shifts(q))
+        return as_side(folding.row_scaled(q), steps)._replace(shifts=_step_shifts(q))
     (batch, rows, _), block, scales = q.shape, block_length(q.format), q.scales.mT
     if block is not None:
         scales = repeat_to(scales, block // STEP, 1, steps)
@@ -119,7 +119,7 @@ def _continued(side: Side, more: Side) -> Side:
 
 
 def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
-    k, lhs, rhs = problem.sizes[3], _to_bytes(problem.lhs), _to_bytes(problem.rhs)
+    k, lhs, rhs = problem.sizes[3], to_bytes(problem.lhs), to_bytes(problem.rhs)
     also, groups = problem.also, problem.groups
     if also and lhs.values.dtype == INT8:  # Its sums are integers, which take no scale on the way.
         pairs = (problem.lhs, problem.rhs), also
@@ -135,9 +135,9 @@ def fp8_gemm(problem: GemmProblem, target: Target, folds: bool) -> Any:
     in_one_sum = terms < INT8_OVERFLOW if lhs.values.dtype == INT8 else problem.fast_accumulate
     options: Any = tuple(stepwise), rhs.cross_axis is not None, in_one_sum
     config = Config(tiling, target.multiprocessors, walk, *options)
-    sides = _as_side(lhs, steps), _as_side(rhs, steps)
+    sides = as_side(lhs, steps), as_side(rhs, steps)
     if also:
-        more = (_as_side(_to_bytes(x), steps) for x in also)
+        more = (as_side(to_bytes(x), steps) for x in also)
         sides = _continued(sides[0], next(more)), _continued(sides[1], next(more))
     if problem.epilogue and not groups and walk != Dense():  # No block has a whole sum.
         return problem.epilogue.by_xla(gemm(*sides, problem.out_dtype, config))

@@ -95,6 +95,39 @@ def _folding_costs_more(problem: GemmProblem, tokens: Operand, weight: Operand) 
     )
 
 
+def _has_row_scales(format: Format) -> bool:
+    return element_of(format).is_fp8 and format.scale == "f32" and not block_length(format)
+
+
+def _reading_in_place_pays(problem: GemmProblem) -> bool:
+    """The GEMM multiplies faster, so many tokens repay its pass to fold or transpose the weight."""
+    tokens, weight = problem.lhs, problem.rhs
+    count = ceil_div(tokens.data.shape[1], weight.data.shape[0])
+    if weight.data.size < _LARGE_WEIGHT // 4:
+        return False
+    if count <= 64 and _folding_costs_more(problem, tokens, weight):
+        return False  # So few are as fast in bf16.
+    folds_tokens, folds_weight = map(is_mx_float, problem.formats)
+    if folds_tokens or folds_weight:
+        return count <= 512 and (folds_weight or weight.transposed)
+    return count <= (2048 if weight.transposed else 128)
+
+
+def reads_weight_in_fp8(problem: GemmProblem) -> bool:
+    """Whether the weight-only kernel takes the problem, on the fp8 tensor cores."""
+    tokens, weight = problem.lhs, problem.rhs
+    if not (tokens.format and isinstance(weight.data, QTensor)):
+        return False
+    folds = any(map(is_mx_float, problem.formats))
+    return (
+        (_has_row_scales(tokens.format) or is_mx_float(tokens.format))
+        and (_has_row_scales(weight.data.format) or weight.format == FORMATS["mxfp4"])
+        and not (folds and problem.highest)
+        and not weight_only.declines(problem, tokens, weight)
+        and _reading_in_place_pays(problem)
+    )
+
+
 def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
     """The operands in that order, if the problem is one for the weight-only kernel."""
     for tokens, weight in ((problem.lhs, problem.rhs), (problem.rhs, problem.lhs)):
@@ -110,7 +143,7 @@ def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
 def declines(problem: GemmProblem, target: Target) -> str | None:
     if reason := declines_target(target) or _declines_sizes(*_largest_sizes(problem)):
         return reason
-    if operands := tokens_and_weight(problem):
+    if not reads_weight_in_fp8(problem) and (operands := tokens_and_weight(problem)):
         return weight_only.declines(problem, *operands)
     floats = () if is_int8(problem) else problem.formats
     reasons = (declines_operand(format, problem.highest) for format in floats)

@@ -90,7 +90,7 @@ def _widen_fp6(codes: jax.Array, element: Element) -> jax.Array:
     return packing.widen(bf16x2.pick_bytes(0x7520, pairs, pairs << 2), element)
 
 
-def _read_8_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
+def read_8_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
     """Two lanes read the same words, and each keeps half."""
     _, g, t = registers.place()
     swapped = g >> 2  # These lanes read their second row first, which lies in other banks.
@@ -104,7 +104,7 @@ def _read_8_bit_rows(values: Ref, row: jax.Array, panel: int) -> jax.Array:
 
 def _in_order(layout: WeightLayout, values: Ref, row: jax.Array) -> Iterator[jax.Array]:
     element = layout.element
-    read_rows = {4: _read_4_bit_rows, 6: _read_6_bit_rows, 8: _read_8_bit_rows}[element.bits]
+    read_rows = {4: _read_4_bit_rows, 6: _read_6_bit_rows, 8: read_8_bit_rows}[element.bits]
     read = functools.partial(_read_lines, layout) if layout.transposed else read_rows
     for panel in range(layout.panels):
         codes = read(values, row, panel)  # In these words, the two rows' bytes alternate.

@@ -33,6 +33,8 @@ class Products(NamedTuple):
       transposed: the weights are views of [matrices, K, N].
       sizes: of a group of tokens for each matrix of the one weight. Unused matrices are not read.
       layer: which matrix meets all the tokens, if there are several.
+      token_scales: [1, M]. With them, `x` is fp8.
+      shifts: if that is folded, int8 [1, K / 128, M * 4].
     """
 
     x: jax.Array
@@ -41,6 +43,8 @@ class Products(NamedTuple):
     out_dtype: np.dtype
     sizes: jax.Array | None = None
     layer: jax.Array | None = None
+    token_scales: jax.Array | None = None
+    shifts: jax.Array | None = None
 
     @property
     def layout(self) -> WeightLayout:
@@ -79,6 +83,7 @@ class Products(NamedTuple):
         """Has `launch(body, inputs, outputs, order)` run `kernel(scheduler, x, weights, outs)`."""
         m, splits, layer = len(self.x), tiling.splits, self.layer
         arrays = [_arrays(self.layout, weight, layer) for weight in self.weights]
+        arrays = [a._replace(token_scales=self.token_scales, shifts=self.shifts) for a in arrays]
         if layer is not None:
             arrays = jax.tree.map(lambda a: Layered(a[:, None], layer) if len(a) > 1 else a, arrays)
         tree: Any
@@ -108,7 +113,7 @@ def _tokens(layout: WeightLayout, tiling: WeightTiling, x: jax.Array) -> jax.Arr
     if tiling.by_quarters:
         steps = pad_to_multiple(x, {1: layout.step}).reshape(len(x), -1, layout.step)
         x = steps[..., quarter_order(layout)].reshape(len(x), -1)
-    return pad_to_multiple(x, {1: 8})
+    return pad_to_multiple(x, {1: 16 // x.dtype.itemsize})
 
 
 def _arrays(layout: WeightLayout, weight: QTensor, layer: jax.Array | None) -> Arrays:
@@ -175,8 +180,11 @@ def several_weights(
 
 
 def one_weight(
-    kernel: Kernel, problem: GemmProblem, target: Target, weight_first: bool
+    several: Callable[..., list[jax.Array]],
+    problem: GemmProblem,
+    target: Target,
+    weight_first: bool,
 ) -> jax.Array:
     x, w = (problem.rhs, problem.lhs) if weight_first else (problem.lhs, problem.rhs)
-    (product,) = several_weights(kernel, x, [w], problem.out_dtype, target, groups=problem.groups)
+    (product,) = several(x, [w], problem.out_dtype, target, groups=problem.groups)
     return product.mT if weight_first else product

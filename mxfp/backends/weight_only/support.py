@@ -149,9 +149,13 @@ def declines(problem: GemmProblem, tokens: Operand, weight: Operand) -> str | No
 
 def method(problem: GemmProblem, weight: Operand, kernel: Callable[..., Any]) -> Method:
     """`kernel` is a back end's `run.Kernel`."""
+    return method_of(problem, weight, functools.partial(lazy(_RUN, "several_weights"), kernel))
+
+
+def method_of(problem: GemmProblem, weight: Operand, several: Callable[..., Any]) -> Method:
+    """`several` is like `run.several_weights` with a kernel."""
     grouped, weight_first = ", over groups" if problem.groups else "", weight is problem.lhs
-    run = functools.partial(lazy(_RUN, "one_weight"), kernel, weight_first=weight_first)
-    merges = not (weight_first or problem.lhs.format or problem.groups)
-    merged = functools.partial(lazy(_RUN, "several_weights"), kernel) if merges else None
+    run = functools.partial(lazy(_RUN, "one_weight"), several, weight_first=weight_first)
+    merged = None if weight_first or problem.lhs.format or problem.groups else several
     description = f"the weight-only kernel{grouped}, which decodes in registers"
     return Method(description, run, gain="bandwidth", run_merged=merged)

@@ -31,6 +31,8 @@ class Arrays(NamedTuple):
     row_scales: Any  # [N], [1] for all, or None.
     run_scales: Any  # Float32 block scales, or None.
     zero_points: Any
+    token_scales: Any = None  # [M], for fp8 tokens.
+    shifts: Any = None  # Of folded tokens: [K / 128, M * 4].
 
     def of_matrix(self, x: Ref, index: jax.Array | int) -> "Arrays":
         matrix = jax.tree.map(lambda ref: ref.at[index if ref.shape[0] > 1 else 0], self)

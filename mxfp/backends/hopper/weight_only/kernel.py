@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -18,6 +19,8 @@ from mxfp._mosaic.ring import Ring
 from mxfp._mosaic.sizes import STEP
 from mxfp._mosaic.wgmma import await_product, tensor_core_product
 from mxfp.backends.hopper.tiling import MAX_TOKENS
+from mxfp.backends.hopper.weight_only import fp8_sums
+from mxfp.backends.hopper.weight_only.fp8_sums import Stage
 from mxfp.backends.weight_only import panels, sums, tiles
 from mxfp.backends.weight_only.sums import Runs
 from mxfp.backends.weight_only.support import PANEL
@@ -30,13 +33,22 @@ _SCALE_BYTES = 16  # The narrowest strip that TMA reads.
 class Config(tiles.Config):
     by_warps: bool  # Each warp multiplies alone, and so never waits for a product.
     one_tile_a_block: bool
+    token_type: np.dtype
+
+    @property
+    def panel(self) -> int:
+        return STEP // self.token_type.itemsize
+
+    @property
+    def panels(self) -> int:
+        return self.layout.step // self.panel
 
     @property
     def steps_a_strip(self) -> int:
         """An [N, K] weight's scales come several steps at once: each row costs a request."""
         if self.layout.transposed or not self.layout.blocks:
             return 1
-        widest = _SCALE_BYTES * (1 if self.tiling.tokens == MAX_TOKENS else 2)
+        widest = _SCALE_BYTES * (1 if self.tiling.tokens >= MAX_TOKENS else 2)
         return math.gcd(self.steps, widest // self.layout.blocks)
 
     @property
@@ -79,8 +91,8 @@ def _copy(config: Config, stages: Stages, memory: Arrays, _: Ref, place: Place) 
             window = pl.ds(place.row + i * STEP, STEP), pl.ds(step * layout.step_bytes, STEP)
             window = window[::-1] if layout.transposed else window
             ring.fill(slot, memory.values.at[window], stages.values.at[slot, i])
-        for i in range(layout.panels):
-            columns = pl.ds(step * layout.step + i * PANEL, PANEL)
+        for i in range(config.panels):
+            columns = pl.ds(step * layout.step + i * config.panel, config.panel)
             ring.fill(slot, memory.x.at[tokens, columns], stages.x.at[slot, i])
         if not layout.blocks:
             return
@@ -96,16 +108,23 @@ def _copy(config: Config, stages: Stages, memory: Arrays, _: Ref, place: Place) 
     pl.loop(0, config.steps)(copy_step)
 
 
+def _await_stage(config: Config, stages: Stages, place: Place, index: jax.Array) -> Stage:
+    slot = stages.ring.wait_full(place.turn + index)
+    scales = stages.scales_at(config, place.turn + index) if config.layout.blocks else None
+    return Stage(stages.x.at[slot], stages.values.at[slot, place.slab >> 1], scales)
+
+
+def _release(stages: Stages, place: Place, index: jax.Array | int) -> None:
+    stages.ring.release(stages.ring.slot(place.turn + index))
+
+
 def _await_step(
     config: Config, stages: Stages, place: Place, index: jax.Array, runs: Runs
 ) -> tuple[Iterator[jax.Array], Ref]:
     """The panels of the warpgroup's slab, and those of the tokens."""
-    slot = stages.ring.wait_full(place.turn + index)
-    values = stages.values.at[slot, place.slab >> 1]
-    scales = stages.scales_at(config, place.turn + index) if config.layout.blocks else None
+    x, values, scales = _await_stage(config, stages, place, index)
     row, step = panels.own_row(place.slab), place.step + index
-    decoded = panels.decode(config.layout, values, scales, runs.zero_points, row, step)
-    return decoded, stages.x.at[slot]
+    return panels.decode(config.layout, values, scales, runs.zero_points, row, step), x
 
 
 def _add_by_runs(
@@ -126,7 +145,7 @@ def _sum_step_by_step(config: Config, stages: Stages, memory: Arrays, place: Pla
             totals = sums.add_by_warps(config, [decoded], x, runs, totals)
         else:
             totals = [_add_by_runs(config, decoded, x, runs[0], totals[0])]
-        stages.ring.release(stages.ring.slot(place.turn + index))
+        _release(stages, place, index)
         return totals
 
     return sums.over_steps(config, memory, [place], add_step)[0]
@@ -137,9 +156,7 @@ def _sum_in_accumulator(config: Config, stages: Stages, place: Place) -> jax.Arr
     # In a loop over tiles, ptxas serializes e2m1's products if they are pending across steps.
     layout, within_steps = config.layout, config.tiling.slabs == 2
     across_steps = within_steps and (layout.element.bits == 8 or config.one_tile_a_block)
-
-    def release(index: jax.Array | int) -> None:
-        stages.ring.release(stages.ring.slot(place.turn + index))
+    release = functools.partial(_release, stages, place)
 
     def add_step(index: jax.Array, total: jax.Array) -> jax.Array:
         decoded, x = _await_step(config, stages, place, index, Runs())
@@ -165,6 +182,10 @@ def kernel(config: Config, *arguments: Any, stages: Stages) -> None:
         tiles.Walk(config, *arguments).for_each_tile(lax.axis_index("warpgroup"), *bodies)
 
     def multiply(memory: Arrays, out: Ref, place: Place) -> None:
+        if memory.token_scales is not None:
+            await_stage = functools.partial(_await_stage, config, stages, place)
+            release = functools.partial(_release, stages, place)
+            return fp8_sums.multiply(config, memory, out, place, await_stage, release)
         if config.by_warps or config.layout.scales_sums:
             total = _sum_step_by_step(config, stages, memory, place)
         else:
