@@ -6,6 +6,7 @@ layers, which the kernel then reads in place, where `scan` would copy out each l
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -15,6 +16,7 @@ from mxfp._dot.gemm import Gemm
 from mxfp._dot.gradient import Operands, Quantized, quantize
 from mxfp._dot.plan import Dot
 from mxfp._dot.residual import Residual
+from mxfp._numerics.producers import value_of
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels, Shard
@@ -29,10 +31,12 @@ def merge_key(dot: Dot) -> Hashable | None:
     is_in_order = (weight.swapped if weight.transposed else weight).order
     if dot.is_empty or not dot.placement.single_device or list(is_in_order) != sorted(is_in_order):
         return None
-    route = dot.forward.gemm.route
+    route, use = dot.forward.gemm.route, dot.forward.uses[0]
+    if use.quantizer and use.quantizer.stochastic:  # Each dot has noise of its own.
+        return None
     if dot.forward.swapped or weight.batch or not route.choice().method.run_merged:
         return None
-    return dot.axes[0], weight.transposed, route.problem.tree.rhs.format, dot.out.dtype
+    return use, dot.producers[0], weight.transposed, route.problem.tree.rhs.format, dot.out.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +70,14 @@ def _stacked(axes: Axes) -> Axes:
 
 
 def merged_products(
-    dots: Sequence[Dot], lhs: jax.Array, weights: Sequence[QTensor], layer: jax.Array | None
+    dots: Sequence[Dot], lhs: Any, weights: Sequence[QTensor], layer: jax.Array | None
 ) -> list[jax.Array]:
     """Of dots with one `merge_key`, without a gradient. With a `layer`, `weights` are stacks."""
     gemms = tuple(dot.forward.gemm for dot in dots)
     axes = [dot.axes[1] if layer is None else _stacked(dot.axes[1]) for dot in dots]
-    operands = Residual.of(lhs, dots[0].axes[0]), list(map(Residual.of, weights, axes)), layer
+    source = lax.stop_gradient(lhs if dots[0].producers[0] else value_of(lhs))
+    tokens = quantize(dots[0], Operands(source, weights[0]), 0).now
+    operands = tokens, list(map(Residual.of, weights, axes)), layer
     labels = jax.tree.map(lambda leaf: Labels([None] * leaf.ndim), operands)
     results = [Result(dot.out.shape, dot.out.dtype, Labels([None] * dot.out.ndim)) for dot in dots]
     with jax.named_scope("forward"):

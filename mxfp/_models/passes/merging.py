@@ -16,7 +16,7 @@ from mxfp._jaxpr.equations import Atom, Equation, variables
 from mxfp._jaxpr.interpreter import Rewrite
 from mxfp._models import values
 from mxfp._models.analysis.axes import is_turned
-from mxfp._models.matmuls import StandIn
+from mxfp._models.matmuls import StandIn, is_replaced
 from mxfp._models.rewrite import Context, Loop, LoopRewrite, Scan, Scope
 from mxfp._models.values import Sliced
 from mxfp._numerics.qtensor import QTensor
@@ -38,7 +38,7 @@ def _groups(scope: Scope) -> Iterator[list[int]]:
     by_input = collections.defaultdict[Atom, list[list[int]]](list)
     for index, matmul in scope.dots.items():
         is_stored = matmul.weight_side == 1 and matmul.weight.is_packed
-        if is_stored and matmul.name == "dot_general" and not scope.decisions[index].recipe:
+        if is_stored and matmul.name == "dot_general":
             weight, _ = scope.graph.before(_stored(scope, index), _is_cast)
             for groups in (by_input[x] for x in variables(matmul.eqn.invars[:1])):
                 place = bisect.bisect(groups, scope.graph.position(weight), key=lambda g: g[0])
@@ -51,7 +51,7 @@ def _launch(dots: Sequence[StandIn], layers: Sequence[Sliced]) -> list[jax.Array
     """With `layers`, each dot's weight is one."""
     weights: Any = [x.stack for x in layers] or [dot.operands.rhs for dot in dots]
     number, plans = layers[0].number if layers else None, [dot.plan() for dot in dots]
-    products = merged_products(plans, values.as_floats(dots[0].operands.lhs), weights, number)
+    products = merged_products(plans, dots[0].operands.lhs, weights, number)
     return [dot.run(from_merged, y) for dot, y in zip(dots, products, strict=True)]
 
 
@@ -59,17 +59,22 @@ def _run(scope: Scope, group: Sequence[int], x: Any, *given: Any) -> list[Any] |
     """`given` has each dot's weight as it reads it, and then as it is stored."""
     if values.is_packed(x):
         return None
-    key_of, results = functools.cache(merge_key), dict[int, Any]()
+    key_of, cut = functools.cache(merge_key), dict[int, Any]()
     launches = collections.defaultdict[Any, dict[int, tuple[StandIn, Any]]](dict)
     for index, weight, stored in zip(group, given[::2], given[1::2], strict=True):
-        if values.is_packed(weight):
+        if is_replaced(scope.dots[index], scope.decisions[index], [x, weight]):
             dot, layer = scope.stand_in(index, [x, weight]), values.without_factor(stored)[0]
-            launches[key_of(dot.plan()), isinstance(layer, Sliced)][index] = dot, layer
+            key = key_of(dot.plan()) if values.is_packed(weight) else None
+            launches[key, isinstance(layer, Sliced)][index] = dot, layer
         else:  # A view has cut its blocks.
-            (results[index],) = values.bind(scope.graph.eqns[index], [x, weight])
+            cut[index] = weight
+    gains = {key: key[0] and (key[1] or len(launch) > 1) for key, launch in launches.items()}
+    if not any(gains.values()):  # The dots may still share their input's quantization.
+        return None
+    results = {i: values.bind(scope.graph.eqns[i], [x, weight])[0] for i, weight in cut.items()}
     for (key, is_layer), launch in launches.items():
         dots, layers = zip(*launch.values(), strict=True)
-        if key and (is_layer or len(dots) > 1):
+        if gains[key, is_layer]:
             results.update(zip(launch, _launch(dots, layers if is_layer else ()), strict=True))
         else:
             results.update(zip(launch, (dot.run() for dot in dots), strict=True))

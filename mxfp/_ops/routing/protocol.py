@@ -17,7 +17,7 @@ class Method(NamedTuple):
       packed: that is the back end's `packed_layout`.
       gain: what makes it faster than bf16, if anything: narrow "arithmetic", or the "bandwidth"
         that a packed weight saves.
-      run_merged: for a dot, multiplies one float lhs by several stored weights in one launch. It
+      run_merged: for a dot, multiplies one lhs by several stored weights in one launch. It
         takes lhs, those, the result's dtype, the target, and the layer if the weights are stacks.
       reads_layers: its problem's stored arrays may be `Layered`.
       has_epilogue: for a dot, its kernel runs the problem's epilogue, and gives that one's outputs.

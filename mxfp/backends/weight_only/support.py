@@ -156,6 +156,6 @@ def method_of(problem: GemmProblem, weight: Operand, several: Callable[..., Any]
     """`several` is like `run.several_weights` with a kernel."""
     grouped, weight_first = ", over groups" if problem.groups else "", weight is problem.lhs
     run = functools.partial(lazy(_RUN, "one_weight"), several, weight_first=weight_first)
-    merged = None if weight_first or problem.lhs.format or problem.groups else several
+    merged = None if weight_first or problem.groups else several
     description = f"the weight-only kernel{grouped}, which decodes in registers"
     return Method(description, run, gain="bandwidth", run_merged=merged)

@@ -32,8 +32,8 @@ def packed(model, weights, x, format, by_rows=False):
     return mxfp.quantize_params(model, weights, x, format=format)
 
 
-def wrapped(model, **options):
-    return jax.jit(mxfp.quantize_fn(model, recipe=None, device=hardware.H100, **options))
+def wrapped(model, recipe=None, **options):
+    return jax.jit(mxfp.quantize_fn(model, recipe, device=hardware.H100, **options))
 
 
 def draw(rng, *layers, widths=WIDTHS):
@@ -46,7 +46,7 @@ def check(products, x, weights, format):
         products, weights = ([np.concatenate(parts, -1)] for parts in (products, weights))
     for product, stack in zip(products, weights, strict=True):
         for y, w in zip(
-            product.reshape(-1, 3, stack.shape[-1]),
+            product.reshape(-1, len(x), stack.shape[-1]),
             stack.reshape(-1, *stack.shape[-2:]),
             strict=True,
         ):
@@ -110,6 +110,40 @@ def test_only_dots_of_one_format_and_one_input_merge(rng):
 
     x, weights = draw(rng, widths=(16, 32, 48, 64))
     assert len(launches(model, weights, x, {"1": "nvfp4", ".*": "mxfp4"})) == 3
+
+
+def large(rng, *layers):
+    """Weights that are large enough to be read in place with quantized tokens."""
+    x = jnp.asarray(rng.uniform(size=(70, 2048)), jnp.bfloat16)
+    return x, [rng.normal(size=(*layers, 2048, n)).astype(jnp.bfloat16) for n in (2048, 2112)]
+
+
+@pytest.mark.parametrize(("format", "recipe"), [("mxfp4", "mxfp8"), ("fp8", "fp8")])
+def test_quantized_tokens_take_one_pass_and_one_launch(format, recipe, rng):
+    x, weights = large(rng, 2)
+    _, operands = sorted(launches(scanned(project), weights, x, format, recipe=recipe), key=len)
+    assert "f8E4M3FN" in operands
+    assert operands.count("tensor<2x1x") >= 4
+
+
+@pytest.mark.parametrize(
+    ("format", "recipe", "by_rows"),
+    [("mxfp4", "mxfp8", False)]
+    + hardware.ON_HOPPER * [("mxfp4", "mxfp8", True), ("fp8", "fp8", False), ("fp8", "fp8", True)],
+)
+def test_quantized_tokens_meet_each_layer_of_each_stack(format, recipe, by_rows, rng):
+    """Without a Hopper, this is the program for a Hopper as it runs on a CPU."""
+    model, (x, weights) = scanned(project_by_rows if by_rows else project), large(rng, 2)
+    run, stored = wrapped(model, recipe), packed(model, weights, x, format, by_rows)
+    assert "merged_dots" in str(run.trace(stored, x).jaxpr)
+    check(run(stored, x), oracle.fake_quantize(oracle.f64(x), recipe), weights, format)
+
+
+def test_dots_that_round_stochastically_are_not_merged(rng):
+    x, weights = large(rng)
+    stored = jax.eval_shape(lambda: packed(project, weights, x, "mxfp4"))
+    run = wrapped(project, mxfp.Recipe(mxfp.Quantizer("mxfp8", stochastic=True)))
+    assert "merged_dots" not in str(run.trace(stored, x).jaxpr)
 
 
 def test_it_has_a_gradient_and_runs_on_a_cpu_too(rng):
