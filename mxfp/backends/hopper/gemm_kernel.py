@@ -189,17 +189,16 @@ def _multiply_tile(
         block.ring.release(slot)
 
 
-def _sit_out(block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array) -> None:
-    """A warpgroup whose rows lie past its group's end leaves the tensor cores to the others."""
-
-    pass_turn = ping_pong.sit_out if ping_pong else lambda: None  # With it, each has one slab.
+def _sit_out(block: Block, ping_pong: PingPongBarrier, tile: Tile, turn: jax.Array) -> None:
+    """A warpgroup whose slab lies past its group's end leaves its turns to the others."""
 
     def step(flags: list[jax.Array], index: jax.Array, _: None) -> None:
         slot = block.ring.wait_full(turn + index)
         if flags:
-            lax.cond(sum(flags) > 0, lambda: plgpu.barrier_wait(block.landed.at[slot]), pass_turn)
+            await_shifts = functools.partial(plgpu.barrier_wait, block.landed.at[slot])
+            lax.cond(sum(flags) > 0, await_shifts, ping_pong.sit_out)
         else:
-            pass_turn()
+            ping_pong.sit_out()
         block.ring.release(slot)
 
     kept_blocks.over_steps(tile.steps, block.folds_of(tile), step, None)
@@ -210,13 +209,11 @@ def _sit_out(block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: 
 def _take_part(
     block: Block, ping_pong: PingPongBarrier | None, tile: Tile, turn: jax.Array
 ) -> None:
-    work, rest = (
-        functools.partial(f, block, ping_pong, tile, turn) for f in (_multiply_tile, _sit_out)
-    )
-    if tile.group is None:
+    work = functools.partial(_multiply_tile, block, ping_pong, tile, turn)
+    if tile.group is None or ping_pong is None:
         return work()
-    first = tile.row + lax.axis_index("warpgroup") * (block.config.tiling.slabs * SLAB)
-    lax.cond(first < tile.group.end, work, rest)
+    has_rows = tile.row + lax.axis_index("warpgroup") * SLAB < tile.group.end
+    lax.cond(has_rows, work, functools.partial(_sit_out, block, ping_pong, tile, turn))
 
 
 def kernel(

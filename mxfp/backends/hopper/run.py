@@ -108,7 +108,10 @@ def _plan(problem: GemmProblem, target: Target, scales_steps: bool) -> tuple[Til
         mean = groups.count, m, n, ceil_div(groups.tokens, groups.count)
         tiling, _ = choose_tiling(mean, target, scales_steps, may_split=False)
         return tiling, GroupedContraction(groups.count, groups.tokens)
-    tiling = choose_grouped_tiling(problem.sizes, groups.count, target.multiprocessors)
+    has_epilogue = problem.epilogue is not None
+    tiling = choose_grouped_tiling(
+        problem.sizes, groups.count, target.multiprocessors, has_epilogue
+    )
     return tiling, GroupedRows(groups.count)
 
 

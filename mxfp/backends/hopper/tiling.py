@@ -79,7 +79,7 @@ def choose_tiling(
 
 
 def choose_grouped_tiling(
-    sizes: tuple[int, int, int, int], groups: int, multiprocessors: int
+    sizes: tuple[int, int, int, int], groups: int, multiprocessors: int, has_epilogue: bool
 ) -> Tiling:
     """For groups of rows, each of which leaves half a tile empty on average."""
     _, m, n, _ = sizes
@@ -89,7 +89,8 @@ def choose_grouped_tiling(
         waves = math.ceil(rows * tiling.grid(m, n)[1] / (multiprocessors // tiling.blocks))
         return waves * tiling.step_time
 
-    return min(TILINGS, key=time)
+    # Beside a second slab, a group's epilogue would spill registers.
+    return min((each for each in TILINGS if each.slabs == 1 or not has_epilogue), key=time)
 
 
 def multiplies_by_warps(layout: WeightLayout, tokens: int) -> bool:
