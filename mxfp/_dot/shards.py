@@ -156,9 +156,8 @@ class Split:
             _for_each_leaf(key, Labels()),
         )
         arguments, (sizes, whole) = (*arrays, *weights, cotangent, key), self._extents(arrays)
-        return _PRIMITIVE(
-            work, arguments, labels, results, sizes=sizes, summed=(*sizes,), whole=whole
-        )
+        options: Any = {"sizes": sizes, "summed": (*sizes,), "whole": whole, "leading": ["tokens"]}
+        return _PRIMITIVE(work, arguments, labels, results, **options)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,12 +55,13 @@ class Call:
         sizes: Mapping[str, int] | None = None,
         summed: Sequence[str] = (),
         whole: Sequence[Blocks] = (),
+        leading: Sequence[str] = (),
         xla_partitions: bool = False,
     ) -> "Call":
         """`labels` has `Labels` for each leaf of `arguments`, and `results` has `Result`s.
 
         An axis of size 1 broadcasts. A label has the size of its shortest other axis, which must
-        divide the rest, unless `sizes` gives it. `Signature` explains `summed` and `whole`.
+        divide the rest, unless `sizes` gives it. `Signature` explains the other options.
         """
         leaves, in_tree = jax.tree.flatten(tuple(arguments))
         types, out_tree = jax.tree.flatten(results)
@@ -83,7 +84,7 @@ class Call:
         operands = [i for i in firsts if any(inputs[i])]
         all_sizes = tuple({**found, **(sizes or {})}.items())
         signature = Signature(
-            inputs, outputs, all_sizes, tuple(operands), tuple(summed), tuple(whole)
+            inputs, outputs, all_sizes, tuple(operands), tuple(summed), tuple(whole), tuple(leading)
         )
         settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
         return cls(run, in_tree, out_tree, signature, tuple(types), xla_partitions, settings)
@@ -155,18 +156,26 @@ class Call:
             if extra and divides and axes[: len(own)] == own and set(extra) <= set(pending):
                 spec[i], pending = axes, [axis for axis in pending if axis not in extra]
                 scatters.append((i, extra))
-        return _Sum(tuple(spec), scatters, tuple(pending))
+        copies = tuple(axis for axis in unreduced if axis not in shard.mesh_axes(lacking))
+        return _Sum(tuple(spec), scatters, tuple(pending), copies)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sum:
-    """How the devices add up their parts of a result, and how that leaves it sharded."""
+    """How the devices add up their parts of a result, and how that leaves it sharded.
+
+    Attributes:
+      copies: mesh axes that the caller will sum over, although each device has the whole sum.
+    """
 
     spec: Spec
     scatters: list[tuple[int, MeshAxes]]
     rest: MeshAxes
+    copies: MeshAxes
 
     def of(self, x: jax.Array) -> jax.Array:
+        if self.copies:
+            x = jnp.where(lax.axis_index(self.copies) == 0, x, 0)
         for axis, mesh_axes in self.scatters:
             x = lax.psum_scatter(x, mesh_axes, scatter_dimension=axis, tiled=True)
         return lax.psum(x, self.rest) if self.rest else x

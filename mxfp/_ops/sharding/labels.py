@@ -115,6 +115,7 @@ class Signature:
       operands: the inputs whose shardings count.
       summed: if one of these labels is split, a result that lacks it is a partial sum.
       whole: blocks that no shard may cut.
+      leading: labels that are split as in the first input, whatever the others would like.
     """
 
     inputs: tuple[Labels, ...]
@@ -123,6 +124,7 @@ class Signature:
     operands: tuple[int, ...]
     summed: tuple[str, ...]
     whole: tuple[Blocks, ...]
+    leading: tuple[str, ...] = ()
 
     def split(
         self, inputs: Sequence[Spec], outputs: Sequence[Spec], mesh_shape: Mapping[str, int]
@@ -152,7 +154,9 @@ class Signature:
             # Gathering an operand that is smaller than the result beats summing the result.
             if shard.volume(each) <= shard.volume(kept):
                 operands[i] = {label: axes for label, axes in each.items() if label in kept}
-        for wishes in (agreed, *map(by_label, self.outputs, outputs), *operands):
+        first = by_label(self.inputs[0], inputs[0]) if self.leading else {}
+        led = {label: first.get(label, ()) for label in self.leading}
+        for wishes in (led, agreed, *map(by_label, self.outputs, outputs), *operands):
             for label, axes in wishes.items():
                 shard = self._extended(shard, label, axes)
         return shard
