@@ -62,11 +62,10 @@ class Assignment(NamedTuple):
         keys = jnp.where(is_valid, ids, experts).ravel()
         owners, choices = lax.sort_key_val(keys, iota(count))
         _, places = lax.sort_key_val(choices, iota(count), is_stable=False)
-        edges = jnp.searchsorted(owners, iota(experts + 1), method="scan_unrolled")
         return cls(
             jnp.where(owners < experts, choices, count),
             jnp.where(is_valid, places.reshape(ids.shape), count),
-            jnp.diff(edges).astype(jnp.int32),
+            (iota(experts)[:, None] == keys[None]).sum(axis=1, dtype=jnp.int32),
         )
 
     @property

@@ -75,6 +75,11 @@ class Matmul:
         return _first(marks.Default, self.labels) if self.name in DOTS else None
 
     @property
+    def is_of_experts(self) -> bool:
+        """Whether `quantized_moe` made it. In XLA's ragged dot, each row meets every expert."""
+        return self.name == "ragged_dot_general" and bool(self.default and not self.default.paths)
+
+    @property
     def is_reordered(self) -> bool:
         return marks.REORDERED in self.labels
 

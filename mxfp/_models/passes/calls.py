@@ -133,6 +133,6 @@ def enter_calls(scope: Scope) -> Iterator[Rewrite]:
     settings, wants = scope.context.settings, scope.context.wants
     for index, programs in scope.calls.items():
         if can_rebuild(scope.graph.eqns[index]):
-            is_wanted = any(wants(matmul, settings) for matmul in matmuls_in(programs))
+            is_wanted = any(wants(x, settings) or x.is_of_experts for x in matmuls_in(programs))
             is_wanted |= any(origin.is_scaled for each in programs for origin in each.outputs)
             yield Rewrite.of(scope.graph, index, functools.partial(_run, scope, index, is_wanted))

@@ -13,7 +13,8 @@ from mxfp._models.rewrite import Scope
 
 def replace_dots(scope: Scope) -> Iterator[Rewrite]:
     def run(index: int, *operands: Any) -> list[jax.Array] | None:
-        if not is_replaced(scope.dots[index], scope.decisions[index], operands):
+        matmul = scope.dots[index]
+        if not (is_replaced(matmul, scope.decisions[index], operands) or matmul.is_of_experts):
             return None
         return [scope.stand_in(index, operands).run()]
 

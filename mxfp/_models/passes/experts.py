@@ -90,8 +90,6 @@ def _run(scope: Scope, layer: Layer, *inputs: Any) -> list[jax.Array] | None:
 
 def fuse_experts(scope: Scope) -> Iterator[Rewrite]:
     for layer in layers_in(scope):
-        inputs, result = (
-            [*layer.weights, *layer.arrays.values()],
-            scope.graph.eqns[layer.eqns[-1]].outvars,
-        )
+        inputs = [*layer.weights, *layer.arrays.values()]
+        result = scope.graph.eqns[layer.eqns[-1]].outvars
         yield Rewrite(layer.eqns, inputs, result, functools.partial(_run, scope, layer))

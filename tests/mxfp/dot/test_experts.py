@@ -341,3 +341,30 @@ def test_a_mesh_stays_on_the_kernels(rng):
         text = hardware.lowered(run("auto", device=hardware.H100), "cuda", *sharded)
     assert "mosaic_gpu" in text
     assert not re.search(r"dot_general.*contracting_dims = \[\d", text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [P("data"), P()], ids=["split", "whole"])
+def test_reduced_experts_get_each_tokens_gradient_once(tokens, rng):
+    arrays, ids, cotangent = case = draw(rng)
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    def layer(**arrays):
+        reduced = {name: jax.reshard(arrays[name], P(reduced={"data"})) for name in NAMES[2:5]}
+        return mxfp.quantized_moe(**arrays | reduced, recipe=None)
+
+    with jax.set_mesh(mesh):
+        specs = {name: tokens if name in NAMES[:2] else P() for name in arrays}, tokens, tokens
+        found = with_gradients(layer)(*jax.device_put(case, specs))
+    assert_close(found, expected(arrays, ids, cotangent, None))
+
+
+@pytest.mark.slow
+def test_it_exports_for_any_number_of_tokens(rng):
+    (arrays, ids, _), (tokens,) = draw(rng), jax.export.symbolic_shape("tokens")
+    inputs = arrays.pop("x"), ids, arrays.pop("weights")
+    layer = jax.jit(functools.partial(mxfp.quantized_moe, **arrays, device="cpu"))
+    types = [jax.ShapeDtypeStruct((tokens, x.shape[1]), x.dtype) for x in inputs]
+    np.testing.assert_allclose(
+        jax.export.export(layer)(*types).call(*inputs), layer(*inputs), atol=1e-5
+    )

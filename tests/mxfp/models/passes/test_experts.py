@@ -133,3 +133,14 @@ def test_on_an_explicit_mesh(activation, rng):
     with jax.set_mesh(mesh):
         found = step(mxfp.quantize_fn(own, recipe), arrays, ids)
     assert_close(found, step(functools.partial(own, recipe=recipe), *case[:2]))
+
+
+@pytest.mark.parametrize(
+    "around", [jax.jit, pytest.param(lambda fn: fn, marks=pytest.mark.slow)], ids=["jit", "eager"]
+)
+def test_without_a_recipe_an_idle_expert_is_still_not_read(around, rng):
+    params, ids, _ = draw(rng)
+    inputs = params.pop("x"), ids, params.pop("weights")
+    own = functools.partial(layer, recipe=None)
+    found = around(mxfp.quantize_fn(jax.checkpoint(own), None))(params, *inputs)
+    assert_close({"y": found}, {"y": oracle.f64(own(params, *inputs))})
