@@ -121,8 +121,10 @@ def test_old_jax_declines_the_kernels_with_that_reason():
     assert "need jax 0.11" in mxfp.explain(X, X, device=H100).declined["hopper"]
 
 
-@pytest.mark.parametrize(("recipe", "element"), [("mxfp4", "f8E4M3FN"), ("nvfp4", "f4E2M1FN")])
-def test_blackwell_gets_the_block_scaled_call_for_all_three_gemms(recipe, element):
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])
+def test_blackwell_gets_the_block_scaled_call_for_all_three_gemms(recipe):
+    is_widened = recipe == "mxfp4" and jax.__version_info__ < (0, 12, 1)
+    element = "f8E4M3FN" if is_widened else "f4E2M1FN"
     x = jax.ShapeDtypeStruct((100, 100), jnp.bfloat16)
     step = functools.partial(training_step, recipe=recipe, device="NVIDIA B200")
     calls = [line for line in lowered(step, "cuda", x, x).splitlines() if BLOCK_SCALED in line]
