@@ -122,7 +122,7 @@ def _words(stages: Ref, slot: jax.Array, rows: jax.Array) -> jax.Array:
     return regroup(lambda x: x[..., 0], words).astype(jnp.int32)
 
 
-def _factors(words: jax.Array, block: jax.Array | int) -> jax.Array:
+def factors_of(words: jax.Array, block: jax.Array | int) -> jax.Array:
     """`folding.factor_of`, without its clamp: no stored shift is below -127."""
     shifts = words << (24 - 8 * block) >> 24
     return lax.bitcast_convert_type((shifts + 127) << 23, jnp.float32)
@@ -147,13 +147,14 @@ def add_blocks(
     (lhs, rhs), (left, right) = values, shifts
     if right is not None:
         words = _words(right, slot, registers.index())
-        factors = stack([_factors(words, i) for i in range(STEP_BLOCKS)])
+        factors = stack([factors_of(words, i) for i in range(STEP_BLOCKS)])
         accesses.publish(table, factors * unit if left is None else factors)
 
     def add(block: jax.Array, slab: int, total: jax.Array) -> jax.Array:
         rows = slabs[slab]
         if left is not None:
-            factors = _factors(_words(left, slot, rows.start + fragments.own_rows()), block) * unit
+            words = _words(left, slot, rows.start + fragments.own_rows())
+            factors = factors_of(words, block) * unit
         product = tensor_core_product(
             lhs.at[slot, rows], rhs.at[slot], depth=DEPTH, first=block * DEPTH, after_adds=slab > 0
         )

@@ -22,13 +22,16 @@ def declines_target(target: Target) -> str | None:
     return _compat.why_no_kernels()
 
 
+def _is_scaled_fp8(format: Format) -> bool:
+    return element_of(format).is_fp8 and format.scale == "f32"
+
+
 def declines_format(format: Format) -> str | None:
     """Why no pass reads or writes `format` as it is stored."""
     if format == _INT8:
         return None
-    is_scaled_fp8 = element_of(format).is_fp8 and format.scale == "f32"
     if (format.block in (16, 32, 64, 128) and not element_of(format).has_zero_point) or (
-        is_scaled_fp8 and format.block in ("row", "tensor", (128, 128))
+        _is_scaled_fp8(format) and format.block in ("row", "tensor", (128, 128))
     ):
         return None
     return f"it has no pass for {format}"
@@ -63,7 +66,7 @@ def declines_operand(format: Format, highest: bool) -> str | None:
     """Why the fp8 GEMM cannot take an operand in `format`."""
     if is_mx_float(format):
         return f"it folds {format} scales, which precision='highest' forbids" if highest else None
-    if not element_of(format).is_fp8 or format.scale != "f32":
+    if not _is_scaled_fp8(format):
         return f"{format} does not fold into fp8"
     if (block_length(format) or STEP) % STEP:
         return f"it applies scales every {STEP} values, more rarely than {format} needs"
@@ -95,8 +98,12 @@ def _folding_costs_more(problem: GemmProblem, tokens: Operand, weight: Operand) 
     )
 
 
-def _has_row_scales(format: Format) -> bool:
-    return element_of(format).is_fp8 and format.scale == "f32" and not block_length(format)
+def _multiplies_in_fp8(tokens: Format, weight: Format) -> bool:
+    """Whether the weight-only kernel has a way for these formats."""
+    if _is_scaled_fp8(weight) and block_length(weight):
+        return _is_scaled_fp8(tokens) and not block_length(tokens)
+    takes_tokens = is_mx_float(tokens) or (_is_scaled_fp8(tokens) and not block_length(tokens))
+    return takes_tokens and (_is_scaled_fp8(weight) or weight == FORMATS["mxfp4"])
 
 
 def _reading_in_place_pays(problem: GemmProblem) -> bool:
@@ -105,6 +112,8 @@ def _reading_in_place_pays(problem: GemmProblem) -> bool:
     count = ceil_div(tokens.data.shape[1], weight.data.shape[0])
     if weight.data.size < _LARGE_WEIGHT // 4:
         return False
+    if declines_operand(problem.formats[1], highest=False):
+        return True  # The GEMM has no way for it.
     if count <= 64 and _folding_costs_more(problem, tokens, weight):
         return False  # So few are as fast in bf16.
     folds_tokens, folds_weight = map(is_mx_float, problem.formats)
@@ -120,8 +129,7 @@ def reads_weight_in_fp8(problem: GemmProblem) -> bool:
         return False
     folds = any(map(is_mx_float, problem.formats))
     return (
-        (_has_row_scales(tokens.format) or is_mx_float(tokens.format))
-        and (_has_row_scales(weight.data.format) or weight.format == FORMATS["mxfp4"])
+        _multiplies_in_fp8(tokens.format, weight.data.format)
         and not (folds and problem.highest)
         and not weight_only.declines(problem, tokens, weight)
         and _reading_in_place_pays(problem)
@@ -143,9 +151,10 @@ def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
 def declines(problem: GemmProblem, target: Target) -> str | None:
     if reason := declines_target(target) or _declines_sizes(*_largest_sizes(problem)):
         return reason
-    if not reads_weight_in_fp8(problem) and (operands := tokens_and_weight(problem)):
+    in_place = reads_weight_in_fp8(problem)
+    if not in_place and (operands := tokens_and_weight(problem)):
         return weight_only.declines(problem, *operands)
-    floats = () if is_int8(problem) else problem.formats
+    floats = () if in_place or is_int8(problem) else problem.formats
     reasons = (declines_operand(format, problem.highest) for format in floats)
     shifts = any(map(is_mx_float, problem.formats)) * max(problem.sizes[1:3]) * STEP_BLOCKS
     too_many = declines_count(shifts, "MX blocks in a step of K")

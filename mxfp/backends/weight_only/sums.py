@@ -26,7 +26,7 @@ class Runs(NamedTuple):
         return total + product * spread(regroup(lambda x: x[:, run], self.scales), total)
 
 
-def _load_runs(layout: WeightLayout, memory: Arrays, place: Place, index: Any) -> Runs:
+def load_runs(layout: WeightLayout, memory: Arrays, place: Place, index: Any) -> Runs:
     """Past an edge the products are zero or unused, and any scale will do."""
     if not layout.scales_sums:
         return Runs()
@@ -56,7 +56,7 @@ def over_steps(
     """Each slab's total, after `add_step(index, runs, totals)` for every step of the tile."""
 
     def load(index: jax.Array | int) -> list[Runs]:
-        return [_load_runs(config.layout, memory, place, index) for place in slabs]
+        return [load_runs(config.layout, memory, place, index) for place in slabs]
 
     def body(index: jax.Array, state: Any) -> Any:
         following = load(index + 1)  # They come straight from global memory, so a step ahead.

@@ -42,16 +42,19 @@ def multiply(x, w, formats, transposed, tiling, sizes=None):
 
 
 def rounded(x, w, formats):
-    return oracle.fake_quantize(x, formats[0]), oracle.fake_quantize(w, formats[1]).T
+    of_weight = dataclasses.astuple(BY_64) if formats[1] == BY_64 else formats[1]
+    return oracle.fake_quantize(x, formats[0]), oracle.fake_quantize(w, of_weight).T
 
 
-CASES = [(("fp8", "fp8"), True, 2), (("mxfp8", "mxfp4"), False, 1)]
+BY_64 = mxfp.Format("e4m3", 64, "f32")
+CASES = [(("fp8", "fp8"), True, 2), (("mxfp8", "mxfp4"), False, 1), (("fp8", BY_64), True, 2)]
 if hardware.ON_HOPPER:
     PAIRS = [
         *itertools.product(("fp8", "mxfp8"), ("fp8", "mxfp4")),
         ("mxfp4", "mxfp4"),
         ("fp8_e5m2", "fp8_tensor"),
         ("mxfp8_e5m2", "fp8_e5m2"),
+        *(("fp8", weight) for weight in ("fp8_block", "fp8_block2d", BY_64)),
     ]
     CASES = [(x, t, 1 + (i + t) % 2) for i, x in enumerate(PAIRS) for t in (False, True)]
 
@@ -62,7 +65,7 @@ def test_products_match_the_oracle_and_a_nan_spoils_only_its_own(formats, transp
     x = rng.uniform(size=(m, k)) * 2.0 ** rng.integers(-20, 20, (m, 1))
     w = rng.normal(size=(n, k)) * 2.0 ** rng.integers(-2, 3, (n, k // 20)).repeat(20, 1)
     lhs, rhs = rounded(x, w, formats)
-    spoiled = [] if formats[1] == "fp8_tensor" else [67]
+    spoiled = [] if formats[1] in ("fp8_tensor", "fp8_block2d") else [67]
     x[3, 40] = w[spoiled, 70] = np.nan
     actual = multiply(x, w[None], formats, transposed, WeightTiling(tokens, 128, splits))
     assert np.isnan(actual[3]).all()
@@ -121,6 +124,9 @@ def test_each_group_meets_its_expert(formats, transposed, rng):
         ("mxfp8", "mxfp4", 0, [128, 512]),
         ("fp8", "mxfp4", 1, [1, 64, 128, 512]),
         ("mxfp8", "mxfp8", 0, []),
+        ("fp8", "fp8_block2d", 0, [1, 64, 128, 512, 2048]),
+        ("fp8", BY_64, 1, [1, 64, 128, 512, 2048, 4096]),
+        ("fp8_block", "fp8_block2d", 0, []),
     ],
 )
 def test_it_takes_the_numbers_of_tokens_for_which_it_is_fastest(recipe, format, axis, counts):
@@ -132,4 +138,4 @@ def test_it_takes_the_numbers_of_tokens_for_which_it_is_fastest(recipe, format, 
         return "for the fp8 tensor cores" in str(plan)
 
     assert [m for m in (1, 64, 128, 512, 2048, 4096) if takes(m)] == counts
-    assert takes(128, precision="highest") == (recipe == format == "fp8")
+    assert takes(128, precision="highest") == (recipe == "fp8" and format != "mxfp4")

@@ -16,6 +16,7 @@ from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
+from mxfp._numerics.rounding import power_of_two
 from mxfp.backends.weight_only import panels
 from mxfp.backends.weight_only.support import WeightLayout
 
@@ -71,10 +72,6 @@ def _look_up(codes: jax.Array, levels: jax.Array) -> jax.Array:
     )
 
 
-def _as_float(exponents: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(exponents << 23, jnp.float32)
-
-
 class Fold(NamedTuple):
     """The scales of a step, for the thread's two rows.
 
@@ -102,7 +99,7 @@ class Fold(NamedTuple):
             levels &= spread((ones << bits << bits) - 1, levels, axis=1)
         beyond = (levels | levels + (16 - _LEVELS) * _EACH_BYTE) & np.uint32(0xF0 * _EACH_BYTE)
         misfits = registers.any_bits(lax.bitcast_convert_type(beyond, jnp.int32))
-        return cls(levels, _as_float(lowest + _LOWERED), misfits)
+        return cls(levels, power_of_two(lowest + _LOWERED), misfits)
 
 
 def read_scales(layout: WeightLayout, scales: Ref, row: jax.Array, step: jax.Array) -> jax.Array:
@@ -146,6 +143,6 @@ def decode_block(
     codes = _pick(_read_e2m1(layout, values, row, panel), STEP_BLOCKS, within)
     shifts = (registers.full((2,), 0, jnp.int32) + within * 8).astype(jnp.uint32)
     exponents = regroup(np.ravel, _pick(scales, 2, panel)) >> shifts & 0xFF
-    factors = _as_float(exponents)
+    factors = power_of_two(exponents)
     factors += factors * 0  # NaN's code has made an infinity.
     return _look_up(codes, registers.full((2, 1), _LOWERED, jnp.uint32)), factors

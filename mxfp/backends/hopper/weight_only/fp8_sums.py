@@ -2,6 +2,7 @@
 
 Those truncate a running sum, so each panel starts a fresh one, which is added in float32. A step
 in which the tokens keep a block, or the weight has one that does not fold, goes block by block.
+A weight with float32 block scales has a sum for each of its runs.
 """
 
 import functools
@@ -17,18 +18,17 @@ from mxfp._arrays import ceil_div
 from mxfp._mosaic import accesses, fragments, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
-from mxfp._mosaic.sizes import STEP, STEP_BLOCKS
+from mxfp._mosaic.sizes import DEPTH, STEP
 from mxfp._mosaic.wgmma import await_product, tensor_core_product
 from mxfp._numerics.formats import E4M3
+from mxfp.backends.hopper import kept_blocks
+from mxfp.backends.hopper.gemm_block import LIFT
 from mxfp.backends.hopper.weight_only import fp8_panels
 from mxfp.backends.hopper.weight_only.fp8_panels import Fold
 from mxfp.backends.weight_only import panels
+from mxfp.backends.weight_only.sums import Runs, load_runs
 from mxfp.backends.weight_only.support import WeightLayout
 from mxfp.backends.weight_only.tiles import Arrays, Config, Place, store
-
-_BLOCK = STEP // STEP_BLOCKS
-# Row scales are about this far below their values. Lifted, they underflow only if the result does.
-_LIFT = 2.0**8
 
 
 class Stage(NamedTuple):
@@ -76,7 +76,7 @@ def _as_operand(layout: WeightLayout, words: jax.Array) -> jax.Array:
 
 def _unit(layout: WeightLayout) -> float:
     """Of the sums, for a weight whose scales are applied last."""
-    return 1 if layout.blocks else _LIFT**-2
+    return 1 if layout.blocks else LIFT**-2
 
 
 def _add_panels(
@@ -95,6 +95,17 @@ def _add_panels(
     return total
 
 
+def _add_runs(
+    layout: WeightLayout, stage: Stage, row: jax.Array, runs: Runs, total: jax.Array
+) -> jax.Array:
+    count, words = STEP // layout.run, fp8_panels.decode(layout, stage.values, row, 0, None)
+    for i in range(count):
+        operands = _as_operand(layout, panels.share(words, count, i)), stage.x.at[0]
+        product = tensor_core_product(*operands, depth=layout.run, first=jnp.int32(i * layout.run))
+        total = runs.add(i, fragments.from_matrix(product), total)
+    return total
+
+
 def _add_blocks(
     config: Config, memory: Arrays, place: Place, stage: Stage, step: jax.Array, total: jax.Array
 ) -> jax.Array:
@@ -104,26 +115,25 @@ def _add_blocks(
         scales = fp8_panels.read_scales(layout, stage.scales, row, step) if layout.blocks else None
         words, own = fp8_panels.decode_block(layout, stage.values, row & (STEP - 1), block, scales)
         operands = _as_operand(layout, words), stage.x.at[block >> 2]
-        product = tensor_core_product(*operands, depth=_BLOCK, first=(block & 3) * _BLOCK)
+        product = tensor_core_product(*operands, depth=DEPTH, first=(block & 3) * DEPTH)
         factors = _unit(layout) if own is None else spread(own, total)
         product = fragments.from_matrix(product)
         if memory.shifts is not None:
             panel = step * (layout.step // STEP) + (block >> 2)
             words = _load_shifts(memory.shifts, _own_tokens(config, _anew(place)), panel)
-            exponents = (words << 24 - (block & 3) * 8 >> 24) + 127
-            product *= spread(lax.bitcast_convert_type(exponents << 23, jnp.float32), total, 1)
+            product *= spread(kept_blocks.factors_of(words, block & 3), total, 1)
         return total + product * factors
 
-    return lax.fori_loop(0, layout.step // _BLOCK, add_block, total)
+    return lax.fori_loop(0, layout.step // DEPTH, add_block, total)
 
 
 def _apply_row_scales(config: Config, memory: Arrays, place: Place, total: jax.Array) -> jax.Array:
     by_token = accesses.take(memory.token_scales, _own_tokens(config, place))
-    if config.layout.blocks:
+    if memory.row_scales is None:
         return total * spread(by_token, total, axis=1)
     rows = jnp.minimum(place.own_rows(), memory.row_scales.shape[0] - 1)
     by_row = accesses.take(memory.row_scales, rows)
-    return total * (spread(by_token * _LIFT, total, axis=1) * spread(by_row * _LIFT, total))
+    return total * (spread(by_token * LIFT, total, axis=1) * spread(by_row * LIFT, total))
 
 
 def multiply(
@@ -136,13 +146,16 @@ def multiply(
 ) -> None:
     """Computes and stores a slab. The two functions take the index of a step."""
     layout, row = config.layout, panels.own_row(place.slab)
-    blocks = ceil_div(memory.x.shape[1], _BLOCK)
+    blocks = ceil_div(memory.x.shape[1], DEPTH)
     has_tail = blocks < config.steps * config.tiling.splits * layout.blocks
 
+    def load(index: jax.Array | int) -> tuple[list[jax.Array], Runs]:
+        return _watched_shifts(config, memory, place, index), load_runs(layout, memory, place, index)
+
     def add_step(index: jax.Array, state: Any) -> Any:
-        (marks, total), step, fold = state, place.step + index, None
-        following = _watched_shifts(config, memory, place, index + 1)
-        if following:  # They come straight from global memory, so a step ahead.
+        ((marks, runs), total), step, fold = state, place.step + index, None
+        following = load(index + 1)
+        if jax.tree.leaves(following):  # They come straight from global memory, so a step ahead.
             registers.pin()
         stage = await_stage(index)
         if layout.blocks:
@@ -150,7 +163,9 @@ def multiply(
             fold = Fold.of(scales, blocks - step * layout.blocks if has_tail else None)
             marks = [*marks, fold.misfits]
         by_panels = functools.partial(_add_panels, layout, stage, row & (STEP - 1), fold)
-        if marks:
+        if layout.scales_sums:
+            total = _add_runs(layout, stage, row & (STEP - 1), runs, total)
+        elif marks:
             by_blocks = functools.partial(_add_blocks, config, memory, place, stage, step)
             joined = regroup(lambda *xs: np.concatenate([x.ravel() for x in xs]), *marks)
             total = lax.cond(registers.any_thread(joined), by_blocks, by_panels, total)
@@ -159,7 +174,6 @@ def multiply(
         release(index)
         return following, total
 
-    start = _watched_shifts(config, memory, place, 0), config.zeros()
-    total = lax.fori_loop(0, config.steps, add_step, start)[1]
+    total = lax.fori_loop(0, config.steps, add_step, (load(0), config.zeros()))[1]
     last = _anew(place)
     store(layout, _apply_row_scales(config, memory, last, total), None, out, last)
