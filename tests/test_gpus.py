@@ -123,15 +123,18 @@ def test_decoding_with_a_packed_weight(format):
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="only Hopper's kernel takes quantized tokens")
-@pytest.mark.parametrize("head", [64, 128])
-def test_a_weight_with_an_axis_of_heads_is_read_in_place(head):
+@pytest.mark.parametrize(
+    ("recipe", "head"),
+    [("fp8", 64), ("fp8", 128), ("int8", 128), ("nvfp4", 128), ("fp8_block", 128)],
+)
+def test_a_weight_is_read_in_place_for_quantized_tokens(recipe, head):
     def project(w, x):
         return jnp.einsum("tnh,nhd->td", x, w)
 
     x = bf16(128, 32, head)
-    w = mxfp.quantize_params(project, bf16(32, head, 4096), x, format="fp8")
-    found = launched(mxfp.quantize_fn(project, "fp8"), w, x)
-    assert found.keys() - {"fusion"} == {"mxfp_quantize_rows", WEIGHT_ONLY}
+    w = mxfp.quantize_params(project, bf16(32, head, 4096), x, format=recipe)
+    found = launched(mxfp.quantize_fn(project, recipe), w, x)
+    assert found.keys() - {"fusion", "mxfp_quantize_rows"} == {WEIGHT_ONLY}
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])

@@ -86,12 +86,21 @@ def _largest_sizes(problem: GemmProblem) -> tuple[int, int, int, int]:
     return (1, m, n, k + groups.count * STEP) if groups.contracted else (1, m, groups.count * n, k)
 
 
-def _folding_costs_more(problem: GemmProblem, tokens: Operand, weight: Operand) -> bool:
-    """A few MX tokens are exact in bf16, and decoding a large weight beats a pass to fold it."""
+def _declines_formats(problem: GemmProblem) -> str | None:
+    floats = () if is_int8(problem) else problem.formats
+    return next(filter(None, (declines_operand(x, problem.highest) for x in floats)), None)
+
+
+def _is_faster_in_bf16(problem: GemmProblem, tokens: Operand, weight: Operand) -> bool:
+    """For a few quantized tokens, decoding a large weight beats any pass that rewrites it."""
+    assert tokens.format is not None
+    assert weight.format is not None
     matrices, n, k = weight.data.shape
     few = 256 if n * k >= 8 * _LARGE_WEIGHT else 128
+    must_round = tokens.format.scale == "f32" and block_length(tokens.format)
     return (
-        all(map(is_mx_float, problem.formats))
+        bool(is_mx_float(weight.format) or weight.transposed or _declines_formats(problem))
+        and (problem.narrow or not must_round)
         and ceil_div(tokens.data.shape[1], matrices) <= few < n
         and weight.data.size >= _LARGE_WEIGHT
         and not weight_only.declines(problem, tokens, weight)
@@ -112,11 +121,11 @@ def _reading_in_place_pays(problem: GemmProblem) -> bool:
     count = ceil_div(tokens.data.shape[1], weight.data.shape[0])
     if weight.data.size < _LARGE_WEIGHT // 4:
         return False
-    if declines_operand(problem.formats[1], highest=False):
-        return True  # The GEMM has no way for it.
-    if count <= 64 and _folding_costs_more(problem, tokens, weight):
-        return False  # So few are as fast in bf16.
+    if _declines_formats(problem):
+        return True
     folds_tokens, folds_weight = map(is_mx_float, problem.formats)
+    if folds_tokens and folds_weight and count <= 64:
+        return not _is_faster_in_bf16(problem, tokens, weight)
     if folds_tokens or folds_weight:
         return count <= 512 and (folds_weight or weight.transposed)
     return count <= (2048 if weight.transposed else 128)
@@ -142,7 +151,7 @@ def tokens_and_weight(problem: GemmProblem) -> tuple[Operand, Operand] | None:
         if (
             isinstance(weight.data, QTensor)
             and tokens.format
-            and _folding_costs_more(problem, tokens, weight)
+            and _is_faster_in_bf16(problem, tokens, weight)
         ):
             return tokens, weight
     return weight_only.floats_and_weight(problem)
@@ -154,11 +163,10 @@ def declines(problem: GemmProblem, target: Target) -> str | None:
     in_place = reads_weight_in_fp8(problem)
     if not in_place and (operands := tokens_and_weight(problem)):
         return weight_only.declines(problem, *operands)
-    floats = () if in_place or is_int8(problem) else problem.formats
-    reasons = (declines_operand(format, problem.highest) for format in floats)
+    reason = None if in_place else _declines_formats(problem)
     shifts = any(map(is_mx_float, problem.formats)) * max(problem.sizes[1:3]) * STEP_BLOCKS
     too_many = declines_count(shifts, "MX blocks in a step of K")
-    return declines_floats(problem) or next(filter(None, reasons), too_many)
+    return declines_floats(problem) or reason or too_many
 
 
 def _dequantizing_is_faster(

@@ -24,6 +24,7 @@ from mxfp.backends.problem import GemmProblem, Operand
 from mxfp.backends.weight_only.panels import quarter_order
 from mxfp.backends.weight_only.support import WeightLayout, WeightTiling, bf16_terms
 from mxfp.backends.weight_only.tiles import Arrays
+from mxfp.backends.xla.reference import widen
 
 
 class Products(NamedTuple):
@@ -162,21 +163,25 @@ def several_weights(
     layer: jax.Array | None = None,
     groups: Groups | None = None,
 ) -> list[jax.Array]:
-    floats: Any = tokens.quantized().dequantize(jnp.bfloat16) if tokens.format else tokens.data
+    floats, row_scales = widen(tokens, target, rounds=True)
     (_, m, _), terms, stored = floats.shape, bf16_terms(tokens), [w.data for w in weights]
-    sizes = None if groups is None else groups.sizes
+    sizes, is_final = None if groups is None else groups.sizes, terms == 1 and row_scales is None
     products = Products(
         floats[0] if terms == 1 else _in_bf16_terms(floats[0], terms),
         cast(list[QTensor], stored),
         weights[0].transposed,
-        out_dtype if terms == 1 else np.dtype(np.float32),
+        out_dtype if is_final else np.dtype(np.float32),
         sizes if sizes is None or terms == 1 else sizes.clip(0, m) * terms,
         layer,
     )
-    results = kernel(products, target)
-    if terms == 1:
-        return [x[None] for x in results]
-    return [x.reshape(1, m, terms, -1).sum(axis=2).astype(out_dtype) for x in results]
+
+    def finish(x: jax.Array) -> jax.Array:
+        x = x[None] if terms == 1 else x.reshape(1, m, terms, -1).sum(axis=2)
+        if row_scales is not None:
+            x = groups.masked(x * row_scales, 1) if groups else x * row_scales
+        return x.astype(out_dtype)
+
+    return list(map(finish, kernel(products, target)))
 
 
 def one_weight(

@@ -95,7 +95,7 @@ def _decoded(operand: Operand, rounds: bool) -> jax.Array:
     return _dequantized(operand.quantized(), operand.transposed, dtype)
 
 
-def _widen(operand: Operand, target: Target, rounds: bool) -> tuple[jax.Array, jax.Array | None]:
+def widen(operand: Operand, target: Target, rounds: bool) -> tuple[jax.Array, jax.Array | None]:
     """The operand's values, in bf16 where that is exact and faster, and a row scale if any."""
     format = operand.format
     if format and target.platform == "cpu":
@@ -157,7 +157,7 @@ def _run_groups(problem: GemmProblem, target: Target) -> jax.Array:
 def run(problem: GemmProblem, target: Target) -> jax.Array:
     rounds = _rounds_to_bf16(problem, target)
     (lhs, lhs_scale), (rhs, rhs_scale) = (
-        _widen(x, target, rounds) for x in (problem.lhs, problem.rhs)
+        widen(x, target, rounds) for x in (problem.lhs, problem.rhs)
     )
     dot = functools.partial(lax.dot_general, dimension_numbers=CONTRACT_LAST)
     if lhs_scale is None and rhs_scale is None:

@@ -261,6 +261,39 @@ def test_a_few_mx_tokens_spare_a_large_weight_its_fold(weight_first, monkeypatch
     oracle.assert_product(product.T if weight_first else product, *expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("formats", "sizes", "tolerance"),
+    [
+        (("int8", "int8"), None, 1e-5),
+        (("nvfp4", "nvfp4"), [3, 0, 2], 1e-5),
+        (("fp8_block", "fp8_block2d"), None, 2**-8),  # These tokens are rounded to bf16.
+    ]
+    + hardware.ON_HOPPER * [(("int8", "int4"), None, 1e-5), (("fp8", "mxfp8"), [0, 5], 1e-5)],
+    ids=str,
+)
+def test_a_few_quantized_tokens_are_multiplied_in_bf16(formats, sizes, tolerance, monkeypatch, rng):
+    n, k = (2100, 2048) if hardware.ON_HOPPER else (260, 128)
+    monkeypatch.setattr(support, "_LARGE_WEIGHT", min(support._LARGE_WEIGHT, n * k))
+    x = jnp.asarray(rng.uniform(size=(6, k)) * 2.0 ** rng.integers(-3, 3, (6, 1)), jnp.bfloat16)
+    w = rng.normal(size=(len(sizes or [1]), k, n))
+    q = mxfp.concatenate(
+        [mxfp.quantize(each[None], formats[1], 1, backend="reference") for each in w]
+    )
+    options = {"recipe": mxfp.Recipe(formats), "device": hardware.H100, "backend": "hopper"}
+    options["preferred_element_type"] = jnp.float32
+    if sizes:  # The last token is in no group.
+        product = mxfp.quantized_ragged_dot(x.at[5].set(jnp.nan), q, np.array(sizes), **options)
+        assert not product[5].any()
+    else:
+        assert "decodes in registers" in mxfp.explain(x, q[0], **options).method
+        product = mxfp.quantized_dot(x, q[0], **options)
+    for rows, matrix in zip(np.split(np.arange(6), np.cumsum(sizes or [6])), w, strict=False):
+        if len(rows):
+            expected = oracle.fake_quantize(x[rows], formats[0])
+            weight = oracle.fake_quantize(matrix, formats[1], 0)
+            oracle.assert_product(product[rows], expected, weight, tolerance)
+
+
 @hardware.needs_hopper
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(

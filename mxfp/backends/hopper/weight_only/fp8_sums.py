@@ -150,7 +150,9 @@ def multiply(
     has_tail = blocks < config.steps * config.tiling.splits * layout.blocks
 
     def load(index: jax.Array | int) -> tuple[list[jax.Array], Runs]:
-        return _watched_shifts(config, memory, place, index), load_runs(layout, memory, place, index)
+        return _watched_shifts(config, memory, place, index), load_runs(
+            layout, memory, place, index
+        )
 
     def add_step(index: jax.Array, state: Any) -> Any:
         ((marks, runs), total), step, fold = state, place.step + index, None
