@@ -4,11 +4,10 @@ import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mxfp._numerics.formats import Format
-from mxfp._numerics.inputs import as_operand, narrowed
+from mxfp._numerics.inputs import as_int32, as_operand
 from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import as_token_format, rotate
 
@@ -26,12 +25,10 @@ def as_heads(name: str, x: Any) -> jax.Array | QTensor:
 
 
 def as_integers(name: str, x: Any, shape: tuple[int, ...]) -> jax.Array:
-    x = narrowed(x)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {x.dtype}, but must hold integers. Cast it to int32.")
+    x = as_int32(name, x)
     if x.shape != shape:
         raise ValueError(f"{name} has shape {x.shape}, but must have {shape}. Broadcast it.")
-    return x.astype(jnp.int32)
+    return x
 
 
 def concrete(x: Any) -> np.ndarray | None:

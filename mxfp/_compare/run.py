@@ -16,7 +16,7 @@ from mxfp._compare.contenders import Entry, Job
 from mxfp._compare.results import BASELINE, GRADIENT_FIELDS, PEER, SPEEDUPS, Comparison, Row
 from mxfp._dot.ragged import check_sizes
 from mxfp._dot.recipes import RECIPES, Recipe, RecipeLike, as_recipe
-from mxfp._numerics.inputs import as_floats, narrowed
+from mxfp._numerics.inputs import as_floats, as_int32
 from mxfp._numerics.qtensor import QTensor
 from mxfp._numerics.qwix import is_qarray
 from mxfp._ops.routing.devices import resolve_target
@@ -145,7 +145,7 @@ def _as_job(name: str, pair: Any, *options: Any) -> Job:
             raise ValueError(f"{side} {fault}, so it has no error to measure. Pass finite values.")
     job = Job(arrays[0], arrays[1], *options)
     if len(pair) == 3:
-        return _with_groups(job, narrowed(pair[2]))
+        return _with_groups(job, as_int32("group_sizes", pair[2]))
     if not job.axes[0].contracted:
         raise ValueError(
             "dimension_numbers contracts nothing, but blocks run along that. Name an axis."

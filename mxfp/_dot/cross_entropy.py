@@ -16,7 +16,7 @@ from mxfp._dot.gradient import Operands, in_dtype
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._dot.softmax import keeps_narrow, split_logits
-from mxfp._numerics.inputs import as_floats, as_key, as_operand, narrowed
+from mxfp._numerics.inputs import as_floats, as_int32, as_key, as_operand
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding import meshes
@@ -99,18 +99,14 @@ def _check_shapes(h: jax.Array, table: Tensor, labels: tuple[int, ...]) -> None:
 
 
 def _as_labels(labels: Any, words: int) -> jax.Array:
-    labels = narrowed(labels)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"labels has dtype {labels.dtype}. Pass each token's word as an integer.")
-    if labels.dtype == jnp.uint32:
-        labels = jnp.minimum(labels, 2**31 - 1)
+    labels = as_int32("labels", labels)
     is_at_hand = not isinstance(labels, jax.core.Tracer) and labels.is_fully_addressable
     if is_at_hand and (last := np.asarray(labels).max(initial=0)) >= words:
         raise ValueError(
             f"labels has {last}, but the table has only {words} words. "
             "Give a token that is to be ignored a negative label."
         )
-    return labels.astype(jnp.int32)
+    return labels
 
 
 def linear_cross_entropy(

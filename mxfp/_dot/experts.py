@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from mxfp._dot.assignment import Assignment
-from mxfp._dot.mlp import Activation, Mlp, mlp_product
+from mxfp._dot.mlp import Activation, Mlp, derivative_of, mlp_product
 from mxfp._dot.plan import Dot, Options
 from mxfp._dot.shards import Local, Split, must_split
 from mxfp._numerics.producers import Producer, value_of
@@ -60,16 +60,12 @@ def hidden_rows(
 def translate(activation: Function, arrays: Arrays, hidden: int) -> Activation | None:
     """`hidden_rows` as a kernel runs it, if one can."""
     function = functools.partial(hidden_rows, activation, arrays.is_biased)
-
-    def derivative(cotangent: jax.Array, *inputs: jax.Array) -> Any:
-        return jax.vjp(function, *inputs)[1](cotangent)
-
     shape = arrays.ids.size, hidden
     own, wide = (jax.ShapeDtypeStruct(shape, each) for each in (arrays.x.dtype, jnp.float32))
     types = own, own, wide, *[own] * sum(arrays.is_biased)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         found = Producer.of(function, *types)
-        backward = found and Producer.of(derivative, own, *types)
+        backward = found and derivative_of(function, own, *types)
     return Activation(found, backward) if found and backward else None
 
 

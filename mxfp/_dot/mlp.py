@@ -7,7 +7,7 @@ In a layer of experts the dots are ragged, and an `Assignment` gathers their row
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +48,15 @@ class Activation(NamedTuple):
 
     function: Producer
     derivative: Producer
+
+
+def derivative_of(function: Callable[..., jax.Array], result: Any, *types: Any) -> Producer | None:
+    """An `Activation`'s, if a kernel can run it, from the types of its result and its inputs."""
+
+    def derivative(cotangent: jax.Array, *inputs: jax.Array) -> Any:
+        return jax.vjp(function, *inputs)[1](cotangent)
+
+    return Producer.of(derivative, result, *types)
 
 
 @dataclasses.dataclass(frozen=True)

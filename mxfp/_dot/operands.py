@@ -327,10 +327,8 @@ def quantize_for(
     Those that round stochastically have `seeds`, and the first ones may have their rows' `amaxes`.
     """
     x, results = value_of(source), dict[int, Residual]()
-    inputs: Any = (source,)
-    inputs, producer = (
-        (source.inputs, source.producer) if isinstance(source, Produced) else (inputs, None)
-    )
+    producer = source.producer if isinstance(source, Produced) else None
+    inputs: Any = source.inputs if isinstance(source, Produced) else (source,)
     for i, use in enumerate(uses):
         if not use.changes_values:
             results[i] = Residual.of(x, use.axes)

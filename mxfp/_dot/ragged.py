@@ -14,7 +14,7 @@ from mxfp._dot.gradient import Operands, quantize_and_multiply, with_vjp
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._dot.shards import Local, Split, labels_of, must_split
-from mxfp._numerics.inputs import as_key, as_operand, narrowed
+from mxfp._numerics.inputs import as_int32, as_key, as_operand
 from mxfp._numerics.producers import value_of
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding.call import Result
@@ -58,8 +58,6 @@ def check_sizes(lhs: Tensor, rhs: Tensor, sizes: Any, numbers: Any) -> None:
             f"The shapes are lhs {lhs.shape}, rhs {rhs.shape} and group_sizes {sizes.shape}, but "
             f"must be [M, K], [groups, K, N] and [groups]{order}. Reshape or transpose them."
         )
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"group_sizes has dtype {sizes.dtype}, but counts rows. Cast it to int32.")
     if not isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct):
         counts, rows = np.asarray(sizes), left.sizes(lhs.shape)[1]
         if (counts < 0).any() or counts.sum() > rows:
@@ -133,9 +131,10 @@ def quantized_ragged_dot(
     >>> mxfp.quantized_ragged_dot(jnp.ones((4, 32)), jnp.ones((2, 32, 1)), jnp.array([1, 2])).T
     Array([[32., 32., 32.,  0.]], dtype=float32)
     """
-    lhs, rhs, sizes = as_operand("lhs", lhs), as_operand("rhs", rhs), narrowed(group_sizes)
+    lhs, rhs = as_operand("lhs", lhs), as_operand("rhs", rhs)
+    sizes = as_int32("group_sizes", group_sizes)
     check_sizes(lhs, rhs, sizes, numbers := axis_numbers(dimension_numbers))
     options = check_options(
         None, precision, preferred_element_type, out_sharding, recipe, backend, device
     )._replace(dimension_numbers=numbers, ragged=True)
-    return ragged_product(options, Operands(lhs, rhs, as_key(key), sizes.astype(jnp.int32)))
+    return ragged_product(options, Operands(lhs, rhs, as_key(key), sizes))

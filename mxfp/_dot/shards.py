@@ -178,7 +178,7 @@ class _Work:
         dot = self.split.dots[number]
         # A target that is named counts as one device.
         target = dot.forward.gemm.route.choice(shard).target
-        options = dot.options._replace(device=target, out_sharding=None)
+        options = dot.options._replace(device=target)
         if isinstance(weight, QTensor):
             return Local(options, weight, key)
         now, saved = (x and dataclasses.replace(x, shape=x.values.shape) for x in weight)

@@ -18,7 +18,7 @@ from mxfp._dot.ragged import ragged_product
 from mxfp._dot.recipes import RecipeLike
 from mxfp._jaxpr.tags import tag
 from mxfp._models import marks
-from mxfp._numerics.inputs import as_floats, as_key, as_operand, narrowed
+from mxfp._numerics.inputs import as_floats, as_int32, as_key, as_operand
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding import meshes
@@ -55,13 +55,6 @@ def _hidden_width(arrays: Arrays, matrices: Sequence[Tensor], transposed: bool) 
         fits = bias is None or bias.shape == vectors
         _check(f"{name}_bias", bias, fits, str(vectors), "Give each expert a vector")
     return hidden
-
-
-def _as_ids(ids: Any) -> jax.Array:
-    ids = narrowed(ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids has dtype {ids.dtype}. Pass each expert's number as an integer.")
-    return ids.astype(jnp.int32)
 
 
 def _stepwise(
@@ -157,7 +150,8 @@ def quantized_moe(
         None if bias is None else as_floats(f"{name}_bias", bias).astype(x.dtype)
         for name, bias in zip(_NAMES, (gate_bias, up_bias, down_bias), strict=True)
     ]
-    arrays = Arrays(x, _as_ids(ids), as_floats("weights", weights).astype(jnp.float32), *biases)
+    weights = as_floats("weights", weights).astype(jnp.float32)
+    arrays = Arrays(x, as_int32("ids", ids), weights, *biases)
     hidden = _hidden_width(arrays, matrices, transposed)
     options = check_options(None, precision, x.dtype, None, recipe, backend, device)
     options = options._replace(dimension_numbers=(1, 2, 0) if transposed else None, ragged=True)

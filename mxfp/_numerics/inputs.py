@@ -39,13 +39,14 @@ def as_operand(name: str, x: Any) -> jax.Array | QTensor:
     return x
 
 
-def narrowed(x: Any) -> jax.Array:
-    """`x` as a JAX array. 64-bit integers saturate to int32: wrapped, they could look valid."""
+def as_int32(name: str, x: Any) -> jax.Array:
+    """Wider integers saturate: wrapped, they could look valid."""
     x = x if isinstance(x, np.ndarray | np.generic) else jnp.asarray(x)
-    if x.dtype in (np.int64, np.uint64):
-        low = -(2**31) if x.dtype == np.int64 else 0
-        x = x.clip(low, 2**31 - 1).astype(np.int32)
-    return jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {x.dtype}, but must hold integers. Cast it to int32.")
+    if not np.can_cast(x.dtype, np.int32):
+        x = x.clip(max(jnp.iinfo(x.dtype).min, -(2**31)), 2**31 - 1)
+    return jnp.asarray(x.astype(np.int32))
 
 
 def as_key(key: Any) -> jax.Array | None:

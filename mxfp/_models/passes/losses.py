@@ -19,7 +19,7 @@ from mxfp._jaxpr.patterns import Match, find_call
 from mxfp._models import values
 from mxfp._models.matmuls import StandIn
 from mxfp._models.rewrite import Scope
-from mxfp._numerics.inputs import narrowed
+from mxfp._numerics.inputs import as_int32
 from mxfp._numerics.producers import CAST
 
 _LOGSUMEXP = functools.partial(jax.nn.logsumexp, axis=-1)
@@ -104,7 +104,7 @@ def _run(scope: Scope, index: int, loss: Loss, indices: Any, *operands: Any) -> 
     if not _can_fuse(dot := scope.stand_in(index, operands)):
         return None
     *tokens, words = dot.matmul.eqn.outvars[0].aval.shape
-    labels = narrowed(values.as_floats(indices)).astype(jnp.int32).reshape(tokens)
+    labels = as_int32("labels", values.as_floats(indices)).reshape(tokens)
     labels = jnp.where(labels < 0, labels + words, labels)
     label, others = split_logits(dot.options, None, dot.operands, labels)
     if len(loss.results) == 1:

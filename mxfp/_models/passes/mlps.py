@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mxfp._dot.epilogue import MOST_TILES
-from mxfp._dot.mlp import Activation, Mlp, can_fuse, mlp_product
+from mxfp._dot.mlp import Activation, Mlp, can_fuse, derivative_of, mlp_product
 from mxfp._dot.plan import Dot
 from mxfp._jaxpr.equations import Atom, primitives_in, variables
 from mxfp._jaxpr.graph import Graph
@@ -16,7 +16,6 @@ from mxfp._jaxpr.interpreter import Rewrite, interpret
 from mxfp._models import values
 from mxfp._models.passes.fusion import Fusion, find_fusion
 from mxfp._models.rewrite import Scope
-from mxfp._numerics.producers import Producer
 from mxfp._ops.routing.devices import resolve_target
 
 
@@ -64,11 +63,8 @@ def _activation(fusion: Fusion) -> Activation | None:
     """The derivative comes from the equations, since only they know of a custom rule."""
     result = fusion.eqns[-1].outvars[0]
     graph = Graph(fusion.inputs, fusion.eqns, [result], {})
-
-    def derivative(cotangent: jax.Array, *inputs: jax.Array) -> Any:
-        return jax.vjp(lambda *xs: interpret(graph, xs)[0], *inputs)[1](cotangent)
-
-    found = Producer.of(derivative, *[result.aval] * (1 + len(fusion.inputs)))
+    types = [result.aval] * (1 + len(fusion.inputs))
+    found = derivative_of(lambda *xs: interpret(graph, xs)[0], *types)
     if found is None or len(set(found.outputs)) > MOST_TILES:
         return None
     return Activation(fusion.producer, found)
