@@ -30,6 +30,8 @@ def _mix(x: jax.Array) -> jax.Array:
 
 def _checksum(x: jax.Array) -> jax.Array:
     """A wrapping sum of bits. It skips wide floats' exponents, so loss scaling changes nothing."""
+    if (sharding := meshes.sharding_of(x)).spec.reduced:  # JAX cannot take the bits of such a one.
+        x = jax.reshard(x, sharding.update(spec=sharding.spec.update(reduced=frozenset())))
     if x.dtype == jnp.uint32:
         return x.sum(dtype=jnp.uint32)
     if x.dtype.itemsize == 1:

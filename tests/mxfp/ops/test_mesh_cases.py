@@ -175,6 +175,15 @@ def test_unreduced_results_and_gradients(rng):
         np.testing.assert_array_equal(jax.reshard(gradient, P()), expected[1])
 
 
+def test_a_reduced_weight_seeds_the_same_noise(rng):
+    x, w = uneven(rng, 64, 128), uneven(rng, 128, 8)
+    gradient = jax.jit(jax.grad(lambda w, x: (mxfp.quantized_dot(x, w, recipe="int8") ** 2).sum()))
+    expected = gradient(w, x)
+    with jax.set_mesh(mesh_of(AxisType.Explicit, x=2)):
+        found = jax.reshard(gradient(*jax.device_put((w, x), (P(reduced={"x"}), P("x")))), P())
+    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
 @kinds
 def test_export(kind, rng):
     x, w = uneven(rng, 8, 128), uneven(rng, 128, 8)
