@@ -153,9 +153,17 @@ class Warp:
         step, tiles = jnp.maximum(jnp.minimum(step, self.end - 1), 0), self.tiles
         return (step if tiles is None else jnp.maximum(tiles.ids[step], 0)) * KEYS + warp * 32
 
+    def _last_run(self) -> jax.Array:
+        """Where the last 32 live keys start. Later ones are masked, so warps reread these."""
+        return jnp.maximum(self.live.end - 1, 0) & -32
+
+    def load_keys(self, start: jax.Array, run: range) -> tuple[jax.Array, Any]:
+        return self.k.load_keys(jnp.minimum(start, self._last_run()), run)
+
     def load_values(self, start: jax.Array, first_channel: jax.Array | int = 0) -> _Values:
         (_, g, t), count = registers.place(), self.width // 8
-        keys, slot = stack([start + t * 8 + i for i in range(8)]), self.v.slot(start + t * 8)
+        keys = stack([start + t * 8 + i for i in range(8)])
+        slot = self.v.slot(jnp.minimum(start, self._last_run()) + t * 8)
         scales = self.k.load_row_scales(slot), self.v.load_row_scales(slot)
         slots = stack([slot + i for i in range(8)])
         return _Values(Keys(keys, *scales), *self.v.load(slots, first_channel + g * count, count))
@@ -177,20 +185,20 @@ def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:
     """The softmax over the warp's keys of each tile. The first keys load as q is rounded."""
     k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
-    first = k.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
+    first = own.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
     publish_queries()
     q, terms = queries.read(own.q, channels), queries.read_terms(own.problem, own.q)
 
     def add_tile(step: jax.Array, state: Any) -> Any:
         """Values load while the keys are multiplied, and the next keys while the values are."""
         (softmax, loaded), start = state, own.start_of(step, warp)
-        words, codes = loaded or k.load_keys(start, channels)
+        words, codes = loaded or own.load_keys(start, channels)
         values = own.load_values(start)
         if looks_ahead:
             registers.pin()
         scores = fragments.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
         if looks_ahead:
-            loaded = k.load_keys(own.start_of(step + 1, warp), channels)
+            loaded = own.load_keys(own.start_of(step + 1, warp), channels)
             registers.pin()
         return own.add(softmax, scores, terms, values), loaded
 
@@ -205,7 +213,7 @@ def attend_together(own: Warp, shared: Ref) -> Any:
     def add_tile(step: jax.Array, softmax: Any) -> Any:
         scores = registers.full((2, 4, 2), 0)
         for run in (channels[i : i + CHANNELS] for i in channels[::CHANNELS]):
-            words, codes = k.load_keys(own.start_of(step, warp), run)
+            words, codes = own.load_keys(own.start_of(step, warp), run)
             q = queries.read(own.q, run)
             scores = fragments.mma(q, k.decode(words, codes, codes), scores)
         accesses.publish(shared, regroup(np.ravel, scores))
