@@ -166,13 +166,15 @@ def mixed(rows: int = 128, keys: int = 2048) -> Job:
         return jnp.concatenate([prompt[0], singles[:, 0]]), *rest, starts
 
     def together(q: Any, pages: KVPages, table: Any, lengths: Any, starts: Any) -> Any:
-        out = paged_attention(q, pages, table, lengths, query_starts=starts)
+        return paged_attention(q, pages, table, lengths, query_starts=starts)
+
+    def split(out: jax.Array) -> Any:
         return out[None, :keys], out[keys:, None]
 
     entrants = {
         "bf16, cuDNN, two calls without pages": Entrant(by_cudnn, unpaged),
         "**`fp8`, two calls**": Entrant(apart, paged),
-        "**`fp8`, one call**": Entrant(together, packed),
+        "**`fp8`, one call**": Entrant(together, packed, arrange=split),
     }
     return Job(inputs, entrants, 0.12)
 

@@ -30,6 +30,7 @@ class Entrant(NamedTuple):
       carries: it takes a donated state last, and returns the next one after its result. The state
         starts afresh every `CARRIED_STEPS`.
       waits: the host reads each result before it starts the next step.
+      arrange: gives its result the form of the others', to be checked.
     """
 
     fn: Callable[..., Any]
@@ -38,6 +39,7 @@ class Entrant(NamedTuple):
     is_comparable: bool = True  # Its result should be near the job's `exact` one.
     carries: bool = False
     waits: bool = False
+    arrange: Callable[[Any], Any] = lambda result: result
 
 
 class Result(NamedTuple):
@@ -203,7 +205,7 @@ def measure_in_turns(
         step, prepare, seconds = compilations[name]
         compiled, arguments = _load(step), _load(prepare)(*inputs) if prepare else inputs
         steps.append(_stepper(entrant, compiled, arguments))
-        first = steps[-1]()
+        first = entrant.arrange(steps[-1]())
         expected = first if expected is None else expected
         error = float(_error(first, expected)) if entrant.is_comparable else math.nan
         results[name] = Result(0, error, **_costs(compiled, seconds))
