@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
+import jax
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -11,7 +11,7 @@ from mxfp._dot.dot import check_options
 from mxfp._dot.plan import Dot
 from mxfp._dot.ragged import axis_numbers, check_sizes
 from mxfp._dot.recipes import RecipeLike
-from mxfp._numerics.inputs import as_operand
+from mxfp._numerics.inputs import as_int32, as_operand
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.routing.plan import Plan
@@ -65,7 +65,8 @@ def explain(
     choices = precision, preferred_element_type, None, recipe, backend, device
     if group_sizes is None:
         return describe(Dot.of(check_options(dimension_numbers, *choices), lhs, rhs))
-    sizes = group_sizes if hasattr(group_sizes, "dtype") else np.asarray(group_sizes)
+    is_abstract = isinstance(group_sizes, jax.ShapeDtypeStruct)
+    sizes = group_sizes if is_abstract else as_int32("group_sizes", group_sizes)
     check_sizes(lhs, rhs, sizes, numbers := axis_numbers(dimension_numbers))
     options = check_options(None, *choices)._replace(dimension_numbers=numbers, ragged=True)
     return describe(Dot.of(options, lhs, rhs))

@@ -75,7 +75,16 @@ def test_an_append_is_exported_for_any_number_of_tokens(format, value_dim, rng):
     empty = KVCache.create(2, 9, 1, 64, format, value_dim=value_dim, hadamard=True)
     k, v = (rng.normal(size=(2, 5, 1, dim)).astype(np.float32) for dim in (64, value_dim))
     arguments = k, v, np.array([5, 2], np.int32)
-    append = jax.jit(lambda *xs: jax.tree.leaves(empty.append(*xs)))
+
+    @jax.jit
+    def append(*arguments):
+        """As values, since the kernel's rotation may give a zero the other sign."""
+        cache = empty.append(*arguments)
+        floats = [x.dequantize() if format else x for x in (cache.centered_keys, cache.values)]
+        return jax.tree.leaves(
+            (floats, cache.center, cache.lengths, cache.newest, cache.overflowed)
+        )
+
     types = jax.export.symbolic_args_specs(arguments, ("_, t, ...", "_, t, ...", "_"))
     exported = jax.export.export(append)(*types).call(*arguments)
     for actual, expected in zip(exported, append(*arguments), strict=True):

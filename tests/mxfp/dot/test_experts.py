@@ -363,7 +363,7 @@ def test_reduced_experts_get_each_tokens_gradient_once(tokens, rng):
 def test_it_exports_for_any_number_of_tokens(rng):
     (arrays, ids, _), (tokens,) = draw(rng), jax.export.symbolic_shape("tokens")
     inputs = arrays.pop("x"), ids, arrays.pop("weights")
-    layer = jax.jit(functools.partial(mxfp.quantized_moe, **arrays, device="cpu"))
+    layer = jax.jit(functools.partial(mxfp.quantized_moe, **arrays, device=jax.devices()[0]))
     types = [jax.ShapeDtypeStruct((tokens, x.shape[1]), x.dtype) for x in inputs]
     np.testing.assert_allclose(
         jax.export.export(layer)(*types).call(*inputs), layer(*inputs), atol=1e-5

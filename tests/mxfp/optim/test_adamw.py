@@ -165,8 +165,10 @@ def test_any_sharding_gives_the_same_bits_with_no_collective(rng, kind):
     params = draw(rng, jnp.bfloat16, {"w": (66, 100), "stack": (3, 40, 40), "b": (100,)})
     optimizer = adamw(1e-2)
     step = jax.jit(stepper(optimizer))
+    cpus = jax.devices("cpu")
+    params = jax.device_put(params, cpus[0])
     expected, _ = step((params, optimizer.init(params)), params)
-    with jax.set_mesh(jax.make_mesh((2, 4), ("x", "y"), (kind, kind))):
+    with jax.set_mesh(jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=cpus)):
         params = jax.device_put(params, specs)
         start = params, optimizer.init(params)
         compiled = step.lower(start, params).compile()

@@ -82,6 +82,6 @@ def in_fp8(
     products = Products(
         x.values[0], stored, transposed, out_dtype, sizes, layer, x.scales[0], x.shifts
     )
-    folds = x.shifts is not None or products.layout.blocks > 0
+    folds = x.shifts is not None or products.layout.blocks > 0 or products.layout.scales_sums
     tiling = tiling or choose_fp8_weight_tiling(products.layout, *products.extent, target, folds)
     return [y[None] for y in gemm(products, target, tiling)]

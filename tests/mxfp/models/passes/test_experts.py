@@ -44,8 +44,8 @@ def test_a_rule_replaces_the_layers_own_recipe(case):
 @pytest.mark.parametrize("activation", [swiglu, pytest.param(exact_geglu, marks=pytest.mark.slow)])
 def test_each_matrix_follows_its_rule_and_has_a_row(activation, case):
     x, ids, weights, params = case
-    own = functools.partial(layer, activation=activation, recipe="mxfp6")
-    wrapped = mxfp.quantize_fn(own, {"gate": "fp8", "down": None})
+    own = functools.partial(layer, activation=activation, recipe="mxfp6", backend="reference")
+    wrapped = mxfp.quantize_fn(own, {"gate": "fp8", "down": None}, backend="reference")
     rows = mxfp.report(wrapped, params, x, ids, weights).rows
     assert [(row.path, row.recipe) for row in rows] == [
         ("gate", "fp8"),

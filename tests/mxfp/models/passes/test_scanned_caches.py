@@ -22,7 +22,7 @@ STACK = f"{LAYERS}x{BATCH}x128x{DIM}xui8"  # As the append kernel sees the keys.
 def layer(x, w, cache, device=hardware.H100):
     k = x @ w
     cache = cache.append(k, x + cache.lengths[:, None, None, None].astype(x.dtype), device=device)
-    return cached_attention(k, cache, device=device), cache
+    return cached_attention(k / 64, cache, device=device), cache  # Or it would see only itself.
 
 
 def looks_back(x, w, cache):
@@ -115,7 +115,7 @@ def test_gradients_and_a_recipe_for_one_layer(rng):
     x = x[:1]
     actual = gradients(of(scanned(layer)))
     assert_same(actual, gradients(of(scanned(jax.checkpoint(layer)))))  # This one is copied.
-    assert np.asarray(actual[0][0]).any(axis=(1, 2)).all()
+    assert (np.abs(actual[0][0]).max(axis=(1, 2)) > 1e-5).all()
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
