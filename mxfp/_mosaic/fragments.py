@@ -22,6 +22,7 @@ from mxfp._mosaic.registers import (
     across_lanes,
     halves,
     inline,
+    instruction,
     place,
     reduce,
     regroup,
@@ -57,6 +58,16 @@ def mma(a: jax.Array, b: jax.Array, total: jax.Array) -> jax.Array:
         return total.ravel()
 
     return inline(each, [a, b, total], total.shape[:-1], jnp.float32)
+
+
+def transpose(words: jax.Array) -> jax.Array:
+    """Each register is a warp's 8 x 8 bf16, of which lane 4g + t has row g at 2t and 2t + 1."""
+
+    def meaning(words: jax.Array) -> jax.Array:
+        squares = lax.bitcast_convert_type(words, jnp.uint16).reshape(-1, 8, 8)
+        return lax.bitcast_convert_type(squares.mT.reshape(*words.shape, 2), jnp.uint32)
+
+    return instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", meaning, words)
 
 
 def as_matrix(words: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:

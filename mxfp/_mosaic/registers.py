@@ -170,10 +170,12 @@ def any_bits(x: jax.Array) -> jax.Array:
     return inline(lambda x: [functools.reduce(arith.ori, x.flat)], [x], (), x.dtype)
 
 
-def across_lanes(combine: Callable[..., jax.Array], x: jax.Array, lanes: int = 4) -> jax.Array:
-    """Reduces over each power of two of neighbouring `lanes`: by default, those that share a g."""
+def across_lanes(
+    combine: Callable[..., jax.Array], x: jax.Array, lanes: int = 4, apart: int = 1
+) -> jax.Array:
+    """Reduces over a power of two of `lanes`, so far `apart`: by default, those that share a g."""
     for bit in range(lanes.bit_length() - 1):
-        x = combine(x, exchange(x, 1 << bit))
+        x = combine(x, exchange(x, apart << bit))
     return x
 
 

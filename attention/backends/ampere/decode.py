@@ -1,8 +1,8 @@
 """The split-key decode kernel.
 
-A thread block takes 16 queries that share a key head, and a share of their live tiles of keys. A
-second kernel merges the blocks' softmaxes, unless there are so many queries that no keys are split.
-Packed rows are cut into pieces, which the blocks take in turn.
+A thread block takes a set of queries that share a key head, and a share of their live tiles of keys.
+A second kernel merges the blocks' softmaxes, unless there are so many queries that no keys are
+split. Packed rows are cut into pieces, which the blocks take in turn.
 """
 
 import dataclasses
@@ -28,9 +28,9 @@ from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends import packing
 from mxfp.attention.backends.ampere import merge, queries, warps
 from mxfp.attention.backends.ampere.merge import Ends, Softmaxes
-from mxfp.attention.backends.ampere.queries import Set, Sets
+from mxfp.attention.backends.ampere.queries import CHANNELS, SMALL_SET, Set, Sets
 from mxfp.attention.backends.ampere.streams import streams_of
-from mxfp.attention.backends.ampere.warps import CHANNELS, KEYS, WARPS, Tiles
+from mxfp.attention.backends.ampere.warps import KEYS, WARPS, Tiles
 from mxfp.attention.backends.protocol import AttentionProblem, Solution, Visibility
 from mxfp.backends.ampere.support import SM
 
@@ -62,19 +62,12 @@ def _exchanged(shared: Ref, softmax: Softmaxes) -> Softmaxes:
 
 
 def _store(
-    out: Ends | Ref,
-    own: Set,
-    is_wide: bool,
-    shared: Ref | None,
-    top: Any,
-    total: Any,
-    weighted: Any,
+    out: Ends | Ref, own: Set, each: warps.Warp, is_wide: bool, shared: Ref | None, state: Softmaxes
 ) -> None:
     """The warps have a softmax each, or if the values are wide, a quarter of one's channels."""
-    (warp, _, t), members = registers.place(), queries.own_members()
-    sums = regroup(lambda x: x.mT.reshape(2, -1), weighted)
-    softmax, width = Softmaxes(top, registers.across_lanes(jnp.add, total), sums), sums.shape[1]
-    first, vectors = (warp * 4 + t if is_wide else t) * width, own.vector(members)
+    warp, members, (softmax, first) = registers.place()[0], each.members(), each.result(state)
+    width, vectors = softmax.weighted.shape[1], own.vector(members)
+    first = first + warp * each.width if is_wide else first
     first = first if shared is None else first + warp * (width // WARPS)
     channel = jnp.where(own.is_real(members), spread(first, members), -1)
     if not isinstance(out, Ends):
@@ -113,22 +106,30 @@ def _attend(
         begin, end = warps.share_of_tiles(live, KEYS, splits, split)
     else:
         begin, end = even_share(tiles.count[0], splits, split)
-    seen, width = bounds(own.token(queries.own_members())), problem.value_dim * count // WARPS
-    warp = warps.Warp(q, tiles, k, v, problem, width, begin, end, live, seen)
+    kind = warps.TurnedWarp if own.sets.size == SMALL_SET else warps.Warp
+    seen, width = bounds(own.token(kind.members())), problem.value_dim * count // WARPS
+    warp = kind(q, tiles, k, v, problem, width, begin, end, live, seen)
     if scores is None:
         softmax = warps.attend_apart(warp, publish_queries)
     else:
         publish_queries()
         softmax = warps.attend_together(warp, scores)
     ends = inputs.ends and Ends.of(sequence, *inputs.ends, *outputs)
-    _store(ends or outputs[0].at[sequence, :, split], own, scores is not None, softmaxes, *softmax)
+    out = ends or outputs[0].at[sequence, :, split]
+    _store(out, own, warp, scores is not None, softmaxes, softmax)
 
 
 def _kernel(
-    problem: AttentionProblem, tree: Any, stride: int, index: Index, *refs: Ref, **scratch: Ref
+    problem: AttentionProblem,
+    sets: Sets,
+    tree: Any,
+    stride: int,
+    index: Index,
+    *refs: Ref,
+    **scratch: Ref,
 ) -> None:
     inputs, outputs = tree.unflatten(refs[: tree.num_leaves]), refs[tree.num_leaves :]
-    (sequence, head, run, number, split), sets, pieces = index, Sets.of(problem), inputs.pieces
+    (sequence, head, run, number, split), pieces = index, inputs.pieces
     if pieces is None:
         tiles = jax.tree.map(lambda ref: ref.at[sequence, head, run], inputs.tiles)
         inputs = inputs._replace(visibility=warps.of_row(inputs.visibility, sequence), tiles=tiles)
@@ -154,9 +155,11 @@ def _chosen_tiles(problem: AttentionProblem) -> Tiles | None:
     return Tiles(ids, (ids >= 0).sum(axis=3, keepdims=True, dtype=jnp.int32))
 
 
-def _grid(problem: AttentionProblem, inputs: _Inputs, target: Target) -> tuple[int, ...]:
+def _grid(
+    problem: AttentionProblem, sets: Sets, inputs: _Inputs, target: Target
+) -> tuple[int, ...]:
     """The rows, the key heads, the runs, their sets, and the splits of the keys."""
-    each, rows = (problem.k.heads, *Sets.of(problem).shape), problem.batch
+    each, rows = (problem.k.heads, *sets.shape), problem.batch
     steps = problem.key_count // KEYS if inputs.tiles is None else inputs.tiles.ids.shape[3]
     room = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // math.prod(each)
     if inputs.pieces is None:
@@ -166,35 +169,37 @@ def _grid(problem: AttentionProblem, inputs: _Inputs, target: Target) -> tuple[i
     return min(max(rows, room // splits), most), *each, splits
 
 
-def _scratch(problem: AttentionProblem, finishes: bool) -> dict[str, Any]:
+def _scratch(problem: AttentionProblem, sets: Sets, finishes: bool) -> dict[str, Any]:
     scratch = {"q": queries.scratch_type(problem)}
     if problem.value_dim > CHANNELS:
         scratch["scores"] = plgpu.SMEM((16, THREADS), jnp.float32)
     elif finishes:
-        scratch["softmaxes"] = plgpu.SMEM((2 * (2 + problem.value_dim // 4), THREADS), jnp.float32)
+        sums = sets.size * problem.value_dim // 32  # Of each thread.
+        scratch["softmaxes"] = plgpu.SMEM((4 + sums, THREADS), jnp.float32)
     return scratch
 
 
 def run(problem: AttentionProblem, target: Target, others: Solution | None = None) -> Solution:
     """If the rows are packed, the tokens that none of them has get what `others` has."""
     visibility = dataclasses.replace(problem.visibility, blocks=None, invalid_rows=None)
-    pieces = None
+    sets, pieces = Sets.of(problem, are_single=others is not None), None
     if problem.is_packed:
-        pieces = packing.Pieces.of(visibility, Sets.of(problem).tokens)
+        pieces = packing.Pieces.of(visibility, sets.tokens)
         visibility = Visibility(pages=visibility.pages)
     floats, tiles = queries.as_inputs(problem), _chosen_tiles(problem)
     inputs = _Inputs(floats, problem.k, problem.v, visibility, tiles, pieces, None)
-    grid, softmaxes = _grid(problem, inputs, target), 1 if problem.value_dim > CHANNELS else WARPS
+    grid = _grid(problem, sets, inputs, target)
+    softmaxes = 1 if problem.value_dim > CHANNELS else WARPS
     ends, outputs = merge.ends_and_outputs(problem, grid[-1], softmaxes)
     leaves, tree = jax.tree.flatten(inputs._replace(ends=ends))
     results = launch(
-        functools.partial(_kernel, problem, tree, grid[0]),
+        functools.partial(_kernel, problem, sets, tree, grid[0]),
         leaves,
         outputs,
         approx_math=True,
         grid=grid,
         sm=SM,
-        scratch_types=_scratch(problem, ends is not None),
+        scratch_types=_scratch(problem, sets, ends is not None),
         kernel_name="mxfp_decode",
     )
     solution = merge.solution_of(problem, results)

@@ -23,7 +23,8 @@ from mxfp.attention.backends.ampere import vectors
 from mxfp.attention.backends.ampere.streams import in_decoded_order
 from mxfp.attention.backends.protocol import AttentionProblem
 
-QUERIES = 16
+QUERIES, SMALL_SET = 16, 8
+CHANNELS = 128  # The most of a value's that one warp sums.
 _LANES = THREADS // QUERIES
 _WORDS = vectors.PIECE // 2
 
@@ -40,14 +41,19 @@ class Sets:
     group: int
     runs: int
     tokens: int  # Of a run.
-    size: int = QUERIES
+    size: int
 
     @classmethod
-    def of(cls, problem: AttentionProblem) -> "Sets":
-        if problem.is_packed:
-            return cls(problem.q.heads, problem.group, 1, max(QUERIES // problem.group, 1))
-        runs = 1 if problem.visibility.blocks is None else problem.q.length
-        return cls(problem.q.heads, problem.group, runs, problem.q.length // runs)
+    def of(cls, problem: AttentionProblem, are_single: bool = False) -> "Sets":
+        """Packed rows `are_single` if most have one token, whatever their mean."""
+        visibility: Any = problem.visibility
+        runs = 1 if visibility.blocks is None else problem.q.length
+        parts = len(visibility.query_lengths) if problem.is_packed else runs
+        tokens = 1 if are_single else ceil_div(problem.q.length, parts)
+        is_small = tokens * problem.group <= SMALL_SET and problem.value_dim <= CHANNELS
+        size = SMALL_SET if is_small else QUERIES
+        tokens = max(size // problem.group, 1) if problem.is_packed else tokens
+        return cls(problem.q.heads, problem.group, runs, tokens, size)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -139,22 +145,23 @@ def publish(
     accesses.publish(shared, regroup(np.append, words, terms))
 
 
-def read_terms(problem: AttentionProblem, shared: Ref) -> list[jax.Array]:
-    """The scales of the thread's two queries, and then any shifts."""
+def read_terms(problem: AttentionProblem, shared: Ref, members: jax.Array) -> list[jax.Array]:
+    """The scales of two `members`, and then any shifts."""
 
     def read_row(row: int) -> jax.Array:
         rows = registers.full([2], row, jnp.int32)
-        words = accesses.load_shared(shared, rows, own_members() * (_LANES * 4), 4)
+        words = accesses.load_shared(shared, rows, members * (_LANES * 4), 4)
         return lax.bitcast_convert_type(regroup(np.ravel, words), jnp.float32)
 
     return [read_row(row) for row in range(_word_count(problem), shared.shape[0])]
 
 
-def read(shared: Ref, run: range) -> jax.Array:
-    """The words [2, n] of the thread's quarter of a run of channels."""
+def read(shared: Ref, run: range, members: jax.Array) -> jax.Array:
+    """The words [members, n] of the thread's quarter of a run of channels."""
     count = len(run) // 4 // vectors.PIECE
     piece = run.start // vectors.PIECE + registers.place()[2] * count
-    rows = stack([stack([lax.div(piece, _LANES) * _WORDS + i for i in range(_WORDS)])] * 2)
-    threads = spread(own_members() * _LANES, rows) + spread(lax.rem(piece, _LANES), rows)
+    own = stack([lax.div(piece, _LANES) * _WORDS + i for i in range(_WORDS)])
+    rows = stack([own] * len(members))
+    threads = spread(members * _LANES, rows) + spread(lax.rem(piece, _LANES), rows)
     words = accesses.load_shared(shared, rows, threads * 4, count * 4)
-    return regroup(lambda x: x.mT.reshape(2, -1), words)
+    return regroup(lambda x: x.mT.reshape(len(x), -1), words)

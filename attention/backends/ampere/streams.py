@@ -69,13 +69,17 @@ class Stream:
             return None
         return accesses.load(scales, registers.full((), 0, jnp.int32), 32, jnp.float32, rows=slot)
 
+    def own_keys(self, start: jax.Array) -> jax.Array:
+        """The slots of the four keys that the thread loads."""
+        g = registers.place()[1]
+        first = self.slot(start + (g >> 1) * 8) + (g & 1)
+        return stack([first + 2 * j for j in range(4)])
+
     def load_keys(
         self, start: jax.Array, run: range, last: int | None = None
     ) -> tuple[jax.Array, Any]:
         """`load`, for the warp's keys. Any past `last` repeat that one."""
-        _, g, t = registers.place()
-        first, quarter = self.slot(start + (g >> 1) * 8) + (g & 1), len(run) // 4
-        keys = stack([first + 2 * j for j in range(4)])
+        keys, t, quarter = self.own_keys(start), registers.place()[2], len(run) // 4
         keys = keys if last is None else jnp.minimum(keys, last)
         return self.load(keys, run.start + t * quarter, quarter)
 

@@ -22,10 +22,12 @@ from mxfp._mosaic.indices import div_up, even_share
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import regroup, spread, stack
 from mxfp.attention.backends.ampere import queries
+from mxfp.attention.backends.ampere.merge import Softmaxes
+from mxfp.attention.backends.ampere.queries import CHANNELS
 from mxfp.attention.backends.ampere.streams import Stream
 from mxfp.attention.backends.protocol import AttentionProblem, Visibility
 
-KEYS, WARPS, CHANNELS = 128, 4, 128
+KEYS, WARPS = 128, 4
 LOWEST = -1e30
 
 
@@ -89,8 +91,12 @@ def weigh(
     terms: list[jax.Array],
     keys: Keys,
     bounds: tuple[jax.Array, jax.Array],
+    across: Callable[..., jax.Array] = registers.across_lanes,
 ) -> tuple[jax.Array, ...]:
-    """A softmax's next top and total, the decay of its sum so far, and the new weights' words."""
+    """A softmax's next top and total, the decay of its sum so far, and the new weights [2, keys].
+
+    `across` reduces over the lanes that have a query's other scores.
+    """
 
     def times(x: jax.Array, scales: jax.Array | None) -> jax.Array:
         return x if scales is None else x * spread(scales, x, axis=1)
@@ -108,30 +114,31 @@ def weigh(
     at = spread(keys.positions, logits, axis=1)
     seen = (at >= low) & (at < high)
     logits = jnp.where(seen, logits, -jnp.inf)
-    new_top = jnp.maximum(
-        top, registers.across_lanes(jnp.maximum, registers.reduce(jnp.maximum, logits))
-    )
+    new_top = jnp.maximum(top, across(jnp.maximum, registers.reduce(jnp.maximum, logits)))
     weights, decay = jnp.exp(logits - spread(new_top, logits)), jnp.exp(top - new_top)
     total = total * decay + registers.reduce(jnp.add, weights)
-    weights = jnp.where(seen, times(weights, keys.value_scales), 0)
-    return new_top, total, decay, bf16x2.pack(regroup(lambda x: x.reshape(2, -1, 2), weights))
+    return new_top, total, decay, jnp.where(seen, times(weights, keys.value_scales), 0)
+
+
+def as_words(weights: jax.Array) -> jax.Array:
+    return bf16x2.pack(regroup(lambda x: x.reshape(2, -1, 2), weights))
 
 
 class _Values(NamedTuple):
     """What a thread loads for 32 keys, apart from the keys themselves."""
 
     keys: Keys
+    positions: jax.Array
     words: jax.Array
     codes: Any
 
 
 def _decode_values(v: Stream, values: _Values, live: Live) -> jax.Array:
-    """Two tokens in each word."""
-    words, codes = finite_outside(live, v, values.keys.positions, values.words, values.codes)
+    """[channels, 4], with two tokens in each word."""
+    words, codes = finite_outside(live, v, values.positions, values.words, values.codes)
     words = bf16x2.interleave(regroup(lambda x: x.reshape(4, 2, -1), words))
-    if codes is None:
-        return v.decode(words, None, None)
-    return v.decode(words, regroup(lambda x: x[::2], codes), regroup(lambda x: x[1::2], codes))
+    halves = [None if codes is None else regroup(lambda x, i=i: x[i::2], codes) for i in range(2)]
+    return regroup(np.transpose, v.decode(words, *halves))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,25 +167,94 @@ class Warp:
     def load_keys(self, start: jax.Array, run: range) -> tuple[jax.Array, Any]:
         return self.k.load_keys(jnp.minimum(start, self._last_run()), run)
 
+    def _keys(self, start: jax.Array, positions: jax.Array, slot: jax.Array) -> Keys:
+        """The thread has the scores of the tokens whose values it loads."""
+        return Keys(positions, self.k.load_row_scales(slot), self.v.load_row_scales(slot))
+
     def load_values(self, start: jax.Array, first_channel: jax.Array | int = 0) -> _Values:
         (_, g, t), count = registers.place(), self.width // 8
-        keys = stack([start + t * 8 + i for i in range(8)])
+        positions = stack([start + t * 8 + i for i in range(8)])
         slot = self.v.slot(jnp.minimum(start, self._last_run()) + t * 8)
-        scales = self.k.load_row_scales(slot), self.v.load_row_scales(slot)
-        slots = stack([slot + i for i in range(8)])
-        return _Values(Keys(keys, *scales), *self.v.load(slots, first_channel + g * count, count))
+        keys, slots = self._keys(start, positions, slot), stack([slot + i for i in range(8)])
+        return _Values(keys, positions, *self.v.load(slots, first_channel + g * count, count))
 
-    def empty(self) -> Any:
+    @staticmethod
+    def members() -> jax.Array:
+        """The two queries whose scores and sums the thread has."""
+        return queries.own_members()
+
+    def read_queries(self, run: range) -> jax.Array:
+        return queries.read(self.q, run, self.members())
+
+    def score(self, q: jax.Array, keys: jax.Array) -> jax.Array:
+        return fragments.mma(q, keys, registers.full((2, 4, 2), 0))
+
+    def empty(self) -> Softmaxes:
         weighted = registers.full((2, self.width // 8, 2), 0)
-        return registers.full([2], LOWEST), registers.full([2], 0), weighted
+        return Softmaxes(registers.full([2], LOWEST), registers.full([2], 0), weighted)
 
-    def add(self, softmax: Any, scores: jax.Array, terms: list[jax.Array], values: _Values) -> Any:
-        top, total, weighted = softmax
-        top, total, decay, p = weigh(
-            self.problem, top, total, scores, terms, values.keys, self.bounds
-        )
-        decoded = regroup(np.transpose, _decode_values(self.v, values, self.live))
-        return top, total, fragments.mma(p, decoded, weighted * spread(decay, weighted))
+    def add(self, old: Softmaxes, scores: jax.Array, terms: Any, values: _Values) -> Softmaxes:
+        *softmax, decay, p = weigh(self.problem, *old[:2], scores, terms, values.keys, self.bounds)
+        decoded, weighted = _decode_values(self.v, values, self.live), old.weighted
+        weighted = fragments.mma(as_words(p), decoded, weighted * spread(decay, weighted))
+        return Softmaxes(*softmax, weighted)
+
+    def result(self, softmax: Softmaxes) -> tuple[Softmaxes, jax.Array]:
+        """With whole totals and [2, channels] of the sums, and the first of those channels."""
+        sums = regroup(lambda x: x.mT.reshape(2, -1), softmax.weighted)
+        totals = registers.across_lanes(jnp.add, softmax.totals)
+        return Softmaxes(softmax.tops, totals, sums), registers.place()[2] * sums.shape[1]
+
+
+class TurnedWarp(Warp):
+    """For a few queries, which are the columns of both products, where they would be half the rows.
+
+    That halves the softmax, the products and the registers of the sums.
+    """
+
+    _across = staticmethod(functools.partial(registers.across_lanes, lanes=8, apart=4))
+
+    def _keys(self, start: jax.Array, positions: jax.Array, slot: jax.Array) -> Keys:
+        """The thread has the scores of the keys that it loads."""
+        slots = self.k.own_keys(jnp.minimum(start, self._last_run()))
+        stored = self.k.tokens.row_scales, self.v.tokens.row_scales
+        scales = jax.tree.map(lambda ref: accesses.take(ref, slots), stored)
+        return Keys(Stream(self.k.tokens).own_keys(start), *scales)
+
+    @staticmethod
+    def members() -> jax.Array:
+        return stack([registers.place()[2] * 2 + i for i in range(2)])
+
+    def read_queries(self, run: range) -> jax.Array:
+        return queries.read(self.q, run, stack([registers.place()[1]]))
+
+    def score(self, q: jax.Array, keys: jax.Array) -> jax.Array:
+        return _turned_product(keys, q, registers.full((2, 4), 0))
+
+    def empty(self) -> Softmaxes:
+        return super().empty()._replace(weighted=registers.full((2, self.width // 8), 0))
+
+    def add(self, old: Softmaxes, scores: jax.Array, terms: Any, values: _Values) -> Softmaxes:
+        given = scores, terms, values.keys, self.bounds, self._across
+        *softmax, decay, p = weigh(self.problem, *old[:2], *given)
+        p = fragments.transpose(bf16x2.pack(regroup(lambda x: x.T[None], p)))
+        decoded, weighted = _decode_values(self.v, values, self.live), old.weighted
+        return Softmaxes(*softmax, _turned_product(decoded, p, weighted * spread(decay, weighted)))
+
+    def result(self, softmax: Softmaxes) -> tuple[Softmaxes, jax.Array]:
+        first = registers.place()[1] * softmax.weighted.shape[1]
+        return softmax._replace(totals=self._across(jnp.add, softmax.totals)), first
+
+
+def _turned_product(rows: jax.Array, queries: jax.Array, total: jax.Array) -> jax.Array:
+    """`total` [2 queries, rows], plus the product of the words of `queries` [1, n] and `rows`."""
+
+    def of_pair(pair: slice) -> jax.Array:
+        a, start = regroup(lambda x: x[pair], rows), regroup(lambda x: x.T[pair, None], total)
+        return fragments.mma(a, queries, start)
+
+    products = [of_pair(slice(i, i + 2)) for i in range(0, len(rows), 2)]
+    return regroup(lambda *xs: np.concatenate(xs)[:, 0].T, *products)
 
 
 def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:
@@ -187,7 +263,7 @@ def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:
     looks_ahead = k.element is not None  # bf16 leaves no registers for that.
     first = own.load_keys(own.start_of(own.begin, warp), channels) if looks_ahead else None
     publish_queries()
-    q, terms = queries.read(own.q, channels), queries.read_terms(own.problem, own.q)
+    q, terms = own.read_queries(channels), queries.read_terms(own.problem, own.q, own.members())
 
     def add_tile(step: jax.Array, state: Any) -> Any:
         """Values load while the keys are multiplied, and the next keys while the values are."""
@@ -196,7 +272,7 @@ def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:
         values = own.load_values(start)
         if looks_ahead:
             registers.pin()
-        scores = fragments.mma(q, k.decode(words, codes, codes), registers.full((2, 4, 2), 0))
+        scores = own.score(q, k.decode(words, codes, codes))
         if looks_ahead:
             loaded = own.load_keys(own.start_of(step + 1, warp), channels)
             registers.pin()
@@ -208,14 +284,13 @@ def attend_apart(own: Warp, publish_queries: Callable[[], None]) -> Any:
 def attend_together(own: Warp, shared: Ref) -> Any:
     """The softmax over all the keys, for the warp's quarter of the values."""
     k, warp, channels = own.k, registers.place()[0], range(own.k.tokens.dim)
-    terms = queries.read_terms(own.problem, own.q)
+    terms = queries.read_terms(own.problem, own.q, own.members())
 
     def add_tile(step: jax.Array, softmax: Any) -> Any:
         scores = registers.full((2, 4, 2), 0)
         for run in (channels[i : i + CHANNELS] for i in channels[::CHANNELS]):
             words, codes = own.load_keys(own.start_of(step, warp), run)
-            q = queries.read(own.q, run)
-            scores = fragments.mma(q, k.decode(words, codes, codes), scores)
+            scores = fragments.mma(own.read_queries(run), k.decode(words, codes, codes), scores)
         accesses.publish(shared, regroup(np.ravel, scores))
 
         def add_keys_of(other: jax.Array, softmax: Any) -> Any:

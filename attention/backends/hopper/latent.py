@@ -137,7 +137,7 @@ def _kernel(
         scores = fragments.from_matrix(tensor_core_product(q, stages.at[step & 1], after_adds=True))
         keys = warps.Keys(stack([first + i for i in range(_RUN)]), scales, scales)
         top, total, decay, p = warps.weigh(problem, top, total, scores, terms, keys, seen)
-        words = lax.bitcast_convert_type(p, jnp.float32)
+        words = lax.bitcast_convert_type(warps.as_words(p), jnp.float32)
         accesses.publish(shared, regroup(np.append, decay, words))
         return top, total
 

@@ -17,7 +17,7 @@ from mxfp.backends.weight_only.support import (
 
 MAX_TOKENS = 128  # In a tile of the weight-only kernel.
 _FEW_TOKENS = 16  # With 32, a warp's own products are slower than a warpgroup's.
-_FP8_TOKENS = 16, 32, 64, 96, MAX_TOKENS, 176  # With a fold, the last would spill registers.
+_FP8_TOKENS = 16, 32, 64, 96, MAX_TOKENS, 176  # With blocks, the last would spill registers.
 _LAUNCH_TIME = 2500  # Nanoseconds.
 
 
@@ -136,9 +136,9 @@ def choose_weight_tiling(
 
 
 def choose_fp8_weight_tiling(
-    layout: WeightLayout, m: int, n: int, k: int, groups: int, target: Target, folds: bool
+    layout: WeightLayout, m: int, n: int, k: int, groups: int, target: Target, has_blocks: bool
 ) -> WeightTiling:
-    """The weight-only kernel's fastest for fp8 tokens. It `folds` if either operand is MX."""
+    """The weight-only kernel's fastest for fp8 tokens. Either operand may have blocks."""
     used, multiprocessors, bits = min(groups, m), target.multiprocessors, layout.element.bits
     steps, reading = ceil_div(k, layout.step), used * n * k * bits / 8 / target.bandwidth
 
@@ -146,10 +146,10 @@ def choose_fp8_weight_tiling(
         each = ceil_div(steps, splits)
         splits = ceil_div(steps, each)
         waves = ceil_div(expected_tiles(m, n, groups, tokens, STEP) * splits, multiprocessors)
-        panel = 460 + tokens if folds else 150 + 2.3 * tokens  # Nanoseconds on an H100.
+        panel = 460 + tokens if has_blocks else 150 + 2.3 * tokens  # Nanoseconds on an H100.
         multiplying = waves * (each * layout.step // STEP + 3) * panel
         summing = (splits > 1) * (1350 + 1.1e-3 * splits * m * n)
         return max(multiplying, reading) + summing, WeightTiling(tokens, STEP, splits)
 
-    choices = itertools.product(_FP8_TOKENS[:-1] if folds else _FP8_TOKENS, range(1, 9))
+    choices = itertools.product(_FP8_TOKENS[:-1] if has_blocks else _FP8_TOKENS, range(1, 9))
     return min(itertools.starmap(timed, choices))[1]

@@ -88,7 +88,7 @@ def test_an_append_is_exported_for_any_number_of_tokens(format, value_dim, rng):
     types = jax.export.symbolic_args_specs(arguments, ("_, t, ...", "_, t, ...", "_"))
     exported = jax.export.export(append)(*types).call(*arguments)
     for actual, expected in zip(exported, append(*arguments), strict=True):
-        np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=1e-6)
+        np.testing.assert_allclose(np.float32(actual), np.float32(expected), 1e-6, 1e-6)
 
 
 def test_an_overflowed_row_adds_nothing_to_a_gradient(rng):

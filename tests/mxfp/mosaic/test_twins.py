@@ -67,6 +67,7 @@ def pairs(m, words):
 OF_WORDS = {
     "regroup": lambda m, x: m.registers.regroup(lambda x: x[[3, 0, 0, 2]], x),
     "exchange": lambda m, x: m.registers.exchange(x, 5),
+    "transpose": lambda m, x: m.fragments.transpose(x),
     "across_warp": lambda m, x: m.registers.across_warp("min", x.astype(jnp.int32)),
     "pick_bytes": lambda m, x: m.bf16x2.join(0xB26C, pairs(m, x)),
     "repeat_halves": lambda m, x: m.bf16x2.repeat_halves(x),

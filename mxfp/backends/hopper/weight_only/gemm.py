@@ -82,6 +82,7 @@ def in_fp8(
     products = Products(
         x.values[0], stored, transposed, out_dtype, sizes, layer, x.scales[0], x.shifts
     )
-    folds = x.shifts is not None or products.layout.blocks > 0 or products.layout.scales_sums
-    tiling = tiling or choose_fp8_weight_tiling(products.layout, *products.extent, target, folds)
+    layout = products.layout
+    has_blocks = x.shifts is not None or layout.blocks > 0 or layout.scales_sums
+    tiling = tiling or choose_fp8_weight_tiling(layout, *products.extent, target, has_blocks)
     return [y[None] for y in gemm(products, target, tiling)]
