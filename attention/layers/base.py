@@ -22,9 +22,8 @@ from mxfp.attention.cache.pages import KVPages, valid_pairs
 from mxfp.attention.layers.paging import PagedBatch, Places, write_and_attend
 from mxfp.rope import CosSin, Rope
 
-NewTokens = (
-    ArrayLike | Places | None
-)  # How many each row of a cache gets, or their places in pages.
+# How many each row of a cache gets, or their places in pages.
+NewTokens = ArrayLike | Places | None
 _FIX_THE_LENGTH = "Fix its length, as in dataclasses.replace(rope, length=capacity)."
 
 

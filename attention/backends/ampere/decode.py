@@ -1,8 +1,8 @@
 """The split-key decode kernel.
 
-A thread block takes a set of queries that share a key head, and a share of their live tiles of keys.
-A second kernel merges the blocks' softmaxes, unless there are so many queries that no keys are
-split. Packed rows are cut into pieces, which the blocks take in turn.
+A thread block takes a set of queries that share a key head, and a share of their live tiles of
+keys. A second kernel merges the blocks' softmaxes, unless there are so many queries that no keys
+are split. Packed rows are cut into pieces, which the blocks take in turn.
 """
 
 import dataclasses

@@ -207,9 +207,9 @@ class Warp:
 
 
 class TurnedWarp(Warp):
-    """For a few queries, which are the columns of both products, where they would be half the rows.
+    """Up to eight queries would leave half of each product's rows unused, so they are its columns.
 
-    That halves the softmax, the products and the registers of the sums.
+    That halves the products, the softmax, and the registers of the sums.
     """
 
     _across = staticmethod(functools.partial(registers.across_lanes, lanes=8, apart=4))
