@@ -16,8 +16,8 @@ from jax import lax
 
 from mxfp._arrays import ceil_div, iota, repeat_to, round_up
 from mxfp._dot.axes import axes_of_a_block
-from mxfp._numerics import encoding, layout, rounding, search
-from mxfp._numerics.formats import Format, block_length
+from mxfp._numerics import encoding, layout, packing, rounding, search
+from mxfp._numerics.formats import Format, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape, packed, unpacked
 from mxfp._ops.sharding.labels import Blocks, Shard
 from mxfp.backends import folding
@@ -173,14 +173,18 @@ def in_whole_blocks(operand: Operand, cut: Cut, length: int | None) -> Operand:
     """An operand `in_pieces`, padded with zeros along K so that its blocks are `length` again."""
     (nearest, is_real), q = cut.padded_runs(), operand.data
 
-    def padded(x: Any) -> jax.Array:
-        return jnp.where(is_real[None, None], jnp.take(x, nearest, K, mode="clip"), 0)
+    def padded(x: Any, zero: Any = 0) -> jax.Array:
+        return jnp.where(is_real[None, None], jnp.take(x, nearest, K, mode="clip"), zero)
 
     if not isinstance(q, QTensor):
         return Operand(padded(q))
-    result = dataclasses.replace(unpacked(q), values=padded(unpacked(q).values))
+    q, zero = unpacked(q), jnp.zeros((), element_of(q.format).carrier)
     if length and (piece := block_length(q.format)):
-        scales = jnp.take(q.scales, nearest[::length] // piece, K, mode="clip")
+        q = layout.map_scales(lambda x: jnp.take(x, nearest[::length] // piece, K, mode="clip"), q)
         format = dataclasses.replace(q.format, block=length) if piece < length else q.format
-        result = dataclasses.replace(result, scales=scales, format=format)
-    return Operand(packed(result), stored=operand.stored)
+        q = dataclasses.replace(q, format=format)
+    if q.zero_points is not None:
+        points = repeat_to(q.zero_points, length or len(nearest), K, len(nearest))
+        zero = packing.to_carrier(jnp.float32(0), element_of(q.format), points)
+    q = dataclasses.replace(q, values=padded(q.values, zero))
+    return Operand(packed(q), stored=operand.stored)

@@ -106,6 +106,26 @@ def test_what_the_kernels_are_given_on_a_mesh(recipe, kind, specs, monkeypatch, 
     assert_as_on_one_device(functools.partial(mxfp.quantized_dot, **options), mesh, (x, w), specs)
 
 
+@hardware.needs_kernels
+@pytest.mark.parametrize("recipe", [None, "int4"])
+def test_a_kernel_gets_whole_blocks_with_their_zero_points(recipe, monkeypatch, rng):
+    def gemm(products, target):
+        (weight,) = products.weights
+        assert weight.format.block == 128
+        return [products.x.astype("f") @ weight.dequantize(jnp.float32)[0].T]
+
+    monkeypatch.setattr("mxfp.backends.hopper.weight_only.gemm.gemm", gemm)
+    monkeypatch.setattr("mxfp.backends.hopper.support._LARGE_WEIGHT", 1)
+    x, w = uneven(rng, 8, 192).astype(jnp.bfloat16), uneven(rng, 192, 264)
+    options = {"backend": "hopper", "device": "H100, with stand-ins", "out_sharding": P()}
+    with jax.set_mesh(mesh_of(AxisType.Explicit, x=4)):
+        tokens, weight = jax.device_put((x, w), (P(None, "x"), P("x")))
+        q = mxfp.quantize(weight, "int4", 0)
+        product = mxfp.quantized_dot(tokens, q, recipe=recipe, **options)
+    rounded = oracle.fake_quantize(x, recipe), oracle.fake_quantize(w, "int4", 0)
+    oracle.assert_product(product, *rounded, 2**-8 if recipe else 1e-5)
+
+
 @pytest.mark.parametrize(
     ("subscripts", "shape", "specs"),
     [
