@@ -219,7 +219,8 @@ class TurnedWarp(Warp):
         slots = self.k.own_keys(jnp.minimum(start, self._last_run()))
         stored = self.k.tokens.row_scales, self.v.tokens.row_scales
         scales = jax.tree.map(lambda ref: accesses.take(ref, slots), stored)
-        return Keys(Stream(self.k.tokens).own_keys(start), *scales)
+        unpaged = Stream(self.k.tokens)  # Its slots are the keys' positions.
+        return Keys(unpaged.own_keys(start), *scales)
 
     @staticmethod
     def members() -> jax.Array:

@@ -150,9 +150,8 @@ def multiply(
     has_tail = blocks < config.steps * config.tiling.splits * layout.blocks
 
     def load(index: jax.Array | int) -> tuple[list[jax.Array], Runs]:
-        return _watched_shifts(config, memory, place, index), load_runs(
-            layout, memory, place, index
-        )
+        shifts = _watched_shifts(config, memory, place, index)
+        return shifts, load_runs(layout, memory, place, index)
 
     def add_step(index: jax.Array, state: Any) -> Any:
         ((marks, runs), total), step, fold = state, place.step + index, None
