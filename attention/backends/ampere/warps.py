@@ -194,10 +194,11 @@ class Warp:
         return Softmaxes(registers.full([2], LOWEST), registers.full([2], 0), weighted)
 
     def add(self, old: Softmaxes, scores: jax.Array, terms: Any, values: _Values) -> Softmaxes:
-        *softmax, decay, p = weigh(self.problem, *old[:2], scores, terms, values.keys, self.bounds)
+        given = scores, terms, values.keys, self.bounds
+        top, total, decay, p = weigh(self.problem, old.tops, old.totals, *given)
         decoded, weighted = _decode_values(self.v, values, self.live), old.weighted
         weighted = fragments.mma(as_words(p), decoded, weighted * spread(decay, weighted))
-        return Softmaxes(*softmax, weighted)
+        return Softmaxes(top, total, weighted)
 
     def result(self, softmax: Softmaxes) -> tuple[Softmaxes, jax.Array]:
         """With whole totals and [2, channels] of the sums, and the first of those channels."""
@@ -237,10 +238,11 @@ class TurnedWarp(Warp):
 
     def add(self, old: Softmaxes, scores: jax.Array, terms: Any, values: _Values) -> Softmaxes:
         given = scores, terms, values.keys, self.bounds, self._across
-        *softmax, decay, p = weigh(self.problem, *old[:2], *given)
+        top, total, decay, p = weigh(self.problem, old.tops, old.totals, *given)
         p = fragments.transpose(bf16x2.pack(regroup(lambda x: x.T[None], p)))
         decoded, weighted = _decode_values(self.v, values, self.live), old.weighted
-        return Softmaxes(*softmax, _turned_product(decoded, p, weighted * spread(decay, weighted)))
+        weighted = _turned_product(decoded, p, weighted * spread(decay, weighted))
+        return Softmaxes(top, total, weighted)
 
     def result(self, softmax: Softmaxes) -> tuple[Softmaxes, jax.Array]:
         first = registers.place()[1] * softmax.weighted.shape[1]
