@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from mxfp._arrays import iota
+from mxfp._numerics.encoding import loadable
 from mxfp._numerics.formats import FORMATS, Format, FormatLike
 from mxfp._numerics.inputs import as_floats, as_operand
 from mxfp._numerics.qtensor import QTensor
@@ -27,7 +28,7 @@ from mxfp.attention._inputs import (
 )
 from mxfp.attention._sharding import sharded_like
 from mxfp.attention._solve import Call, Operands, solve
-from mxfp.attention._tokens import Tokens, as_token_format, loadable, rotate
+from mxfp.attention._tokens import Tokens, as_token_format, rotate
 from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.protocol import Visibility
 from mxfp.attention.cache.kv_cache import KVCache, newest_tokens, through_the_ring

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mxfp._numerics.formats import Format
-from mxfp._numerics.inputs import as_int32, as_operand
+from mxfp._numerics.inputs import as_int32, as_operand, concrete
 from mxfp._numerics.qtensor import QTensor
 from mxfp.attention._tokens import as_token_format, rotate
 
@@ -29,12 +29,6 @@ def as_integers(name: str, x: Any, shape: tuple[int, ...]) -> jax.Array:
     if x.shape != shape:
         raise ValueError(f"{name} has shape {x.shape}, but must have {shape}. Broadcast it.")
     return x
-
-
-def concrete(x: Any) -> np.ndarray | None:
-    """The values of `x`, unless it is traced or abstract, or lies on other processes."""
-    is_unknown = isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
-    return None if is_unknown or not getattr(x, "is_fully_addressable", True) else np.asarray(x)
 
 
 def check_range(name: str, x: Any, low: int, high: Any, remedy: str) -> None:

@@ -9,7 +9,6 @@ import jax
 from mxfp._ops.sharding import meshes
 from mxfp._ops.sharding.call import Result
 from mxfp._ops.sharding.labels import Labels
-from mxfp._pytrees import Types
 from mxfp.attention._centers import Centers
 from mxfp.attention._tokens import Tokens
 from mxfp.attention.backends.protocol import Visibility
@@ -46,12 +45,11 @@ def sharded_like(x: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
     mesh = meshes.mesh_of(arguments)
     if not mesh.explicit_axes:
         return fn(*arguments)
-    specs = jax.tree.map(
-        lambda leaf: meshes.leaf_specs(leaf, meshes.spec_of(x)[: leaf.ndim], mesh),
-        jax.eval_shape(fn, *Types.of(arguments).tree),
-    )
-    with jax.sharding.use_abstract_mesh(mesh):
-        return meshes.automatically(fn, mesh, specs)(*arguments)
+
+    def spec(leaf: Any) -> jax.P:
+        return meshes.leaf_specs(leaf, meshes.spec_of(x)[: leaf.ndim], mesh)
+
+    return meshes.with_result_specs(fn, mesh, lambda result: jax.tree.map(spec, result), *arguments)
 
 
 def results_like(tree: Any, names: Any) -> Any:

@@ -52,11 +52,6 @@ def rotate(x: jax.Array) -> jax.Array:
     return x if 0 in x.shape else hadamard_transform(x, width).astype(x.dtype)
 
 
-def loadable(x: jax.Array) -> jax.Array:
-    """Floats in a dtype that kernels load."""
-    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
-
-
 class Tile(NamedTuple):
     """Tokens [B, heads, length, H], and the scale of each that is left for after a product."""
 

@@ -6,7 +6,7 @@ import json
 import pathlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -265,11 +265,6 @@ def perplexity(model: Llama, tokens: np.ndarray, length: int = WINDOW) -> float:
     size = min(length, len(tokens))
     windows = tokens[: len(tokens) // size * size].reshape(-1, size)
     return float(np.exp(np.mean([loss(model, window) for window in windows])))
-
-
-def generate(model: Llama, prompt: list[int], count: int) -> Iterator[int]:
-    """The likeliest continuation of one prompt."""
-    return (tokens.item() for tokens in generation.stream(model, [prompt], count))
 
 
 def answer(model: Llama, prompts: list[list[int]], **options: Any) -> list[list[int]]:

@@ -154,7 +154,7 @@ def test_llama_matches_transformers_only_with_the_right_pairing():
     )
     np.testing.assert_allclose(right(tokens), expected, atol=1e-3)
     assert np.abs(wrong(tokens) - expected).max() > 0.1
-    assert next(llama.generate(right, tokens[0].tolist(), 1)) == expected[0, -1].argmax()
+    assert llama.answer(right, tokens.tolist(), count=1) == [[expected[0, -1].argmax()]]
 
 
 @jax.numpy_rank_promotion("allow")
@@ -174,7 +174,7 @@ def test_a_batch_of_prompts_continues_as_each_does_without_a_cache():
 def test_a_queue_of_prompts_is_answered_as_each_is_alone(rng):
     model = llama.load(CHECKPOINTS / "llama", jnp.float32)
     prompts = [rng.integers(16, size=n).tolist() for n in (1, 17, 3, 3, 17, 1, 3)]
-    alone = [list(llama.generate(model, prompt, 9)) for prompt in prompts]
+    alone = [llama.answer(model, [prompt], count=9)[0] for prompt in prompts]
     end = alone[1][3]
     expected = [x[: x.index(end) + 1] if end in x else x for x in alone]
     assert len(set(map(len, expected))) > 1

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._arrays import iota, round_up
 from mxfp._numerics.formats import Format, FormatLike
+from mxfp._numerics.inputs import concrete
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike, Placement
 from mxfp._pytrees import static
@@ -19,7 +20,6 @@ from mxfp.attention._inputs import (
     as_integers,
     check_range,
     check_rotatable,
-    concrete,
 )
 from mxfp.attention._sharding import sharded_like
 from mxfp.attention._tokens import Tokens, rotate
@@ -296,9 +296,10 @@ class KVCache:
         return x
 
     def _check_room(self, length: int, lengths: jax.Array | None) -> None:
-        if isinstance(lengths, jax.core.Tracer):
+        given = concrete(np.full(len(self.lengths), length) if lengths is None else lengths)
+        if given is None:
             return
-        counts = [length] * len(self.lengths) if lengths is None else lengths.tolist()
+        counts = given.tolist()
         if not 0 <= min(counts) <= max(counts) <= length:
             raise ValueError(
                 f"lengths is {counts}, but counts the real ones of {length} new tokens. "
@@ -306,8 +307,8 @@ class KVCache:
             )
         if self.window is not None:
             return
-        is_known = not isinstance(self.lengths, jax.core.Tracer)
-        held = self.lengths.tolist() if is_known else [0] * len(counts)
+        known = concrete(self.lengths)
+        held = [0] * len(counts) if known is None else known.tolist()
         for row, (old, new) in enumerate(zip(held, counts, strict=True)):
             if old + new > self.capacity:
                 raise ValueError(

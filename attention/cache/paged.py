@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from mxfp._arrays import ceil_div, iota, round_up
 from mxfp._numerics.formats import FormatLike
-from mxfp._numerics.inputs import as_floats, as_operand
+from mxfp._numerics.inputs import as_floats, as_operand, concrete
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding import meshes
 from mxfp.attention._attention import Settings, as_sinks, attend_to_stored, keys_before
@@ -23,7 +23,6 @@ from mxfp.attention._inputs import (
     as_integers,
     check_heads,
     check_range,
-    concrete,
 )
 from mxfp.attention._sharding import sharded_like
 from mxfp.attention.backends.packing import owners

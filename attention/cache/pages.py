@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._arrays import iota
 from mxfp._numerics.formats import Format, FormatLike
-from mxfp._numerics.inputs import as_operand
+from mxfp._numerics.inputs import as_operand, concrete
 from mxfp._ops.routing.devices import DeviceLike, Placement
 from mxfp._ops.sharding.call import Call
 from mxfp._ops.sharding.primitive import on_explicit_axes
@@ -22,7 +22,6 @@ from mxfp.attention._inputs import (
     as_heads,
     as_integers,
     check_range,
-    concrete,
 )
 from mxfp.attention._sharding import labels, results_like
 from mxfp.attention._tokens import Tokens

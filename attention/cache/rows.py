@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from mxfp._arrays import iota, pad_to_multiple, round_up
+from mxfp._numerics.encoding import loadable
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import Placement
 from mxfp._ops.sharding import meshes
 from mxfp._ops.sharding.labels import Shard
 from mxfp._ops.sharding.layers import LayerRun
 from mxfp.attention._sharding import labels, results_like, sharded_like, token_labels
-from mxfp.attention._tokens import Tokens, loadable, rotate
+from mxfp.attention._tokens import Tokens, rotate
 from mxfp.attention.backends.appending import APPEND, Append, Appended, Rows, center_keys, rounds
 from mxfp.attention.cache import storage as _storage
 from mxfp.attention.cache.storage import TILE
@@ -120,12 +121,13 @@ def _keeping_shardings(fn: Callable[..., Any]) -> Callable[..., Any]:
         work, mesh = functools.partial(fn, **sizes), meshes.mesh_of((first, rest))
         if not mesh.explicit_axes:
             return work(first, *rest)
-        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (first, *rest))
-        results, tree = jax.tree.flatten(jax.eval_shape(work, *plain))
-        pairs = zip(results, jax.tree.leaves(first), strict=True)
-        specs = [meshes.leaf_specs(new, meshes.spec_of(old), mesh) for new, old in pairs]
-        with jax.sharding.use_abstract_mesh(mesh):
-            return meshes.automatically(work, mesh, jax.tree.unflatten(tree, specs))(first, *rest)
+
+        def specs_of(result: Any) -> Any:
+            leaves, tree = jax.tree.flatten(result)
+            pairs = zip(leaves, jax.tree.leaves(first), strict=True)
+            return tree.unflatten(meshes.leaf_specs(x, meshes.spec_of(y), mesh) for x, y in pairs)
+
+        return meshes.with_result_specs(work, mesh, specs_of, first, *rest)
 
     return run
 

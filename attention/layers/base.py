@@ -12,8 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mxfp._arrays import iota
 from mxfp._numerics.formats import FormatLike
+from mxfp._numerics.inputs import concrete
 from mxfp.attention._attention import cached_attention
-from mxfp.attention._inputs import as_integers, concrete
+from mxfp.attention._inputs import as_integers
 from mxfp.attention._solve import ATTENTION
 from mxfp.attention._tokens import as_token_format
 from mxfp.attention.cache import rows as _rows

@@ -11,9 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mxfp._arrays import iota
+from mxfp._numerics.encoding import loadable
 from mxfp.attention._centers import as_center, less
 from mxfp.attention._inputs import as_integers
-from mxfp.attention._tokens import loadable, rotate
+from mxfp.attention._tokens import rotate
 from mxfp.attention.backends.packing import owners
 from mxfp.attention.cache.paged import paged_attention, query_counts
 from mxfp.attention.cache.pages import KVPages

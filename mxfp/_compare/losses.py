@@ -1,7 +1,5 @@
 """What rounding does to operands and to their product."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +10,7 @@ from mxfp._arrays import map_blocks
 from mxfp._dot.ragged import quantized_ragged_dot
 from mxfp._numerics.formats import element_of
 from mxfp._numerics.qtensor import QTensor, blocks_of, multipliers, unpacked
-from mxfp._ops.sharding import meshes
+from mxfp._ops.sharding.meshes import on_any_mesh
 from mxfp.backends import folding
 from mxfp.backends.problem import CONTRACT_LAST
 
@@ -34,17 +32,6 @@ def exact_product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array | None) -> ja
     if sizes is not None:
         return quantized_ragged_dot(lhs[0].astype(dtype), rhs.mT.astype(dtype), sizes, None)[None]
     return lax.dot_general(lhs.astype(dtype), rhs.astype(dtype), CONTRACT_LAST, "highest")
-
-
-def on_any_mesh(summary: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets XLA shard a function that sums up arrays, whose steps an Explicit mesh would refuse."""
-
-    @functools.wraps(summary)
-    def sharded(*arrays: Any, **options: Any) -> Any:
-        fn, mesh = functools.partial(summary, **options), meshes.mesh_of(arrays)
-        return (meshes.automatically(fn, mesh, jax.P()) if mesh.explicit_axes else fn)(*arrays)
-
-    return sharded
 
 
 def _median(ratios: jax.Array, is_counted: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from mxfp._dot.gradient import Operands, in_dtype
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._dot.softmax import keeps_narrow, split_logits
-from mxfp._numerics.inputs import as_floats, as_int32, as_key, as_operand
+from mxfp._numerics.inputs import as_floats, as_int32, as_key, as_operand, concrete
 from mxfp._numerics.qtensor import QTensor
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding import meshes
@@ -100,8 +100,7 @@ def _check_shapes(h: jax.Array, table: Tensor, labels: tuple[int, ...]) -> None:
 
 def _as_labels(labels: Any, words: int) -> jax.Array:
     labels = as_int32("labels", labels)
-    is_at_hand = not isinstance(labels, jax.core.Tracer) and labels.is_fully_addressable
-    if is_at_hand and (last := np.asarray(labels).max(initial=0)) >= words:
+    if (known := concrete(labels)) is not None and (last := known.max(initial=0)) >= words:
         raise ValueError(
             f"labels has {last}, but the table has only {words} words. "
             "Give a token that is to be ignored a negative label."

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -14,7 +13,7 @@ from mxfp._dot.gradient import Operands, quantize_and_multiply, with_vjp
 from mxfp._dot.plan import Dot, Options, Tensor
 from mxfp._dot.recipes import RecipeLike
 from mxfp._dot.shards import Local, Split, labels_of, must_split
-from mxfp._numerics.inputs import as_int32, as_key, as_operand
+from mxfp._numerics.inputs import as_int32, as_key, as_operand, concrete
 from mxfp._numerics.producers import value_of
 from mxfp._ops.routing.devices import DeviceLike
 from mxfp._ops.sharding.call import Result
@@ -58,13 +57,12 @@ def check_sizes(lhs: Tensor, rhs: Tensor, sizes: Any, numbers: Any) -> None:
             f"The shapes are lhs {lhs.shape}, rhs {rhs.shape} and group_sizes {sizes.shape}, but "
             f"must be [M, K], [groups, K, N] and [groups]{order}. Reshape or transpose them."
         )
-    if not isinstance(sizes, jax.core.Tracer | jax.ShapeDtypeStruct):
-        counts, rows = np.asarray(sizes), left.sizes(lhs.shape)[1]
-        if (counts < 0).any() or counts.sum() > rows:
-            raise ValueError(
-                f"group_sizes is {counts}, but must not be negative, nor sum to more than lhs's "
-                f"{rows} rows. Pass the number of rows in each group, not their offsets."
-            )
+    counts, rows = concrete(sizes), left.sizes(lhs.shape)[1]
+    if counts is not None and ((counts < 0).any() or counts.sum() > rows):
+        raise ValueError(
+            f"group_sizes is {counts}, but must not be negative, nor sum to more than lhs's "
+            f"{rows} rows. Pass the number of rows in each group, not their offsets."
+        )
 
 
 def _on_a_device(shard: Shard, arrays: Any, weights: list[Local]) -> jax.Array:

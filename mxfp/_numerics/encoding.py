@@ -85,8 +85,8 @@ def tensor_scale_of(
     return rounding.choose_tensor_scale(finite_amax(x, axis, shared_over), format)
 
 
-def widen_for_rounding(x: jax.Array) -> jax.Array:
-    """`x` as one of the three float types that quantization reads."""
+def loadable(x: jax.Array) -> jax.Array:
+    """`x` as one of the three float types that kernels load and quantization reads."""
     return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
@@ -112,8 +112,8 @@ def round_blocks(
 
 
 def within_range(x: jax.Array, quantizer: Quantizer) -> jax.Array:
-    """`widen_for_rounding(x)`, with its finite values clipped if the range is fixed."""
-    x = widen_for_rounding(x)
+    """`loadable(x)`, with its finite values clipped if the range is fixed."""
+    x = loadable(x)
     if quantizer.amax is None:
         return x
     x = rounding.widen(x)

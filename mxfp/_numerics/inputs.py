@@ -49,6 +49,12 @@ def as_int32(name: str, x: Any) -> jax.Array:
     return jnp.asarray(x.astype(np.int32))
 
 
+def concrete(x: Any) -> np.ndarray | None:
+    """The values of `x`, unless it is traced or abstract, or lies on other processes."""
+    is_unknown = isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
+    return None if is_unknown or not getattr(x, "is_fully_addressable", True) else np.asarray(x)
+
+
 def as_key(key: Any) -> jax.Array | None:
     """`key` as one typed PRNG key."""
     if key is None:

@@ -22,11 +22,11 @@ from mxfp._models.packing.packable import Choice
 from mxfp._models.packing.params import (
     Formats,
     Job,
+    dereferenced,
     pack_leaf,
     placed_as,
     plan_packing,
     shared_amaxes,
-    value_of,
 )
 from mxfp._models.settings import layer_name
 from mxfp._models.tracing import named_leaves
@@ -59,7 +59,7 @@ class _Weight:
     """A leaf whose matrices are fitted one at a time."""
 
     def __init__(self, x: Any, choice: Choice, stack: Stack, amax: jax.Array | None):
-        x, layout = value_of(x), choice.layout
+        x, layout = dereferenced(x), choice.layout
         self._x = x.dequantize() if isinstance(x, QTensor) else x
         self._casts, self._stack, self._format = layout.casts, stack, choice.quantizer.format
         self._default, self._fitted = pack_leaf(x, _with_rule(choice, "up"), amax), list[Any]()

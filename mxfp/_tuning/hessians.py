@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mxfp._compare.losses import on_any_mesh
 from mxfp._models.analysis.axes import in_roles, is_ragged, mapped_axes, weight_last
 from mxfp._models.analysis.inputs import find_inputs
 from mxfp._models.analysis.provenance import Matmul, Program
@@ -21,6 +20,7 @@ from mxfp._models.passes.tapping import run_tapped
 from mxfp._models.settings import Tap
 from mxfp._models.tracing import FlatFunction
 from mxfp._numerics import rounding
+from mxfp._ops.sharding.meshes import on_any_mesh
 from mxfp._pytrees import jit_over_arrays
 
 

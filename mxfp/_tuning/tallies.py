@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mxfp._compare.losses import is_saturated, on_any_mesh
+from mxfp._compare.losses import is_saturated
 from mxfp._dot.axes import Axes
 from mxfp._numerics import noise, rounding
 from mxfp._numerics.encoding import encode, sortable_bits
 from mxfp._numerics.formats import Quantizer
+from mxfp._ops.sharding.meshes import on_any_mesh
 
 _TINY = 2.0**-126
 

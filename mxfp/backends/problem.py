@@ -15,8 +15,8 @@ from mxfp._numerics.encoding import (
     SharedOver,
     block_amax,
     encode,
+    loadable,
     share_amax,
-    widen_for_rounding,
 )
 from mxfp._numerics.formats import (
     Format,
@@ -128,7 +128,7 @@ class Operand:
         """What the scales that a whole group shares must cover, if the format has any."""
         if self.owners is None or self.quantizer is None or isinstance(self.data, QTensor):
             return None
-        x, format = widen_for_rounding(self.data), self.quantizer.format
+        x, format = loadable(self.data), self.quantizer.format
         if has_tensor_scale(format):
             return share_amax(self.owners.tensor_amax(x), self.shared_over.tensor)
         if block_length(format) or element_of(format).has_zero_point:

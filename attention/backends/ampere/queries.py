@@ -17,8 +17,8 @@ from mxfp._mosaic import accesses, bf16x2, registers
 from mxfp._mosaic.launch import Ref
 from mxfp._mosaic.registers import THREADS, regroup, spread, stack
 from mxfp._numerics import rounding
+from mxfp._numerics.encoding import loadable
 from mxfp._numerics.formats import element_of
-from mxfp.attention._tokens import loadable
 from mxfp.attention.backends.ampere import vectors
 from mxfp.attention.backends.ampere.streams import in_decoded_order
 from mxfp.attention.backends.protocol import AttentionProblem

@@ -37,6 +37,7 @@ from mxfp.attention.backends.hopper.flash_inputs import Arrays, Term, load_cente
 from mxfp.attention.backends.hopper.flash_rounding import KEYS, MXFP8, encode
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
 from mxfp.attention.backends.hopper.runs import (
+    LOG2_E,
     ForEachRun,
     Run,
     Stream,
@@ -51,7 +52,6 @@ _DEPTH = 40  # A tile that lies over 2^40 below the largest weight so far is rou
 _LOWEST = -1e30
 # The fewest channels that the tensor cores take, and a constant that is truncated as values are.
 _SUMS, _CONSTANT = 8, 1.75
-_LOG2_E = math.log2(math.e)
 
 
 class _Values(NamedTuple):
@@ -191,7 +191,7 @@ def _exponents(
     if block.softcap:
         scores *= over_slab(scales, 0)
         scores = jnp.tanh(scores if rows.shifts is None else scores + over_slab(rows.shifts, 0))
-        scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * _LOG2_E, jnp.float32), BY_ROW)
+        scales = plgpu.layout_cast(jnp.full(SLAB, block.softcap * LOG2_E, jnp.float32), BY_ROW)
     if seen is None:
         shift = _first(terms, Term.LOG_VALUE_SCALE)
         level = jnp.maximum(state.peak - _DEPTH, scores.max(axis=1) * scales + (shift - _HEADROOM))
@@ -247,7 +247,7 @@ def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
     peak, total, rows = state.peak, state.total.sum(axis=1), pl.ds(run.slab * SLAB, SLAB)
     shifts = 0 if shifts is None else jnp.where(total == 0, 0, shifts)  # Padding may hold NaN.
     if block.sinks is not None:
-        sink = block.sinks[run.head] * _LOG2_E - shifts
+        sink = block.sinks[run.head] * LOG2_E - shifts
         peak = jnp.maximum(peak, sink)
         total = total * jnp.exp2(state.peak - peak) + jnp.exp2(sink - peak)
     factor = jnp.exp2(state.level - peak) / jnp.where(total != 0, total, 1)
@@ -262,7 +262,7 @@ def _store(block: _Block, run: Run, shifts: Any, state: _Softmax) -> None:
 def _attend_run(block: _Block, ping_pong: PingPongBarrier, run: Run) -> None:
     steps = run.slab_steps()
     q, (scales, shifts) = _take_queries(block, run)
-    unit = 1 / block.softcap if block.softcap else _LOG2_E
+    unit = 1 / block.softcap if block.softcap else LOG2_E
     rows = _Rows(scales * (block.scale * unit), None if shifts is None else shifts * unit)
     widths = [min(COLUMNS, block.channels - i) for i in range(0, block.channels, COLUMNS)]
     take, give = PingPongBarrier(ping_pong.own, None), PingPongBarrier(None, ping_pong.next)

@@ -19,7 +19,6 @@ from mxfp._ops.routing.devices import Target
 from mxfp.attention._centers import Centers, centered, centers_at, have_offsets, less
 from mxfp.attention.backends.groups import find_groups
 from mxfp.attention.backends.hopper.flash_gradients_kernel import (
-    LOG2_E,
     RUN,
     SLABS,
     Extras,
@@ -35,6 +34,7 @@ from mxfp.attention.backends.hopper.flash_inputs import padded_centers
 from mxfp.attention.backends.hopper.flash_rounding import as_rounded
 from mxfp.attention.backends.hopper.masks import Mask, make_mask
 from mxfp.attention.backends.hopper.runs import (
+    LOG2_E,
     Stream,
     launch_runs,
     most_stages,

@@ -11,7 +11,6 @@ Its own gradient it mends by an estimate. Where that could be poor, it runs a se
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +30,7 @@ from mxfp._mosaic.warpgroups import BY_ROW, fill_panels, load_vector, over_slab
 from mxfp._mosaic.wgmma import PingPongBarrier, await_product, tensor_core_product
 from mxfp.attention.backends.hopper.flash_inputs import load_centers
 from mxfp.attention.backends.hopper.runs import (
+    LOG2_E,
     ForEachRun,
     Run,
     Stream,
@@ -42,7 +42,6 @@ from mxfp.attention.backends.protocol import (
 SLABS = 2
 RUN = SLABS * SLAB
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
-LOG2_E = math.log2(math.e)
 
 
 class Pair(NamedTuple):

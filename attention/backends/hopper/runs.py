@@ -17,6 +17,7 @@ from mxfp._mosaic.schedulers import Scheduler
 from mxfp._mosaic.sizes import SHARED_BYTES, SLAB
 from mxfp.attention.backends.hopper.masks import Mask, Steps
 
+LOG2_E = math.log2(math.e)  # The hardware raises 2 to a power, not e.
 _BARRIER_BYTES, _ALIGNMENT, _MAX_STAGES = 512, 1024, 4
 
 

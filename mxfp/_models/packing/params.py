@@ -83,7 +83,7 @@ def _is_abstract(x: Any) -> bool:
     return isinstance(jax.tree.leaves(x)[0], jax.ShapeDtypeStruct)
 
 
-def value_of(x: Any) -> Any:
+def dereferenced(x: Any) -> Any:
     return x[...] if isinstance(x, jax.Ref) else x
 
 
@@ -100,7 +100,7 @@ def shared_amaxes(job: Job) -> dict[int, jax.Array]:
                 groups[number, quantizer.format, *(x.shape[a] for a in layout.stacked)].append(i)
     shared = {}
     for group in (group for group in groups.values() if len(group) > 1):
-        own = [amax_of(value_of(leaves[i]), job.choices[i].layout) for i in group]
+        own = [amax_of(dereferenced(leaves[i]), job.choices[i].layout) for i in group]
         largest = functools.reduce(jnp.maximum, own)
         for i, amax in zip(group, own, strict=True):
             shared[i] = jnp.where((amax > 0) & (amax < largest / _WIDEST_RATIO), amax, largest)
@@ -109,7 +109,7 @@ def shared_amaxes(job: Job) -> dict[int, jax.Array]:
 
 def pack_leaf(x: Any, choice: Choice, amax: jax.Array | None) -> QTensor:
     """`x` packed, and placed as it was. A ShapeDtypeStruct gives a QTensor of them."""
-    x = value_of(x)
+    x = dereferenced(x)
     pack: Any = round_parameter.eval_shape if _is_abstract(x) else round_parameter
     return placed_as(x, pack(x, choice.quantizer, choice.layout, amax))
 

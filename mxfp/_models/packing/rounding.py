@@ -162,7 +162,7 @@ def _as_read(x: jax.Array | QTensor, layout: Layout) -> jax.Array:
 @jax.jit(static_argnums=1)
 def amax_of(x: jax.Array | QTensor, layout: Layout) -> jax.Array:
     """The largest finite magnitude of each of its tensors, with an axis for each stacked one."""
-    floats = encoding.widen_for_rounding(_as_read(lax.stop_gradient(x), layout))
+    floats = encoding.loadable(_as_read(lax.stop_gradient(x), layout))
     within = [axis for axis in range(x.ndim) if axis not in layout.stacked]
     bits = encoding.finite_bits(floats).max(within, initial=0)
     return rounding.from_magnitude_bits(bits, floats.dtype)

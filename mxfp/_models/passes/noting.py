@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,8 +20,7 @@ from mxfp._models.passes import experts, losses, mlps
 from mxfp._models.passes.deferring import is_deferred
 from mxfp._models.rewrite import Change, Context, Scope
 from mxfp._models.settings import Settings
-
-Shapes = Mapping[str, tuple[int, ...]]
+from mxfp._models.unmatched_rules import Shapes
 
 
 def _note(matmul: Matmul, settings: Settings, steps: Sequence[range], shapes: Shapes) -> Note:

@@ -1,5 +1,6 @@
 """Reading and writing the shardings that types carry on an Explicit mesh."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from mxfp import _compat
+from mxfp._pytrees import Types
 
 Spec: TypeAlias = tuple[tuple[str, ...], ...]  # The mesh axes that shard each axis.
 
@@ -85,10 +87,32 @@ def automatically(fn: Callable[..., Any], mesh: Any, out_sharding: Any) -> Calla
     return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=on(mesh, out_sharding))
 
 
+def with_result_specs(
+    fn: Callable[..., Any], mesh: Any, specs_of: Callable[[Any], Any], *arguments: Any
+) -> Any:
+    """`fn(*arguments)`, left to the partitioner, and sharded by `specs_of(the result's types)`.
+
+    JAX's own rules would judge each step by its shapes, and refuse to cut a short axis.
+    """
+    specs = specs_of(jax.eval_shape(fn, *Types.of(arguments).tree))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return automatically(fn, mesh, specs)(*arguments)
+
+
 def keeping_sharding(fn: Callable[..., Any], x: Any, *rest: Any) -> Any:
     """`fn(x, *rest)`, whose leaves have the axes of `x`, sharded as `x` is."""
     spec, mesh = spec_of(x), sharding_of(x).mesh
     if not any(spec):
         return fn(x, *rest)
-    plain = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (x, *rest))
-    return automatically(fn, mesh, leaf_specs(jax.eval_shape(fn, *plain), spec, mesh))(x, *rest)
+    return with_result_specs(fn, mesh, lambda result: leaf_specs(result, spec, mesh), x, *rest)
+
+
+def on_any_mesh(summary: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets XLA shard a function that sums up arrays, whose steps an Explicit mesh would refuse."""
+
+    @functools.wraps(summary)
+    def sharded(*arrays: Any, **options: Any) -> Any:
+        fn, mesh = functools.partial(summary, **options), mesh_of(arrays)
+        return (automatically(fn, mesh, jax.P()) if mesh.explicit_axes else fn)(*arrays)
+
+    return sharded

@@ -17,10 +17,10 @@ from mxfp._mosaic.sizes import STEP
 from mxfp._numerics import rounding
 from mxfp._numerics.encoding import (
     finite_amax,
+    loadable,
     share_amax,
     sortable_bits,
     tensor_scale_of,
-    widen_for_rounding,
 )
 from mxfp._numerics.formats import (
     SCALE_DTYPES,
@@ -44,7 +44,7 @@ MX_BLOCK = 32
 def _floats(operand: Operand) -> tuple[jax.Array, Quantizer]:
     assert not isinstance(operand.data, QTensor)
     assert operand.quantizer is not None
-    return widen_for_rounding(operand.data), operand.quantizer
+    return loadable(operand.data), operand.quantizer
 
 
 def _source(operand: Operand, block: int) -> Source:
@@ -52,7 +52,7 @@ def _source(operand: Operand, block: int) -> Source:
     x, transposed = _floats(operand)[0], operand.transposed
     if operand.gathered and x.shape[1] % LONGEST_VECTOR == 0:
         source, lines = operand.gathered
-        return Buffer(widen_for_rounding(source), block, transposed, lines=lines)
+        return Buffer(loadable(source), block, transposed, lines=lines)
     if operand.produced is None:
         return Buffer(x, block, transposed)
 
