@@ -78,7 +78,7 @@ def test_a_dot_and_its_gradients_take_three_gemms(recipe):
 
 @pytest.mark.skipif(not IS_BLACKWELL, reason="only Blackwell's GEMM applies block scales")
 @pytest.mark.parametrize(
-    ("recipe", "megabytes", "others"), [("mxfp8", 480, 14), ("mxfp4", 700, 14), ("nvfp4", 700, 34)]
+    ("recipe", "megabytes", "others"), [("mxfp8", 480, 14), ("mxfp4", 700, 14), ("nvfp4", 700, 30)]
 )
 def test_quantizing_for_blackwell_moves_few_bytes(recipe, megabytes, others):
     launches = dot_with_gradients(recipe)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mxfp._arrays import ceil_div, crop, prevent_constant_folding, round_up
 from mxfp._mosaic.sizes import STEP
@@ -217,6 +218,11 @@ def _turned(operand: Operand) -> Operand:
     return dataclasses.replace(operand, data=data, produced=produced, transposed=True)
 
 
+def _by_row(tensor_scale: jax.Array | None, operand: Operand) -> jax.Array | None:
+    rows = operand.data.shape[:2]
+    return None if tensor_scale is None else jnp.broadcast_to(tensor_scale[0, 0], rows)
+
+
 def _block_pass(
     operand: Operand,
     tensor_scale: jax.Array | None = None,
@@ -225,14 +231,17 @@ def _block_pass(
     rows_last: bool = True,
     widens: bool = False,
 ) -> Pass:
-    """With `rows_last`, the scales of a transposed operand are transposed too."""
+    """With `rows_last`, the scales of a transposed operand are transposed too.
+
+    `tensor_scale` is repeated for each row.
+    """
     (x, quantizer), transposed = _floats(operand), operand.transposed
     format, block = quantizer.format, block_length(quantizer.format)
     assert block is not None
     element = element_of(widened_format(format) if widens else format)
     inputs = {"source": _source(operand, block)}
     if tensor_scale is not None:
-        inputs["tensor_scale"] = Buffer(jnp.broadcast_to(tensor_scale[0, 0], x.shape[:2]), 0)
+        inputs["tensor_scale"] = Buffer(tensor_scale, 0)
     if operand.noise is not None:
         inputs["seeds"] = Buffer(operand.noise.row_seeds, 0)
     outputs = {
@@ -265,7 +274,7 @@ def quantize_to_blocks(operand: Operand, keep_order: bool = False) -> QTensor:
         return dataclasses.replace(turned, axis=-1, cross_axis=-2, dtype=operand.data.dtype)
     tensor_scale = tensor_scale_of(x, quantizer.format, -1, operand.shared_over)
     flat = _as_one_row(operand, block_length(quantizer.format) or 1)
-    values, scales = _block_pass(flat, tensor_scale, keep_order=keep_order).run()
+    values, scales = _block_pass(flat, _by_row(tensor_scale, flat), keep_order=keep_order).run()
     return _blocked(operand, values, scales, tensor_scale)
 
 
@@ -302,9 +311,11 @@ def quantize_for_scaled_matmul(*operands: Operand, widens: bool) -> list[QTensor
     """Quantizes views of one array to MX formats or NVFP4, in one read. K is last in the scales."""
     if not all(map(_pass_rotates, operands)):
         return [quantize_for_scaled_matmul(x.rotated(), widens=widens)[0] for x in operands]
-    tensor_scales = _tensor_scales(operands)
+    # Without the barrier, XLA would compute the scales again for each GEMM, in launches of its own.
+    by_row = list(map(lax.optimization_barrier, map(_by_row, _tensor_scales(operands), operands)))
+    tensor_scales = jax.tree.map(lambda x: x[:, :1, None], by_row)
     make_pass = functools.partial(_block_pass, rows_last=False, widens=widens)
-    results = run_passes(*map(make_pass, operands, tensor_scales))
+    results = run_passes(*map(make_pass, operands, by_row))
     return [
         _blocked(operand, values, scales, outer, widens)
         for operand, (values, scales), outer in zip(operands, results, tensor_scales, strict=True)
