@@ -42,7 +42,7 @@ from mxfp._tuning.calibration import calibrate
 from mxfp._tuning.choosing import choose_rules
 from mxfp._tuning.monitor import monitor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _pickles.register_former_modules()
 
