@@ -157,6 +157,7 @@ def test_llama_matches_transformers_only_with_the_right_pairing():
     assert llama.answer(right, tokens.tolist(), count=1) == [[expected[0, -1].argmax()]]
 
 
+@pytest.mark.slow
 @jax.numpy_rank_promotion("allow")
 @jax.default_matmul_precision("highest")
 def test_a_batch_of_prompts_continues_as_each_does_without_a_cache():
@@ -208,6 +209,7 @@ def test_no_token_is_drawn_from_nan(loop):
         list(loop(Coin(), [[0], [3]], 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampler", "shares"),
     [
@@ -365,6 +367,7 @@ def test_a_decoding_job_carries_its_caches(monkeypatch):
     assert stopwatch._error(scanned, unrolled) < 0.01 < stopwatch._error(packed, unrolled) < 0.1
 
 
+@pytest.mark.slow
 def test_an_outlier_job_keeps_blocks_in_the_operand_that_it_names():
     operands = outliers.job(outliers.SHARES["lhs"], (128, 256, 256)).inputs()
     lhs, rhs = (np.asarray(folding.fold(mxfp.quantize(x, "mxfp8")).scales) for x in operands)
@@ -426,6 +429,7 @@ def test_an_entrant_that_compiles_for_too_long_is_given_up():
         runner.run({"job": job}, compile_seconds=1)
 
 
+@pytest.mark.slow
 def test_joining_projections_keeps_a_models_logits():
     config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes())
     logits = nnx.jit(lambda model: model(np.arange(12)[None]))

@@ -86,6 +86,7 @@ def test_a_traced_fault_spoils_only_its_own_rows(route, rng):
     np.testing.assert_array_equal(np.float32(attend(table, np.array([0, 2, 5, 6, 8]))), right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [None, "mxfp8"])
 def test_nan_before_a_window_never_reaches_it(route, format, rng):
     q, k, v = sequences(rng, 2, 40, 1)
@@ -109,6 +110,7 @@ def test_a_traced_page_or_length_that_is_out_of_range_spoils_only_its_sequence(r
     assert_rows_close(out[4:], oracle.attention(q, k, v, "fp8")[4:], 0.012)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "dims", "length", "options"),
     [("mxfp4", (320, 256), 3, {"window": 99, "softcap": 2.0, "sinks": np.arange(24.0) / 9})]

@@ -87,6 +87,7 @@ def test_decoding_from_pages_equals_the_whole_forward_pass(make):
     assert_allclose(call(layer, X[:, 5:], table, np.array([6, 6])), whole[:, 5:], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_layer_refuses_a_step_that_its_pages_cannot_take():
     layer, batch = grouped(rope=Rope(32, scaling=Dynamic(4, 8))), PagedBatch([[0], [1]], [6, 6])
     with pytest.raises(ValueError, match="Call init_pages"):
@@ -238,6 +239,7 @@ def test_no_recipe_rounds_the_matmuls_that_decoding_reorders():
         assert plain == {("kv_up/kernel", True)}
 
 
+@pytest.mark.slow
 def test_every_parameter_of_latent_attention_gets_a_gradient():
     gradients = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X)).sum()))(latent(recipe=None))
     assert all(np.isfinite(g).all() and g.any() for g in jax.tree.leaves(gradients))

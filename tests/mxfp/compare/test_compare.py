@@ -62,6 +62,7 @@ def test_figures_against_numpy(packed, layer):
     assert list(pandas.DataFrame(c.rows)["sqnr_db"]) == [r.sqnr_db for r in c.rows]
 
 
+@pytest.mark.slow
 def test_clipping_and_what_declines():
     x = np.ones((2, 40), np.float32)
     x[0, :3] = 500  # The floor rule leaves its scale at 1, and 448 is the most.
@@ -274,6 +275,7 @@ def test_untimed_rules_feed_quantize_params(rng):
     assert [str(q.format) for q in packed.values()] == ["mxfp8", "mxfp8"]
 
 
+@pytest.mark.slow
 def test_qwix_can_be_left_out(layer):
     both, ours = (
         mxfp.compare(layer, "mxfp4", "reference", timed=False, qwix=qwix) for qwix in (True, False)
@@ -282,6 +284,7 @@ def test_qwix_can_be_left_out(layer):
     assert ours.rows == both.rows[:2]
 
 
+@pytest.mark.slow
 def test_one_loud_token_does_not_speak_for_the_others(rng):
     x, w = (rng.normal(size=shape).astype("f") for shape in [(63, 64), (64, 32)])
     x[0], x[0, 0], w[0], x[31:] = 0, 4096, 2 * np.sign(w[0]), 0  # Its product is exact.
@@ -294,6 +297,7 @@ def test_one_loud_token_does_not_speak_for_the_others(rng):
     assert c.rules(25) == {"w": "mxfp8"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [4, 1024])
 @pytest.mark.parametrize("packed", [False, True])
 def test_rules_do_not_depend_on_how_many_tokens_were_captured(packed, tokens, rng):

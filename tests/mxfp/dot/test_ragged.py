@@ -336,6 +336,7 @@ def assert_close(actual, expected):
         assert oracle.relative_error(a, e) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_under_scan_and_remat(rng):
     params, x = routed_parameters(rng, 3), rng.normal(size=(50, 32)).astype(np.float32)
     wrapped, sizes = mxfp.quantize_fn(routed, "fp8"), jnp.array([11, 0, 39])
@@ -359,6 +360,7 @@ def test_packing_gives_each_expert_its_own_tensor_scale(format, rng):
     np.testing.assert_allclose(packed["up"].dequantize(), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_experts_in_parallel(rng):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("experts",))
     params, x = routed_parameters(rng, 4), rng.normal(size=(80, 32)).astype(np.float32)

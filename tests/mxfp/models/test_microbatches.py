@@ -30,6 +30,7 @@ def roundings_in_the_loop(fn, *args):
     return list(primitives_in(loop)).count("quantize")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_an_nnx_models_state_advances_with_each_microbatch(transform):
     ours, theirs, step = build(), build(), nnx.value_and_grad(loss)

@@ -160,6 +160,7 @@ def test_results_flops_and_traffic(seed):
     check(draw(seed), seed)
 
 
+@pytest.mark.slow
 def test_a_rotation_over_a_sharded_inner_axis_keeps_the_work_split():
     axes, tokens = (["m0", "m1", "k0"], ["k0", "n0"]), P(None, "x", None)
     sizes, specs = {"m0": 8, "m1": 24, "k0": 64, "n0": 32}, [tokens, P(), tokens]

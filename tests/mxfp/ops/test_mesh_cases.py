@@ -55,6 +55,7 @@ def assert_as_on_one_device(dot, mesh, operands, specs):
         np.testing.assert_allclose(actual, wanted, atol=3e-6 * np.abs(wanted).max(), rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_SCALED_MATMUL, reason="it needs jax 0.11 on a CPU")
 @pytest.mark.parametrize("device", ["cpu", "NVIDIA B200"])  # Blackwell's pads to whole blocks.
 @pytest.mark.parametrize(

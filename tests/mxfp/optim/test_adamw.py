@@ -149,6 +149,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_optaxs_wrappers_take_it(rng, wrap):
     shapes = {"w": (64, 64), "b": (64,)}

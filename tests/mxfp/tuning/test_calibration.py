@@ -192,6 +192,7 @@ def test_heads_that_end_inside_a_block(format, length, restarts, rng):
     assert_allclose(floats(q).reshape(k, 8), gptq(w.reshape(k, 8), x, format, restarts), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_set_is_fitted_as_its_concatenation():
     params = {"q": W[0], "k": 5 * W[1]}
     q = mxfp.calibrate(lambda p, x: (x @ p["q"], x @ p["k"]), params, [(XS[0],)], format="nvfp4")

@@ -75,12 +75,13 @@ def with_dropout(p, x):
     return jnp.where(keep, jax.nn.gelu(x @ p["up"], approximate=False), 0) @ p["down"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "arrays"),
     [
         (models.swiglu, 2),
-        pytest.param(fused_gate_and_up, 2, marks=pytest.mark.slow),
-        pytest.param(gelu_of_a_sum, 1, marks=pytest.mark.slow),
+        (fused_gate_and_up, 2),
+        (gelu_of_a_sum, 1),
         (with_dropout, 1),
     ],
 )
@@ -97,6 +98,7 @@ def test_a_scanned_layer_recomputes_its_elementwise_values(layer, arrays, argume
     assert_same_gradients(wrapped, saving_all, *arguments)
 
 
+@pytest.mark.slow
 def test_an_effect_in_a_layer_runs_once(arguments):
     calls = []
 
@@ -109,6 +111,7 @@ def test_an_effect_in_a_layer_runs_once(arguments):
     assert len(calls) == LAYERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrapped", [True, False], ids=["wrapped", "direct"])
 @pytest.mark.parametrize(
     ("policy", "products", "roundings"),
@@ -157,6 +160,7 @@ def test_fsdp_keeps_no_gathered_weight():
     assert on_a_device <= 0.55 * (x.nbytes + w.nbytes) / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 def test_accumulate_quantizes_each_weight_once(scanned, arguments):
     params, x = arguments

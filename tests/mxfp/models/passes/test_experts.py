@@ -34,6 +34,7 @@ def with_gradients(fn, x, ids, weights, params):
     return jax.tree.map(oracle.f64, jax.jit(step)(params, x, weights))
 
 
+@pytest.mark.slow
 def test_a_rule_replaces_the_layers_own_recipe(case):
     wrapped = mxfp.quantize_fn(layer, "fp8")
     own = with_gradients(lambda *xs: layer(*xs, recipe="fp8"), *case)

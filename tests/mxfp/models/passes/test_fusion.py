@@ -230,6 +230,7 @@ def test_any_producer_that_is_found_computes_its_operand(steps, dtype):
         np.testing.assert_allclose(oracle.f64(made), oracle.f64(value), tolerance, tolerance / 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8", "fp8_block"])
 def test_dots_that_read_one_input_quantize_it_once(recipe, rng):
     def both(p, x, dot=jnp.dot):

@@ -16,7 +16,6 @@ from mxfp._models.passes import residuals
 from tests.support import hardware
 
 LAYERS, TOKENS, WIDTH, HIDDEN = 4, 512, 128, 256
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def layer(x, weights):
@@ -100,17 +99,20 @@ def variant(**options):
     return lambda: gradient(wrapped(functools.partial(stack, **options)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "is_in_place"),
     [
         pytest.param(variant(reverse=True), True, id="reversed"),
-        slow(variant(unroll=2), True, id="unrolled"),
-        slow(variant(layer=jax.checkpoint(layer)), True, id="remat inside"),
-        slow(lambda: jax.grad(jax.jit(wrapped()), 1), True, id="frozen weights"),
-        slow(lambda: gradient(wrapped(nested)), True, id="nested"),
-        slow(saving(jax.checkpoint_policies.everything_saveable), False, id="remat outside"),
-        slow(mapped_over_tokens, False, id="vmap"),
-        slow(accumulated, False, id="accumulate"),
+        pytest.param(variant(unroll=2), True, id="unrolled"),
+        pytest.param(variant(layer=jax.checkpoint(layer)), True, id="remat inside"),
+        pytest.param(lambda: jax.grad(jax.jit(wrapped()), 1), True, id="frozen weights"),
+        pytest.param(lambda: gradient(wrapped(nested)), True, id="nested"),
+        pytest.param(
+            saving(jax.checkpoint_policies.everything_saveable), False, id="remat outside"
+        ),
+        pytest.param(mapped_over_tokens, False, id="vmap"),
+        pytest.param(accumulated, False, id="accumulate"),
     ],
 )
 def test_gradients_are_unchanged(make, is_in_place, arguments, monkeypatch):
