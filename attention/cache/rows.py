@@ -125,7 +125,8 @@ def _keeping_shardings(fn: Callable[..., Any]) -> Callable[..., Any]:
         def specs_of(result: Any) -> Any:
             leaves, tree = jax.tree.flatten(result)
             pairs = zip(leaves, jax.tree.leaves(first), strict=True)
-            return tree.unflatten(meshes.leaf_specs(x, meshes.spec_of(y), mesh) for x, y in pairs)
+            specs = [meshes.leaf_specs(new, meshes.spec_of(old), mesh) for new, old in pairs]
+            return jax.tree.unflatten(tree, specs)
 
         return meshes.with_result_specs(work, mesh, specs_of, first, *rest)
 
