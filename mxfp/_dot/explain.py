@@ -1,6 +1,7 @@
 """`explain`: which back end a dot takes, and why."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -65,8 +66,9 @@ def explain(
     choices = precision, preferred_element_type, None, recipe, backend, device
     if group_sizes is None:
         return describe(Dot.of(check_options(dimension_numbers, *choices), lhs, rhs))
+    convert = functools.partial(as_int32, "group_sizes")
     is_abstract = isinstance(group_sizes, jax.ShapeDtypeStruct)
-    sizes = group_sizes if is_abstract else as_int32("group_sizes", group_sizes)
+    sizes = jax.eval_shape(convert, group_sizes) if is_abstract else convert(group_sizes)
     check_sizes(lhs, rhs, sizes, numbers := axis_numbers(dimension_numbers))
     options = check_options(None, *choices)._replace(dimension_numbers=numbers, ragged=True)
     return describe(Dot.of(options, lhs, rhs))

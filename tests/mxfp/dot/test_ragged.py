@@ -270,6 +270,12 @@ def test_explain(device, backend, method):
     assert method in plan.method
 
 
+def test_explain_refuses_abstract_sizes_that_are_floats():
+    x, w, sizes = (jax.ShapeDtypeStruct(s, np.float32) for s in ((8, 32), (2, 32, 8), (2,)))
+    with pytest.raises(TypeError, match="group_sizes has dtype float32"):
+        mxfp.explain(x, w, group_sizes=sizes)
+
+
 @pytest.mark.slow
 def test_compare(rng):
     x, w, sizes, _ = operands(rng.normal)
