@@ -107,11 +107,15 @@ def _is_faster_in_bf16(problem: GemmProblem, tokens: Operand, weight: Operand) -
     )
 
 
+def _has_row_scales(format: Format) -> bool:
+    return _is_scaled_fp8(format) and not block_length(format)
+
+
 def _multiplies_in_fp8(tokens: Format, weight: Format) -> bool:
     """Whether the weight-only kernel has a way for these formats."""
     if _is_scaled_fp8(weight) and block_length(weight):
-        return _is_scaled_fp8(tokens) and not block_length(tokens)
-    takes_tokens = is_mx_float(tokens) or (_is_scaled_fp8(tokens) and not block_length(tokens))
+        return _has_row_scales(tokens)
+    takes_tokens = is_mx_float(tokens) or _has_row_scales(tokens)
     return takes_tokens and (_is_scaled_fp8(weight) or weight == FORMATS["mxfp4"])
 
 
