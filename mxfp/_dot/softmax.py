@@ -130,7 +130,8 @@ def _split(logits: jax.Array, labels: jax.Array, softcap: float | None) -> Any:
     tokens = [f"token{i}" for i in range(labels.ndim)]
     whole, each = Labels([*tokens, "word"]), Result(labels.shape, _F32, Labels(tokens))
     results = Result(logits.shape, logits.dtype, whole), Split._make([each, each])
-    return _SPLIT(_SplitLogits(softcap), (logits, labels), (whole, each.labels), results)
+    run, sizes = _SplitLogits(softcap), {"word": logits.shape[-1]}
+    return _SPLIT(run, (logits, labels), (whole, each.labels), results, sizes=sizes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

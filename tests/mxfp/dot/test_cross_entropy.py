@@ -163,6 +163,10 @@ def test_it_maps_and_runs_inside_a_wrapper(rng):
     assert (row.recipe, row.note) == ("mxfp8", "it has a recipe of its own")
 
 
+def test_the_only_word_is_certain(rng):
+    assert not any(np.any(x) for x in ours(*draw(rng, words=1)))
+
+
 def test_no_tokens_give_no_losses():
     h, table, labels = jnp.ones((2, 0, 8)), jnp.ones((4, 8)), jnp.ones((2, 0), int)
     losses, _, by_table = ours(h, table, labels, jnp.ones((2, 0)))
