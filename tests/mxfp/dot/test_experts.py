@@ -306,8 +306,9 @@ def on_a_mesh(case, kind, layout):
 def test_on_a_mesh(kind, layout, rng):
     """Each device starts blocks of tokens afresh, so here the experts' gradient is not rounded."""
     case, recipe = draw(rng, biased=True), mxfp.Recipe("mxfp8", grad_weight=None)
-    wanted = run(recipe=recipe)(*case)
     mesh, sharded = on_a_mesh(case, kind, layout)
+    with jax.default_device(mesh.devices.flat[0]):  # A GPU would multiply the floats in TF32.
+        wanted = run(recipe=recipe)(*case)
     with jax.set_mesh(mesh):
         compiled = run("auto", recipe=recipe).lower(*sharded).compile()
         found = compiled(*sharded)

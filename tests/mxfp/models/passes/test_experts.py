@@ -133,7 +133,8 @@ def test_on_an_explicit_mesh(activation, rng):
 
     with jax.set_mesh(mesh):
         found = step(mxfp.quantize_fn(own, recipe), arrays, ids)
-    assert_close(found, step(functools.partial(own, recipe=recipe), *case[:2]))
+    with jax.default_device(mesh.devices.flat[0]):  # A GPU would multiply the floats in TF32.
+        assert_close(found, step(functools.partial(own, recipe=recipe), *case[:2]))
 
 
 @pytest.mark.parametrize(
