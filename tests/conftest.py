@@ -44,6 +44,18 @@ def pytest_sessionfinish():
     gc.freeze()  # Or pytest searches JAX's caches for garbage, until xdist interrupts it.
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_background_compiling():
+    """A small program catches up with the background, and so each kernel would compile twice.
+
+    That costs no time on a spare core, but parallel tests have none.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ and jax.default_backend() == "gpu":
+            patch.setattr("mxfp._mosaic.compiling._compile", lambda exported: None)
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def few_mappings():
     """Compiled programs hold memory mappings, and XLA crashes at Linux's limit of 65530."""

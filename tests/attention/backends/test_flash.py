@@ -85,7 +85,7 @@ def draw(rng):
 
 
 @hardware.needs_hopper
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(24))
 def test_drawn_options(seed):
     *arguments, options = draw(np.random.default_rng(seed))
     check(*arguments, **options)

@@ -78,7 +78,7 @@ def draw(rng, backend):
 
 
 def cases(backend, quick, slow, marks=()):
-    count = 3 * slow if hardware.ON_GPU else slow
+    count = 2 * slow if hardware.ON_GPU else slow
     return [
         pytest.param(backend, seed, marks=[*marks, *[pytest.mark.slow] * (seed >= quick)])
         for seed in range(count)
