@@ -61,6 +61,7 @@ def _bias(case: Case) -> Options:
 
 CASES = {
     "causal": Case(formats=("fp8", None)),
+    "long": Case(length=8192),
     "window": Case({"local_window_size": (1023, 0)}),
     "lengths": Case(arrays=_lengths),
     "sinks": Case(arrays=_sinks, peer_lacks=("sinks",)),

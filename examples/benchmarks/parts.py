@@ -1,4 +1,4 @@
-"""Parts of a training step: the head with its loss, and the gradients of adapters."""
+"""Parts of a training step: the head with its loss, the optimizer, and adapters' gradients."""
 
 import functools
 import operator
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import mxfp
 from examples.benchmarks import models, peers, steps
@@ -33,6 +34,34 @@ def head(spread: float) -> Job:
         **{f"**`{r}`**": entrant(mxfp.linear_cross_entropy, recipe=r) for r in steps.RECIPES},
     }
     return Job(inputs, entrants, tolerance=0.1, tokens=TOKENS)
+
+
+def optimizer(matrices: int = 24) -> Job:
+    """A step of AdamW: optax's on float32 weights, and ours on bf16 ones."""
+
+    def inputs() -> tuple[Any, ...]:
+        draws = [random(i, WIDTH, 4 * WIDTH) for i in range(2 * matrices)]
+        return draws[:matrices], draws[matrices:]
+
+    def entrant(adamw: Any, dtype: Any) -> Entrant:
+        transformation = adamw(1e-2, weight_decay=steps.DECAY)
+
+        def prepare(*arrays: Any) -> tuple[Any, ...]:
+            gradients, params = jax.tree.map(lambda x: x.astype(dtype), arrays)
+            return gradients, (params, transformation.init(params))
+
+        def step(gradients: Any, state: Any) -> tuple[jax.Array, Any]:
+            updates, moments = transformation.update(gradients, state[1], state[0])
+            params = optax.apply_updates(state[0], updates)
+            return params[0][0], (params, moments)
+
+        return Entrant(step, prepare, carries=True)
+
+    entrants = {
+        "optax, float32": entrant(optax.adamw, jnp.float32),
+        "**ours**, bf16": entrant(mxfp.optim.adamw, jnp.bfloat16),
+    }
+    return Job(inputs, entrants, tolerance=0.005)
 
 
 def _adapted_block(params: Any, x: jax.Array) -> jax.Array:
@@ -92,6 +121,7 @@ def qlora(format: str, recipe: str | None) -> Job:
 JOBS = {
     "head": functools.partial(head, spread=1),
     "head-trained": functools.partial(head, spread=3),
+    "optimizer": optimizer,
     "qlora-nvfp4": functools.partial(qlora, "nvfp4", None),
     "qlora-mxfp4": functools.partial(qlora, "mxfp4", "mxfp8"),
 }
