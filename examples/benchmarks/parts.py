@@ -40,8 +40,7 @@ def optimizer(matrices: int = 24) -> Job:
     """A step of AdamW: optax's on float32 weights, and ours on bf16 ones."""
 
     def inputs() -> tuple[Any, ...]:
-        draws = [random(i, WIDTH, 4 * WIDTH) for i in range(2 * matrices)]
-        return draws[:matrices], draws[matrices:]
+        return tuple(list(random(i, matrices, WIDTH, 4 * WIDTH)) for i in range(2))
 
     def entrant(adamw: Any, dtype: Any) -> Entrant:
         transformation = adamw(1e-2, weight_decay=steps.DECAY)
