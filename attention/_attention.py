@@ -199,6 +199,16 @@ def dot_product_attention(
     The arguments up to `local_window_size` mean what they do there, but a query that sees no
     key gives 0. Gradients (reverse mode) pass straight through the rounding.
 
+    The flash kernel rounds floats under scales of its own, so its bits differ from `quantize`'s,
+    and in an MX format it folds all of a token's blocks. A gradient's last bits may depend on later
+    tokens. `jax.default_matmul_precision("highest")` keeps the format's own scales, and QTensors
+    keep each token's. Unquantized, with small offsets in the keys and few keys for each query,
+    `cudnn`'s gradient of q can be 0.7% off, where `jax.nn`'s is under 0.3%.
+
+    With `segment_ids`, the center is each segment's first key, and with a `mask` the first of each
+    group that queries see together. With only a `bias`, left padding must have one of -4096 or
+    less. A first key is no center if it has a channel over 1024, or looks like an attention sink.
+
     Args:
       q, k, v: [B, T, N, H], [B, S, K, H] and [B, S, K, Hv], where K divides N. They are floats,
         for which B is optional, or QTensors, which are used as they are.
@@ -277,6 +287,9 @@ def cached_attention(
     """Causal attention of a cache's newest tokens: a prompt, a chunk of one, or a decode step.
 
     It means what ONNX Runtime's GroupQueryAttention does, and its time follows the live length.
+
+    On Hopper, a prompt makes one pass over the whole capacity, to transpose the values. On other
+    GPUs the decode kernel reads it, unless the values are wider than 128.
 
     Args:
       q: [B, T, Hq, D], for the newest T tokens, which were appended already. If the last

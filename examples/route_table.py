@@ -1,5 +1,7 @@
 """Prints the table of back ends in docs/backends.md."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 
@@ -10,10 +12,13 @@ DEVICES = ["NVIDIA H100", "NVIDIA B200", "NVIDIA L40S", "NVIDIA A100", "TPU7x", 
 
 def route_table() -> str:
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
-    rows = [["recipe", *DEVICES], ["---"] * (1 + len(DEVICES))]
+    recipes = collections.defaultdict(list)
     for recipe in mxfp.RECIPES:
         plans = (mxfp.explain(x, x, recipe=recipe, device=device) for device in DEVICES)
-        rows.append([f"`{recipe}`", *(plan.backend + " (folds)" * plan.folds for plan in plans)])
+        routes = tuple(plan.backend + " (folds)" * plan.folds for plan in plans)
+        recipes[routes].append(f"`{recipe}`")
+    rows = [["recipe", *DEVICES], ["---"] * (1 + len(DEVICES))]
+    rows += [[", ".join(names), *routes] for routes, names in recipes.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

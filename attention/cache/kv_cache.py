@@ -35,6 +35,12 @@ class KVCache:
 
     Donate it to a jitted step, and `append` works in place. Every leaf starts with the batch.
 
+    A quantized cache keeps each row's first key in float32, and stores every key less that center.
+    A row that is truncated to 0 takes a new one, and a ring keeps its own. A row that starts with
+    QTensors has a center of zero, and QTensors that follow floats are rounded again. A cache that
+    was saved without a center stays so, and `insert` moves its rows into a centered one. In
+    `nvfp4`, each token and head has a tensor scale of its own.
+
     Attributes:
       lengths: [B], how many tokens each row has been given.
       overflowed: [B], whether a traced change could not be made. Such a row attends to NaN.

@@ -216,6 +216,10 @@ def paged_attention(
     `page_table` and `lengths` may also be the result of `sparse_table`, which gives each query, or
     each query and key head, a sequence of its own.
 
+    What lies before a row's window or past its length never reaches it, even if it is NaN. A row
+    whose traced `query_starts` decrease, pass the tokens, take a token of an earlier row, or give
+    it more queries than its length is left out. Its tokens give NaN, unless another row has them.
+
     Args:
       q: [B, T, Hq, D], for each sequence's newest T tokens, which were written already.
       page_table: [B, P], each sequence's pages in order. Entries past its length, or wholly before

@@ -97,6 +97,8 @@ def select_blocks(
 
     Higher scores come first, and then lower ids. NaN counts as -1e30, and -0 as 0.
 
+    Subnormal scores keep their order, and a visible block that scores -inf can still be chosen.
+
     Args:
       scores: [..., blocks].
       visible: how many of its first blocks a row sees. It broadcasts to `scores[..., 0]`, and

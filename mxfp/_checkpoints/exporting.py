@@ -198,6 +198,25 @@ def export(
     Nothing is rounded again. The folder's old config and weights are replaced only once all the
     new ones are written, and its other files stay.
 
+    GPT-2's `Conv1D` layers stay [in, out], with blocks along `out`. The experts of Llama 4 and
+    Qwen3-VL are [experts, in, out], and those of gpt-oss must be floats.
+
+    `activations="fp8"` scales each token for `fp8` and `mxfp4` weights, the tensor for
+    `fp8_tensor`, and 128 values for `fp8_block2d`. It means `mxfp8` for `mxfp8` and `mxfp6`, and
+    floats for `nvfp4`. "fp8_tensor", "fp8_block", "mxfp8" and "mxfp4" apply to all layers. Integer
+    weights take only "int8", which is by token and for `int8` weights. If the source's scheme no
+    longer fits a weight, its activations stay in floats, with a warning.
+
+    The experts of a layer must have one format, and in transformers, `mxfp4`, `mxfp6` or integer
+    experts must be so in every layer. vLLM and SGLang need one format and one NVFP4 tensor scale
+    for layers that read one input. They take integers by row or in groups of 32, 64 or 128, and
+    routers, embeddings and `Conv1D` layers only in floats.
+
+    In transformers, a mix of formats or a model with quantized activations stays packed until its
+    first call. Its MX and NVFP4 weights run only in bf16, so the config says so, with a warning.
+    What transformers cannot keep packed, such as ViT or a tied embedding, takes no mix, and its
+    activations stay in floats.
+
     Args:
       folder: it is made if it does not exist.
       tensors: a flat dict, as `load` gives. A QTensor is a matrix [out, in] under `...weight`, or

@@ -47,6 +47,14 @@ def load(path: str | os.PathLike[str], shardings: placing.Shardings | None = Non
     `params.json`, `quantize_config.json` or `quant_config.json`. A tensor that the index does not
     list is ignored.
 
+    Without a config, any scheme but the integers is recognized by its tensors. These are refused:
+
+    - integers of other widths than 4 and 8 bits, 8 bits with zero points, and scattered groups;
+    - bitsandbytes, MLX, and the layouts of single kernels, such as Marlin and AWQ's `gemv`;
+    - weights that need a further step: sparsity, ModelOpt's `pre_quant_scale`, ComfyUI's files, and
+      rotations that are not folded in;
+    - a folder that is not one whole model. Name a file to load just that one.
+
     Args:
       path: a safetensors file, an index of shards, or a folder that holds one.
       shardings: `shardings(name, shape)` gives each tensor's Sharding, or None for the default

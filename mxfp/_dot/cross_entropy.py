@@ -125,6 +125,11 @@ def linear_cross_entropy(
     The three matmuls are quantized as in `quantized_dot`, but the label's own term of each gradient
     is not rounded.
 
+    On Hopper, `mxfp8` and `fp8` round the logits' gradient to `fp8_block`, which keeps the
+    softmax's long tail at full speed, unless `precision="highest"`. With bf16 `h`, on a TPU or with
+    a GPU kernel, the logits are kept in bf16. Otherwise chunks of tokens take turns, and their
+    logits are computed again for the gradient.
+
     Args:
       h: [..., width]. The table is cast to its dtype. The logits are bf16 if it is, else float32.
       table: [words, width], floats or a `QTensor`. On a mesh, its words may be sharded.

@@ -62,6 +62,14 @@ def quantized_dot(
     It works under `jit`, `vmap` and `grad` (reverse mode only), where the two gradient
     GEMMs are quantized too. `mxfp.explain` says which back end runs, and why.
 
+    `int8` sums exactly in int32, in runs of under 2^17 terms that are then added in float32. The
+    runs are shorter in Hopper's weight-only kernel.
+
+    A packed weight's blocks run across the sums of the input's gradient. So a recipe that quantizes
+    that gradient in 8 bits rounds the weight again, and a narrower MX recipe rounds it to `mxfp8`.
+    Otherwise the weight is decoded, to bf16 if the result is bf16. A gradient GEMM with an
+    unquantized operand runs on `reference`, whatever `backend` says.
+
     Args:
       lhs, rhs: float arrays, which `recipe` quantizes along the contraction, or `QTensor`s
         or `qwix.QArray`s, which are used as they are.

@@ -57,6 +57,11 @@ def explain(
     Operands may also be `jax.ShapeDtypeStruct`s, or QTensors from `jax.eval_shape`. With
     `group_sizes`, it speaks of `quantized_ragged_dot`.
 
+    A CUDA GPU that is not known by name is taken to be a new one. Our kernels decline a problem in
+    which a count, such as K, passes 2^30. On Blackwell they quantize for `scaled_matmul`, except in
+    ragged dots, in exported programs, and with a searched scale or a fixed range. MXFP4 stays in
+    four bits there from jax 0.12.1 on, and before that takes a byte for each value.
+
     >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
     >>> plan = mxfp.explain(x, x, device="NVIDIA B200")
     >>> plan.backend, sorted(plan.declined)

@@ -118,6 +118,10 @@ def quantized_ragged_dot(
     [groups, K, N]. Rows past the last group give zeros. No scale crosses a group: each expert has
     its own tensor scale, and in the gradient of `rhs`, blocks start afresh with each group.
 
+    Rows past the last group may hold NaN, and have zero gradients. Tokens in `fp8_block2d` get a
+    scale for each row, since a square block could span two groups. Concrete sizes that are
+    negative, or that sum to more than the rows, are an error.
+
     Args:
       group_sizes: how many rows each group has. If they are traced, a negative one counts as
         zero, and a group that would pass the last row ends there.

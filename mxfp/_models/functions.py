@@ -77,6 +77,26 @@ def quantize_fn(
     Wrapping a wrapped function replaces its recipe. Routers and LoRA adapters are left alone,
     unless a pattern spells their name.
 
+    What it reaches:
+
+    - In `x @ (w * 0.5)`, `w` is quantized, and the product takes the scalar.
+    - Columns of a weight, as in `x @ head[:, ids]`, and a weight in `jax.new_ref` are quantized.
+      Rows, as in `table[ids]`, count as an activation.
+    - A computed weight, and a matmul inside a custom derivative, a Pallas kernel or an unknown kind
+      of call, are left alone with a warning.
+    - A convolution, a lookup written as `one_hot(ids) @ table`, and a `ragged_dot_general` with
+      batch axes, groups along the contraction or a `group_offset`, are left alone.
+    - Your own calls of `quantized_dot` keep their recipe. The projections of `mxfp.attention`'s
+      layers keep theirs where no rule matches.
+
+    A weight's name is the last part of its path other than `kernel`, `weight` or `w`. A rule for
+    one layer gives a warning if the index is traced, or picks among one matmul's experts.
+
+    Outside `jit`, Python may read the values that `fn` computes, as a `generate` method does,
+    though `report` cannot trace that. If it reads one between a router's matmul and its choice,
+    that router is not found, and needs the rule None. What a call stores in the caller's containers
+    stays there, except in those of `params`.
+
     Args:
       fn: a function whose first argument is its parameters.
       recipe: a recipe, or `{regex: recipe or None}` over parameter paths such as

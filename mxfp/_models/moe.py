@@ -128,6 +128,15 @@ def quantized_moe(
     Expert e gives `activation(x @ gate[e], x @ up[e]) @ down[e]`. The matmuls are quantized as in
     `quantized_ragged_dot`, and there are gradients for all the floats.
 
+    A token's weight multiplies the activation, before that is rounded. A token that skips all its
+    choices gives zeros, even if it holds NaN, and an expert without tokens may hold NaN too. Inside
+    a wrapper, a call with its own `key` or QTensors keeps its own recipe.
+
+    A kernel can run an activation that is made of arithmetic, `exp`, `tanh`, `sigmoid`, comparisons
+    and `where`. With any other, or one that closes over an array, the layer runs as separate steps,
+    and on a mesh every device sorts all the tokens. Reshape a batch into tokens, since under `vmap`
+    each example is sorted and multiplied by itself.
+
     Args:
       x: [tokens, width]. The result has its dtype, to which the experts are cast.
       ids: integers [tokens, k]. One that is no expert's number, such as -1, is skipped.

@@ -87,6 +87,9 @@ def concatenate(tensors: Sequence[QTensor], axis: int = 0) -> QTensor:
     `fp8_tensor` matrices give one with a scale for each row, and whole rows that are joined
     end to end become blocks.
 
+    NVFP4 tensors that are joined along their blocks' axis get a float32 scale for each block, and
+    so take 6 bits a value.
+
     >>> q, k = mxfp.quantize(jnp.ones((8, 64)), "nvfp4"), mxfp.quantize(jnp.ones((2, 64)), "nvfp4")
     >>> mxfp.concatenate([q, k])
     QTensor(nvfp4, float32[10,64], axis=-1)

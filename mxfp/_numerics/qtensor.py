@@ -26,6 +26,9 @@ class QTensor:
     slice or stack leading axes. A QTensor takes no gradient: keep it out of `grad`'s
     arguments and out of optimizers.
 
+    The weight-only kernels read the scale 2^-127 as zero. They read an fp8 NaN or infinity as a
+    large number, unless its scale is NaN too or is the tensor's. `quantize` makes it so.
+
     Attributes:
       values: the elements. 8-bit ones have their own dtype. 4- and 6-bit ones are packed
         along `axis` into uint8, the earliest in the lowest bits.

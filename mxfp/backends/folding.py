@@ -9,6 +9,9 @@ rows' scales, so a term underflows only below 2^-60, and 2^120 below its row's a
 A folded tensor is a QTensor that users never see. Its `tensor_scale` has the scale of each row, and
 its `scales` have each block's `shift` as an int8: the power of two that multiplies the row's scale.
 That is 0 but for kept blocks, so where there are none, one native fp8 dot multiplies the tensor.
+
+A block is kept if half of it lies about 2^12 or more below its row's largest magnitude, or 2^27 in
+e5m2. Hopper then slows only that tile, and `tiled` dequantizes the whole GEMM.
 """
 
 import dataclasses

@@ -99,6 +99,11 @@ def adamw(
     moments and masters. As in optax, a gradient that is not finite makes its element NaN, and
     `optax.apply_if_finite` skips such a step.
 
+    A packed second moment follows gradients whose typical size is from 1e-13 to 1e6. Smaller ones
+    get shorter steps, and larger ones can get longer steps. `optax.inject_hyperparams` rounds its
+    values to the parameters' dtype, unless it has `hyperparam_dtype=jnp.float32`. A decay that it
+    rounds up to 1 is taken as 0.999.
+
     Args:
         learning_rate: A number or a schedule.
         b1: The decay of the first moment.

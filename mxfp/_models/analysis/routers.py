@@ -1,7 +1,12 @@
 """Finds routers: narrow matmuls whose result chooses, so that a small error changes the choice.
 
-A head's result chooses too, but a token, which is returned or embedded. A router's choice goes on
-to the operands of other matmuls.
+A softmax, a bias, a mask or a reshape may come before the choice, but no other matmul. A head's
+result chooses too, so the use of the choice tells them apart:
+
+- One that is looked up in the input embedding is a head's.
+- One that otherwise affects a matmul's operands is a router's, if that has at most 2048 outputs.
+- One that is only returned is a router's with at most 512 outputs, or 255 for `argmax`, `argmin`
+  and sampling, unless the model looks up a table with as many rows.
 """
 
 import collections

@@ -186,6 +186,11 @@ def quantize_model(
     It has the same parameter tree and the same calls, and the original is untouched. Wrapping it
     again replaces the recipe. The other arguments are as in `quantize_fn`.
 
+    It keeps its methods, properties and attributes, and pickles if the plain model does. A
+    generator method is not wrapped, though what it calls is. A tied NNX weight follows the first
+    rule that matches any of its paths. An NNX weight with `ref=True`, a Variable with `hijax=True`,
+    and a wrapped Linen model inside another are errors.
+
     >>> from flax import nnx
     >>> model = mxfp.quantize_model(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "fp8")
     >>> model(jnp.ones((2, 64))).shape

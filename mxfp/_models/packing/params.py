@@ -223,6 +223,15 @@ def quantize_params(
     names them, unlike `.*`. NVFP4 weights that read one input, as q, k and v do, get one tensor
     scale, so that other programs can fuse them.
 
+    A weight is packed as its matmul reads it: after the model's casts, over all the contracted
+    axes, and with a tensor scale for each layer or expert, unless an `einsum` sums over those. It
+    shares no tensor scale if a Recipe packs it, or if its largest value is over 256 times below the
+    others'. One that is packed in another format is decoded and packed again. One that your code
+    passes to `quantized_dot` is not found. An NNX Variable keeps its metadata.
+
+    A Recipe cannot pack a weight that is rounded in two ways or stochastically, sliced across its
+    blocks, concatenated with another, or a stack of several formats.
+
     Args:
       fn: a function `fn(params, ...)`, a Linen module, or an NNX module.
       *args, **kwargs: one call of `fn`, which is only traced: `params` or Linen's variables, and

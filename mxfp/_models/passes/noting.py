@@ -1,4 +1,8 @@
-"""Tags each matmul with what was decided about it, for `report` and `monitor` to read."""
+"""Tags each matmul with what was decided about it, for `report` and `monitor` to read.
+
+It keeps the dots of `losses`, `mlps` and `experts` apart, and asks those passes what they would
+fuse.
+"""
 
 import collections
 import functools

@@ -3,6 +3,8 @@
 One `wgmma` covers one MX block, so such a step scales each one's product by itself. The other steps
 must not pay for that: even reading their shifts from shared memory would cost them a tenth. So a
 small kernel first flags each slab's steps, and the GEMM holds 32 steps' flags in a register.
+
+The flags come from the shifts, so they hold for any shard, and for a stored or a saved operand.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""`jax.nn.scaled_matmul`, which Blackwell runs on its block-scaled tensor cores."""
+"""`jax.nn.scaled_matmul`, which Blackwell runs on its block-scaled tensor cores.
+
+XLA reorders each operand's scales for cuDNN in a launch of its own. Writing that order would not
+spare it, since XLA does not cancel the two transposes. The call has no argument for NVFP4's tensor
+scales, so those take more launches.
+"""
 
 import functools
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 Those truncate a running sum, so each panel starts a fresh one, which is added in float32. A step
 in which the tokens keep a block, or the weight has one that does not fold, goes block by block.
 A weight with float32 block scales has a sum for each of its runs.
+
+The warpgroup votes on that at each step. A row's scales fold if they lie from 2^6 below its first
+to 2^5 above, and going block by block is five times slower.
 """
 
 import functools
