@@ -96,10 +96,9 @@ def points(layer: str, jobs: Sequence[str] = tuple(JOBS)) -> Iterator[Point]:
 
 
 def plot(results: Sequence[Point], path: pathlib.Path) -> None:
-    layers = {point.layer: LAYERS[point.layer] for point in results}
     figure = Figure(figsize=(12, 6.5), layout="constrained")
-    panels = figure.subplots(2, len(layers) // 2, sharex=True, sharey=True)
-    for axes, (layer, (n, k)) in zip(panels.flat, layers.items(), strict=True):
+    panels = figure.subplots(2, len(LAYERS) // 2, sharex=True, sharey=True)
+    for axes, (layer, (n, k)) in zip(panels.flat, LAYERS.items(), strict=True):
         for job, (_, format) in JOBS.items():
             line = [(p.tokens, p.speedup) for p in results if (p.layer, p.job) == (layer, job)]
             axes.plot(*zip(*line, strict=True), ".-" if format else ".--", label=job, linewidth=1.2)
