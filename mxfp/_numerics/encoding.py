@@ -1,16 +1,19 @@
 """Quantization in plain XLA. This defines the bits; kernels must produce the same ones."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mxfp import _compat
 from mxfp._arrays import (
     map_blocks,
     materialize_on_cpu,
+    nominal,
     prevent_constant_folding,
     split_blocks,
     within_block_axes,
@@ -18,6 +21,8 @@ from mxfp._arrays import (
 from mxfp._numerics import packing, rounding, search
 from mxfp._numerics.formats import Format, Quantizer, block_length, element_of
 from mxfp._numerics.qtensor import QTensor, block_shape
+
+_WINDOW = 32  # The values that one of a GPU's threads reads.
 
 
 class SharedOver(NamedTuple):
@@ -47,8 +52,21 @@ def sortable_bits(x: jax.Array) -> jax.Array:
 
 def block_amax(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
     """The largest magnitude in each block, in float32. NaN counts as largest."""
-    bits = sortable_bits(split_blocks(x, block))
-    return rounding.from_magnitude_bits(bits.max(within_block_axes(x.ndim), initial=0), x.dtype)
+
+    def by_reduction(bits: jax.Array) -> jax.Array:
+        largest = bits.max(within_block_axes(x.ndim), initial=0)
+        return rounding.from_magnitude_bits(largest, x.dtype)
+
+    def by_windows(bits: jax.Array) -> jax.Array:
+        window = (1,) * (bits.ndim - 1) + (math.gcd(block[-1], _WINDOW),)
+        least = np.array(np.iinfo(bits.dtype).min, bits.dtype)
+        return by_reduction(lax.reduce_window(bits, least, lax.max, window, window))
+
+    bits, extents = sortable_bits(split_blocks(x, block)), list(map(nominal, block))
+    if 1 < extents[-1] == math.prod(extents) < nominal(x.shape[-1]):
+        # XLA fuses a window with the choice of its scale, but not a reduction along a row.
+        return lax.platform_dependent(bits, cuda=by_windows, default=by_reduction)
+    return by_reduction(bits)
 
 
 def per_tensor_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
