@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 import mxfp
 from examples import calibrate, generation, llama, quickstart, serving, train_lm
 from examples.benchmarks import __main__ as benchmarks
+from examples.benchmarks import calibration as calibrating
 from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
 from examples.benchmarks import generation as generating
 from mxfp.backends import folding
@@ -373,6 +374,12 @@ def test_an_outlier_job_keeps_blocks_in_the_operand_that_it_names():
     lhs, rhs = (np.asarray(folding.fold(mxfp.quantize(x, "mxfp8")).scales) for x in operands)
     assert lhs.reshape(128, 2, 4).any(axis=(0, 2)).all()
     assert not rhs.any()
+
+
+def test_the_calibration_benchmark_reaches_every_matrix():
+    inputs = jax.eval_shape(lambda: models.inputs(calibrating.SIZES, calibrating.LAYERS))
+    rows = mxfp.report(mxfp.quantize_fn(calibrating.model), *inputs).rows
+    assert sum(row.recipe == "mxfp8" for row in rows) == 7
 
 
 def test_a_ratio_is_over_the_fastest_bf16_form_or_is_left_out():

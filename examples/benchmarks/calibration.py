@@ -15,6 +15,10 @@ SIZES = models.LLAMA_8B._replace(length=2048)
 LAYERS, BATCHES = 2, 16
 
 
+def model(params: models.Params, x: jax.Array) -> jax.Array:
+    return models.through_layers(params, x, functools.partial(models.block, head=SIZES.head))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.benchmarks.calibration", None, __doc__)
     parser.add_argument("format", choices=["mxfp4", "nvfp4"])
@@ -26,7 +30,6 @@ def main() -> None:
     def weights() -> models.Params:
         return jax.tree.map(lambda w: w.astype(jnp.bfloat16), models.inputs(SIZES, LAYERS)[0])
 
-    model = functools.partial(models.loss, layer=functools.partial(models.block, head=SIZES.head))
     batches = [(random(seed, 1, SIZES.length, SIZES.width),) for seed in range(BATCHES)]
     params, start = jax.block_until_ready(weights()), time.perf_counter()
     jax.block_until_ready(mxfp.calibrate(model, params, batches, format=format))
