@@ -63,7 +63,7 @@ class Tile(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)  # A frozen one is slow to make, and decoding makes many.
 class Tokens:
     """[B, length, heads, H] floats, or the leaves of such a QTensor.
 

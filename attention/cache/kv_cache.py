@@ -1,6 +1,7 @@
 """`KVCache`."""
 
 import dataclasses
+import operator
 from typing import Any, ClassVar
 
 import jax
@@ -329,21 +330,29 @@ class KVCache:
 
 _STATIC = [field.name for field in dataclasses.fields(KVCache) if field.metadata.get("static")]
 _CHILDREN = [field.name for field in dataclasses.fields(KVCache) if field.name not in _STATIC]
+_FIELDS = *_STATIC, *_CHILDREN
+_settings, _children = operator.attrgetter(*_STATIC), operator.attrgetter(*_CHILDREN)
 
 
-def _flatten(cache: KVCache) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+def _flatten(cache: KVCache) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Orbax counts even a child that is None, and older checkpoints have none for a center."""
-    names = [name for name in _CHILDREN if cache.is_centered or name != "stored_center"]
-    children = [(jax.tree_util.GetAttrKey(name), getattr(cache, name)) for name in names]
-    return children, tuple(getattr(cache, name) for name in _STATIC)
+    children = _children(cache)
+    return children if cache.is_centered else children[:-1], _settings(cache)
+
+
+def _flatten_with_keys(cache: KVCache) -> tuple[list[Any], tuple[Any, ...]]:
+    children, settings = _flatten(cache)
+    return list(zip(map(jax.tree_util.GetAttrKey, _CHILDREN), children, strict=False)), settings
 
 
 def _unflatten(settings: Any, children: Any) -> KVCache:
-    fields = *zip(_STATIC, settings, strict=True), *zip(_CHILDREN, children, strict=False)
-    return KVCache(**dict(fields))
+    """A step of decoding waits for this on every layer, and a frozen `__init__` is slow."""
+    cache = object.__new__(KVCache)
+    vars(cache).update(zip(_FIELDS, (*settings, *children), strict=False))
+    return cache
 
 
-jax.tree_util.register_pytree_with_keys(KVCache, _flatten, _unflatten)
+jax.tree_util.register_pytree_with_keys(KVCache, _flatten_with_keys, _unflatten, _flatten)
 
 
 def newest_tokens(cache: KVCache, length: int) -> Visibility:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from mxfp._arrays import map_blocks, materialize_on_cpu
 from mxfp._numerics import indexing, layout, packing, reshaping, rounding
-from mxfp._numerics.formats import E5M2, Element, Format, element_of
+from mxfp._numerics.formats import E5M2, ELEMENTS, Element, Format, element_of
 from mxfp._numerics.layout import block_shape
 from mxfp._ops.sharding.meshes import keeping_sharding
 from mxfp._tables import Table, as_html
@@ -182,10 +182,14 @@ class QTensor:
 
 
 def _flatten(q: QTensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Only int4 has a child for zero points, as Orbax refuses checkpoints that lack a child."""
-    zero_points = (q.zero_points,) if element_of(q.format).has_zero_point else ()
-    children = q.values, q.scales, q.tensor_scale, *zero_points
-    return children, (q.format, q.axis, q.dtype, q.pad, q.cross_axis)
+    """Only int4 has a child for zero points, as Orbax refuses checkpoints that lack a child.
+
+    A step of decoding waits for this on every weight, so it calls nothing.
+    """
+    fields = q.format, q.axis, q.dtype, q.pad, q.cross_axis
+    if ELEMENTS[q.format.element].has_zero_point:
+        return (q.values, q.scales, q.tensor_scale, q.zero_points), fields
+    return (q.values, q.scales, q.tensor_scale), fields
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[Any], tuple[Any, ...]]:
