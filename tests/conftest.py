@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.metadata
 import importlib.util
@@ -45,14 +46,16 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def no_background_compiling():
-    """A small program catches up with the background, and so each kernel would compile twice.
-
-    That costs no time on a spare core, but parallel tests have none.
-    """
+def compile_with_less_work():
+    """Parallel tests on a GPU wait for the cores that compile their kernels."""
     with pytest.MonkeyPatch.context() as patch:
         if "PYTEST_XDIST_WORKER" in os.environ and jax.default_backend() == "gpu":
+            # A small program catches up with the background, and compiles each kernel again.
             patch.setattr("mxfp._mosaic.compiling._compile", lambda exported: None)
+            # Mosaic starts ptxas at each cast of a narrow type, to ask for its version.
+            mosaic = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
+            version = functools.cache(mosaic._get_ptxas_isa_version)
+            patch.setattr(mosaic, "_get_ptxas_isa_version", version)
         yield
 
 
