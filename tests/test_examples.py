@@ -252,7 +252,7 @@ def test_one_command_calibrates_and_exports_a_mix(monkeypatch, folder, tmp_path,
     mix = "--formats", "nvfp4", "mxfp8", "--bits", 6
     run(monkeypatch, calibrate, folder, text, out, *mix, "--length", 64, "--held-out", 2)
     before, after = map(float, re.findall(r"perplexity (\S+),", capsys.readouterr().out))
-    expected = llama.perplexity(llama.load(folder, jnp.float32), tokens[256:384], 64)
+    expected = llama.perplexity(llama.load(folder, llama.default_dtype()), tokens[256:384], 64)
     assert before == pytest.approx(expected, abs=1e-3)
     assert 0 < abs(np.log(after / before)) < 0.2
     packed = [x for x in mxfp.load(out).values() if isinstance(x, mxfp.QTensor)]

@@ -38,7 +38,8 @@ def opened(name):
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LAYERS)) for name in USES]
 )
 def test_an_object_computes_what_it_did(name):
-    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+    """It did so on a CPU, whose sums of fp8 are longer than a Hopper's."""
+    with jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
         result = USES[name](opened(name))
     np.testing.assert_allclose(result, ENTRIES[name][1], atol=1e-5, rtol=1e-5)
 

@@ -59,7 +59,7 @@ custom_top.defjvps(None)
 
 
 def sharded_top(scores):
-    mesh = jax.make_mesh((2,), ("tokens",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("tokens",))
     return jax.shard_map(top, mesh=mesh, in_specs=jax.P("tokens"), out_specs=jax.P("tokens"))(
         scores
     )
