@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import mxfp
-from examples.benchmarks import models
+from examples.benchmarks import models, peers
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import CARRIED_STEPS, Entrant, Job
 from mxfp.attention import KVCache, cached_attention
@@ -64,6 +64,10 @@ _DOTS = {False: jnp.matmul, True: _dot_by_rows}
 
 def _held(layers: list[models.Params], by_rows: bool) -> list[models.Params]:
     return jax.tree.map(jnp.transpose, layers) if by_rows else layers
+
+
+def _for_qwix(layers: list[models.Params]) -> list[models.Params]:
+    return jax.tree.map(lambda w: peers.qwix_rows(w.T) if w.ndim == 2 else w, layers)
 
 
 def _name(format: str, recipe: str | None, by_rows: bool) -> str:
@@ -154,7 +158,14 @@ def job(
         arguments = functools.partial(prepare, format, scan, by_rows)
         return Entrant(fn, arguments, carries=True, waits=is_read)
 
+    def prepare_for_qwix(*given: Any) -> tuple[Any, ...]:
+        params, *others = prepare(None, False, False, *given)
+        return _for_qwix(params), *others
+
     entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
+    if serves:
+        peer = functools.partial(_model, dot=peers.qwix_serving_dot)
+        entrants["qwix's fp8"] = Entrant(peer, prepare_for_qwix, carries=True)
     for format, by_rows in itertools.product(formats, (False, True)[: 1 + serves]):
         recipe = TOKENS[format] if serves else None
         entrants[_name(format, recipe, by_rows)] = entrant(format, scan, recipe, by_rows)
@@ -168,17 +179,22 @@ def prefill(tokens: int = 2048) -> Job:
         params, x = models.inputs(SIZES._replace(length=tokens), LAYERS)
         return models.unstacked(jax.tree.map(lambda w: w.astype(x.dtype), params)), x
 
-    def model(by_rows: bool) -> Any:
-        block = functools.partial(models.block, head=SIZES.head, dot=_DOTS[by_rows])
+    def model(dot: models.Function) -> Any:
+        block = functools.partial(models.block, head=SIZES.head, dot=dot)
         return functools.partial(models.through_layers, layer=block)
 
     def prepare(format: str, by_rows: bool, params: Any, x: jax.Array) -> tuple[Any, ...]:
-        return mxfp.quantize_params(model(by_rows), _held(params, by_rows), x, format=format), x
+        held = _held(params, by_rows)
+        return mxfp.quantize_params(model(_DOTS[by_rows]), held, x, format=format), x
 
-    entrants = {"bf16": Entrant(model(False))}
+    entrants = {
+        "bf16": Entrant(model(jnp.matmul)),
+        "qwix's fp8": Entrant(model(peers.qwix_serving_dot), lambda w, x: (_for_qwix(w), x)),
+    }
     for (format, recipe), by_rows in itertools.product(TOKENS.items(), (False, True)):
         entrants[_name(format, recipe, by_rows)] = Entrant(
-            mxfp.quantize_fn(model(by_rows), recipe), functools.partial(prepare, format, by_rows)
+            mxfp.quantize_fn(model(_DOTS[by_rows]), recipe),
+            functools.partial(prepare, format, by_rows),
         )
     return Job(inputs, entrants, tolerance=0.6)
 

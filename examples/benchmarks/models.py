@@ -51,8 +51,10 @@ def block(
     params: Params, x: jax.Array, head: int, dot: Function = jnp.dot, attend: Function = attention
 ) -> jax.Array:
     """A Llama block on x [batch, length, width], which computes in x's dtype."""
-    params, rope = jax.tree.map(lambda w: w.astype(x.dtype), params), Rope(head, theta=THETA)
-    normed = rms_norm(x, params["attention_norm"])
+    params = jax.tree.map(
+        lambda w: w.astype(x.dtype), params, is_leaf=lambda w: hasattr(w, "astype")
+    )
+    normed, rope = rms_norm(x, params["attention_norm"]), Rope(head, theta=THETA)
     q, k, v = (dot(normed, params[name]).reshape(*x.shape[:2], -1, head) for name in "qkv")
     x += dot(attend(rope(q), rope(k), v, is_causal=True).reshape(x.shape), params["out"])
     return x + swiglu(params, rms_norm(x, params["mlp_norm"]), dot)

@@ -63,12 +63,12 @@ def optimizer(matrices: int = 24) -> Job:
     return Job(inputs, entrants, tolerance=0.005)
 
 
-def _adapted_block(params: Any, x: jax.Array) -> jax.Array:
+def _adapted_block(frozen_dot: models.Function, params: Any, x: jax.Array) -> jax.Array:
     """Each matrix of the block is a tuple of itself and its adapter's two."""
 
     def dot(x: jax.Array, weights: Any) -> jax.Array:
         w, a, b = weights
-        return x @ w + x @ a @ b
+        return frozen_dot(x, w) + x @ a @ b
 
     frozen, adapters = params
     joined = frozen | {name: (frozen[name], *pair) for name, pair in adapters.items()}
@@ -79,16 +79,19 @@ def _unstacked(stacks: Any) -> list[Any]:
     return [jax.tree.map(operator.itemgetter(i), stacks) for i in range(LAYERS)]
 
 
-def _adapted_loss(frozen: Any, adapters: Any, x: jax.Array) -> jax.Array:
+def _adapted_loss(
+    frozen: Any, adapters: Any, x: jax.Array, dot: models.Function = jnp.matmul
+) -> jax.Array:
     """The adapters are in stacks. So are the frozen weights, unless they are to be unrolled."""
     params: Any = frozen, adapters
     if isinstance(frozen, list):
         params = list(zip(frozen, _unstacked(adapters), strict=True))
-    return jnp.square(models.through_layers(params, x, _adapted_block).astype(jnp.float32)).mean()
+    y = models.through_layers(params, x, functools.partial(_adapted_block, dot))
+    return jnp.square(y.astype(jnp.float32)).mean()
 
 
 def qlora(format: str, recipe: str | None) -> Job:
-    """bf16 gets the values that the packed weights stand for."""
+    """bf16 and qwix get the values that the packed weights stand for."""
 
     def inputs() -> tuple[Any, ...]:
         blocks, x = models.inputs(ADAPTED, LAYERS)
@@ -114,6 +117,9 @@ def qlora(format: str, recipe: str | None) -> Job:
         for who in ("bf16", f"**`{format}` with `{recipe}`**")
         for form in ("unrolled", "scanned")
     }
+    if recipe:
+        peer = jax.grad(functools.partial(_adapted_loss, dot=peers.qwix_training_dot), 1)
+        entrants["qwix's fp8"] = entrants["bf16, unrolled"]._replace(fn=peer)
     return Job(inputs, entrants, 0.25 if recipe else 0.05, tokens=ADAPTED.batch * ADAPTED.length)
 
 

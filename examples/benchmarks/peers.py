@@ -29,6 +29,18 @@ def qwix_dot(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
     return qwix.dot_general(lhs, rhs, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
 
 
+def qwix_rows(x: jax.Array) -> qwix.QArray:
+    """A matrix in fp8, with a scale for each row."""
+    return qwix.quantize(x, jnp.float8_e4m3fn, channelwise_axes=[0])
+
+
+def qwix_serving_dot(x: jax.Array, w: qwix.QArray) -> jax.Array:
+    """Tokens times the `qwix_rows` of a weight [N, K], which is how cuBLAS reads fp8."""
+    tokens = qwix_rows(x.reshape(-1, x.shape[-1]))
+    y = qwix.dot_general(tokens, w, CONTRACT_LAST, preferred_element_type=x.dtype)
+    return y.reshape(*x.shape[:-1], -1)
+
+
 def qwix_training_dot(x: jax.Array, w: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> jax.Array:
     """qwix's per-row fp8 or int8 in all three GEMMs, as its training provider configures it."""
     config = dot_general_qt.DotGeneralQtConfig(

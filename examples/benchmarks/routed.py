@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import mxfp
-from examples.benchmarks import experts, models, torch_peers
+from examples.benchmarks import experts, models, peers, torch_peers
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Entrant, Job
 
@@ -56,7 +56,13 @@ _gather.defvjp(
 )
 
 
-def batched(k: int, weighs_early: bool, params: models.Params, x: jax.Array) -> jax.Array:
+def batched(
+    k: int,
+    weighs_early: bool,
+    params: models.Params,
+    x: jax.Array,
+    dot: models.Function = jnp.matmul,
+) -> jax.Array:
     """If it `weighs_early`, a weight multiplies the activation, and no output is saved."""
     ids, weights = route(k, params, x)
     order = ids.ravel().argsort()[:, None]
@@ -64,10 +70,10 @@ def batched(k: int, weighs_early: bool, params: models.Params, x: jax.Array) -> 
     rows = _gather(x, order // k, places.reshape(ids.shape)).reshape(
         len(params["up"]), -1, x.shape[1]
     )
-    hidden = jax.nn.silu(rows @ params["gate"]) * (rows @ params["up"])
+    hidden = jax.nn.silu(dot(rows, params["gate"])) * dot(rows, params["up"])
     if weighs_early:
         hidden *= _gather(weights.reshape(-1, 1), order, places).reshape(len(rows), -1, 1)
-    rows = (hidden @ params["down"]).reshape(-1, x.shape[1])
+    rows = dot(hidden, params["down"]).reshape(-1, x.shape[1])
     if weighs_early:
         return _gather(rows, places.reshape(ids.shape), order // k)
     return (_gather(rows, places, order).reshape(*ids.shape, -1) * weights[..., None]).sum(1)
@@ -96,6 +102,9 @@ def _job(sizes: Sizes, trains: bool, ours: dict[str, tuple[Any, Any]], tolerance
         "bf16, even groups": Entrant(step(batched, False), is_comparable=False),
         "bf16, even groups, weighed early": Entrant(step(batched, True), is_comparable=False),
     }
+    if trains:
+        peer = functools.partial(batched, dot=jax.vmap(peers.qwix_training_dot))
+        entrants["qwix's fp8, even groups"] = Entrant(step(peer, True), is_comparable=False)
     entrants |= {
         who: Entrant(step(layer, recipe), prepare) for who, (recipe, prepare) in ours.items()
     }
