@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import mxfp
+from mxfp._numerics import encoding
 from tests.support import oracle
 
 SHAPE = (6, 160)  # Tests share it, and so share compiled programs.
@@ -52,6 +53,15 @@ def test_a_middle_axis_of_any_length(format, rng):
     q = mxfp.quantize(x, format, axis=1)
     assert (q.shape, q.axis, q.dtype) == (x.shape, -2, jnp.bfloat16)
     np.testing.assert_array_equal(q.dequantize(jnp.float32), oracle.fake_quantize(x, format, 1))
+
+
+@pytest.mark.parametrize("size", [7, 16, 48, 128])
+def test_a_gpus_windows_find_the_largest_of_each_block(size, monkeypatch, rng):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda bits, cuda, default: cuda(bits))
+    x = rng.normal(size=(4, 3 * size - 2)).astype(jnp.bfloat16)
+    x[0], x[1, -1], x[2, size] = 0, np.nan, -np.inf
+    blocks = np.pad(np.abs(oracle.f64(x)), [(0, 0), (0, 2)]).reshape(4, 3, size)
+    np.testing.assert_array_equal(encoding.block_amax(jnp.asarray(x), (1, size)), blocks.max(2))
 
 
 @pytest.mark.parametrize(("rule", "expected"), [("up", 512), ("floor", 448)])
