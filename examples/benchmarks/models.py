@@ -51,7 +51,7 @@ def block(
     params: Params, x: jax.Array, head: int, dot: Function = jnp.dot, attend: Function = attention
 ) -> jax.Array:
     """A Llama block on x [batch, length, width], which computes in x's dtype."""
-    params = jax.tree.map(
+    params = jax.tree.map(  # qwix's arrays cast themselves, and keep their fp8.
         lambda w: w.astype(x.dtype), params, is_leaf=lambda w: hasattr(w, "astype")
     )
     normed, rope = rms_norm(x, params["attention_norm"]), Rope(head, theta=THETA)
