@@ -217,7 +217,7 @@ def _write(pages: KVPages, k: Any, v: Any, slots: jax.Array, placement: Placemen
             pages, [old and _storage.like(old, x, placement) for old, x in pairs], slots
         )
 
-    return _on_each_device(change, pages, k, v, slots)
+    return _on_each_device(change, pages, *_storage.admitted(pages.stored_keys, k, v), slots)
 
 
 def valid_pairs(sources: Any, targets: Any, count: int) -> list[jax.Array]:

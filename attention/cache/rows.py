@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from mxfp._arrays import iota, pad_to_multiple, round_up
 from mxfp._numerics.encoding import loadable
@@ -46,7 +45,7 @@ def _in_keys(cache: Cache) -> int:
 
 def _centered(cache: Cache, k: Any, placement: Placement) -> tuple[Any, jax.Array]:
     """New keys less their rows' centers, and those centers, for where no kernel does it."""
-    center, lengths, k = cache.stored_center, cache.lengths, lax.stop_gradient(k)
+    center, lengths = cache.stored_center, cache.lengths
 
     def of_floats(k: jax.Array, center: jax.Array, lengths: jax.Array) -> Any:
         k, center = center_keys(loadable(k), center, lengths, _in_keys(cache))
@@ -80,7 +79,7 @@ def _problem(
 
     def prepared(old: Tokens, x: Any) -> Tokens:
         if isinstance(x, jax.Array) and rounds(old, length):
-            return Tokens.holding(loadable(lax.stop_gradient(x)))
+            return Tokens.holding(loadable(x))
         return _storage.like(old, x, placement)
 
     new, rows = list(map(prepared, stored, (k, v))), Rows(cache.lengths, cache.oldest)
@@ -90,6 +89,7 @@ def _problem(
 
 @jax.jit(static_argnums=4)
 def append(cache: Cache, k: Any, v: Any, lengths: jax.Array | None, placement: Placement) -> Cache:
+    k, v = _storage.admitted(cache.stored_keys, k, v)
     center = pending = cache.stored_center
     is_left_as_floats = isinstance(k, jax.Array) and rounds(cache.stored_keys, k.shape[1])
     if center is not None and not is_left_as_floats:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +40,29 @@ def check_format(name: str, x: jax.Array | QTensor, stored: Tokens) -> None:
         )
 
 
+@jax.custom_jvp
+def _undifferentiated(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_undifferentiated.defjvp
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise TypeError(
+        "A gradient was asked for in keys or values that go into a quantized cache, which cannot "
+        "carry one. To train them, attend without a cache, or create it with format=None. To "
+        "freeze them, apply lax.stop_gradient first."
+    )
+
+
+def admitted(stored: Tokens, *new: Any) -> list[Any]:
+    """New keys and values. Stored as bytes, floats would silently get a gradient of zero."""
+    if stored.format is None:
+        return list(new)
+    return [_undifferentiated(x) if isinstance(x, jax.Array) else lax.stop_gradient(x) for x in new]
+
+
 def like(stored: Tokens, x: jax.Array | QTensor, placement: Placement) -> Tokens:
     """New tokens [rows, T, heads, H] in the format of `stored`."""
-    x = x if stored.format is None else lax.stop_gradient(x)
     return Tokens.of(x, stored.format, placement, "auto")
 
 

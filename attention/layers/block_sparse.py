@@ -97,7 +97,7 @@ class BlockSparseAttention(GroupedQueryAttention):
         q = self._rotate(self.index_query_ln(self.index_query(x)), positions)
         k = self._rotate(self.index_key_ln(self.index_key(x)), positions)
         index = index or self._create_index(len(k), k.shape[1], k.dtype)
-        index = index.append(k, lengths=lengths)
+        index = index.append(jax.lax.stop_gradient(k), lengths=lengths)
         seen = newest_tokens(index, x.shape[1]).bounds(iota(x.shape[1]), index.capacity)[1]
         visible = ceil_div(seen[..., None], self.block_size)
         scores = block_scores(q, index, block_size=self.block_size)

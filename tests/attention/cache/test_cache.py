@@ -9,7 +9,13 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mxfp
-from mxfp.attention import KVCache, cached_attention, dot_product_attention
+from mxfp.attention import (
+    KVCache,
+    KVPages,
+    cached_attention,
+    dot_product_attention,
+    paged_attention,
+)
 from tests.support import attention_oracle as oracle
 
 X = np.random.default_rng(0).normal(size=(2, 4, 2, 32)).astype(np.float32)
@@ -102,6 +108,22 @@ def test_an_overflowed_row_adds_nothing_to_a_gradient(rng):
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(q, k, v)
     assert np.isnan(value)
     assert all(np.isfinite(x).all() and x[0].any() and not x[1].any() for x in gradients)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp6"])  # Only the first is left for the kernel.
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_quantized_cache_refuses_a_gradient_that_it_would_lose(format, paged):
+    def loss(q, k, v):
+        if not paged:
+            return cached_attention(q, create(format).append(k, v)).sum()
+        pages = KVPages.create(1, 4, 2, 32, format).write(k[0], v[0], np.arange(4))
+        return paged_attention(q[:1], pages, [[0]], [4]).sum()
+
+    for argument in 1, 2:
+        with pytest.raises(TypeError, match=r"format=None.*stop_gradient"):
+            jax.eval_shape(jax.grad(loss, argument), X, X, X)
+    frozen = jax.grad(lambda x: loss(x, *jax.lax.stop_gradient((x, x))))
+    assert_allclose(jax.jit(frozen)(X), jax.jit(jax.grad(loss))(X, X, X), atol=1e-6)
 
 
 def test_gradients_pass_through_an_unquantized_cache():
