@@ -20,7 +20,17 @@ import mxfp
 from examples import calibrate, generation, llama, quickstart, serving, train_lm
 from examples.benchmarks import __main__ as benchmarks
 from examples.benchmarks import calibration as calibrating
-from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
+from examples.benchmarks import (
+    decoding,
+    harness,
+    jobs,
+    models,
+    outliers,
+    runner,
+    steps,
+    stopwatch,
+    table,
+)
 from examples.benchmarks import generation as generating
 from mxfp.backends import folding
 
@@ -364,8 +374,9 @@ def test_a_decoding_job_carries_its_caches(monkeypatch):
         step = stopwatch._stepper(entrant, jax.jit(entrant.fn), entrant.prepare(*job.inputs()))
         firsts.append(step())
         assert not np.array_equal(step(), firsts[-1])
-    unrolled, scanned, packed = firsts
-    assert stopwatch._error(scanned, unrolled) < 0.01 < stopwatch._error(packed, unrolled) < 0.1
+    _, scanned, _, by_qwix, in_four_bits, ours = (stopwatch._error(x, firsts[0]) for x in firsts)
+    assert scanned < 0.01 < ours < 0.1
+    assert 0.01 < by_qwix < in_four_bits < 0.2
 
 
 @pytest.mark.slow
@@ -382,12 +393,15 @@ def test_the_calibration_benchmark_reaches_every_matrix():
     assert sum(row.recipe == "mxfp8" for row in rows) == 7
 
 
-def test_a_ratio_is_over_the_fastest_bf16_form_or_is_left_out():
-    times = {"bf16, scanned": 4, "bf16, PyTorch": 3, "ours": 2}
-    results = {who: stopwatch.Result(seconds) for who, seconds in times.items()}
-    assert [row[2] for row in runner.rows(stopwatch.Job(), results)] == ["0.75", "1.00", "1.50"]
-    results["bf16, unrolled"] = None
-    assert [row[2] for row in runner.rows(stopwatch.Job(), results)] == [""] * 4
+def test_a_ratio_is_over_the_fastest_peer_or_is_left_out():
+    def ratios_of_ours(*failed):
+        times = {"**ours**": 2, "bf16, scanned": 4, "bf16, PyTorch": 3, "qwix": 2.5}
+        results = {who: stopwatch.Result(seconds) for who, seconds in times.items()}
+        return next(runner.rows(stopwatch.Job(), results | dict.fromkeys(failed)))[2:4]
+
+    assert ratios_of_ours() == ratios_of_ours("**another**") == ["1.25", "1.50"]
+    assert ratios_of_ours("torchao") == ["", "1.50"]
+    assert ratios_of_ours("bf16, unrolled") == ["", ""]
 
 
 def test_a_step_that_does_not_learn_as_bf16_does_has_no_time():
@@ -418,7 +432,8 @@ def _tiny_dot():
 @pytest.mark.slow
 def test_jobs_are_measured_although_some_entrants_fail(capsys):
     config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes())
-    generation = functools.partial(generating.job, ["none"], config)
+    whole = functools.partial(generating.job, ["none"], config)
+    generation = functools.partial(jobs._without, re.compile("qwix"), whole)
     with pytest.raises(SystemExit, match=r"above: train, broken; train, script; dot, wrong\.$"):
         runner.run({"train": _tiny_training, "dot": _tiny_dot, "generation": generation})
     output = capsys.readouterr()
@@ -426,7 +441,7 @@ def test_jobs_are_measured_although_some_entrants_fail(capsys):
     rows = [line.split(" | ") for line in output.out.splitlines()[4:]]
     assert len(rows) == 9
     assert [row[1] for row in rows if row[2] == "failed"] == ["broken", "script", "wrong"]
-    assert max(float(row[3]) for row in rows[1:3]) == 1
+    assert max(float(row[4]) for row in rows[1:3]) == 1
 
 
 @pytest.mark.slow
@@ -442,6 +457,8 @@ def test_joining_projections_keeps_a_models_logits():
     logits = nnx.jit(lambda model: model(np.arange(12)[None]))
     apart, joined = (logits(generating.random_model(config, "none", x)) for x in (False, True))
     np.testing.assert_allclose(joined, apart, atol=0.01 * np.abs(apart).max())
+    by_qwix = logits(generating.random_model(config, "none", True, jnp.float8_e4m3fn))
+    assert 0.01 < stopwatch._error(by_qwix, apart) < 0.1
 
 
 def test_a_random_model_has_every_layer_packed():

@@ -66,8 +66,8 @@ def _held(layers: list[models.Params], by_rows: bool) -> list[models.Params]:
     return jax.tree.map(jnp.transpose, layers) if by_rows else layers
 
 
-def _for_qwix(layers: list[models.Params]) -> list[models.Params]:
-    return jax.tree.map(lambda w: peers.qwix_rows(w.T) if w.ndim == 2 else w, layers)
+def _for_qwix(layers: list[models.Params], dtype: Any = jnp.float8_e4m3fn) -> list[models.Params]:
+    return jax.tree.map(lambda w: peers.qwix_rows(w.T, dtype) if w.ndim == 2 else w, layers)
 
 
 def _name(format: str, recipe: str | None, by_rows: bool) -> str:
@@ -122,8 +122,8 @@ def job(
 ) -> Job:
     """Our entrants compute in `dtype`, on `backend`. If each token `is_read`, the host waits.
 
-    bf16 has its weights `_joined`, which is its fastest form. A job that `serves` quantizes the
-    tokens too, and holds its weights both ways.
+    The peers have their weights `_joined`, which is their fastest form. A job that `serves`
+    quantizes the tokens too, and holds our weights both ways.
     """
 
     def inputs() -> tuple[Any, ...]:
@@ -158,14 +158,21 @@ def job(
         arguments = functools.partial(prepare, format, scan, by_rows)
         return Entrant(fn, arguments, carries=True, waits=is_read)
 
-    def prepare_for_qwix(*given: Any) -> tuple[Any, ...]:
-        params, *others = prepare(None, False, False, *given)
-        return _for_qwix(params), *others
+    def by_qwix(dot: models.Function, packed: Any, options: Any = None) -> Entrant:
+        def arguments(*given: Any) -> tuple[Any, ...]:
+            params, *others = prepare(None, False, False, *given)
+            return _for_qwix(params, packed), *others
+
+        fn = functools.partial(_model, dot=dot)
+        return Entrant(fn, arguments, options, carries=True, waits=is_read)
 
     entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
     if serves:
-        peer = functools.partial(_model, dot=peers.qwix_serving_dot)
-        entrants["qwix's fp8"] = Entrant(peer, prepare_for_qwix, carries=True)
+        entrants["qwix's fp8"] = by_qwix(peers.qwix_serving_dot, jnp.float8_e4m3fn)
+    else:
+        entrants["bf16, Triton"] = entrant(None, False)._replace(compiler_options=peers.TRITON)
+        for who, packed in peers.QWIX_WEIGHTS.items():
+            entrants[who] = by_qwix(peers.qwix_weight_only_dot, packed, peers.TRITON)
     for format, by_rows in itertools.product(formats, (False, True)[: 1 + serves]):
         recipe = TOKENS[format] if serves else None
         entrants[_name(format, recipe, by_rows)] = entrant(format, scan, recipe, by_rows)

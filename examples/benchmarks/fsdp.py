@@ -23,7 +23,7 @@ from jax.sharding import AxisType
 
 import mxfp
 from examples.benchmarks import models, programs, table
-from examples.benchmarks.stopwatch import fastest_bf16, steady_seconds
+from examples.benchmarks.stopwatch import steady_seconds
 
 DEVICES, LAYERS = 8, 4
 SIZES = models.LLAMA_8B._replace(batch=DEVICES)
@@ -74,7 +74,7 @@ def rows(forms: list[tuple[Callable[[], Any], dict[str, Any]]]) -> Iterator[list
         calls |= {who: functools.partial(step, *arguments) for who, step in steps.items()}
     times = dict(zip(calls, steady_seconds(list(calls.values())), strict=True))
     gathered = {who: programs.bytes_moved(call.func, ["all-gather"]) for who, call in calls.items()}
-    best = fastest_bf16(times)
+    best = min((who for who in times if who.startswith("bf16")), key=times.get)
     least = min(size for who, size in gathered.items() if who.startswith("bf16"))
     for who, call in calls.items():
         cells = [f"{times[who] * 1e3:.1f}", f"{times[best] / times[who]:.2f}"]

@@ -3,6 +3,8 @@
 import argparse
 import functools
 import itertools
+import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,11 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import qwix
 from flax import nnx
 
 import mxfp
 from examples import generation, llama, serving
-from examples.benchmarks import models, runner
+from examples.benchmarks import models, peers, runner
 from examples.benchmarks.harness import random
 from examples.benchmarks.stopwatch import Job, Result
 from mxfp.rope import Rope
@@ -43,26 +46,37 @@ def _weight(seed: int, shape: tuple[int, ...]) -> jax.Array:
 class _Part(nnx.Module):
     """Some of the columns of a kernel that other parts share. XLA multiplies by it only once."""
 
-    def __init__(self, kernel: nnx.Param, start: int, stop: int):
-        self.kernel, self.start, self.stop = kernel, start, stop
+    def __init__(self, kernel: nnx.Param, start: int, inputs: int, outputs: tuple[int, ...]):
+        self.kernel, self.start, self.inputs, self.outputs = kernel, start, inputs, outputs
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.tensordot(x, self.kernel[...], 1)[:, :, self.start : self.stop]
+        kernel, rows = self.kernel.get_value(), x.shape[: x.ndim - self.inputs]
+        dot = peers.qwix_weight_only_dot if isinstance(kernel, qwix.QArray) else jnp.matmul
+        y = dot(x.reshape(*rows, -1), kernel)
+        return y[..., self.start :][..., : math.prod(self.outputs)].reshape(*rows, *self.outputs)
 
 
-def _join(module: nnx.Module, *names: str) -> None:
-    """Makes one GEMM of the projections that read one input, as inference servers do."""
+def _join(module: nnx.Module, names: Sequence[str], packed: Any, inputs: int = 1) -> None:
+    """Makes one GEMM of the projections that read one input, as inference servers do.
+
+    qwix packs it in the dtype `packed`, if there is one. The input has so many axes of features.
+    """
     kernels = [getattr(module, name).kernel[...] for name in names]
-    whole, start = nnx.Param(jnp.concatenate(kernels, axis=1)), 0
+    matrices = [x.reshape(math.prod(x.shape[:inputs]), -1) for x in kernels]
+    whole, start = jnp.concatenate(matrices, axis=1), 0
+    shared = nnx.Param(whole if packed is None else peers.qwix_rows(whole.T, packed))
     for name, kernel in zip(names, kernels, strict=True):
-        setattr(module, name, _Part(whole, start, start + kernel.shape[1]))
-        start += kernel.shape[1]
+        setattr(module, name, _Part(shared, start, inputs, kernel.shape[inputs:]))
+        start += math.prod(kernel.shape[inputs:])
 
 
-def random_model(config: Mapping[str, Any], format: str, is_joined: bool = False) -> llama.Llama:
+def random_model(
+    config: Mapping[str, Any], format: str, is_joined: bool = False, packed: Any = None
+) -> llama.Llama:
     """With packed weights and an fp8 cache, or for the `format` "none", all in bf16.
 
-    Its layers share their arrays, so that it takes little memory.
+    One that `is_joined` may be `packed` by qwix. Its layers share their arrays, so that it takes
+    little memory.
     """
     rope, cache = Rope.from_config(config), None if format == "none" else "fp8"
     one_layer = {**config, "num_hidden_layers": 1}
@@ -72,8 +86,13 @@ def random_model(config: Mapping[str, Any], format: str, is_joined: bool = False
     if format != "none":
         model = mxfp.quantize_params(model, jnp.zeros((1, 1), int), format=format)
     if is_joined:
-        _join(model.layers[0].attention, "query", "key", "value")
-        _join(model.layers[0].mlp, "gate_proj", "up_proj")
+        attention, mlp = model.layers[0].attention, model.layers[0].mlp
+        _join(attention, ["query", "key", "value"], packed)
+        _join(attention, ["out"], packed, inputs=2)
+        _join(mlp, ["gate_proj", "up_proj"], packed)
+        _join(mlp, ["down_proj"], packed)
+        if model.lm_head:
+            _join(model, ["lm_head"], packed)
     model.layers = nnx.List(nnx.clone(model.layers[0]) for _ in range(config["num_hidden_layers"]))
     return model
 
@@ -86,9 +105,11 @@ def _generate(model: llama.Llama, count: int) -> float:
 
 
 def _script(
-    config: Mapping[str, Any], format: str, is_joined: bool = False
+    config: Mapping[str, Any], format: str, has_triton: bool = False, **layout: Any
 ) -> Callable[[], Result]:
-    model = random_model(config, format, is_joined)
+    if has_triton:  # The script has a process of its own, in which the last flag counts.
+        os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_gpu_enable_triton_gemm=true"
+    model = random_model(config, format, **layout)
     compile_seconds = _generate(model, WARM_TOKENS)
 
     def measure() -> Result:
@@ -106,7 +127,9 @@ def job(formats: Sequence[str] = FORMATS, config: Mapping[str, Any] = LLAMA_8B) 
     for format in formats:
         script = functools.partial(_script, config, format)
         if format == "none":
-            scripts |= {"bf16": script, "bf16, joined": functools.partial(script, is_joined=True)}
+            scripts["bf16, joined"] = joined = functools.partial(script, is_joined=True)
+            for who, packed in {"bf16, joined, Triton": None, **peers.QWIX_WEIGHTS}.items():
+                scripts[who] = functools.partial(joined, has_triton=True, packed=packed)
         else:
             scripts[f"**`{format}`**"] = script
     return Job(scripts=scripts, tokens=TOKENS)

@@ -16,6 +16,9 @@ import mxfp
 from examples.benchmarks.harness import CALLS, Contender, Timing
 
 CONTRACT_LAST = (((1,), (1,)), ((), ()))
+# XLA widens a packed weight inside the GEMM only with these, and only if each row has one scale.
+TRITON = {"xla_gpu_enable_triton_gemm": True}
+QWIX_WEIGHTS = {"qwix's fp8": jnp.float8_e4m3fn, "qwix's int4": jnp.int4}
 
 
 def scaled_matmul(a: mxfp.QTensor, b: mxfp.QTensor) -> jax.Array:
@@ -29,9 +32,15 @@ def qwix_dot(a: jax.Array, b: jax.Array, format: str) -> jax.Array:
     return qwix.dot_general(lhs, rhs, CONTRACT_LAST, preferred_element_type=jnp.bfloat16)
 
 
-def qwix_rows(x: jax.Array) -> qwix.QArray:
-    """A matrix in fp8, with a scale for each row."""
-    return qwix.quantize(x, jnp.float8_e4m3fn, channelwise_axes=[0])
+def qwix_rows(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> qwix.QArray:
+    """A matrix with a scale for each row."""
+    return qwix.quantize(x, dtype, channelwise_axes=[0])
+
+
+def qwix_weight_only_dot(x: jax.Array, w: qwix.QArray) -> jax.Array:
+    """Floats times the `qwix_rows` of a weight [N, K]. It is fast only with `TRITON`."""
+    axes = ((x.ndim - 1,), (1,)), ((), ())
+    return qwix.dot_general(x, w, axes, preferred_element_type=x.dtype)
 
 
 def qwix_serving_dot(x: jax.Array, w: qwix.QArray) -> jax.Array:

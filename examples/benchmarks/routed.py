@@ -68,7 +68,7 @@ def batched(
     order = ids.ravel().argsort()[:, None]
     places = order.argsort(axis=0)
     rows = _gather(x, order // k, places.reshape(ids.shape)).reshape(
-        len(params["up"]), -1, x.shape[1]
+        params["up"].shape[0], -1, x.shape[1]
     )
     hidden = jax.nn.silu(dot(rows, params["gate"])) * dot(rows, params["up"])
     if weighs_early:
@@ -91,6 +91,10 @@ def _with_gradients(model: Callable[..., jax.Array]) -> Callable[..., Any]:
     return step
 
 
+def _for_qwix(params: models.Params, x: jax.Array) -> tuple[Any, ...]:
+    return params | {name: jax.vmap(peers.qwix_rows)(params[name].mT) for name in _MATRICES}, x
+
+
 def _job(sizes: Sizes, trains: bool, ours: dict[str, tuple[Any, Any]], tolerance: float) -> Job:
     """`ours` has each entrant's recipe, and what prepares its inputs."""
 
@@ -104,7 +108,11 @@ def _job(sizes: Sizes, trains: bool, ours: dict[str, tuple[Any, Any]], tolerance
     }
     if trains:
         peer = functools.partial(batched, dot=jax.vmap(peers.qwix_training_dot))
-        entrants["qwix's fp8, even groups"] = Entrant(step(peer, True), is_comparable=False)
+        by_qwix = Entrant(step(peer, True))
+    else:
+        peer = functools.partial(batched, dot=jax.vmap(peers.qwix_serving_dot))
+        by_qwix = Entrant(step(peer, False), _for_qwix)
+    entrants["qwix's fp8, even groups"] = by_qwix._replace(is_comparable=False)
     entrants |= {
         who: Entrant(step(layer, recipe), prepare) for who, (recipe, prepare) in ours.items()
     }

@@ -23,7 +23,7 @@ from examples.benchmarks.stopwatch import Job, Result
 # Several processes share the GPU, so this one must not claim most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-HEADER = ("job", "who", "ms", "x bf16", "tokens/s", "error")
+HEADER = ("job", "who", "ms", "x best peer", "x bf16", "tokens/s", "error")
 HEADER += ("temporaries: GB", "peak: GB", "compile: s")
 # How a process takes the card's memory: only while it needs it, as it grows, or in one piece.
 _BRIEFLY = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
@@ -148,14 +148,15 @@ def checked(job: Job, results: Results) -> Results:
 
 
 def rows(job: Job, results: Results) -> Iterator[list[str]]:
-    """If a bf16 entrant failed, it may have been the fastest, and so there are no ratios."""
-    times = {who: result.seconds if result else 0 for who, result in results.items()}
-    baseline = times.get(stopwatch.fastest_bf16(times)) or math.nan
+    """A peer that failed may have been the fastest, and so leaves no ratio that it counts in."""
+    peers = {who: r.seconds if r else 0 for who, r in results.items() if "**" not in who}
+    plain = [seconds for who, seconds in peers.items() if who.startswith("bf16")]
+    baselines = [min(times, default=0) or math.nan for times in (peers.values(), plain)]
     for who, r in results.items():
         if r is None:
             yield [who, "failed", *[""] * (len(HEADER) - 3)]
             continue
-        cells = [f"{r.seconds * 1e3:.4g}", f"{baseline / r.seconds:.2f}"]
+        cells = [f"{r.seconds * 1e3:.4g}", *(f"{x / r.seconds:.2f}" for x in baselines)]
         cells += [f"{job.tokens / r.seconds:.0f}", f"{r.error:.1%}"]
         cells += [f"{r.temporary_bytes / 1e9:.2f}", f"{r.peak_bytes / 1e9:.2f}"]
         cells += [f"{r.compile_seconds:.0f}"]

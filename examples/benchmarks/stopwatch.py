@@ -54,7 +54,7 @@ class Result(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Ways to do one thing. Those whose names start with "bf16" are its baselines.
+    """Ways to do one thing. Ours have bold names, and the names of plain ones start with "bf16".
 
     Attributes:
       tolerance: bounds the relative error of each array that an entrant returns, or `loss_error`.
@@ -149,11 +149,6 @@ def steady_seconds(steps: list[Callable[[], Any]], rounds: int = ROUNDS) -> list
 
     times = [list(map(timed, steps)) for _ in range(rounds)]
     return list(map(statistics.median, zip(*times, strict=True)))
-
-
-def fastest_bf16(seconds: Mapping[str, float]) -> str | None:
-    """The entrant that a job's ratios are over."""
-    return min((who for who in seconds if who.startswith("bf16")), key=seconds.get, default=None)
 
 
 def time_training(step: Callable[[], Any]) -> Result:
