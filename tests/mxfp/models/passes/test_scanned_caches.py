@@ -20,8 +20,8 @@ STACK = f"{LAYERS}x{BATCH}x128x{DIM}xui8"  # As the append kernel sees the keys.
 
 
 def layer(x, w, cache, device=hardware.H100):
-    k = x @ w
-    cache = cache.append(k, x + cache.lengths[:, None, None, None].astype(x.dtype), device=device)
+    k, v = x @ w, x + cache.lengths[:, None, None, None].astype(x.dtype)
+    cache = cache.append(*lax.stop_gradient((k, v)), device=device)
     return cached_attention(k / 64, cache, device=device), cache  # Or it would see only itself.
 
 
