@@ -166,10 +166,11 @@ def job(
         fn = functools.partial(_model, dot=dot)
         return Entrant(fn, arguments, options, carries=True, waits=is_read)
 
-    entrants = {"bf16, unrolled": entrant(None, False), "bf16, scanned": entrant(None, True)}
-    if serves:
+    entrants = {"bf16, unrolled": entrant(None, False)}
+    if serves:  # Scanned, bf16 takes three times as long, and leaves the others no room.
         entrants["qwix's fp8"] = by_qwix(peers.qwix_serving_dot, jnp.float8_e4m3fn)
     else:
+        entrants["bf16, scanned"] = entrant(None, True)
         entrants["bf16, Triton"] = entrant(None, False)._replace(compiler_options=peers.TRITON)
         for who, packed in peers.QWIX_WEIGHTS.items():
             entrants[who] = by_qwix(peers.qwix_weight_only_dot, packed, peers.TRITON)
