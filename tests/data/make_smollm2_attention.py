@@ -48,3 +48,5 @@ keys |= {f"first key x {n}": np.where(is_first, k * n, k) for n in (10, 100, 100
 for name, each in {"SmolLM2": layers, **{name: [(q, k, v)] for name, k in keys.items()}}.items():
     means = (np.mean([error(x, center=center) for x in each]) for center in (True, False))
     print(name, *(f"{mean:.1%}" for mean in means))
+norms = np.linalg.norm([k[0] for _, k, _ in layers], axis=3)
+print(f"first key over the median: at most {(norms[:, 0] / np.median(norms, axis=1)).max():.1f}")
