@@ -20,17 +20,7 @@ import mxfp
 from examples import calibrate, generation, llama, quickstart, serving, train_lm
 from examples.benchmarks import __main__ as benchmarks
 from examples.benchmarks import calibration as calibrating
-from examples.benchmarks import (
-    decoding,
-    harness,
-    jobs,
-    models,
-    outliers,
-    runner,
-    steps,
-    stopwatch,
-    table,
-)
+from examples.benchmarks import decoding, harness, models, outliers, runner, steps, stopwatch, table
 from examples.benchmarks import generation as generating
 from mxfp.backends import folding
 
@@ -394,14 +384,18 @@ def test_the_calibration_benchmark_reaches_every_matrix():
 
 
 def test_a_ratio_is_over_the_fastest_peer_or_is_left_out():
-    def ratios_of_ours(*failed):
-        times = {"**ours**": 2, "bf16, scanned": 4, "bf16, PyTorch": 3, "qwix": 2.5}
+    def ratios(*failed):
+        """Of the entrants that ran: over the best peer, and over bf16."""
+        times = {"bf16, scanned": 4, "bf16, PyTorch": 3, "**ours**": 2, "qwix": 2.5}
         results = {who: stopwatch.Result(seconds) for who, seconds in times.items()}
-        return next(runner.rows(stopwatch.Job(), results | dict.fromkeys(failed)))[2:4]
+        rows = list(runner.rows(stopwatch.Job(), results | dict.fromkeys(failed)))
+        assert all(row[1:4] == ["failed", "", ""] for row in rows[4:])
+        return [[row[column] for row in rows[:4]] for column in (2, 3)]
 
-    assert ratios_of_ours() == ratios_of_ours("**another**") == ["1.25", "1.50"]
-    assert ratios_of_ours("torchao") == ["", "1.50"]
-    assert ratios_of_ours("bf16, unrolled") == ["", ""]
+    over_peer, over_bf16 = ["0.62", "0.83", "1.25", "1.00"], ["0.75", "1.00", "1.50", "1.20"]
+    assert ratios() == ratios("**another**") == [over_peer, over_bf16]
+    assert ratios("torchao") == [[""] * 4, over_bf16]
+    assert ratios("bf16, unrolled") == [[""] * 4] * 2
 
 
 def test_a_step_that_does_not_learn_as_bf16_does_has_no_time():
@@ -432,14 +426,13 @@ def _tiny_dot():
 @pytest.mark.slow
 def test_jobs_are_measured_although_some_entrants_fail(capsys):
     config = json.loads((CHECKPOINTS / "llama/config.json").read_bytes())
-    whole = functools.partial(generating.job, ["none"], config)
-    generation = functools.partial(jobs._without, re.compile("qwix"), whole)
+    generation = functools.partial(generating.job, ["none"], config)
     with pytest.raises(SystemExit, match=r"above: train, broken; train, script; dot, wrong\.$"):
         runner.run({"train": _tiny_training, "dot": _tiny_dot, "generation": generation})
     output = capsys.readouterr()
     assert all(why in output.err for why in ("ZeroDivisionError", "no room", "wrong is off by"))
     rows = [line.split(" | ") for line in output.out.splitlines()[4:]]
-    assert len(rows) == 9
+    assert len(rows) == 11
     assert [row[1] for row in rows if row[2] == "failed"] == ["broken", "script", "wrong"]
     assert max(float(row[4]) for row in rows[1:3]) == 1
 
